@@ -1,0 +1,109 @@
+"""The library's functions. docs/library.md describes them."""
+
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Unpack
+from warnings import warn
+
+from pbsreset.core import archive, engine, inspection, registry
+from pbsreset.core.baselines import checked_name
+from pbsreset.core.installation import opened
+from pbsreset.core.options import Target, request_for, with_end_state
+from pbsreset.core.report import Report, Status
+from pbsreset.errors import UsageError
+
+
+def reset(
+    strategy: str = "auto",
+    preserve_state: bool | None = None,
+    *,
+    baseline: str | None = None,
+    user: str | None = None,
+    threshold: int | None = None,
+    kill_rate: float | None = None,
+    archive_dir: str | os.PathLike[str] | None = None,
+    canary: bool = False,
+    dry_run: bool = False,
+    confirm: Callable[[str], bool] | None = None,
+    progress: Callable[[str], None] | None = None,
+    **target: Unpack[Target],
+) -> Report:
+    """Reach an end state and verify it, or raise a PbsResetError.
+
+    State is preserved unless `preserve_state` is False, a baseline is named, or the strategy
+    cannot preserve it. `confirm` is shown what will be destroyed, and may decline.
+    """
+    request = request_for(
+        target,
+        strategy=strategy,
+        baseline=baseline,
+        user=user,
+        threshold=threshold,
+        kill_rate=kill_rate,
+        archive_dir=None if archive_dir is None else Path(archive_dir),
+        canary=canary,
+        dry_run=dry_run,
+    )
+    return engine.reset(with_end_state(request, preserve_state), confirm, progress)
+
+
+def status(**target: Unpack[Target]) -> Status:
+    """What is there, and what is unhealthy. Changes nothing."""
+    with opened(request_for(target)) as installation:
+        return inspection.status(installation)
+
+
+def wait(
+    *,
+    canary: bool = False,
+    progress: Callable[[str], None] | None = None,
+    **target: Unpack[Target],
+) -> Status:
+    """Block until healthy, and with `canary` until a real job has run."""
+    with opened(request_for(target, canary=canary), progress) as installation:
+        return inspection.wait(installation)
+
+
+def strategies() -> dict[str, str]:
+    """What each installed strategy destroys. A broken plugin gives a warning."""
+    return {name: found.destroys for name, found in sorted(registry.strategies(warn).items())}
+
+
+def save_baseline(name: str, **target: Unpack[Target]) -> None:
+    """Record the present configuration, replacing any baseline of that name. Jobs are untouched."""
+    checked_name(name)
+    with opened(request_for(target)) as installation:
+        inspection.save_baseline(installation, name)
+
+
+def diff_baseline(name: str, **target: Unpack[Target]) -> list[str]:
+    """One line for each difference from the baseline."""
+    checked_name(name)
+    with opened(request_for(target)) as installation:
+        return inspection.diff_baseline(installation, name)
+
+
+def delete_baseline(name: str, **target: Unpack[Target]) -> None:
+    checked_name(name)
+    with opened(request_for(target)) as installation:
+        inspection.require_privilege(installation)
+        with installation.locked():
+            installation.baselines.delete(name)
+
+
+def list_baselines(**target: Unpack[Target]) -> list[str]:
+    with opened(request_for(target)) as installation:
+        inspection.require_privilege(installation)
+        return installation.baselines.names()
+
+
+def prune_archives(
+    keep: int, *, archive_dir: str | os.PathLike[str] | None = None, **target: Unpack[Target]
+) -> list[str]:
+    """Delete all but the newest `keep` log archives on this host, and return their paths."""
+    if keep < 0:
+        raise UsageError("--keep must be 0 or more")
+    with opened(request_for(target)) as installation, installation.locked():
+        root = archive.archive_root(installation.site, Path(archive_dir) if archive_dir else None)
+        return [str(path) for path in archive.prune(root, keep)]

@@ -1,0 +1,1 @@
+"""What every reset shares: guards, the lock, the journal, deadlines and verification."""

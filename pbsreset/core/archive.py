@@ -1,0 +1,84 @@
+"""The folder that takes the logs before a home is replaced."""
+
+import os
+import shutil
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any
+
+from pbsreset.core.model import Site
+from pbsreset.core.session import Session
+from pbsreset.core.store import make_private, read_document, state_directory, write_document
+from pbsreset.errors import Refused
+from pbsreset.onhost import logs
+
+_FORMAT = 1
+_MANIFEST = "manifest.json"
+_ROOM_FOR_MANIFEST = 1 << 20
+
+
+def archive_root(site: Site, chosen: Path | None) -> Path:
+    return (chosen or state_directory(site.home) / "archives").resolve()
+
+
+class Archive:
+    def __init__(self, session: Session, site: Site) -> None:
+        self._session = session
+        self._site = site
+        self._created = datetime.now(UTC)
+        root = archive_root(site, session.request.archive_dir)
+        self.path = root / f"{self._created:%Y%m%dT%H%M%S.%fZ}"
+
+    def check(self, files: dict[str, dict[str, str]]) -> None:
+        """Refuse while the daemons still run, if the logs could not be kept."""
+        root, advice = self.path.parent, "choose another with --archive-dir"
+        for kept in (root, state_directory(self._site.home)):
+            if kept.is_relative_to(self._site.home.resolve()):
+                raise Refused(f"{kept} is inside {self._site.home} and would be lost with it")
+        existing = next(folder for folder in self.path.parents if folder.exists())
+        if not existing.is_dir() or not os.access(existing, os.W_OK | os.X_OK):
+            raise Refused(f"cannot write archives under {existing}; {advice}")
+        needed = _ROOM_FOR_MANIFEST + logs.bytes_to_copy(
+            list(files.get(self._session.hosts.here, {})), str(existing)
+        )
+        free = shutil.disk_usage(existing).free
+        if free < needed:
+            raise Refused(
+                f"no space for the logs under {existing}: {needed:,} bytes are needed and "
+                f"{free:,} are free; make room, or {advice}"
+            )
+
+    def add_configuration(self, text: str) -> None:
+        self._write_manifest(None)
+        file = self.path / "configuration.txt"
+        file.touch(mode=0o600)
+        file.write_text(text, encoding="utf-8", errors="surrogateescape")
+
+    def add_logs(self, files: dict[str, dict[str, str]]) -> None:
+        self._write_manifest(None)
+        arguments = {host: (paths, str(self.path), host) for host, paths in files.items()}
+        self._write_manifest(self._session.hosts.each(logs.move_to_archive, arguments))
+
+    def _write_manifest(self, moved: dict[str, Any] | None) -> None:
+        make_private(self.path)
+        content = {
+            "created": self._created.isoformat(),
+            "server": self._site.server,
+            "version": self._site.version,
+            "home": str(self._site.home),
+            "host": self._session.hosts.here,
+            "complete": moved is not None and not self._session.hosts.uninspected,
+            "files": moved or {},
+        }
+        write_document(self.path / _MANIFEST, _FORMAT, content)
+
+
+def prune(root: Path, keep: int) -> list[Path]:
+    """Delete all but the newest archives. A folder without our manifest is not an archive."""
+    archives = sorted(manifest.parent for manifest in root.glob(f"????????T*Z/{_MANIFEST}"))
+    doomed = archives[: max(0, len(archives) - keep)]
+    for archive in doomed:
+        read_document(archive / _MANIFEST, _FORMAT, {"files": dict}, "delete it by hand")
+    for archive in doomed:
+        shutil.rmtree(archive)
+    return doomed

@@ -1,0 +1,161 @@
+"""Saved states: a JSON document, and beside it the cold copy that the document names."""
+
+import hashlib
+import json
+import os
+import re
+import socket
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+from pbsreset.core.model import Configuration, Site
+from pbsreset.core.scheduler import Restore, Scheduler
+from pbsreset.core.store import make_private, read_document, state_directory, write_document
+from pbsreset.errors import Refused, UsageError
+
+DEFAULTS = "_defaults"
+"""What the first wipe records. Users' names cannot start with an underscore."""
+
+_FORMAT = 1
+_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,99}")
+_KEYS = {
+    "saved": str,
+    "host": str,
+    "version": str,
+    "home": str,
+    "fingerprint": str,
+    "other_hosts": list,
+    "configuration": dict,
+    "configuration_sha256": str,
+    "copy": dict | None,
+}
+_REMEDY = "save the baseline again"
+
+
+@dataclass(frozen=True)
+class Baseline:
+    name: str
+    configuration: Configuration
+    other_hosts: list[str]
+    copy: Path | None = None
+    copy_sha256: str = ""
+
+    def check_copy(self) -> None:
+        if self.copy and _file_digest(self.copy) != self.copy_sha256:
+            raise Refused(f"{self.copy} is damaged (wrong checksum); {_REMEDY}")
+
+
+def checked_name(name: str) -> str:
+    if not _NAME.fullmatch(name):
+        raise UsageError(
+            f"{name!r} is not a baseline name: use up to 100 letters, digits, '.', '_' and '-', "
+            "starting with a letter or digit"
+        )
+    return name
+
+
+class Baselines:
+    def __init__(self, site: Site) -> None:
+        self._site = site
+        self._directory = state_directory(site.home) / "baselines"
+
+    def names(self) -> list[str]:
+        stems = (path.stem for path in self._directory.glob("*.json"))
+        return sorted(stem for stem in stems if _NAME.fullmatch(stem))
+
+    def save(
+        self, name: str, scheduler: Scheduler, configuration: Configuration, hosts: list[str]
+    ) -> None:
+        make_private(self._directory)
+        copy = self._directory / f"{name}@{time.time_ns()}.copy"
+        described = None
+        try:
+            copy.touch(mode=0o600)
+            if isinstance(scheduler, Restore) and scheduler.save_copy(copy):
+                with copy.open("rb") as file:
+                    os.fsync(file.fileno())
+                size = copy.stat().st_size
+                described = {"file": copy.name, "bytes": size, "sha256": _file_digest(copy)}
+            content = {
+                "saved": time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime()),
+                **self._identity(),
+                "fingerprint": self._site.fingerprint,
+                "other_hosts": hosts,
+                "configuration": configuration,
+                "configuration_sha256": _digest(configuration),
+                "copy": described,
+            }
+            write_document(self._document(name), _FORMAT, content)
+        except Exception:
+            copy.unlink(missing_ok=True)
+            raise
+        self._drop_copies(name, keep=copy if described else None)
+
+    def load(self, name: str) -> Baseline:
+        path = self._existing(name)
+        content = read_document(path, _FORMAT, _KEYS, _REMEDY)
+        if _digest(content["configuration"]) != content["configuration_sha256"]:
+            raise Refused(f"{path} is damaged (wrong checksum); {_REMEDY}")
+        expected = self._identity()
+        if name == DEFAULTS:
+            expected["fingerprint"] = self._site.fingerprint
+        for key, ours in expected.items():
+            if content[key] != ours:
+                raise Refused(
+                    f"baseline {name} was made for {key} {content[key]}, not {ours}; {_REMEDY}"
+                )
+        if not (described := content["copy"]):
+            return Baseline(name, content["configuration"], content["other_hosts"])
+        copy = self._directory / Path(str(described.get("file"))).name
+        if not copy.is_file() or copy.stat().st_size != described.get("bytes"):
+            raise Refused(f"baseline {name} is damaged ({copy} is missing or cut); {_REMEDY}")
+        return Baseline(
+            name,
+            content["configuration"],
+            content["other_hosts"],
+            copy,
+            str(described.get("sha256")),
+        )
+
+    def defaults(self, other_hosts: list[str]) -> Baseline | None:
+        """The recorded defaults. Unusable ones are no error: the next wipe records them anew."""
+        try:
+            recorded = self.load(DEFAULTS)
+        except Refused:
+            return None
+        return recorded if recorded.other_hosts == other_hosts else None
+
+    def delete(self, name: str) -> None:
+        self._existing(name).unlink()
+        self._drop_copies(name)
+
+    def _identity(self) -> dict[str, str]:
+        home = str(self._site.home.resolve())
+        return {"host": socket.gethostname(), "version": self._site.version, "home": home}
+
+    def _document(self, name: str) -> Path:
+        return self._directory / f"{name}.json"
+
+    def _existing(self, name: str) -> Path:
+        if not self._document(name).exists():
+            saved = ", ".join(self.names()) or "none"
+            raise Refused(
+                f"there is no baseline {name} (saved: {saved}); "
+                f"make one with: pbsreset baseline save {name}"
+            )
+        return self._document(name)
+
+    def _drop_copies(self, name: str, keep: Path | None = None) -> None:
+        for copy in self._directory.glob(f"{name}@*.copy"):
+            if copy != keep:
+                copy.unlink()
+
+
+def _digest(configuration: Configuration) -> str:
+    return hashlib.sha256(json.dumps(configuration, sort_keys=True).encode()).hexdigest()
+
+
+def _file_digest(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()

@@ -1,0 +1,52 @@
+"""The time that a run has left, and the only way in which it waits."""
+
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from pbsreset.errors import TimedOut
+
+_FIRST_PAUSE = 0.002
+_LONGEST_PAUSE = 0.5
+# A pause is this share of the time already waited, which bounds the time lost to polling.
+_PAUSE_SHARE = 0.05
+
+
+class Deadline:
+    def __init__(self, seconds: float) -> None:
+        self._end = time.monotonic() + seconds
+
+    def remaining(self) -> float:
+        return max(0.0, self._end - time.monotonic())
+
+    def expired(self, waiting_for: str) -> TimedOut:
+        return TimedOut(f"timed out waiting for {waiting_for}")
+
+    def poll(self, waiting_for: str | Callable[[], str]) -> Iterator[float]:
+        """Yield the seconds waited, ever more slowly, until the caller leaves or time is up."""
+        began = time.monotonic()
+        while True:
+            yield time.monotonic() - began
+            pause = min(_FIRST_PAUSE + (time.monotonic() - began) * _PAUSE_SHARE, _LONGEST_PAUSE)
+            # Stop while a last look could still finish: its own timeout would hide the cause.
+            if self.remaining() <= 2 * pause:
+                raise self.expired(waiting_for if isinstance(waiting_for, str) else waiting_for())
+            time.sleep(pause)
+
+    @contextmanager
+    def limited(self, seconds: float) -> Iterator[None]:
+        """Within the block, time is up after `seconds` at the latest."""
+        with self.replaced(min(seconds, self.remaining())):
+            yield
+
+    @contextmanager
+    def replaced(self, seconds: float) -> Iterator[None]:
+        """Within the block there are `seconds`, even if time was already up."""
+        outer, self._end = self._end, time.monotonic() + seconds
+        try:
+            yield
+        finally:
+            self._end = outer
+
+    def extend(self, seconds: float) -> None:
+        self._end += seconds

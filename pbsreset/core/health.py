@@ -1,0 +1,72 @@
+"""Judges and waits for health, and has dead daemons started."""
+
+import os
+from collections.abc import Sequence
+
+from pbsreset.core.model import Problem
+from pbsreset.core.scheduler import Repair, Scheduler
+from pbsreset.core.session import Session
+from pbsreset.core.store import make_private, state_directory
+from pbsreset.errors import TimedOut, Unhealthy
+
+# A node that has not come up this long after its daemons is not going to.
+_SETTLING_SECONDS = 60.0
+
+
+class Health:
+    def __init__(self, session: Session, scheduler: Scheduler) -> None:
+        self._session = session
+        self._scheduler = scheduler
+        self._stamp = state_directory(scheduler.site.home) / "events-accepted"
+        self._accepted_until = os.path.getmtime(self._stamp) if os.path.exists(self._stamp) else 0.0
+        self.repaired: list[str] = []
+
+    def problems(self) -> tuple[Problem, ...]:
+        return tuple(
+            problem
+            for problem in self._scheduler.health()
+            if problem.happened_at is None or problem.happened_at > self._accepted_until
+        )
+
+    def accept_events(self, problems: Sequence[Problem]) -> None:
+        """A crash before this reset is worth a warning. Only one during it is a failure."""
+        for problem in problems:
+            if problem.happened_at is not None:
+                self._session.warn(f"from before this reset: {problem}")
+                self._accepted_until = max(self._accepted_until, problem.happened_at + 0.001)
+                if self._scheduler.site.privileged and not self._session.request.dry_run:
+                    make_private(self._stamp.parent)
+                    self._stamp.touch()
+                    os.utime(self._stamp, (self._accepted_until, self._accepted_until))
+
+    def repair(self) -> bool:
+        """Whether anything was done."""
+        if not (self._scheduler.site.privileged and isinstance(self._scheduler, Repair)):
+            return False
+        done = self._scheduler.repair()
+        self.repaired += done
+        return bool(done)
+
+    def settle(self) -> None:
+        """Return once healthy. Give up at once on what neither time nor one repair will cure."""
+        deadline, may_repair = self._session.deadline, True
+        problems: tuple[Problem, ...] = ()
+        try:
+            with deadline.limited(_SETTLING_SECONDS):
+                for _ in deadline.poll("health"):
+                    problems = self.problems()
+                    if not problems:
+                        return
+                    self._session.progress(f"waiting for {problems[0].part}")
+                    if not all(problem.passing for problem in problems):
+                        if not (may_repair and self.repair()):
+                            break
+                        may_repair = False
+        except TimedOut:
+            if not problems:
+                raise
+        raise unhealthy(problems)
+
+
+def unhealthy(problems: Sequence[Problem]) -> Unhealthy:
+    return Unhealthy("\n  ".join(["not healthy:", *map(str, problems)]))

@@ -1,0 +1,87 @@
+"""The calls that remove nothing: status, wait, and the handling of baselines."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from pbsreset.core.health import unhealthy
+from pbsreset.core.installation import Installation
+from pbsreset.core.model import Problem
+from pbsreset.core.report import Status
+from pbsreset.core.scheduler import Canary, Configure
+from pbsreset.errors import Refused, TimedOut
+
+
+def status(installation: Installation) -> Status:
+    session, site = installation.session, installation.site
+    installation.find_hosts()
+    workload = installation.workload_if_known()
+    with installation.impatient():
+        problems = installation.health.problems()
+    installation.processes.survey()
+    return Status(
+        ok=workload is not None and not problems and not session.hosts.uninspected,
+        scheduler=installation.name,
+        version=site.version,
+        server=site.server,
+        home=str(site.home),
+        workload=workload,
+        job_processes=len(installation.processes.alive),
+        problems=problems,
+        suspects=tuple(installation.processes.suspects),
+        uninspected_hosts=dict(session.hosts.uninspected),
+        warnings=tuple(session.warnings),
+    )
+
+
+def wait(installation: Installation) -> Status:
+    session, scheduler = installation.session, installation.scheduler
+    if session.request.canary:
+        installation.require(Canary)
+    problems: tuple[Problem, ...] = ()
+    try:
+        for _ in session.deadline.poll("health"):
+            installation.find_hosts()
+            problems = installation.health.problems()
+            if all(problem.happened_at for problem in problems):
+                break
+            session.progress(f"waiting for {problems[0].part}")
+    except TimedOut as error:
+        raise TimedOut(f"timed out; {unhealthy(problems)}" if problems else str(error)) from None
+    if problems:
+        raise unhealthy(problems)
+    installation.require_all_hosts()
+    if session.request.canary and isinstance(scheduler, Canary):
+        with installation.locked():
+            scheduler.run_canary()
+    return status(installation)
+
+
+@contextmanager
+def configurable(installation: Installation) -> Iterator[Configure]:
+    """The scheduler, at a moment when no reset has anything switched off, on all of its hosts."""
+    installation.require(Configure)
+    assert isinstance(installation.scheduler, Configure)
+    require_privilege(installation)
+    with installation.locked():
+        installation.find_hosts()
+        yield installation.scheduler
+
+
+def require_privilege(installation: Installation) -> None:
+    if not installation.site.privileged:
+        raise Refused("baselines hold hooks and private files, so this needs root")
+
+
+def save_baseline(installation: Installation, name: str) -> None:
+    with configurable(installation):
+        journal = installation.session.journal
+        if journal.settings or journal.unfinished:
+            raise Refused("an earlier reset was interrupted; run pbsreset to finish it, then save")
+        installation.save_baseline(name)
+
+
+def diff_baseline(installation: Installation, name: str) -> list[str]:
+    with configurable(installation) as scheduler:
+        drift = scheduler.drift(installation.baselines.load(name).configuration)
+        installation.require_all_hosts()
+        return list(drift)

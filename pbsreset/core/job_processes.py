@@ -1,0 +1,77 @@
+"""Keeps track of the jobs' processes on every host, and kills them."""
+
+import time
+from itertools import islice
+
+from pbsreset.core.scheduler import Scheduler
+from pbsreset.core.session import Session
+from pbsreset.onhost import killing, marks
+from pbsreset.onhost.marks import Mark
+
+
+class JobProcesses:
+    def __init__(self, session: Session, scheduler: Scheduler) -> None:
+        self._session = session
+        self._scheduler = scheduler
+        self.killed = 0
+        self.alive: list[str] = []
+        self.suspects: list[str] = []
+        self.own_job: str | None = None
+        """The job inside which pbsreset itself runs."""
+        self._marks: dict[str, list[Mark]] = {}
+
+    def survey(self) -> None:
+        """Find the processes that belong to jobs now, or that did when they were last noted."""
+        hosts, user = self._session.hosts, self._session.request.user
+        known, fresh = self._session.journal.marks, self._scheduler.job_marks()
+        variable = self._scheduler.site.job_variable
+        arguments = {
+            host: ([*known.get(host, []), *fresh.get(host, [])], variable, user)
+            for host in hosts.reachable()
+        }
+        self._marks, self.alive, self.suspects = {}, [], []
+        for host, (pinned, alive, suspects, own_job) in hosts.each(marks.survey, arguments).items():
+            self._marks[host] = [Mark(*row) for row in pinned]
+            self.alive += [f"{process} on {host}" for process in alive]
+            self.suspects += [f"{process} on {host}" for process in suspects]
+            self.own_job = self.own_job or own_job
+
+    def note(self) -> None:
+        """Journal the evidence, which the scheduler destroys along with each job."""
+        self.survey()
+        journal = self._session.journal
+        journal.marks |= {host: found for host, found in self._marks.items() if found}
+        journal.save()
+
+    def kill(self) -> None:
+        jobs = [(host, mark) for host, found in self._marks.items() for mark in found]
+        rate = self._session.request.kill_rate
+        if rate is None:
+            self._kill(jobs)
+            return
+        waiting = iter([(host, mark) for host, mark in jobs if mark.processes])
+        began, done = time.monotonic(), 0
+        for _ in self._session.deadline.poll(f"the jobs to be killed at {rate:g} a second"):
+            due = int((time.monotonic() - began) * rate) + 1 - done
+            batch = list(islice(waiting, due))
+            self._kill(batch)
+            done += len(batch)
+            if len(batch) < due:
+                return
+
+    def forget(self) -> None:
+        """Drop the evidence for hosts that were seen clean. Other users' evidence is kept."""
+        journal = self._session.journal
+        for host in self._session.hosts.reachable():
+            surveyed = {mark.job for mark in self._marks.get(host, [])}
+            others = [mark for mark in journal.marks.pop(host, []) if mark.job not in surveyed]
+            if others and self._session.request.user:
+                journal.marks[host] = others
+
+    def _kill(self, jobs: list[tuple[str, Mark]]) -> None:
+        by_host: dict[str, list[Mark]] = {}
+        for host, mark in jobs:
+            by_host.setdefault(host, []).append(mark)
+        seconds = self._session.deadline.remaining()
+        arguments = {host: (found, seconds) for host, found in by_host.items()}
+        self.killed += sum(self._session.hosts.each(killing.kill_jobs, arguments).values())

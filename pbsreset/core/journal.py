@@ -1,0 +1,45 @@
+"""What the next run needs in order to finish this one, written before each change."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from pbsreset.core.model import Settings
+from pbsreset.core.store import read_document, write_document
+from pbsreset.onhost.marks import Mark
+
+_FORMAT = 1
+_KEYS = {"settings": dict, "marks": dict, "hosts": list, "notes": dict, "unfinished": dict | None}
+
+
+@dataclass
+class Journal:
+    path: Path | None = None
+    """None keeps it in memory, for runs that change no setting."""
+    settings: Settings = field(default_factory=dict)
+    marks: dict[str, list[Mark]] = field(default_factory=dict)
+    hosts: list[str] = field(default_factory=list)
+    notes: dict[str, Any] = field(default_factory=dict)
+    unfinished: dict[str, Any] | None = None
+    """The strategy, end state and baseline of a run that began to replace the home."""
+
+    @classmethod
+    def open(cls, directory: Path) -> "Journal":
+        path = directory / "journal.json"
+        if not path.exists():
+            return cls(path)
+        remedy = "check by hand that scheduling and hooks are as you want them, then delete it"
+        content = read_document(path, _FORMAT, _KEYS, remedy)
+        journal = cls(path, **{key: content[key] for key in _KEYS})
+        journal.marks = {host: [Mark(*row) for row in rows] for host, rows in journal.marks.items()}
+        return journal
+
+    @property
+    def pending(self) -> bool:
+        return bool(self.settings or self.marks or self.notes or self.unfinished)
+
+    def save(self) -> None:
+        if self.path and self.pending:
+            write_document(self.path, _FORMAT, {key: getattr(self, key) for key in _KEYS})
+        elif self.path:
+            self.path.unlink(missing_ok=True)

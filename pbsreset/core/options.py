@@ -1,0 +1,83 @@
+"""Turns a caller's arguments into a Request, or says what is wrong with them."""
+
+import math
+import os
+import pwd
+import shlex
+from dataclasses import replace
+from typing import Any, TypedDict
+
+from pbsreset.core import registry
+from pbsreset.core.baselines import checked_name
+from pbsreset.core.model import EndState, Request
+from pbsreset.errors import UsageError
+
+_LONGEST_TIMEOUT = 7 * 24 * 3600
+_FLAGS = {
+    EndState.EMPTY: "--preserve-state",
+    EndState.DEFAULTS: "--no-preserve-state",
+    EndState.BASELINE: "--baseline",
+}
+
+
+class Target(TypedDict, total=False):
+    """The keyword arguments that every call takes."""
+
+    scheduler: str | None
+    server: str | None
+    remote_command: str | None
+    timeout: float
+
+
+def request_for(target: Target, **others: Any) -> Request:
+    if unknown := set(target) - set(Target.__annotations__):
+        raise TypeError(f"unexpected keyword argument {min(unknown)!r}")
+    request = Request(**target, **others)
+    if not 0 < request.timeout <= _LONGEST_TIMEOUT:
+        raise UsageError(f"--timeout must be above 0 and at most {_LONGEST_TIMEOUT} seconds")
+    if request.threshold is not None and request.threshold < 0:
+        raise UsageError("--threshold must be 0 or more")
+    if request.kill_rate is not None and not 0 < request.kill_rate < math.inf:
+        raise UsageError("--kill-rate must be above 0")
+    if request.baseline is not None:
+        checked_name(request.baseline)
+    if request.remote_command is not None:
+        _check_command(request.remote_command)
+    if request.user is not None:
+        _check_user(request.user)
+    return request
+
+
+def with_end_state(request: Request, preserve_state: bool | None) -> Request:
+    reachable = registry.strategy(request.strategy, lambda warning: None).end_states
+    if request.baseline is not None and preserve_state is not None:
+        raise UsageError("--baseline names the end state itself; drop --(no-)preserve-state")
+    if request.baseline is not None:
+        end_state = EndState.BASELINE
+    elif preserve_state is None:
+        end_state = reachable[0]
+    else:
+        end_state = EndState.EMPTY if preserve_state else EndState.DEFAULTS
+    if end_state not in reachable:
+        raise UsageError(
+            f"--strategy {request.strategy} contradicts {_FLAGS[end_state]}; "
+            f"it goes with {' or '.join(_FLAGS[state] for state in reachable)}"
+        )
+    if request.user is not None and end_state is not EndState.EMPTY:
+        raise UsageError("--user leaves other users' jobs alone, so it needs --preserve-state")
+    return replace(request, end_state=end_state)
+
+
+def _check_command(prefix: str) -> None:
+    try:
+        if not shlex.split(prefix):
+            raise ValueError("it is empty")
+    except ValueError as error:
+        raise UsageError(f"cannot read --remote-command: {error}") from None
+
+
+def _check_user(name: str) -> None:
+    try:
+        pwd.getpwnam(name)
+    except (KeyError, ValueError):
+        raise UsageError(f"there is no user {name!r} on {os.uname().nodename}") from None

@@ -1,0 +1,54 @@
+"""Kills the processes of marked jobs, however fast they fork."""
+
+import os
+import signal
+from contextlib import suppress
+from typing import Dict, List, Set, Tuple
+
+from pbsreset.onhost import processes
+from pbsreset.onhost.marks import Mark, Ties, own_lineage
+from pbsreset.onhost.processes import Process
+
+# A process that may not be signalled, such as a setuid one, can go on forking for ever.
+_MOST_FREEZING_SCANS = 20
+
+
+def kill_jobs(marks: List[Mark], seconds: float) -> int:
+    """Return the number of processes killed, once a whole scan finds none."""
+    ties, spared = Ties(marks), own_lineage()
+    killed: Set[Tuple[int, int]] = set()
+    left: Dict[int, Process] = {}
+
+    def none_left() -> bool:
+        # All are frozen before any is killed: a death would orphan children not yet seen.
+        left.clear()
+        for _ in range(_MOST_FREEZING_SCANS):
+            known = len(left)
+            for process in ties.scan():
+                if process.pid not in spared and process.pid not in left:
+                    left[process.pid] = process
+                    _freeze(process, ties)
+            if len(left) == known:
+                break
+        for process in left.values():
+            if processes.send(process, signal.SIGKILL):
+                killed.add((process.pid, process.started))
+        with suppress(TimeoutError):
+            processes.wait_for(lambda: not any(map(processes.is_alive, left.values())), 1, names)
+        return not left
+
+    def names() -> str:
+        return ", ".join(map(processes.describe, list(left.values())[:5])) + " to die"
+
+    processes.wait_for(none_left, seconds, names)
+    return len(killed)
+
+
+def _freeze(process: Process, ties: Ties) -> None:
+    if processes.send(process, signal.SIGSTOP):
+        return
+    # It has gone already. If it forked first, only a signal to its group is quick enough.
+    # A group lies within one session, so every member of this one is the job's.
+    if process.session in ties.sessions and process.session != os.getsid(0) and process.group > 1:
+        with suppress(ProcessLookupError, PermissionError):
+            os.killpg(process.group, signal.SIGSTOP)

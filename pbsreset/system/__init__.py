@@ -1,0 +1,1 @@
+"""Commands, this machine and other hosts: the only users of sh, psutil and ClusterShell."""

@@ -1,0 +1,45 @@
+"""Facts about this machine: its addresses and its users."""
+
+import ipaddress
+import os
+import pwd
+import socket
+
+from pbsreset.errors import Unhealthy
+
+_FIRST_ORDINARY_UID = 1000
+
+
+def addresses(name: str) -> set[str]:
+    try:
+        return {str(found[4][0]) for found in socket.getaddrinfo(name, None)}
+    except (OSError, UnicodeError):
+        return set()
+
+
+def is_loopback(address: str) -> bool:
+    return ipaddress.ip_address(address).is_loopback
+
+
+def is_this_host(name: str) -> bool:
+    if name.lower() == socket.gethostname().lower():
+        return True
+    import psutil  # Late, since the name alone settles the usual case.
+
+    own = {found.address for interface in psutil.net_if_addrs().values() for found in interface}
+    return any(address in own or is_loopback(address) for address in addresses(name))
+
+
+def ordinary_user() -> str:
+    """Who runs a canary job: ourselves, or for root someone with a home and a login shell."""
+    if os.geteuid() != 0:
+        return pwd.getpwuid(os.geteuid()).pw_name
+    accounts = {account.pw_name: account for account in pwd.getpwall() if account.pw_uid}
+    for variable in ("PBSRESET_CANARY_USER", "SUDO_USER"):
+        if os.environ.get(variable) in accounts:
+            return os.environ[variable]
+    for name, account in sorted(accounts.items(), key=lambda item: item[1].pw_uid):
+        can_log_in = not account.pw_shell.endswith(("nologin", "false"))
+        if account.pw_uid >= _FIRST_ORDINARY_UID and can_log_in and os.path.isdir(account.pw_dir):
+            return name
+    raise Unhealthy("no ordinary user can run the canary job; name one in PBSRESET_CANARY_USER")
