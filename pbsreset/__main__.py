@@ -1,0 +1,5 @@
+import sys
+
+from pbsreset.cli.main import main
+
+sys.exit(main())

@@ -1,0 +1,112 @@
+"""The command's grammar."""
+
+import argparse
+from argparse import SUPPRESS, ArgumentParser
+from typing import Any, NoReturn
+
+from pbsreset.core.model import DEFAULT_TIMEOUT
+from pbsreset.errors import UsageError
+
+_DESCRIPTION = """\
+Put a test batch scheduler back to a known state, then verify that no job or
+job process is left and that the daemons are healthy."""
+
+_EXAMPLES = """\
+examples:
+  pbsreset                        remove all jobs, keep the configuration
+  pbsreset --dry-run              show the strategy and its steps
+  pbsreset --user alice           remove only alice's jobs
+  pbsreset --no-preserve-state    go back to the defaults
+  pbsreset baseline save site     record the configuration ...
+  pbsreset --baseline site        ... and come back to it
+  pbsreset wait --canary          block until a real job runs
+  pbsreset demo                   try it on a stand-in, without PBS or root
+
+exit codes: 0 verified, 1 failed or unhealthy, 2 usage, 3 refused with nothing changed"""
+
+
+class _Parser(ArgumentParser):
+    """An option that was not given is absent, so the library's own defaults apply."""
+
+    def __init__(self, **settings: Any) -> None:
+        super().__init__(argument_default=SUPPRESS, allow_abbrev=False, **settings)
+
+    def error(self, message: str) -> NoReturn:
+        raise UsageError(f"{message}; see {self.prog} --help")
+
+
+def _add_json(parser: ArgumentParser) -> ArgumentParser:
+    parser.add_argument("--json", action="store_true", help="print one JSON object, on failure too")
+    return parser
+
+
+def _add_target(parser: ArgumentParser) -> ArgumentParser:
+    add = _add_json(parser).add_argument
+    add("--scheduler", metavar="NAME", help="needed only when several are installed")
+    add("--server", metavar="NAME", help="name the server, to allow what may be production")
+    add(
+        "--remote-command",
+        metavar="PREFIX",
+        help="reach other hosts with this instead of ssh, as in 'docker exec -i {host}'; or none",
+    )
+    add("--timeout", metavar="SECONDS", type=float, help=f"default {DEFAULT_TIMEOUT:g}")
+    return parser
+
+
+def _add_reset(parser: ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--strategy", metavar="NAME", help="auto (default), qdel, fast-kill, wipe, restore, ...")
+    end_state = parser.add_mutually_exclusive_group().add_argument
+    end_state("--preserve-state", action="store_true", help="keep the configuration (default)")
+    end_state(
+        "--no-preserve-state",
+        dest="preserve_state",
+        action="store_false",
+        help="go back to the defaults",
+    )
+    end_state("--baseline", metavar="NAME", help="go back to a saved baseline")
+    add("--user", metavar="NAME", help="only this user's jobs; your own need no root")
+    add("--threshold", metavar="N", type=int, help="auto uses qdel up to N jobs (default 100)")
+    add("--kill-rate", metavar="N", type=float, help="kill at most N jobs a second")
+    add("--archive-dir", metavar="DIR", help="where wipe and restore put the logs")
+    add("--canary", action="store_true", help="finish by running a real job")
+    add("--dry-run", action="store_true", help="print the steps, and change nothing")
+    add("--yes", "-y", action="store_true", help="do not ask on a terminal")
+
+
+def parse(words: list[str]) -> dict[str, Any]:
+    parser = _Parser(
+        prog="pbsreset",
+        description=_DESCRIPTION,
+        epilog=_EXAMPLES,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    _add_reset(parser)
+    _add_target(parser)
+    parser.add_argument("--version", action="store_true", help="print the version")
+    commands = parser.add_subparsers(dest="command", title="other commands", metavar="[COMMAND]")
+
+    def command(group: Any, name: str, purpose: str) -> ArgumentParser:
+        added: ArgumentParser = group.add_parser(name, help=purpose, description=purpose)
+        return added
+
+    _add_target(command(commands, "status", "what is there, what is unhealthy, and why"))
+    wait = _add_target(command(commands, "wait", "block until healthy"))
+    wait.add_argument("--canary", action="store_true", help="and until a real job has run")
+    _add_json(command(commands, "strategies", "the installed strategies, and what each destroys"))
+    baseline = command(commands, "baseline", "save, diff, delete or list baselines")
+    actions = baseline.add_subparsers(dest="action", required=True)
+    for action, purpose in {
+        "save": "record the configuration; jobs are left alone",
+        "diff": "show the drift; exit 1 if there is any",
+        "delete": "forget a baseline",
+    }.items():
+        _add_target(command(actions, action, purpose)).add_argument("name", metavar="NAME")
+    _add_target(command(actions, "list", "name the saved baselines"))
+    prune = _add_target(command(commands, "prune", "delete old log archives"))
+    prune.add_argument("--keep", metavar="N", type=int, required=True, help="how many to keep")
+    prune.add_argument("--archive-dir", metavar="DIR", help="if not the default")
+    command(commands, "demo", "a whole reset on a private stand-in; needs no PBS and no root")
+    return {
+        name: value for name, value in vars(parser.parse_args(words)).items() if value is not None
+    }

@@ -1,0 +1,102 @@
+"""Each command: one library call, and its result as JSON fields and as lines."""
+
+import warnings
+from collections.abc import Callable
+from dataclasses import asdict
+from typing import Any, NamedTuple
+
+import pbsreset
+from pbsreset.cli import terminal
+from pbsreset.core.model import counted
+
+
+class Output(NamedTuple):
+    fields: dict[str, Any]
+    lines: list[str]
+
+
+def reset(yes: bool = False, **options: Any) -> Output:
+    confirm = terminal.confirm if terminal.is_interactive() and not yes else None
+    with terminal.progress_line() as progress:
+        report = pbsreset.reset(confirm=confirm, progress=progress, **options)
+    if not report.dry_run:
+        return Output(asdict(report), [str(report)])
+    steps = [f"  {number}. {step}" for number, step in enumerate(report.steps, 1)]
+    drift = [f"  differs: {line}" for line in report.drift]
+    heading = f"dry run: {report.strategy} ({report.reason})"
+    return Output(asdict(report), [heading, *(steps or ["  nothing to do"]), *drift])
+
+
+def status(**options: Any) -> Output:
+    return _described(pbsreset.status(**options))
+
+
+def wait(**options: Any) -> Output:
+    with terminal.progress_line() as progress:
+        return _described(pbsreset.wait(progress=progress, **options))
+
+
+def _described(found: pbsreset.Status) -> Output:
+    lines = [
+        f"{found.scheduler} {found.version} on {found.server}, home {found.home}",
+        f"{found.workload or 'jobs unknown'}, {counted(found.job_processes, 'job process')}",
+        "healthy" if found.ok else "not healthy:",
+        *(f"  {problem}" for problem in found.problems),
+        *(f"  host {host}: not inspected: {why}" for host, why in found.uninspected_hosts.items()),
+    ]
+    return Output(asdict(found), lines)
+
+
+def strategies() -> Output:
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", UserWarning)
+        found = pbsreset.strategies()
+    width = max(map(len, found), default=0)
+    return Output(
+        {"ok": True, "strategies": found, "warnings": [str(one.message) for one in caught]},
+        [f"{name:{width}}  destroys {destroys}" for name, destroys in found.items()],
+    )
+
+
+def baseline(action: str, name: str = "", **options: Any) -> Output:
+    if action == "list":
+        names = pbsreset.list_baselines(**options)
+        return Output({"ok": True, "baselines": names}, names)
+    if action == "diff":
+        drift = pbsreset.diff_baseline(name, **options)
+        return Output({"ok": not drift, "baseline": name, "drift": drift}, drift)
+    (pbsreset.save_baseline if action == "save" else pbsreset.delete_baseline)(name, **options)
+    return Output({"ok": True, "baseline": name}, [f"{action}d baseline {name}"])
+
+
+def prune(**options: Any) -> Output:
+    deleted = pbsreset.prune_archives(**options)
+    return Output({"ok": True, "deleted": deleted}, [f"deleted {counted(len(deleted), 'archive')}"])
+
+
+def demo() -> Output:
+    from pbsreset.standin import demo
+
+    demo.run()
+    return Output({"ok": True}, [])
+
+
+def version() -> Output:
+    from importlib import metadata
+
+    number = metadata.version("pbsreset")
+    return Output({"ok": True, "version": number}, [f"pbsreset {number}"])
+
+
+TARGET = {"scheduler", "server", "remote_command", "timeout"}
+
+COMMANDS: dict[str, tuple[Callable[..., Output], set[str]]] = {
+    "status": (status, TARGET),
+    "wait": (wait, TARGET | {"canary"}),
+    "strategies": (strategies, set()),
+    "baseline": (baseline, TARGET | {"action", "name"}),
+    "prune": (prune, TARGET | {"keep", "archive_dir"}),
+    "demo": (demo, set()),
+    "version": (version, set()),
+}
+"""Every command but the reset itself, with the options that it takes."""

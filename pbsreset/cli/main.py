@@ -1,0 +1,59 @@
+"""Runs one command, prints its result, and gives the exit code."""
+
+import json
+import signal
+import sys
+from dataclasses import asdict
+
+from pbsreset.cli import arguments, commands, terminal
+from pbsreset.cli.commands import Output
+from pbsreset.core.report import Report
+from pbsreset.errors import PbsResetError, Refused, ResetFailed, UsageError
+
+
+def main(words: list[str] | None = None) -> int:
+    words = sys.argv[1:] if words is None else words
+    for number in (signal.SIGTERM, signal.SIGHUP):
+        if signal.getsignal(number) == signal.SIG_DFL:
+            signal.signal(number, signal.default_int_handler)
+    failure: PbsResetError | None = None
+    try:
+        output = _dispatch(words)
+    except PbsResetError as error:
+        failure = error
+    except KeyboardInterrupt:
+        failure = ResetFailed("interrupted; run pbsreset again to finish")
+    if failure:
+        output = Output(asdict(failure.report or Report(error=str(failure))), [])
+    _show(output, failure, as_json="--json" in words)
+    return failure.exit_code if failure else int(not output.fields["ok"])
+
+
+def _dispatch(words: list[str]) -> Output:
+    options = arguments.parse(words)
+    options.pop("json", None)
+    name = "version" if options.pop("version", False) else options.pop("command", None)
+    if name is None:
+        return commands.reset(**options)
+    command, allowed = commands.COMMANDS[name]
+    if stray := sorted(set(options) - allowed - {"yes"}):
+        raise UsageError(f"--{stray[0].replace('_', '-')} does not go with {name}")
+    return command(**{key: value for key, value in options.items() if key in allowed})
+
+
+def _show(output: Output, failure: PbsResetError | None, as_json: bool) -> None:
+    for heading, key in {
+        "repaired": "repaired",
+        "warning": "warnings",
+        "left alone, since it cannot be tied to a job": "suspects",
+    }.items():
+        for line in output.fields.get(key, ()):
+            terminal.say(f"pbsreset: {heading}: {line}")
+    if failure:
+        terminal.say(
+            f"pbsreset: {'refused' if isinstance(failure, Refused) else 'error'}: {failure}"
+        )
+    # From here on nothing is at stake, so a reader that leaves early may end the process.
+    signal.signal(signal.SIGPIPE, signal.SIG_DFL)
+    for line in [json.dumps(output.fields)] if as_json else output.lines:
+        print(terminal.printable(line))

@@ -1,0 +1,58 @@
+"""Questions, progress and messages, all on stderr."""
+
+import os
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+_QUIET_SECONDS = 0.5
+_ERASE_LINE = "\r\x1b[K"
+
+
+def printable(text: str) -> str:
+    """Log lines and values come from users, and must not drive the terminal."""
+    return "".join(
+        letter if letter.isprintable() or letter == "\n" else ascii(letter)[1:-1] for letter in text
+    )
+
+
+def say(text: str) -> None:
+    print(printable(text), file=sys.stderr)
+
+
+def is_interactive() -> bool:
+    return os.isatty(0) and os.isatty(2)
+
+
+def confirm(consequences: str) -> bool:
+    sys.stderr.write(_ERASE_LINE)
+    say(consequences)
+    print("Go on? [y/N] ", end="", file=sys.stderr, flush=True)
+    return sys.stdin.buffer.readline().strip().lower() in (b"y", b"yes")
+
+
+@contextmanager
+def progress_line() -> Iterator[Callable[[str], None] | None]:
+    """One line that names the present step and counts the seconds, once the work proves long."""
+    if not os.isatty(2):
+        yield None
+        return
+    began, ended, latest = time.monotonic(), threading.Event(), [""]
+
+    def draw() -> None:
+        while not ended.wait(_QUIET_SECONDS):
+            if latest[0]:
+                line = f"[{time.monotonic() - began:3.0f} s] {printable(latest[0])}"
+                width = os.get_terminal_size(2).columns or 80
+                print(_ERASE_LINE + line[: width - 1], end="", file=sys.stderr, flush=True)
+
+    drawer = threading.Thread(target=draw, daemon=True)
+    drawer.start()
+    try:
+        yield lambda text: latest.__setitem__(0, text)
+    finally:
+        ended.set()
+        drawer.join()
+        print(_ERASE_LINE, end="", file=sys.stderr, flush=True)

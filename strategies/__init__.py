@@ -1,0 +1,1 @@
+"""The built-in strategies. They load through entry points, as anyone else's do."""

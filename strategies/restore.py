@@ -1,0 +1,32 @@
+"""Back to a baseline or the defaults, by swapping in a cold copy of the home."""
+
+from pbsreset.plugin import EndState, Plan, Refused, Restore, Situation, Step
+
+from . import cold
+
+
+class RestoreCopy:
+    destroys = "jobs, history, reservations and all changes since the baseline; logs are archived"
+    end_states = (EndState.DEFAULTS, EndState.BASELINE)
+
+    def plan(self, situation: Situation) -> Plan:
+        situation.require(Restore)
+        baseline = situation.baseline
+        if baseline is None:
+            raise Refused(
+                "restore needs --baseline NAME, or the defaults that --strategy wipe records"
+            )
+        if not (copy := baseline.copy):
+            raise Refused(f"baseline {baseline.name} has no cold copy")
+        swap = Step(
+            "replace the home with the saved copy",
+            lambda run: run.capability(Restore).restore_copy(copy, baseline.configuration),
+            replaces_home=True,
+        )
+        return Plan(
+            strategy="restore",
+            reason="as asked",
+            seconds=situation.site.costs.restore,
+            steps=cold.around(swap),
+            uses_copy=True,
+        )
