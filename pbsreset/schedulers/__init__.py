@@ -1,0 +1,1 @@
+"""One package per scheduler: all that knows a command or a path."""

@@ -1,0 +1,139 @@
+"""The daemons and nodes of all hosts: who they are, how they are, and bringing them back."""
+
+import os
+import socket
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+
+from pbsreset.errors import ResetFailed, TimedOut
+from pbsreset.plugin import Problem, SchedulerError, Session, Site
+from pbsreset.schedulers.openpbs.onhost import conf, daemons, jobs
+from pbsreset.schedulers.openpbs.server import Objects, Server
+from pbsreset.system import machine
+
+STOPPED = "stopped daemons"
+"""The journal's section for daemons that a live route has stopped."""
+
+_UNUSABLE = {"down", "state-unknown", "unknown", "stale", "unresolvable", "initializing"}
+# A server whose datastore is broken goes on trying for ever.
+_START_SECONDS = 30.0
+
+
+def _states(node: dict[str, str]) -> set[str]:
+    return {state.strip("<>").lower() for state in node.get("state", "").split(",")}
+
+
+class Cluster:
+    def __init__(self, session: Session, site: Site, server: Server) -> None:
+        self._session = session
+        self._site = site
+        self._server = server
+        self.other_nodes: Objects = {}
+        """The first vnode of each other host, with what it takes to create it again."""
+
+    def nodes(self) -> Objects:
+        return self._server.status("node", attributes=["Mom", "Port", "state", "jobs", "comment"])
+
+    def other_hosts(self) -> list[str]:
+        try:
+            nodes = self.nodes()
+        except ResetFailed:
+            nodes = {}
+            with suppress(OSError):
+                names = os.listdir(self._site.home / "server_priv" / "topology")
+                nodes = {name: {"Mom": name} for name in names if machine.addresses(name)}
+        by_host: dict[str, str] = {}
+        for name, node in nodes.items():
+            retired = _states(node) >= {"offline", "down"} and "jobs" not in node
+            for host in [] if retired else filter(None, node.get("Mom", "").split(",")):
+                by_host.setdefault(host, name)
+        others = {host: name for host, name in by_host.items() if not machine.is_this_host(host)}
+        self.other_nodes = {
+            name: {"Mom": host, "Port": nodes[name].get("Port", "15002")}
+            for host, name in others.items()
+        }
+        return sorted(others)
+
+    def health(self) -> list[Problem]:
+        problems, hosts = [], self._session.hosts
+        for host, ailments in hosts.everywhere(daemons.ailments).items():
+            where = "" if host == hosts.here else f" on {host}"
+            for part, message, log, when in ailments:
+                problems.append(Problem(part + where, message, tuple(log), happened_at=when))
+        ailing = {problem.part for problem in problems}
+        if ailing & {"pbs_server", "pbs_comm", "pbs_mom"} and (cause := self.address_problem()):
+            problems.insert(0, Problem("host name", cause))
+        if ailing & {"pbs_server", "datastore"}:
+            return problems
+        try:
+            return problems + self._problems_seen_by_server()
+        except ResetFailed as error:
+            return [*problems, self._passing("pbs_server", "pbs_server", str(error))]
+
+    def _problems_seen_by_server(self) -> list[Problem]:
+        problems = []
+        scheduler = self._server.status("sched", attributes=["state"]).get("default", {})
+        if conf.load().starts("SCHED") and scheduler.get("state") == "down":
+            problems.append(self._passing("pbs_sched", "pbs_sched", "not connected to the server"))
+        for name, node in self.nodes().items():
+            if _states(node) & _UNUSABLE and "offline" not in _states(node):
+                message = f"{node['state']} ({node.get('comment', 'its pbs_mom does not answer')})"
+                daemon = "pbs_server" if name in self.other_nodes else "pbs_mom"
+                problems.append(self._passing(f"node {name}", daemon, message))
+        return problems
+
+    def _passing(self, part: str, daemon: str, message: str) -> Problem:
+        return Problem(part, message, tuple(daemons.log_tail(daemon)), passing=True)
+
+    def address_problem(self) -> str | None:
+        names = conf.load().values.get("PBS_LEAF_NAME") or socket.gethostname()
+        found = {
+            one for name in names.split(",") for one in machine.addresses(name.partition(":")[0])
+        }
+        if all(map(machine.is_loopback, found)):
+            return (
+                f"{names} resolves {'only to loopback' if found else 'to no address'}, and PBS's "
+                "daemons need a real address; correct /etc/hosts"
+            )
+        return None
+
+    def revive(self) -> list[str]:
+        hosts = self._session.hosts
+        try:
+            done = hosts.everywhere(daemons.revive, self._start_seconds())
+        except OSError as error:
+            raise ResetFailed(
+                "\n  ".join(filter(None, [self.address_problem(), str(error)]))
+            ) from None
+        lines = [f"{line} on {host}" for host, found in done.items() for line in found]
+        if lines:
+            self._await_server()
+        return lines
+
+    def _start_seconds(self) -> float:
+        return min(_START_SECONDS, self._session.deadline.remaining() * 0.8)
+
+    def _await_server(self) -> None:
+        self._server.close()
+        for _ in self._session.deadline.poll("the server to answer"):
+            with suppress(SchedulerError):
+                self._server.attributes("server_state")
+                return
+            dead = [problem for problem in self.health() if problem.part == "pbs_server"]
+            if dead and not dead[0].passing:
+                raise ResetFailed(f"the server ended while starting: {dead[0]}")
+
+    @contextmanager
+    def without_moms(self, kill: Callable[[], None]) -> Iterator[None]:
+        """A MoM scans every process for each job that ends. A new, empty one is quicker."""
+        session, hosts = self._session, self._session.hosts
+        session.remember({STOPPED: {"pbs_mom": "running"}})
+        hosts.everywhere(daemons.stop, ["pbs_mom"], session.deadline.remaining())
+        kill()
+        hosts.everywhere(jobs.discard_all)
+        with suppress(TimedOut), session.deadline.limited(_START_SECONDS):
+            for _ in session.deadline.poll("the server to miss its MoMs"):
+                if all("down" in _states(node) for node in self.nodes().values() if "jobs" in node):
+                    break
+        yield
+        hosts.everywhere(daemons.revive, self._start_seconds())

@@ -1,0 +1,1 @@
+"""Reading, comparing and putting back OpenPBS's configuration."""

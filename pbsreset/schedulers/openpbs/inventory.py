@@ -1,0 +1,124 @@
+"""Lists and counts the jobs and reservations that are in scope."""
+
+import re
+from dataclasses import dataclass
+
+from pbsreset.plugin import Mark, Session, Workload
+from pbsreset.schedulers.openpbs.onhost import jobs
+from pbsreset.schedulers.openpbs.server import Server
+from pbsreset.system.machine import is_this_host
+
+# Beyond this many, the server's counters stand in for a listing. Emptiness is always listed.
+_MOST_LISTED = 200
+_FINISHED, _ON_A_HOST = "FMX", "RESU"
+_PLAINLY_RUNNING = "42"
+
+
+@dataclass(frozen=True)
+class Group:
+    """Jobs that have their owner and state in common. An array is one job."""
+
+    ids: list[str]
+    owner: str
+    state: str
+    substate: str
+    subjobs_running: int
+
+    @property
+    def finished(self) -> bool:
+        return self.state in _FINISHED
+
+    @property
+    def on_a_host(self) -> bool:
+        return self.state in _ON_A_HOST or self.subjobs_running > 0
+
+    @property
+    def plainly_running(self) -> bool:
+        return self.state == "R" and self.substate == _PLAINLY_RUNNING
+
+
+def _counts(text: str) -> dict[str, int]:
+    return {state: int(number) for state, number in re.findall(r"(\w+):(\d+)", text)}
+
+
+def _active(counts: dict[str, int]) -> int:
+    return counts.get("Running", 0) + counts.get("Exiting", 0)
+
+
+def _user(address: str) -> str:
+    return address.rpartition("@")[0] or address
+
+
+class Inventory:
+    def __init__(self, session: Session, server: Server) -> None:
+        self._session = session
+        self._server = server
+        self._user = session.request.user
+
+    def history_setting(self) -> str | None:
+        return self._server.attributes("job_history_enable").get("job_history_enable")
+
+    def groups(self) -> list[Group]:
+        extend = "x" if self.history_setting() == "True" else ""
+        listed = self._server.request("list jobs", "jobs", extend)
+        return [
+            Group(ids, _user(owner), state, substate, _active(_counts(subjobs)))
+            for (owner, runs_as, state, substate, subjobs), ids in listed.items()
+            if self._user in (None, runs_as or _user(owner))
+        ]
+
+    def reservations(self) -> dict[str, str]:
+        """The owner of each. Deleting one deletes its jobs, so it may be out of a user's scope."""
+        found = {}
+        for name, about in self._server.status(
+            "reservation", "", ["Reserve_Owner", "queue"]
+        ).items():
+            owner = _user(about.get("Reserve_Owner", ""))
+            if self._user not in (None, owner):
+                continue
+            if self._user and self._has_others_jobs(about.get("queue", "")):
+                self._session.warn(f"reservation {name} stays, since it holds other users' jobs")
+            else:
+                found[name] = owner
+        return found
+
+    def _has_others_jobs(self, queue: str) -> bool:
+        inside = self._server.status("job", queue, ["Job_Owner"]) if queue else {}
+        return any(_user(job.get("Job_Owner", "")) != self._user for job in inside.values())
+
+    def workload(self) -> Workload:
+        about = self._server.attributes("total_jobs", "state_count")
+        total = int(about.get("total_jobs", 0))
+        if total > _MOST_LISTED and self._user is None:
+            counts = _counts(about["state_count"])
+            live, running = sum(counts.values()), _active(counts)
+            history = max(0, total - live)
+        else:
+            live = running = history = 0
+            for group in self.groups():
+                if group.finished:
+                    history += len(group.ids)
+                else:
+                    live += len(group.ids) * (1 + group.subjobs_running)
+                    running += len(group.ids) * (group.subjobs_running or group.on_a_host)
+        # Asking other hosts is slow, and they matter only once the server has let go.
+        held = {} if live else self._session.hosts.everywhere(jobs.count, self._user)
+        return Workload(
+            jobs=live,
+            running=running,
+            history=history,
+            reservations=len(self.reservations()),
+            on_hosts=sum(held.values()),
+        )
+
+    def own_sessions(self) -> list[Mark]:
+        """For an ordinary user, who cannot read the MoM's files: the first session of each job."""
+        wanted = ["Job_Owner", "job_state", "session_id", "stime", "exec_host"]
+        return [
+            Mark(name, self._user, sessions=[(int(job["session_id"]), int(job["stime"]) + 1)])
+            for name, job in self._server.status("job", "", wanted, "t").items()
+            if set(wanted) <= set(job)
+            and self._user == _user(job["Job_Owner"])
+            and job["job_state"] in _ON_A_HOST
+            and is_this_host(job["exec_host"].partition("/")[0])
+        ]

@@ -1,0 +1,1 @@
+"""What is done on each OpenPBS host. The rules of pbsreset.onhost apply."""

@@ -1,0 +1,124 @@
+"""What this host's MoM knows of its jobs, read from files so that it works with the MoM dead."""
+
+import glob
+import os
+import re
+import subprocess
+from contextlib import suppress
+from typing import Dict, List, Optional
+
+from pbsreset.onhost import files
+from pbsreset.onhost.marks import Mark, user_name
+from pbsreset.schedulers.openpbs.onhost import conf, hook_runs, strays
+from pbsreset.schedulers.openpbs.onhost.census import is_owner
+
+_FILES_PER_CALL = 2000
+_PRINTJOB_SECONDS = 30
+# A task's file is written just after its session starts, by a clock that lags a tick or two.
+_CLOCK_SLACK_SECONDS = 0.03
+_COOKIE = re.compile(rb"cookie\0([0-9A-Fa-f]{32})\0")
+_RUNNING_TASK = re.compile(
+    r"^task file (.*)\n(?:\n|\t.*\n)*?\tstatus:\s+1\s.*\n\tsid:\s+(\d+)$", re.M
+)
+
+
+def marks(with_hook_runs: bool) -> List[Mark]:
+    settings = conf.load()
+    recorded = _recorded(settings) if is_owner(settings) else []
+    found = recorded + strays.marks(settings, {mark.job for mark in recorded if mark.secrets})
+    return found + (hook_runs.lingering() if with_hook_runs else [])
+
+
+def count(user: Optional[str]) -> int:
+    """How many jobs the MoM still holds."""
+    settings = conf.load()
+    if user is None:
+        return len(_job_files(settings))
+    if is_owner(settings):
+        return sum(mark.user == user for mark in _recorded(settings))
+    held = 0
+    for node_file in glob.glob(f"{glob.escape(settings.mom_home)}/aux/*"):
+        with suppress(FileNotFoundError):
+            output = f"{settings.mom_home}/spool/{os.path.basename(node_file)}.OU"
+            held += os.stat(output).st_uid == os.geteuid()
+    return held
+
+
+def _job_files(settings: conf.Conf) -> List[str]:
+    folder = f"{settings.mom_home}/mom_priv/jobs"
+    try:
+        return [f"{folder}/{name}" for name in os.listdir(folder) if name.endswith(".JB")]
+    except FileNotFoundError:
+        return []
+
+
+def _recorded(settings: conf.Conf) -> List[Mark]:
+    found: List[Mark] = []
+    waiting = _job_files(settings)
+    while waiting:
+        batch, waiting = waiting[:_FILES_PER_CALL], waiting[_FILES_PER_CALL:]
+        # With -a it prints no attribute, and so no text that a user wrote. The script around
+        # the binary would execute pbs.conf.
+        try:
+            printed = subprocess.run(
+                [f"{settings.exec_dir}/bin/printjob.bin", "-a", *batch],
+                stdout=subprocess.PIPE,
+                stderr=subprocess.DEVNULL,
+                env=settings.client_environment(),
+                timeout=_PRINTJOB_SECONDS,
+            )
+        except subprocess.TimeoutExpired:
+            raise TimeoutError("timed out waiting for printjob") from None
+        read = parse_printjob(os.fsdecode(printed.stdout), f"{settings.mom_home}/mom_priv/jobs")
+        found += read.values()
+        if printed.returncode:
+            # It stops at a file that has gone or is damaged. Go on after that one.
+            waiting = [path for path in batch if path not in read][1:] + waiting
+    return found
+
+
+def parse_printjob(text: str, folder: str) -> Dict[str, Mark]:
+    """A mark for each job file."""
+    found = {}
+    for block in re.split(r"^jobid:\t", text, flags=re.M)[1:]:
+        job = block.partition("\n")[0]
+        base = re.search(r"^file base:\t(\S+)$", block, re.M)
+        uid = re.search(r"^\tuid\t(\d+)$", block, re.M)
+        path = f"{folder}/{base.group(1) if base else job}.JB"
+        sessions, secrets = [], []
+        for task_file, session in _RUNNING_TASK.findall(block):
+            with suppress(FileNotFoundError):
+                sessions.append((int(session), os.path.getmtime(task_file) + _CLOCK_SLACK_SECONDS))
+        with suppress(FileNotFoundError), open(path, "rb") as file:
+            secrets = ["PBS_JOBCOOKIE=" + value.decode() for value in _COOKIE.findall(file.read())]
+        found[path] = Mark(job, user_name(int(uid.group(1))) if uid else "", secrets, sessions)
+    return found
+
+
+def discard_all() -> None:
+    """Remove what a MoM would have removed when its jobs ended. The MoM must be dead."""
+    settings = conf.load()
+    home, options = settings.mom_home, _mom_options(settings)
+    for mark in _recorded(settings):
+        for folder in (options.get("$jobdir_root"), os.path.expanduser("~" + mark.user)):
+            sandboxes = glob.escape(f"{folder}/pbs.{mark.job}.") + "???"
+            for path in glob.glob(sandboxes) if folder else []:
+                files.remove(path)
+        for name in ("spool/%s.OU", "spool/%s.ER", "aux/%s", "checkpoint/%s.CK"):
+            files.remove(f"{home}/{name % mark.job}")
+    # Job numbers start again with a new home, and a job whose tmpdir exists already is held.
+    server = re.escape(settings.server.partition(".")[0])
+    tmpdir_name = re.compile(rf"pbs\.\d+(\[\d*\])?\.{server}(\.[\w.-]+)?$", re.IGNORECASE)
+    for folder in {settings.values.get("PBS_TMPDIR", "/var/tmp"), options.get("$tmpdir")}:
+        for name in os.listdir(folder) if folder and os.path.isdir(folder) else []:
+            if tmpdir_name.match(name):
+                files.remove(f"{folder}/{name}")
+    files.empty(f"{home}/mom_priv/jobs")
+
+
+def _mom_options(settings: conf.Conf) -> Dict[str, str]:
+    try:
+        with open(f"{settings.mom_home}/mom_priv/config", errors="surrogateescape") as file:
+            return {words[0]: words[1] for words in map(str.split, file) if len(words) > 1}
+    except FileNotFoundError:
+        return {}

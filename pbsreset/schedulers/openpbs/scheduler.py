@@ -1,0 +1,156 @@
+"""The plugin for OpenPBS. It only joins up the parts."""
+
+import os
+import zlib
+from collections.abc import Callable, Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from pbsreset.plugin import (
+    Configuration,
+    Costs,
+    Mark,
+    Problem,
+    Refused,
+    Session,
+    Settings,
+    Site,
+    Workload,
+)
+from pbsreset.schedulers.openpbs import canary, pausing
+from pbsreset.schedulers.openpbs.cluster import STOPPED, Cluster
+from pbsreset.schedulers.openpbs.cold import ColdRoutes
+from pbsreset.schedulers.openpbs.inventory import Inventory
+from pbsreset.schedulers.openpbs.onhost import conf, home, jobs
+from pbsreset.schedulers.openpbs.onhost.census import is_owner
+from pbsreset.schedulers.openpbs.removal import Removal
+from pbsreset.schedulers.openpbs.server import Server
+from pbsreset.system.machine import is_this_host
+
+if TYPE_CHECKING:
+    from pbsreset.schedulers.openpbs.configuration.configurator import Configurator
+
+# Only on these are PBS's private files and tables touched.
+_TESTED_VERSIONS = {"23.06.06"}
+_COSTS = Costs()
+
+
+def _read_site() -> Site:
+    settings = conf.load()
+    server_host = settings.values.get("PBS_SERVER_HOST_NAME") or settings.server
+    return Site(
+        version=conf.version(settings),
+        server=settings.server,
+        home=Path(settings.values["PBS_HOME"]),
+        server_is_here=is_this_host(server_host),
+        privileged=is_owner(settings),
+        job_variable="PBS_JOBID",
+        failover=bool(settings.values.get("PBS_SECONDARY")),
+        fingerprint=f"{zlib.crc32(Path(settings.path).read_bytes()):08x}",
+        costs=_COSTS,
+    )
+
+
+class OpenPBS:
+    def __init__(self, session: Session) -> None:
+        try:
+            self.site = _read_site()
+        except OSError as error:
+            raise Refused(f"cannot use this PBS installation: {error}") from None
+        self._session = session
+        self._server = Server(session)
+        self._inventory = Inventory(session, self._server)
+        self._cluster = Cluster(session, self.site, self._server)
+        self._removal = Removal(session, self.site, self._server, self._inventory, self._cluster)
+        self._cold = ColdRoutes(session, self._server, self._cluster)
+        self._is_tested = self.site.version in _TESTED_VERSIONS
+
+    @staticmethod
+    def detect() -> bool:
+        return bool(os.environ.get("PBS_CONF_FILE")) or os.path.exists(conf.location())
+
+    def close(self) -> None:
+        self._removal.close()
+        self._server.close()
+
+    def other_hosts(self) -> Sequence[str]:
+        return self._cluster.other_hosts()
+
+    def look(self) -> Workload:
+        return self._inventory.workload()
+
+    def job_marks(self) -> dict[str, list[Mark]]:
+        hosts = self._session.hosts
+        marks = hosts.everywhere(jobs.marks, self._session.request.user is None)
+        if not self.site.privileged and self._session.request.user:
+            marks[hosts.here] += self._inventory.own_sessions()
+        return marks
+
+    def health(self) -> Sequence[Problem]:
+        return self._cluster.health()
+
+    def pause(self) -> None:
+        pausing.pause(self._session, self._server)
+
+    def resume(self, earlier: Settings) -> None:
+        if STOPPED in earlier:
+            self._cluster.revive()
+        pausing.put_back(self._server, {key: earlier[key] for key in earlier if key != STOPPED})
+
+    def cancel(self) -> None:
+        self._removal.cancel()
+
+    def force_cancel(self, kill: Callable[[], None]) -> None:
+        local = self.site.server_is_here and not self.site.failover
+        self._removal.force_cancel(kill, shortcuts=self._is_tested and local)
+
+    def repair(self) -> Sequence[str]:
+        return self._cluster.revive()
+
+    def run_canary(self) -> None:
+        canary.run(self._session, self._server)
+
+    def check_rebuild(self) -> None:
+        self._cold.check()
+
+    def describe(self) -> str:
+        return self._configurator.describe()
+
+    def stop(self) -> None:
+        self._removal.close()
+        self._cold.stop()
+
+    def log_files(self) -> dict[str, dict[str, str]]:
+        return self._session.hosts.everywhere(home.log_files)
+
+    def rebuild(self) -> None:
+        self._cold.rebuild()
+
+    def start(self) -> None:
+        self._cold.start()
+
+    def configuration(self) -> Configuration:
+        return self._configurator.read()
+
+    def drift(self, wanted: Configuration) -> Sequence[str]:
+        return self._configurator.drift(wanted)
+
+    def configure(self, wanted: Configuration) -> None:
+        self._configurator.converge(wanted)
+
+    def save_copy(self, file: Path) -> bool:
+        possible = self._is_tested and self.site.server_is_here and not home.objection()
+        if possible:
+            self._cold.save_copy(file)
+        return possible
+
+    def restore_copy(self, file: Path, wanted: Configuration) -> None:
+        self._cold.restore_copy(file)
+        self._configurator.write_files(wanted)
+
+    @cached_property
+    def _configurator(self) -> "Configurator":
+        from pbsreset.schedulers.openpbs.configuration.configurator import Configurator
+
+        return Configurator(self._session, self._server, self._cluster)

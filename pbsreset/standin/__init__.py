@@ -1,0 +1,1 @@
+"""A small private imitation of OpenPBS, made of real processes."""

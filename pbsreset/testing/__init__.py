@@ -1,0 +1,1 @@
+"""Resets for test frameworks."""
