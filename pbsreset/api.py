@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable
 from pathlib import Path
-from typing import Unpack
+from typing import Literal, Unpack
 from warnings import warn
 
 from pbsreset.core import archive, engine, inspection, registry
@@ -20,6 +20,7 @@ def reset(
     *,
     baseline: str | None = None,
     user: str | None = None,
+    only: Literal["jobs", "reservations"] | None = None,
     threshold: int | None = None,
     kill_rate: float | None = None,
     archive_dir: str | os.PathLike[str] | None = None,
@@ -39,6 +40,7 @@ def reset(
         strategy=strategy,
         baseline=baseline,
         user=user,
+        only=only,
         threshold=threshold,
         kill_rate=kill_rate,
         archive_dir=None if archive_dir is None else Path(archive_dir),

@@ -66,6 +66,7 @@ def _add_reset(parser: ArgumentParser) -> None:
     )
     end_state("--baseline", metavar="NAME", help="go back to a saved baseline")
     add("--user", metavar="NAME", help="only this user's jobs; your own need no root")
+    add("--only", metavar="KIND", help="only jobs, or only reservations and the jobs in them")
     add("--threshold", metavar="N", type=int, help="auto uses qdel up to N jobs (default 100)")
     add("--kill-rate", metavar="N", type=float, help="kill at most N jobs a second")
     add("--archive-dir", metavar="DIR", help="where wipe and restore put the logs")

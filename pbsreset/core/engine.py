@@ -47,8 +47,10 @@ def _prepare(installation: Installation, request: Request) -> list[Procedure]:
     """The procedure asked for, after one that finishes a half-replaced home if there is one."""
     procedures = [_choose(installation, request)]
     if (unfinished := installation.session.journal.unfinished) and not procedures[0].plan.cold:
-        if request.user:
-            raise Refused("an earlier reset of all users is unfinished; run once without --user")
+        if request.user or request.only:
+            raise Refused(
+                "an earlier reset of everything is unfinished; run pbsreset once by itself"
+            )
         earlier = replace(
             request,
             strategy=unfinished["strategy"],

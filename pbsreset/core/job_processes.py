@@ -65,7 +65,7 @@ class JobProcesses:
         for host in self._session.hosts.reachable():
             surveyed = {mark.job for mark in self._marks.get(host, [])}
             others = [mark for mark in journal.marks.pop(host, []) if mark.job not in surveyed]
-            if others and self._session.request.user:
+            if others and self._session.request.spares_jobs:
                 journal.marks[host] = others
 
     def _kill(self, jobs: list[tuple[str, Mark]]) -> None:

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from enum import StrEnum
 from pathlib import Path
+from typing import Literal
 
 Configuration = dict[str, dict[str, str]]
 """Section (an object or a file), then key, then value."""
@@ -26,6 +27,8 @@ class Request:
     end_state: EndState = EndState.EMPTY
     baseline: str | None = None
     user: str | None = None
+    only: Literal["jobs", "reservations"] | None = None
+    """A reservation takes the jobs in it along."""
     threshold: int | None = None
     kill_rate: float | None = None
     archive_dir: Path | None = None
@@ -35,6 +38,11 @@ class Request:
     server: str | None = None
     remote_command: str | None = None
     timeout: float = DEFAULT_TIMEOUT
+
+    @property
+    def spares_jobs(self) -> bool:
+        """Whether some jobs are outside the scope, and must go on undisturbed."""
+        return self.user is not None or self.only == "reservations"
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -39,6 +39,8 @@ def request_for(target: Target, **others: Any) -> Request:
         raise UsageError("--threshold must be 0 or more")
     if request.kill_rate is not None and not 0 < request.kill_rate < math.inf:
         raise UsageError("--kill-rate must be above 0")
+    if request.only not in (None, "jobs", "reservations"):
+        raise UsageError("--only takes jobs or reservations")
     if request.baseline is not None:
         checked_name(request.baseline)
     if request.remote_command is not None:
@@ -63,8 +65,9 @@ def with_end_state(request: Request, preserve_state: bool | None) -> Request:
             f"--strategy {request.strategy} contradicts {_FLAGS[end_state]}; "
             f"it goes with {' or '.join(_FLAGS[state] for state in reachable)}"
         )
-    if request.user is not None and end_state is not EndState.EMPTY:
-        raise UsageError("--user leaves other users' jobs alone, so it needs --preserve-state")
+    if (request.user or request.only) and end_state is not EndState.EMPTY:
+        flag = "--user" if request.user else "--only"
+        raise UsageError(f"{flag} leaves the rest alone, so it needs --preserve-state")
     return replace(request, end_state=end_state)
 
 

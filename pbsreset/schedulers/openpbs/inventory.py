@@ -3,7 +3,7 @@
 import re
 from dataclasses import dataclass
 
-from pbsreset.plugin import Mark, Session, Workload
+from pbsreset.plugin import Mark, Session, Site, Workload
 from pbsreset.schedulers.openpbs.onhost import jobs
 from pbsreset.schedulers.openpbs.server import Server
 from pbsreset.system.machine import is_this_host
@@ -50,26 +50,41 @@ def _user(address: str) -> str:
 
 
 class Inventory:
-    def __init__(self, session: Session, server: Server) -> None:
+    def __init__(self, session: Session, site: Site, server: Server) -> None:
         self._session = session
+        self._site = site
         self._server = server
         self._user = session.request.user
+        self._only = session.request.only
+        self._numbers: set[str] | None = set() if self._only == "reservations" else None
+        """The numbers of the jobs seen in reservations, when no other job is in scope."""
 
     def history_setting(self) -> str | None:
         return self._server.attributes("job_history_enable").get("job_history_enable")
 
     def groups(self) -> list[Group]:
         extend = "x" if self.history_setting() == "True" else ""
-        listed = self._server.request("list jobs", "jobs", extend)
-        return [
+        queues = (
+            [""]
+            if self._numbers is None
+            else [name.partition(".")[0] for name in self.reservations()]
+        )
+        listed = [self._server.request("list jobs", "jobs", queue, extend) for queue in queues]
+        groups = [
             Group(ids, _user(owner), state, substate, _active(_counts(subjobs)))
-            for (owner, runs_as, state, substate, subjobs), ids in listed.items()
+            for listing in listed
+            for (owner, runs_as, state, substate, subjobs), ids in listing.items()
             if self._user in (None, runs_as or _user(owner))
         ]
+        if self._numbers is not None:
+            self._numbers.update(jobs.number(job) for group in groups for job in group.ids)
+        return groups
 
     def reservations(self) -> dict[str, str]:
         """The owner of each. Deleting one deletes its jobs, so it may be out of a user's scope."""
-        found = {}
+        found: dict[str, str] = {}
+        if self._only == "jobs":
+            return found
         for name, about in self._server.status(
             "reservation", "", ["Reserve_Owner", "queue"]
         ).items():
@@ -89,7 +104,7 @@ class Inventory:
     def workload(self) -> Workload:
         about = self._server.attributes("total_jobs", "state_count")
         total = int(about.get("total_jobs", 0))
-        if total > _MOST_LISTED and self._user is None:
+        if total > _MOST_LISTED and not self._session.request.spares_jobs:
             counts = _counts(about["state_count"])
             live, running = sum(counts.values()), _active(counts)
             history = max(0, total - live)
@@ -102,16 +117,29 @@ class Inventory:
                     live += len(group.ids) * (1 + group.subjobs_running)
                     running += len(group.ids) * (group.subjobs_running or group.on_a_host)
         # Asking other hosts is slow, and they matter only once the server has let go.
-        held = {} if live else self._session.hosts.everywhere(jobs.count, self._user)
+        held = {} if live else self._session.hosts.everywhere(jobs.held, self._user)
         return Workload(
             jobs=live,
             running=running,
             history=history,
             reservations=len(self.reservations()),
-            on_hosts=sum(held.values()),
+            on_hosts=sum(self._covers(job) for found in held.values() for job in found),
         )
 
-    def own_sessions(self) -> list[Mark]:
+    def marks(self) -> dict[str, list[Mark]]:
+        hosts = self._session.hosts
+        found = hosts.everywhere(jobs.marks, not self._session.request.spares_jobs)
+        if self._user and not self._site.privileged:
+            found[hosts.here] += self._own_sessions()
+        return {
+            host: [Mark(*row) for row in rows if self._covers(row[0])]
+            for host, rows in found.items()
+        }
+
+    def _covers(self, job: str) -> bool:
+        return self._numbers is None or jobs.number(job) in self._numbers
+
+    def _own_sessions(self) -> list[Mark]:
         """For an ordinary user, who cannot read the MoM's files: the first session of each job."""
         wanted = ["Job_Owner", "job_state", "session_id", "stime", "exec_host"]
         return [

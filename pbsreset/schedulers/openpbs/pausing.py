@@ -26,7 +26,7 @@ def pause(session: Session, server: Server) -> None:
     session.remember(earlier)
     for name in hooks:
         server.assign(f"hook {name}", {"enabled": "false"})
-    if session.request.user is None and (hooks or hook_runs.lingering()):
+    if not session.request.spares_jobs and (hooks or hook_runs.lingering()):
         session.hosts.everywhere(hook_runs.kill, hooks, session.deadline.remaining())
         # With its last breath, a hook may have turned scheduling on.
         scheduling = server.status("sched", attributes=["scheduling"])

@@ -56,8 +56,8 @@ class Removal:
             self._delete_reservations()
 
     def force_cancel(self, kill: Callable[[], None], shortcuts: bool) -> None:
-        if self._session.request.user:
-            # Mail can only be silenced for everybody, and other users' jobs go on.
+        if self._session.request.spares_jobs:
+            # Mail can only be silenced for everybody, and the other jobs go on.
             kill()
             self.cancel()
             return

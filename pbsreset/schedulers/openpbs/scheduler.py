@@ -22,7 +22,7 @@ from pbsreset.schedulers.openpbs import canary, pausing
 from pbsreset.schedulers.openpbs.cluster import STOPPED, Cluster
 from pbsreset.schedulers.openpbs.cold import ColdRoutes
 from pbsreset.schedulers.openpbs.inventory import Inventory
-from pbsreset.schedulers.openpbs.onhost import conf, home, jobs
+from pbsreset.schedulers.openpbs.onhost import conf, home
 from pbsreset.schedulers.openpbs.onhost.census import is_owner
 from pbsreset.schedulers.openpbs.removal import Removal
 from pbsreset.schedulers.openpbs.server import Server
@@ -60,7 +60,7 @@ class OpenPBS:
             raise Refused(f"cannot use this PBS installation: {error}") from None
         self._session = session
         self._server = Server(session)
-        self._inventory = Inventory(session, self._server)
+        self._inventory = Inventory(session, self.site, self._server)
         self._cluster = Cluster(session, self.site, self._server)
         self._removal = Removal(session, self.site, self._server, self._inventory, self._cluster)
         self._cold = ColdRoutes(session, self._server, self._cluster)
@@ -81,11 +81,7 @@ class OpenPBS:
         return self._inventory.workload()
 
     def job_marks(self) -> dict[str, list[Mark]]:
-        hosts = self._session.hosts
-        marks = hosts.everywhere(jobs.marks, self._session.request.user is None)
-        if not self.site.privileged and self._session.request.user:
-            marks[hosts.here] += self._inventory.own_sessions()
-        return marks
+        return self._inventory.marks()
 
     def health(self) -> Sequence[Problem]:
         return self._cluster.health()

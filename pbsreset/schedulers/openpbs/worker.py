@@ -48,10 +48,10 @@ class Worker:
                 refused.setdefault(error.errno or 0, []).append(name)
         return refused
 
-    def jobs(self, extend: str) -> dict[tuple[str, ...], list[str]]:
+    def jobs(self, queue: str, extend: str) -> dict[tuple[str, ...], list[str]]:
         """Job ids, grouped by their attributes so that 100,000 of them take little memory."""
         groups: dict[tuple[str, ...], list[str]] = {}
-        for name, attributes in self.library.status("job", "", _JOB_ATTRIBUTES, extend):
+        for name, attributes in self.library.status("job", queue, _JOB_ATTRIBUTES, extend):
             key = tuple(attributes.get(attribute, "") for attribute in _JOB_ATTRIBUTES)
             groups.setdefault(key, []).append(name)
         return groups

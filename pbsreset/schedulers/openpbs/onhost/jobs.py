@@ -29,19 +29,25 @@ def marks(with_hook_runs: bool) -> List[Mark]:
     return found + (hook_runs.lingering() if with_hook_runs else [])
 
 
-def count(user: Optional[str]) -> int:
-    """How many jobs the MoM still holds."""
+def number(job: str) -> str:
+    """What an array and its subjobs have in common."""
+    return re.split(r"[.\[]", job)[0]
+
+
+def held(user: Optional[str]) -> List[str]:
+    """The jobs that the MoM still holds."""
     settings = conf.load()
-    if user is None:
-        return len(_job_files(settings))
+    if is_owner(settings) and user is None:
+        return [os.path.basename(path)[: -len(".JB")] for path in _job_files(settings)]
     if is_owner(settings):
-        return sum(mark.user == user for mark in _recorded(settings))
-    held = 0
-    for node_file in glob.glob(f"{glob.escape(settings.mom_home)}/aux/*"):
+        return [mark.job for mark in _recorded(settings) if mark.user == user]
+    # An ordinary user can see only the files that go when the MoM lets go of a job.
+    found = []
+    for job in map(os.path.basename, glob.glob(f"{glob.escape(settings.mom_home)}/aux/*")):
         with suppress(FileNotFoundError):
-            output = f"{settings.mom_home}/spool/{os.path.basename(node_file)}.OU"
-            held += os.stat(output).st_uid == os.geteuid()
-    return held
+            if user in (None, user_name(os.stat(f"{settings.mom_home}/spool/{job}.OU").st_uid)):
+                found.append(job)
+    return found
 
 
 def _job_files(settings: conf.Conf) -> List[str]:
