@@ -1,0 +1,77 @@
+"""Options, markers and fixtures for all tests. Only --real lets one reach a real scheduler."""
+
+import os
+from importlib import import_module
+
+import pytest
+
+pytest.register_assert_rewrite("tests.labs", "tests.contract")
+
+_MARKERS = [
+    "openpbs: needs OpenPBS or its stand-in",
+    "real(*names): needs --real, with one of these schedulers if any are named",
+    "standin: skipped under --real",
+    "needs(*features): needs a lab with these features (see tests/labs/base.py)",
+]
+_SCHEDULER_VARIABLES = ("PBS_", "PBSRESET_", "TORQUE", "CONDOR_", "_CONDOR_", "_condor_")
+_LOCATIONS = ("PBS_CONF_FILE", "PBS_SERVER_HOME", "CONDOR_CONFIG")
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--real",
+        choices=["openpbs", "torque", "htcondor"],
+        help="test this host's scheduler, DESTROYING its jobs and configuration",
+    )
+    parser.addoption("--long", action="store_true", help="also run the tests that take minutes")
+
+
+def pytest_configure(config):
+    for marker in _MARKERS:
+        config.addinivalue_line("markers", marker)
+
+
+def _reason_to_skip(item):
+    real = item.config.getoption("--real")
+    if item.get_closest_marker("long") and not item.config.getoption("--long"):
+        return "needs --long"
+    if item.get_closest_marker("standin") and real:
+        return "runs only without --real"
+    if item.get_closest_marker("openpbs") and real not in (None, "openpbs"):
+        return "is about OpenPBS"
+    for marker in item.iter_markers("real"):
+        if not real or (marker.args and real not in marker.args):
+            return f"needs --real {' or '.join(marker.args)}".strip()
+    return None
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if reason := _reason_to_skip(item):
+            item.add_marker(pytest.mark.skip(reason=reason))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _real_schedulers_out_of_reach(request, tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        if not request.config.getoption("--real"):
+            for name in [name for name in os.environ if name.startswith(_SCHEDULER_VARIABLES)]:
+                patch.delenv(name)
+            for name in _LOCATIONS:
+                patch.setenv(name, str(tmp_path_factory.getbasetemp() / "no-scheduler"))
+        yield
+
+
+@pytest.fixture
+def lab(request, monkeypatch):
+    """An empty, healthy scheduler: a fresh stand-in, or the real one under --real."""
+    lab = import_module(f"tests.labs.{request.config.getoption('--real') or 'standin'}").LAB()
+    try:
+        for marker in request.node.iter_markers("needs"):
+            lab.require(*marker.args)
+        lab.open()
+        for name, value in lab.environment.items():
+            monkeypatch.setenv(name, value)
+        yield lab
+    finally:
+        lab.close()

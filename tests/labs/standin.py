@@ -1,0 +1,30 @@
+"""Drives a fresh stand-in, through the same commands as a real OpenPBS."""
+
+import os
+import pwd
+from pathlib import Path
+
+from tests.labs.openpbs import OpenPBSCommands
+
+
+class StandInLab(OpenPBSCommands):
+    real = False
+    features = frozenset({"arrays", "baselines", "canary", "escapees", "force", "history", "wipe"})
+    user = other_user = pwd.getpwuid(os.geteuid()).pw_name
+
+    def open(self):
+        from pbsreset.standin.installation import StandIn
+
+        self.standin = self.undo.enter_context(StandIn())
+        self.environment = dict(self.standin.environment)
+        self.home, self.bin = Path(self.standin.home), Path(self.standin.bin)
+        self.conf = Path(self.environment["PBS_CONF_FILE"])
+
+    def qmgr(self, directive, undo=None, **options):
+        return super().qmgr(directive, **options)
+
+    def remove_jobs(self):
+        """They go with the stand-in."""
+
+
+LAB = StandInLab
