@@ -1,0 +1,74 @@
+"""Finds what this host's daemons have logged since a given moment."""
+
+import os
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import BinaryIO
+
+from pbsreset.core.archive import archive_root
+from pbsreset.core.installation import opened
+from pbsreset.core.options import Target, request_for
+from pbsreset.core.scheduler import Rebuild
+
+MOST_LINES = 100
+_MOST_BYTES = 32_768
+_MOST_FILES = 20
+# A file is known again by the bytes before its old end. Its inode would not outlast an archive on
+# another file system, and a wipe starts a new file under the same name.
+_ANCHOR_BYTES = 256
+
+
+class Bookmark:
+    def __init__(self, target: Target) -> None:
+        self._request = request_for(target)
+        self._ends: dict[str, tuple[int, bytes]] = {}
+        files, self._archives = self._survey()
+        for name, path in files:
+            with suppress(OSError), path.open("rb") as file:
+                size = file.seek(0, os.SEEK_END)
+                self._ends[name] = size, _bytes_before(file, size)
+
+    def lines_since(self) -> dict[str, list[str]]:
+        """The last new lines of each log, by its name in the home."""
+        files, archives = self._survey()
+        archived = [pair for folder in sorted(archives - self._archives) for pair in _in(folder)]
+        found: dict[str, list[str]] = {}
+        for name, path in [*archived, *files]:
+            with suppress(OSError), path.open("rb") as file:
+                if lines := self._new_lines(name, file):
+                    found.setdefault(name, []).extend(lines)
+        return {
+            name: ["...", *lines[-MOST_LINES:]] if len(lines) > MOST_LINES else lines
+            for name, lines in sorted(found.items())[:_MOST_FILES]
+        }
+
+    def _survey(self) -> tuple[list[tuple[str, Path]], set[Path]]:
+        """The live logs with their names, and this host's folder in each archive."""
+        with opened(self._request) as installation:
+            scheduler, here = installation.scheduler, installation.session.hosts.here
+            files = scheduler.log_files().get(here, {}) if isinstance(scheduler, Rebuild) else {}
+            archives = set(archive_root(installation.site, None).glob(f"*/{here}"))
+        return [
+            (name, Path(path)) for path, name in files.items() if Path(path).is_file()
+        ], archives
+
+    def _new_lines(self, name: str, file: BinaryIO) -> list[str]:
+        old_end, anchor = self._ends.get(name, (0, b""))
+        if _bytes_before(file, old_end) != anchor:
+            old_end = 0
+        start = file.seek(max(old_end, file.seek(0, os.SEEK_END) - _MOST_BYTES))
+        text = file.read(_MOST_BYTES)
+        if b"\0" in text:  # A core file.
+            return []
+        lines = text.decode(errors="replace").splitlines()
+        return ["...", *(lines[1:] or lines)] if start > old_end else lines
+
+
+def _bytes_before(file: BinaryIO, end: int) -> bytes:
+    start = file.seek(max(0, end - _ANCHOR_BYTES))
+    return file.read(end - start)
+
+
+def _in(folder: Path) -> Iterator[tuple[str, Path]]:
+    return ((str(path.relative_to(folder)), path) for path in folder.rglob("*") if path.is_file())
