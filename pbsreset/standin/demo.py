@@ -1,0 +1,89 @@
+"""`pbsreset demo`: one whole reset, on a stand-in."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import pbsreset
+from pbsreset.core import signals
+from pbsreset.core.deadline import Deadline
+from pbsreset.core.installation import readable_errors
+from pbsreset.core.model import counted
+from pbsreset.errors import ResetFailed
+from pbsreset.standin import tags
+from pbsreset.standin.installation import StandIn
+
+_SECONDS = 120
+_SLEEP = f"exec sleep {_SECONDS}"
+_JOBS = [
+    ("2 that run", ["-J", "1-2"], _SLEEP),
+    ("1 that ignores SIGTERM", [], f"trap '' TERM; {_SLEEP}"),
+    ("1 whose child escapes with setsid", [], f"setsid sleep {_SECONDS} & {_SLEEP}"),
+    *[("8 that wait for a CPU", [], _SLEEP)] * 8,
+]
+_SLEEPERS = 5
+
+
+def run() -> None:
+    _say("This is a stand-in, not PBS: a small imitation made of real processes, in a temporary")
+    _say("directory. No real scheduler is touched, and its timings say nothing of a real one's.\n")
+    pbs = StandIn(lifetime=_SECONDS)
+    with signals.unwinding(), readable_errors(), pbs, _aimed_at(pbs):
+        _load(pbs)
+        _look("Before", pbs)
+        _say("\n$ pbsreset --strategy fast-kill")
+        _say(f"{pbsreset.reset('fast-kill', scheduler='openpbs', timeout=_SECONDS / 2)}\n")
+        if _look("After", pbs):
+            raise ResetFailed("the reset left the jobs or processes that are shown above")
+    if pbs.root.exists() or tags.wearers(pbs.root, tags.PROGRAM, tags.JOB):
+        raise ResetFailed(f"could not remove the stand-in in {pbs.root}")
+    _say("\nThe stand-in has been stopped, and its directory deleted.")
+
+
+def _say(text: str) -> None:
+    print(text, flush=True)
+
+
+@contextmanager
+def _aimed_at(pbs: StandIn) -> Iterator[None]:
+    """Any other PBS_ variable would override the stand-in's pbs.conf."""
+    names = [name for name in os.environ if name.startswith(("PBS_", "PBSRESET_"))]
+    callers = {name: os.environ.pop(name) for name in names}
+    os.environ["PBS_CONF_FILE"] = str(pbs.conf)
+    try:
+        yield
+    finally:
+        del os.environ["PBS_CONF_FILE"]
+        os.environ.update(callers)
+
+
+def _load(pbs: StandIn) -> None:
+    _say("Submitting jobs:\n  " + "\n  ".join(dict.fromkeys(what for what, _, _ in _JOBS)))
+    for _, options, script in _JOBS:
+        pbs.run("qsub", *options, stdin=script)
+    for _ in Deadline(_SECONDS / 4).poll("the stand-in's jobs to start"):
+        if sum(command.startswith("sleep ") for command in _commands(pbs).values()) == _SLEEPERS:
+            break
+
+
+def _commands(pbs: StandIn) -> dict[int, str]:
+    found = {}
+    for pid in pbs.job_processes():
+        with suppress(OSError):
+            found[pid] = Path(f"/proc/{pid}/cmdline").read_text().replace("\0", " ").strip()
+    return found
+
+
+def _look(when: str, pbs: StandIn) -> bool:
+    """Say what qselect and /proc show, which owes nothing to pbsreset. True if it is anything."""
+    jobs = pbs.run("qselect", "-T").stdout.split()
+    running = pbs.run("qselect", "-T", "-s", "R").stdout.split()
+    commands = _commands(pbs)
+    _say(
+        f"{when}: {counted(len(jobs), 'job')} ({len(running)} running), "
+        f"{counted(len(commands), 'job process')}"
+    )
+    for pid, command in commands.items():
+        _say(f"  pid {pid}: {command}")
+    return bool(jobs or commands)

@@ -1,0 +1,62 @@
+"""A connection to the stand-in's server, with the methods of the real library's wrapper."""
+
+import json
+import os
+import socket
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from pbsreset.standin.layout import ROOT
+
+UNKNOWN_JOB, NOT_PERMITTED, LOST, NO_HISTORY, CANNOT_CONNECT = 15001, 15007, 15031, 15140, 15010
+Attributes = dict[str, str]
+Change = tuple[str, str, str]
+
+
+def at_socket(call: Callable[[str], None]) -> None:
+    """Bind or connect, by a path that stays within 108 bytes however deep the directory is."""
+    folder = os.open(ROOT, os.O_PATH)
+    try:
+        call(f"/proc/self/fd/{folder}/socket")
+    finally:
+        os.close(folder)
+
+
+class Library:
+    """A refusal is an OSError that carries PBS's error number."""
+
+    def __init__(self, path: str = "") -> None:
+        self._socket = socket.socket(socket.AF_UNIX)
+        self._replies = self._socket.makefile("rb")
+
+    def connect(self) -> None:
+        try:
+            at_socket(self._socket.connect)
+        except OSError:
+            raise OSError(CANNOT_CONNECT, "Connection refused") from None
+
+    def request(self, method: str, *arguments: object) -> Any:
+        try:
+            self._socket.sendall(json.dumps([method, arguments]).encode() + b"\n")
+            code, result = json.loads(self._replies.readline())
+        except (OSError, ValueError):
+            raise OSError(LOST, "Protocol error") from None
+        if code:
+            raise OSError(code, result)
+        return result
+
+    def status(
+        self, kind: str, name: str, wanted: list[str], extend: str
+    ) -> Iterator[tuple[str, Attributes]]:
+        yield from self.request("status", kind, name, wanted, extend).items()
+
+    def manage(
+        self, command: str, kind: str, name: str, changes: list[Change], extend: str
+    ) -> None:
+        self.request("manage", command, kind, name, changes)
+
+    def delete(self, kind: str, name: str, extend: str) -> None:
+        self.request("delete", kind, name, extend)
+
+    def delete_list(self, jobs: list[str], extend: str) -> None:
+        self.request("delete_list", jobs, extend)

@@ -1,0 +1,67 @@
+"""Finds every process of one stand-in, and no other, by a number that each one inherits.
+
+The number is the limit on file locks, which Linux has not enforced since 2.4. Unlike a session
+or the environment, it survives `setsid` and `env -i`, and the product knows nothing of it.
+"""
+
+import os
+import resource
+import shutil
+import signal
+from contextlib import suppress
+from pathlib import Path
+
+from pbsreset.onhost import processes
+
+PREFIX = "pbsreset-standin"
+PROGRAM, JOB = 0, 1
+_RLIMIT_LOCKS = 10
+_KILLING_SECONDS = 30
+
+
+def _number(root: Path, role: int) -> int:
+    return int(root.name.removeprefix(PREFIX), 16) * 2 + role
+
+
+def wear(root: Path, role: int) -> None:
+    resource.setrlimit(_RLIMIT_LOCKS, (_number(root, role), resource.RLIM_INFINITY))
+
+
+def wears(pid: int, root: Path, *roles: int) -> bool:
+    with suppress(OSError):
+        limit = Path(f"/proc/{pid}/limits").read_text().partition("Max file locks")[2].split()[:1]
+        return any(limit == [str(_number(root, role))] for role in roles)
+    return False
+
+
+def wearers(root: Path, *roles: int) -> list[int]:
+    """The pids, without zombies."""
+    found = []
+    for pid in map(int, filter(str.isdigit, os.listdir("/proc"))):
+        with suppress(OSError):
+            if wears(pid, root, *roles) and b"(zombie)" not in _state(pid):
+                found.append(pid)
+    return found
+
+
+def _state(pid: int) -> bytes:
+    return Path(f"/proc/{pid}/status").read_bytes().partition(b"\nState:")[2].partition(b"\n")[0]
+
+
+def destroy(root: Path) -> None:
+    """Kill the stand-in's processes and delete its directory."""
+    found: list[processes.Process] = []
+
+    def gone() -> bool:
+        found.clear()
+        for process in processes.scan():
+            if wears(process.pid, root, PROGRAM, JOB):
+                processes.send(process, signal.SIGKILL)
+                found.append(process)
+        existed = root.exists()
+        if not found:
+            shutil.rmtree(root, ignore_errors=True)
+        # One more look after the deletion finds a program that was only just starting.
+        return not (found or existed)
+
+    processes.wait_for(gone, _KILLING_SECONDS, lambda: f"{root} and {found} to go")
