@@ -132,6 +132,10 @@ class Lab(ABC):
     @abstractmethod
     def log_files(self) -> list[Path]: ...
 
+    def default_configuration(self) -> str:
+        """What `configuration` gives after a wipe. Asked before a test changes anything."""
+        return self.configuration()
+
     def leftovers(self) -> list[str]:
         """What an empty scheduler has none of, besides jobs: reservations, job files on a host."""
         return []

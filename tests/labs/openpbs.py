@@ -5,6 +5,7 @@ import pwd
 import re
 import signal
 import socket
+import time
 from contextlib import suppress
 from pathlib import Path
 
@@ -34,6 +35,10 @@ _REQUESTS = {"running": ["-l", "ncpus=0"], "queued": ["-l", "ncpus=9999"]}
 _REQUESTS["held"] = ["-h", *_REQUESTS["running"]]
 
 
+def clock(seconds_from_now):
+    return time.strftime("%Y%m%d%H%M.%S", time.localtime(time.time() + seconds_from_now))
+
+
 class OpenPBSCommands(Lab):
     """What the real OpenPBS and the stand-in have in common."""
 
@@ -56,6 +61,15 @@ class OpenPBSCommands(Lab):
         if attribute == "scheduling":
             undo = "set server scheduling=True"
         self.qmgr(f"set server {attribute}={value}", undo)
+
+    def conf_with(self, *lines, **settings):
+        """An environment that names an edited copy of pbs.conf."""
+        original = self.conf.read_text().splitlines()
+        kept = [line for line in original if line.partition("=")[0] not in settings]
+        added = [f"{key}={value}" for key, value in settings.items()]
+        copy = self.scratch / "pbs.conf"
+        copy.write_text("\n".join([*kept, *added, *lines, ""]))
+        return {"PBS_CONF_FILE": str(copy)}
 
     def keep_history(self):
         self.set_server("job_history_enable", "True")
@@ -103,6 +117,7 @@ class OpenPBSCommands(Lab):
 class OpenPBSLab(OpenPBSCommands):
     features = frozenset(FEATURES)
     user, other_user = "alice", "bob"
+    _defaults = None
 
     def __init__(self):
         self.conf = Path(os.environ.get("PBS_CONF_FILE", "/etc/pbs.conf"))
@@ -115,9 +130,19 @@ class OpenPBSLab(OpenPBSCommands):
         self.bin = Path(settings["PBS_EXEC"], "bin")
 
     def open(self):
+        is_new = not (self.home / "server_priv").exists()
         self.start_daemons()
+        if is_new:
+            OpenPBSLab._defaults = self.configuration()
         if self.jobs():
             self.remove_jobs()
+
+    def default_configuration(self):
+        if self._defaults is None:
+            self.init_script("stop")
+            self.run("find", f"{self.home}/", "-mindepth", "1", "-delete")
+            self.open()
+        return self._defaults
 
     def init_script(self, verb):
         self.run(self.bin.parent / "libexec/pbs_init.d", verb, check=False)
@@ -135,6 +160,13 @@ class OpenPBSLab(OpenPBSCommands):
     def _node_state(self):
         found = re.search(r" state = (.*)", self.pbs("pbsnodes", self.node, check=False).out)
         return found[1] if found else ""
+
+    def reserve(self, starts_in, *flags, user=None):
+        """Make a confirmed reservation, and return the name of its queue."""
+        words = ["-R", clock(starts_in), "-D", "600", "-I", "30", "-l", "ncpus=1", *flags]
+        made = self.pbs("pbs_rsub", *words, user=user or self.user, environment={"PBS_TZID": "UTC"})
+        assert " CONFIRMED" in made.out
+        return made.out.partition(".")[0]
 
     def reservations(self):
         return re.findall(r"^Resv ID: (\S+)", self.pbs("pbs_rstat", "-f").out, re.MULTILINE)

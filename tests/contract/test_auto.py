@@ -1,0 +1,67 @@
+"""auto picks a route from the job count, says why, and keeps the configuration."""
+
+import pytest
+
+from tests.contract.witness import Witness
+
+pytestmark = pytest.mark.needs("force")
+
+
+def choice(lab, *arguments):
+    report = lab.reset("--dry-run", *arguments)
+    return report["strategy"], report["reason"]
+
+
+@pytest.mark.parametrize(("threshold", "expected"), [("3", "qdel"), ("2", "fast-kill")])
+def test_the_threshold_is_the_most_jobs_for_qdel(lab, threshold, expected):
+    witness = Witness(lab, "auto")
+    lab.start(count=2)
+    lab.submit(state="held")
+
+    report = witness.reset("--threshold", threshold)
+
+    assert (report["strategy"], report["jobs_removed"]) == (expected, 3)
+    assert "count 3" in report["reason"] and f"threshold of {threshold}" in report["reason"]
+
+
+@pytest.mark.real()
+def test_the_threshold_is_100_unless_set(lab):
+    witness = Witness(lab, "auto")
+    lab.submit(count=100, state="held")
+    assert choice(lab)[0] == "qdel"
+    lab.submit(state="held")
+
+    assert witness.reset()["strategy"] == "fast-kill"
+
+
+@pytest.mark.needs("arrays")
+def test_running_subjobs_count(lab):
+    lab.start(array=5)
+
+    assert choice(lab, "--threshold", "4")[0] == "fast-kill"
+    assert choice(lab, "--threshold", "6")[0] == "qdel"
+
+
+@pytest.mark.real()
+@pytest.mark.parametrize("queued", [0, pytest.param(2000, marks=pytest.mark.long)])
+def test_it_never_wipes_what_is_to_be_kept(lab, queued):
+    witness = Witness(lab, "auto")
+    lab.start(count=10)
+    lab.submit(count=queued, state="queued")
+
+    report = witness.reset("--preserve-state", "--threshold", "0")
+
+    assert (report["strategy"], report["jobs_removed"]) == ("fast-kill", 10 + queued)
+
+
+@pytest.mark.needs("wipe")
+def test_without_preserving_state_it_reaches_the_defaults(lab):
+    defaults = lab.default_configuration()
+    lab.change_configuration()
+    lab.start()
+
+    assert lab.reset("--no-preserve-state")["reason"]
+
+    lab.assert_empty()
+    assert lab.configuration() == defaults
+    lab.assert_runs_a_job()
