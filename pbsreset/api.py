@@ -72,11 +72,14 @@ def strategies() -> dict[str, str]:
     return {name: found.destroys for name, found in sorted(registry.strategies(warn).items())}
 
 
-def save_baseline(name: str, **target: Unpack[Target]) -> None:
-    """Record the present configuration, replacing any baseline of that name. Jobs are untouched."""
+def save_baseline(name: str, *, cold_copy: bool = True, **target: Unpack[Target]) -> None:
+    """Record the configuration, replacing any baseline of that name. Jobs are untouched.
+
+    Without the cold copy this is much quicker, but only the live routes can return to it.
+    """
     checked_name(name)
     with opened(request_for(target)) as installation:
-        inspection.save_baseline(installation, name)
+        inspection.save_baseline(installation, name, cold_copy)
 
 
 def diff_baseline(name: str, **target: Unpack[Target]) -> list[str]:

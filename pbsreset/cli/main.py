@@ -3,6 +3,7 @@
 import json
 import signal
 import sys
+from contextlib import redirect_stdout
 from dataclasses import asdict
 
 from pbsreset.cli import arguments, commands, terminal
@@ -16,16 +17,19 @@ def main(words: list[str] | None = None) -> int:
     for number in (signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(number) == signal.SIG_DFL:
             signal.signal(number, signal.default_int_handler)
+    as_json = "--json" in words
     failure: PbsResetError | None = None
     try:
-        output = _dispatch(words)
+        # Whatever else prints, such as a plugin, must not spoil the JSON.
+        with redirect_stdout(sys.stderr if as_json else sys.stdout):
+            output = _dispatch(words)
     except PbsResetError as error:
         failure = error
     except KeyboardInterrupt:
         failure = ResetFailed("interrupted; run pbsreset again to finish")
     if failure:
         output = Output(asdict(failure.report or Report(error=str(failure))), [])
-    _show(output, failure, as_json="--json" in words)
+    _show(output, failure, as_json)
     return failure.exit_code if failure else int(not output.fields["ok"])
 
 

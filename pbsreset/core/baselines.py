@@ -65,7 +65,7 @@ class Baselines:
         return sorted(stem for stem in stems if _NAME.fullmatch(stem))
 
     def save(
-        self, name: str, scheduler: Scheduler, configuration: Configuration, hosts: list[str]
+        self, name: str, scheduler: Scheduler | None, configuration: Configuration, hosts: list[str]
     ) -> None:
         make_private(self._directory)
         copy = self._directory / f"{name}@{time.time_ns()}.copy"

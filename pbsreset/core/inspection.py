@@ -72,12 +72,12 @@ def require_privilege(installation: Installation) -> None:
         raise Refused("baselines hold hooks and private files, so this needs root")
 
 
-def save_baseline(installation: Installation, name: str) -> None:
+def save_baseline(installation: Installation, name: str, cold_copy: bool) -> None:
     with configurable(installation):
         journal = installation.session.journal
         if journal.settings or journal.unfinished:
             raise Refused("an earlier reset was interrupted; run pbsreset to finish it, then save")
-        installation.save_baseline(name)
+        installation.save_baseline(name, cold_copy)
 
 
 def diff_baseline(installation: Installation, name: str) -> list[str]:

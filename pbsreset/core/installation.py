@@ -59,11 +59,12 @@ class Installation:
         except ResetFailed:
             return None
 
-    def save_baseline(self, name: str) -> None:
+    def save_baseline(self, name: str, cold_copy: bool = True) -> None:
         assert isinstance(self.scheduler, Configure)
         configuration = self.scheduler.configuration()
         self.require_all_hosts()
-        self.baselines.save(name, self.scheduler, configuration, self.session.hosts.others)
+        copier = self.scheduler if cold_copy else None
+        self.baselines.save(name, copier, configuration, self.session.hosts.others)
 
     def require_all_hosts(self) -> None:
         if uninspected := self.session.hosts.uninspected:

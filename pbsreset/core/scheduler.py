@@ -11,7 +11,7 @@ from pbsreset.onhost.marks import Mark
 
 
 class Scheduler(Protocol):
-    """Methods keep to the request's `user` and `only`, may be repeated, and raise if a query fails."""
+    """Methods keep to the request's `user` and `only`, can be repeated, and raise on failure."""
 
     site: Site
 

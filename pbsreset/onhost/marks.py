@@ -34,8 +34,7 @@ class Ties:
         self.everyone: Dict[int, Process] = {}
         self.environments: Dict[int, bytes] = {}
         self._jobs = {tuple(key): mark.job for mark in self.marks for key in mark.processes}
-        self._secrets = {secret: mark.job for mark in self.marks for secret in mark.secrets}
-        self._secret_names = {secret.partition("=")[0] for secret in self._secrets}
+        self._secrets = {os.fsencode(one): mark.job for mark in self.marks for one in mark.secrets}
         self._claimed: Dict[int, List[Tuple[str, float]]] = {}
         self.sessions: Dict[int, str] = {}
         for mark in self.marks:
@@ -78,11 +77,8 @@ class Ties:
         return True
 
     def _by_secret(self, process: Process) -> Optional[str]:
-        for name in self._secret_names:
-            value = processes.variable(self.environments[process.pid], name)
-            if f"{name}={value}" in self._secrets:
-                return self._secrets[f"{name}={value}"]
-        return None
+        entries = self.environments[process.pid].split(b"\0") if self._secrets else []
+        return next(filter(None, map(self._secrets.get, entries)), None)
 
     def _by_parent(self, process: Process) -> Optional[str]:
         parent = self.everyone.get(process.parent)

@@ -7,15 +7,19 @@ import subprocess
 from contextlib import suppress
 from typing import Dict, List, Optional
 
-from pbsreset.onhost import files
+from pbsreset.onhost import files, strays
 from pbsreset.onhost.marks import Mark, user_name
-from pbsreset.schedulers.openpbs.onhost import conf, hook_runs, strays
+from pbsreset.schedulers.openpbs.onhost import conf, hook_runs
 from pbsreset.schedulers.openpbs.onhost.census import is_owner
 
 _FILES_PER_CALL = 2000
 _PRINTJOB_SECONDS = 30
 # A task's file is written just after its session starts, by a clock that lags a tick or two.
 _CLOCK_SLACK_SECONDS = 0.03
+_LOGGED = re.compile(
+    rb"(?P<when>\d\d/\d\d/\d{4} \d\d:\d\d:\d\d)[.\d]*;\w+;[^;]+;Job;(?P<job>[^;]+);"
+    rb"((?P<begins>Started, pid|JOIN_JOB)|Terminated|kill_job|Obit sent|KILL_JOB)"
+)
 _COOKIE = re.compile(rb"cookie\0([0-9A-Fa-f]{32})\0")
 _RUNNING_TASK = re.compile(
     r"^task file (.*)\n(?:\n|\t.*\n)*?\tstatus:\s+1\s.*\n\tsid:\s+(\d+)$", re.M
@@ -25,7 +29,8 @@ _RUNNING_TASK = re.compile(
 def marks(with_hook_runs: bool) -> List[Mark]:
     settings = conf.load()
     recorded = _recorded(settings) if is_owner(settings) else []
-    found = recorded + strays.marks(settings, {mark.job for mark in recorded if mark.secrets})
+    known = {mark.job for mark in recorded if mark.secrets}
+    found = recorded + strays.marks(settings.mom_home, known, _LOGGED)
     return found + (hook_runs.lingering() if with_hook_runs else [])
 
 
