@@ -1,0 +1,109 @@
+"""HTCondor's configuration, as its own tool expands it, and the site that it describes."""
+
+import os
+import pwd
+import re
+import shutil
+from contextlib import suppress
+from pathlib import Path
+
+from pbsreset.onhost import processes
+from pbsreset.plugin import Costs, Refused, Session, Site
+from pbsreset.schedulers.htcondor.jobs import JOB_VARIABLE
+from pbsreset.system.machine import is_this_host
+
+_COSTS = Costs(
+    cancel_running=0.01, cancel_queued=0.002, force_running=0.01, force_queued=0.002, rebuild=4.0
+)
+_ASSIGNMENT = re.compile(r"([\w.]+) (?:= ?(.*)|@=(\w+))")
+_EXECUTE = re.compile(r"(SLOT\d+_|LOCAL_UNIV_)?EXECUTE")
+
+
+def parse(dump: str) -> dict[str, str]:
+    """Read the output of `condor_config_val -dump`. Names come back in capitals."""
+    values, lines = {}, iter(dump.split("\n"))
+    for line in lines:
+        if found := _ASSIGNMENT.fullmatch(line):
+            name, value, tag = found.groups()
+            if tag:
+                value = "\n".join(iter(lambda: next(lines, f"@{tag}"), f"@{tag}"))  # noqa: B023
+            values[name.upper()] = value.strip()
+    return values
+
+
+def host_of(address: str) -> str:
+    """The host in any of HTCondor's ways to name a daemon: name@host, host:port, <ip:port?...>."""
+    host = address.lstrip("<").partition("?")[0].rstrip(">").rpartition("@")[2]
+    if host.startswith("["):
+        return host[1:].partition("]")[0]
+    return (host.partition(":")[0] if host.count(":") == 1 else host).lower()
+
+
+class Config:
+    def __init__(self, dump: str) -> None:
+        self.dump = dump
+        self.values = parse(dump)
+        for name in ("SPOOL", "LOG", "BIN"):
+            if not os.path.isabs(self[name]):
+                raise Refused(f"HTCondor's {name} is {self[name]!r}; make it an absolute path")
+        self.spool, self.log = Path(self["SPOOL"]).resolve(), Path(self["LOG"]).resolve()
+        self.daemons = list(dict.fromkeys(["MASTER", *map(str.upper, self.words("DAEMON_LIST"))]))
+        self.execute = sorted(
+            {path for name, path in self.values.items() if path and _EXECUTE.fullmatch(name)}
+        )
+        names = [self["FULL_HOSTNAME"], self["SCHEDD_NAME"], self["SCHEDD_HOST"]]
+        self.schedd_hosts = [host_of(name) for name in names if name]
+        self.owner = self._owner()
+
+    def __getitem__(self, name: str) -> str:
+        return self.values.get(name, "")
+
+    def words(self, name: str) -> list[str]:
+        return self[name].replace(",", " ").split()
+
+    def _owner(self) -> int:
+        """Who runs the daemons. A spool of HTCondor's service account usually means root."""
+        try:
+            uid = self.spool.stat().st_uid
+        except FileNotFoundError:
+            return 0
+        service = (os.environ.get("CONDOR_IDS") or self["CONDOR_IDS"]).partition(".")[0]
+        with suppress(KeyError):
+            service = service or str(pwd.getpwnam("condor").pw_uid)
+        if str(uid) != service:
+            return uid
+        masters = [pid for pid, one in processes.table().items() if one.name == "condor_master"]
+        ours = [pid for pid in masters if processes.link(pid, "cwd") == str(self.log)]
+        return uid if uid in map(processes.owner, ours) else 0
+
+    def site(self) -> Site:
+        schedds = [name for name in self.daemons if self[name].endswith("/condor_schedd")]
+        if len(schedds) > 1:
+            raise Refused(f"only one schedd can be reset, and this host has {', '.join(schedds)}")
+        if not schedds and not self["SCHEDD_HOST"]:
+            raise Refused("DAEMON_LIST has no SCHEDD; run pbsreset on the host that has the queue")
+        servers = map(host_of, [*self.words("SCHEDD_HOST"), *self.words("COLLECTOR_HOST")])
+        elsewhere = [host for host in servers if not self.is_here(host)]
+        return Site(
+            version=self["CONDOR_VERSION"],
+            server=elsewhere[0] if elsewhere else self["FULL_HOSTNAME"],
+            home=self.spool,
+            server_is_here=not elsewhere,
+            privileged=os.geteuid() in (0, self.owner),
+            job_variable=JOB_VARIABLE,
+            failover="HAD" in self.daemons or bool(self["MASTER_HA_LIST"]),
+            costs=_COSTS,
+        )
+
+    def is_here(self, host: str) -> bool:
+        return host.lower() == self["FULL_HOSTNAME"].lower() or is_this_host(host)
+
+
+def load(session: Session) -> Config:
+    tool = shutil.which("condor_config_val")
+    if tool is None:
+        raise Refused("cannot find condor_config_val; add HTCondor's bin folder to PATH")
+    result = session.command(tool, "-dump", "-expand", check=False)
+    if result.code:
+        raise Refused(f"cannot read HTCondor's configuration: {(result.err or result.out).strip()}")
+    return Config(result.out)

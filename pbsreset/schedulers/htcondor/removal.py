@@ -1,0 +1,119 @@
+"""Takes the jobs out of the queue.
+
+A job is removed before it is killed: one that merely dies may be started again. And -forcex is
+the last resort, since it drops the job but leaves its processes, and its slot claimed.
+"""
+
+import signal
+import time
+from collections.abc import Callable
+from contextlib import suppress
+
+from pbsreset.errors import TimedOut
+from pbsreset.onhost import processes
+from pbsreset.plugin import Settings
+from pbsreset.schedulers.htcondor.dags import IS_DAGMAN, Dags
+from pbsreset.schedulers.htcondor.pool import HELD, REMOVED, Pool, job_id, literal
+
+_REASON = ("-reason", "pbsreset")
+_HOLD_REASON = "paused by pbsreset"
+_HELD_DAGS = "held DAGs"
+_HAS_SHADOW = "ShadowBday =!= undefined"
+# HTCondor itself would wait MachineMaxVacateTime, ten minutes, for a job that ignores SIGTERM.
+_GRACE_SECONDS = 8.0
+_FORCED_GRACE_SECONDS = 2.0
+# Time for DAGMan to write its rescue file and take its lock file away.
+_DAGMAN_EXIT_SECONDS = 1.0
+
+
+class Removal:
+    def __init__(self, pool: Pool, dags: Dags) -> None:
+        self._pool = pool
+        self._dags = dags
+        self._session = pool.session
+        self._first_asked: float | None = None
+
+    def hold_dags(self) -> None:
+        """Holding DAGMan ends it and leaves its nodes. Removing it would stop them all at once."""
+        if not self._dags.note():
+            return
+        self._session.remember({_HELD_DAGS: {"reason": _HOLD_REASON}})
+        self._pool.act(
+            "condor_hold", f"{IS_DAGMAN} && JobStatus < {REMOVED}", "-reason", _HOLD_REASON
+        )
+        self._await_dagmen()
+
+    def release_dags(self, earlier: Settings) -> None:
+        if _HELD_DAGS in earlier:
+            ours = f"regexp({literal('^' + _HOLD_REASON)}, HoldReason) =?= true"
+            # The run that held them may have had another --user.
+            self._pool.act("condor_release", f"JobStatus == {HELD} && {ours}", everyone=True)
+
+    def cancel(self) -> None:
+        self._remove_all()
+        self._unstick(_GRACE_SECONDS)
+
+    def force_cancel(self, kill: Callable[[], None]) -> None:
+        if self._session.request.kill_rate is not None:
+            self._thin_out(kill, self._session.request.kill_rate)
+        had_dags = self._remove_all()
+        if had_dags:
+            self._await_dagmen()
+        kill()
+        if had_dags:
+            # Whatever DAGMan submitted in its last moments, a FINAL node for one.
+            self._pool.act("condor_rm", "true", *_REASON)
+        self._unstick(_FORCED_GRACE_SECONDS)
+
+    def _remove_all(self) -> bool:
+        """DAGMan goes first, so that it submits nothing in the place of what is removed."""
+        had_dags = self._dags.note()
+        if had_dags:
+            self._pool.act("condor_rm", IS_DAGMAN, *_REASON)
+        self._pool.act("condor_rm", "true", *_REASON)
+        return had_dags
+
+    def _await_dagmen(self) -> None:
+        dagmen, deadline = self._pool.census().dagmen(), self._session.deadline
+        with suppress(TimedOut), deadline.limited(_DAGMAN_EXIT_SECONDS):
+            for _ in deadline.poll("DAGMan to end"):
+                if not any(map(processes.is_alive, dagmen)):
+                    return
+
+    def _thin_out(self, kill: Callable[[], None], rate: float) -> None:
+        """End the running jobs at the given rate, which removing them first would defeat."""
+        self.hold_dags()
+        running = f"{_HAS_SHADOW} && !({IS_DAGMAN})"
+        self._pool.act("condor_rm", f"!({_HAS_SHADOW}) && !({IS_DAGMAN})", *_REASON)
+        # A job that is set to be retried must find no slot to start on again.
+        self._pool.act("condor_qedit", running, "Requirements", "false")
+        kill()
+        # These began after the processes were noted, or run out of reach.
+        left = [job_id(ad) for ad in self._pool.jobs(f"{running} && JobStatus != {REMOVED}")]
+        done = 0
+        for waited in self._session.deadline.poll(f"the jobs to be removed at {rate:g} a second"):
+            if batch := left[done : int(waited * rate) + 1]:
+                self._pool.tool("condor_rm", *_REASON, *batch, check=False)
+                done += len(batch)
+            if done == len(left):
+                return
+
+    def _unstick(self, grace: float) -> None:
+        """A removal is only repeated when it has stalled, so from the second one on, push."""
+        if self._first_asked is None:
+            self._first_asked = time.monotonic()
+            return
+        overdue = time.monotonic() - self._first_asked > grace
+        in_x = f"JobStatus == {REMOVED}"
+        if not overdue:
+            self._pool.act(
+                "condor_rm", f"{in_x} && !({_HAS_SHADOW}) && JobUniverse != 9", "-forcex"
+            )
+            return
+        for starter in self._pool.census().starters():
+            # Its fast shutdown: it kills the job, cleans up and frees the slot.
+            processes.send(starter, signal.SIGQUIT)
+            processes.send(starter, signal.SIGCONT)
+        for ad in self._pool.jobs(f"{in_x} && isString(GridJobId)", "GridJobId"):
+            self._session.warn(f"job {job_id(ad)} may live on as {ad['GridJobId']!r}")
+        self._pool.act("condor_rm", in_x, "-forcex")

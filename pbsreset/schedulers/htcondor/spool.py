@@ -1,0 +1,87 @@
+"""What a wipe archives and deletes.
+
+HTCondor's folders can lie anywhere, and the packages set LOCAL_DIR to /var. So no folder is ever
+emptied: only files with the names that HTCondor gives its own are touched.
+"""
+
+import os
+import re
+from pathlib import Path
+
+from pbsreset.onhost import files
+from pbsreset.plugin import Refused
+from pbsreset.schedulers.htcondor.config import Config
+
+_STATE = re.compile(
+    r"job_queue\.log.*|Accountant(new)?\.log.*|spool_version.*|OfflineLog.*|\.schedd_.*"
+    r"|\d{1,4}|cluster\d+\..*|checkpoint-cleanup"
+)
+_SCRATCH = re.compile(r"dir_\d+(_\d+)?(\..*)?")
+_LOG_SETTING = re.compile(r"(?!JOB_QUEUE_LOG$).*(_LOG|HISTORY)")
+# These are followed wherever they lead. Other settings default to files in /tmp.
+_MAIN_LOGS = ("EVENT_LOG", "HISTORY", "JOB_EPOCH_HISTORY", "STARTD_HISTORY")
+_MAIN_PROGRAMS = ("SHADOW", "STARTER", "PROCD", "SHARED_PORT")
+_ROTATED = r"(\.(old|\d+|\d{8}T\d{6}|slot[\d_]*|testing|boinc|leaving-for-.*))*"
+
+
+def _entries(folder: str | Path) -> list[Path]:
+    return sorted(Path(folder).iterdir()) if os.path.isdir(folder) else []
+
+
+def check(config: Config) -> None:
+    """Refuse unless SPOOL is recognisably HTCondor's, and HTCondor's alone."""
+    spool = config.spool
+    if not any((spool / name).is_file() for name in ("spool_version", "job_queue.log")):
+        raise Refused(f"{spool} is not a spool that HTCondor has used; check SPOOL")
+    allowed = {*config.words("SYSTEM_VALID_SPOOL_FILES"), *config.words("VALID_SPOOL_FILES")}
+    logs = log_files(config)
+    foreign = [
+        entry.name
+        for entry in _entries(spool)
+        if not (_STATE.fullmatch(entry.name) or str(entry) in logs or entry.name == "lost+found")
+        and not any(entry.match(pattern) for pattern in allowed)
+    ]
+    if foreign:
+        raise Refused(
+            f"{spool} holds files that are not HTCondor's ({', '.join(foreign[:5])}); "
+            "check SPOOL, move them away, or list them in VALID_SPOOL_FILES"
+        )
+    for folder in (spool, *config.execute):
+        if mounted := files.mount_points_under(str(folder)):
+            raise Refused(f"a file system is mounted at {mounted[0]}; unmount it first")
+
+
+def log_files(config: Config) -> dict[str, str]:
+    """Logs, history files, cores and persistent settings, each with its path in an archive."""
+    main = {*_MAIN_LOGS, *(f"{name}_LOG" for name in (*config.daemons, *_MAIN_PROGRAMS))}
+    patterns = {config.log: [r"core(\..*)?", "ScheddRestartReport" + _ROTATED]}
+    for name, value in config.values.items():
+        if _LOG_SETTING.fullmatch(name) and os.path.isabs(value):
+            folder = Path(value).parent.resolve()
+            if name in main or folder in (config.log, config.spool):
+                patterns.setdefault(folder, []).append(re.escape(Path(value).name) + _ROTATED)
+    if os.path.isabs(config["PERSISTENT_CONFIG_DIR"]):
+        folder = Path(config["PERSISTENT_CONFIG_DIR"]).resolve()
+        patterns.setdefault(folder, []).append(r"\.config\..*")
+    found = {}
+    for folder, names in patterns.items():
+        place = {config.log: "log", config.spool: "spool"}.get(folder, f"elsewhere{folder}")
+        for entry in _entries(folder):
+            if re.fullmatch("|".join(names), entry.name) and entry.is_file():
+                found[str(entry)] = f"{place}/{entry.name}"
+    return found
+
+
+def clear(config: Config) -> None:
+    """Delete the queue, the spooled files, the users' priorities and the scratch directories."""
+    kept = config.words("VALID_SPOOL_FILES")
+    doomed = [
+        entry
+        for entry in _entries(config.spool)
+        if _STATE.fullmatch(entry.name) and not any(entry.match(pattern) for pattern in kept)
+    ]
+    for folder in config.execute:
+        doomed += [entry for entry in _entries(folder) if _SCRATCH.fullmatch(entry.name)]
+    databases = [config["JOB_QUEUE_LOG"], config["ACCOUNTANT_DATABASE_FILE"]]
+    for path in [*map(str, doomed), *filter(os.path.isfile, databases)]:
+        files.remove(path)
