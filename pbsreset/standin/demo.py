@@ -11,34 +11,40 @@ from pbsreset.core.deadline import Deadline
 from pbsreset.core.installation import readable_errors
 from pbsreset.core.model import counted
 from pbsreset.errors import ResetFailed
-from pbsreset.standin import tags
 from pbsreset.standin.installation import StandIn
 
 _SECONDS = 120
 _SLEEP = f"exec sleep {_SECONDS}"
 _JOBS = [
-    ("2 that run", ["-J", "1-2"], _SLEEP),
-    ("1 that ignores SIGTERM", [], f"trap '' TERM; {_SLEEP}"),
-    ("1 whose child escapes with setsid", [], f"setsid sleep {_SECONDS} & {_SLEEP}"),
-    *[("8 that wait for a CPU", [], _SLEEP)] * 8,
+    (2, "that run", _SLEEP),
+    (1, "that ignores SIGTERM", f"trap '' TERM; {_SLEEP}"),
+    (1, "whose child escapes with setsid", f"setsid sleep {_SECONDS} & {_SLEEP}"),
+    (8, "that wait for a CPU", _SLEEP),
 ]
 _SLEEPERS = 5
+_NOTICE = """\
+This is a stand-in, not PBS: a small imitation made of real processes, in a temporary directory.
+No real scheduler is touched, and the time taken here says nothing of a real one.
+"""
 
 
 def run() -> None:
-    _say("This is a stand-in, not PBS: a small imitation made of real processes, in a temporary")
-    _say("directory. No real scheduler is touched, and its timings say nothing of a real one's.\n")
-    pbs = StandIn(lifetime=_SECONDS)
-    with signals.unwinding(), readable_errors(), pbs, _aimed_at(pbs):
-        _load(pbs)
-        _look("Before", pbs)
-        _say("\n$ pbsreset --strategy fast-kill")
-        _say(f"{pbsreset.reset('fast-kill', scheduler='openpbs', timeout=_SECONDS / 2)}\n")
-        if _look("After", pbs):
-            raise ResetFailed("the reset left the jobs or processes that are shown above")
-    if pbs.root.exists() or tags.wearers(pbs.root, tags.PROGRAM, tags.JOB):
-        raise ResetFailed(f"could not remove the stand-in in {pbs.root}")
-    _say("\nThe stand-in has been stopped, and its directory deleted.")
+    """Show a reset on stdout, and raise a PbsResetError if anything outlives it."""
+    try:
+        with signals.unwinding(), readable_errors():
+            _say(_NOTICE)
+            with StandIn(lifetime=_SECONDS) as pbs, _aimed_at(pbs):
+                _load(pbs)
+                _look("Before", pbs)
+                _say("\nResetting it with the fast-kill strategy:")
+                report = pbsreset.reset("fast-kill", scheduler="openpbs", timeout=_SECONDS / 2)
+                _say(f"  {report}")
+                if _look("After", pbs):
+                    raise ResetFailed("the reset left the jobs or processes that are shown above")
+            _say("\nThe stand-in has been stopped, and its directory deleted.")
+    except KeyboardInterrupt:
+        # The command's usual advice, to run pbsreset again, would reset a real scheduler.
+        raise ResetFailed("the demo was interrupted; nothing of the stand-in is left") from None
 
 
 def _say(text: str) -> None:
@@ -59,9 +65,11 @@ def _aimed_at(pbs: StandIn) -> Iterator[None]:
 
 
 def _load(pbs: StandIn) -> None:
-    _say("Submitting jobs:\n  " + "\n  ".join(dict.fromkeys(what for what, _, _ in _JOBS)))
-    for _, options, script in _JOBS:
-        pbs.run("qsub", *options, stdin=script)
+    _say("Submitting jobs:")
+    for count, what, script in _JOBS:
+        _say(f"  {count} {what}")
+        for _ in range(count):
+            pbs.run("qsub", stdin=script)
     for _ in Deadline(_SECONDS / 4).poll("the stand-in's jobs to start"):
         if sum(command.startswith("sleep ") for command in _commands(pbs).values()) == _SLEEPERS:
             break
@@ -76,12 +84,12 @@ def _commands(pbs: StandIn) -> dict[int, str]:
 
 
 def _look(when: str, pbs: StandIn) -> bool:
-    """Say what qselect and /proc show, which owes nothing to pbsreset. True if it is anything."""
+    """Say what qselect and /proc show, without asking pbsreset. True if they show anything."""
     jobs = pbs.run("qselect", "-T").stdout.split()
     running = pbs.run("qselect", "-T", "-s", "R").stdout.split()
     commands = _commands(pbs)
     _say(
-        f"{when}: {counted(len(jobs), 'job')} ({len(running)} running), "
+        f"\n{when}: {counted(len(jobs), 'job')} ({len(running)} running), "
         f"{counted(len(commands), 'job process')}"
     )
     for pid, command in commands.items():

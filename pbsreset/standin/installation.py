@@ -143,7 +143,8 @@ class StandIn:
         # A copy, since other users may not be able to read the installed package.
         for package in ("standin", "onhost"):
             source = Path(__file__).parent.with_name(package)
-            shutil.copytree(source, self.exec_dir / "lib" / "pbsreset" / package)
+            half_written = shutil.ignore_patterns("*.pyc.*")
+            shutil.copytree(source, self.exec_dir / "lib/pbsreset" / package, ignore=half_written)
         for path in self.root.rglob("*"):
             path.chmod(0o755 if path.is_dir() or path.parent.parent == self.exec_dir else 0o644)
         if os.geteuid() == 0:
