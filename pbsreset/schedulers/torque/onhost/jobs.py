@@ -1,0 +1,67 @@
+"""What this host's MoM knows of its jobs, read from files so that it works with the MoM dead."""
+
+import os
+import re
+from contextlib import suppress
+from typing import Dict, List, Optional
+
+from pbsreset.onhost import strays
+from pbsreset.onhost.marks import Mark
+
+# A job file is XML, but a user's text can make it ill-formed. That text never holds a bare "<",
+# so it cannot imitate these lines, and the resources that a user names are indented further.
+_FIELD = re.compile(rb"^  <(jobid|start_time)>([^<\n]+)</", re.M)
+_ATTRIBUTE = re.compile(rb'^    <(Job_Owner|cookie|session_id) flags="\d+">([^<\n]+)</', re.M)
+_LOG_EVENT = re.compile(
+    rb"(?P<when>\d\d/\d\d/\d{4} \d\d:\d\d:\d\d)[.\d]*;\w+;[^;]+;Job;"
+    rb"(?P<begins>TMomFinalizeJob3;job )?"
+    rb"(?P<job>\d[^; ]*)(?: started, pid|;job was terminated|;obit sent|;removed job script)"
+)
+
+
+def marks(home: str) -> List[Mark]:
+    found = list(recorded(home).values())
+    return found + strays.marks(home, {mark.job for mark in found if mark.secrets}, _LOG_EVENT)
+
+
+def held(home: str, user: Optional[str]) -> List[str]:
+    """The names of the job files that the MoM still has."""
+    if user is None:
+        return _job_files(home)
+    return [name for name, mark in recorded(home).items() if mark.user == user]
+
+
+def recorded(home: str) -> Dict[str, Mark]:
+    found = {}
+    for name in _job_files(home):
+        with suppress(FileNotFoundError, PermissionError):  # noqa: SIM117
+            with open(f"{home}/mom_priv/jobs/{name}", "rb") as file:
+                mark = parse_job_file(file.read())
+                if mark:
+                    found[name] = mark
+    return found
+
+
+def parse_job_file(content: bytes) -> Optional[Mark]:
+    pairs = _FIELD.findall(content) + _ATTRIBUTE.findall(content)
+    values = {name.decode(): os.fsdecode(value) for name, value in pairs}
+    if "jobid" not in values:
+        return None
+    session, began = values.get("session_id", ""), values.get("start_time", "")
+    return Mark(
+        values["jobid"],
+        values.get("Job_Owner", "").partition("@")[0],
+        ["PBS_JOBCOOKIE=" + values["cookie"]] if "cookie" in values else [],
+        # The time is rounded down to a whole second.
+        [(int(session), int(began) + 1)] if session.isdecimal() and began.isdecimal() else [],
+    )
+
+
+def _job_files(home: str) -> List[str]:
+    try:
+        return [name for name in os.listdir(f"{home}/mom_priv/jobs") if name.endswith(".JB")]
+    except FileNotFoundError:
+        return []
+    except PermissionError:
+        # An ordinary user may read the files but not list them. Job 1[2].x has the file 1-2.x.JB.
+        return [re.sub(r"\[(\d+)\]", r"-\1", job) + ".JB" for job in os.listdir(f"{home}/aux")]

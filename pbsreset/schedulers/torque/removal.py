@@ -1,0 +1,119 @@
+"""Counts the jobs in scope, and removes them."""
+
+import os
+import pwd
+import re
+import time
+from collections.abc import Callable
+from functools import cached_property
+
+from pbsreset.plugin import Mark, Session, Site, Workload
+from pbsreset.schedulers.torque.onhost import jobs
+from pbsreset.schedulers.torque.server import Server
+
+_FINISHED, _ON_A_HOST = "C", ("R", "E", "S")
+# Each deletion of another user's job sends mail, so a job gets this long before the next one.
+_REPEAT_SECONDS = 5.0
+
+States = dict[str, str]
+
+
+def array_of(job: str) -> str:
+    """The array that a subjob belongs to. Any other job stands for itself."""
+    return re.sub(r"\[\d+\]", "[]", job, count=1)
+
+
+def newest_first(states: States) -> list[str]:
+    """Jobs and whole arrays. A job that depends on another is newer, and so is not set off."""
+    return sorted(set(map(array_of, states)), key=_number, reverse=True)
+
+
+def _number(job: str) -> int:
+    digits = re.match(r"\d+", job)
+    return int(digits.group()) if digits else 0
+
+
+class Removal:
+    def __init__(self, session: Session, site: Site, server: Server, home: str) -> None:
+        self._session = session
+        self._site = site
+        self._server = server
+        self._home = home
+        self._user = session.request.user
+        self._deleted_at: dict[str, float] = {}
+
+    def workload(self) -> Workload:
+        states = list(self._states().values())
+        held = self._session.hosts.everywhere(jobs.held, self._home, self._user)
+        return Workload(
+            jobs=len(states) - states.count(_FINISHED),
+            running=sum(state in _ON_A_HOST for state in states),
+            history=states.count(_FINISHED),
+            on_hosts=sum(map(len, held.values())),
+        )
+
+    def marks(self) -> dict[str, list[Mark]]:
+        return self._session.hosts.everywhere(jobs.marks, self._home)
+
+    def cancel(self) -> None:
+        states = self._states()
+        unfinished = {job: state for job, state in states.items() if state != _FINISHED}
+        # Deleting an array only sends SIGTERM. SIGKILL follows if a subjob is deleted by itself.
+        outliving = [
+            job
+            for job, state in unfinished.items()
+            if state == "R" and job != array_of(job) and array_of(job) in self._deleted_at
+        ]
+        going = newest_first(unfinished)
+        due = time.monotonic() - _REPEAT_SECONDS
+        chosen = [job for job in going + outliving if self._deleted_at.get(job, due) <= due]
+        self._server.delete(chosen)
+        self._deleted_at |= dict.fromkeys(chosen, time.monotonic())
+        self._server.purge(sorted(set(newest_first(states)) - set(going)))
+
+    def force_cancel(self, kill: Callable[[], None]) -> None:
+        if not self._may_purge:
+            self.cancel()
+        elif self._user is None:
+            # A job whose dependency is purged is aborted, with mail.
+            self._session.remember({"server": {"mail_domain": self._mail_domain}})
+            self._server.assign("mail_domain", "never")
+            self._server.purge(["all"])
+        if self._may_purge:
+            self._server.purge(newest_first(self._states()))
+        # Only now: the server would treat a job that died as one that ended, one at a time.
+        kill()
+
+    @cached_property
+    def _mail_domain(self) -> str | None:
+        return self._server.attributes("mail_domain").get("mail_domain")
+
+    @cached_property
+    def _may_purge(self) -> bool:
+        if self._site.privileged:
+            return True
+        return self._server.attributes("owner_purge").get("owner_purge") == "True"
+
+    def _states(self) -> States:
+        """Of each job and subjob. An array is listed only if none of its subjobs is."""
+        states = self._listed("")
+        if not states or any("[" in job for job in states):
+            arrays = self._listed("summarize_arrays").items()
+            known = set(map(array_of, states))
+            states |= {job: state for job, state in arrays if job not in known}
+        if _FINISHED in states.values() and not self._may_purge:
+            me = pwd.getpwuid(os.geteuid()).pw_name
+            self._session.warn(
+                f"{me}'s completed jobs stay listed until keep_completed has passed: "
+                "Torque lets their owner purge them only if the server's owner_purge is true"
+            )
+            return {job: state for job, state in states.items() if state != _FINISHED}
+        return states
+
+    def _listed(self, extend: str) -> States:
+        listed = self._server.status("job", ["Job_Owner", "job_state"], extend=extend)
+        return {
+            job: about.get("job_state", "")
+            for job, about in listed.items()
+            if self._user in (None, about.get("Job_Owner", "").partition("@")[0])
+        }
