@@ -1,0 +1,1 @@
+"""The benchmark on a real OpenPBS. Only worker.py imports the product, to time it."""
