@@ -1,78 +1,99 @@
 """Reads an installation's configuration, and brings it back."""
 
-import signal
 from contextlib import suppress
 
 from pbsreset.errors import ResetFailed
-from pbsreset.plugin import Configuration, Session
+from pbsreset.plugin import Configuration, Refused, Session
 from pbsreset.schedulers.openpbs.cluster import Cluster
-from pbsreset.schedulers.openpbs.onhost import config_files, daemons
+from pbsreset.schedulers.openpbs.configuration import reading, sections, text
+from pbsreset.schedulers.openpbs.configuration.convergence import UNREAD, Convergence
+from pbsreset.schedulers.openpbs.onhost import conf, config_files
 from pbsreset.schedulers.openpbs.server import Server
+from pbsreset.system.machine import is_this_host
 
-_KINDS = ("resource", "server", "queue", "node", "sched", "hook", "pbshook")
-_CHANGING = {
-    *("server_state", "server_host", "total_jobs", "state_count", "license_count", "pbs_version"),
-    *("resources_assigned", "hasnodes", "ntype", "pcpus", "jobs", "resv", "license", "state"),
-    *("last_state_change_time", "last_used_time", "resend_term_delay", "power_provisioning"),
-}
+_DESCRIBE_SECONDS = 2.0
 
 
 class Configurator:
     def __init__(self, session: Session, server: Server, cluster: Cluster) -> None:
         self._session = session
         self._server = server
+        self._cluster = cluster
 
     def read(self) -> Configuration:
-        found = self._files()
-        for kind in _KINDS:
-            for name, values in self._server.status(kind).items():
-                found["server" if kind == "server" else f"{kind} {name}"] = {
-                    key: values[key] for key in values if key.partition(".")[0] not in _CHANGING
-                }
-        return found
-
-    def _files(self) -> Configuration:
-        found = self._session.hosts.everywhere(config_files.read, ["sched_priv"])
-        return {f"file {host} {name}": found[host][name] for host in found for name in found[host]}
+        return self._read(None)
 
     def drift(self, wanted: Configuration) -> list[str]:
-        present = self.read()
-        return [
-            f"{name} differs" for name in wanted | present if wanted.get(name) != present.get(name)
-        ]
+        present = self._read(wanted)
+        return text.differences(self._within_reach(wanted), present)
 
     def converge(self, wanted: Configuration) -> None:
-        if self._write(wanted):
-            self._session.hosts.everywhere(daemons.send, ["pbs_mom", "pbs_sched"], signal.SIGHUP)
-        present = self.read()
-        for section in sorted(wanted, key=lambda section: section.startswith("sched ")):
-            kind, _, name = section.partition(" ")
-            if kind in _KINDS:
-                if section not in present:
-                    self._server.manage("create", kind, name)
-                old, new = present.get(section, {}), wanted[section]
-                changes = {key: new.get(key) for key in new | old if new.get(key) != old.get(key)}
-                self._server.assign(section, changes)
-        for section in reversed([section for section in present if section not in wanted]):
-            kind, _, name = section.partition(" ")
-            if kind in _KINDS:
-                self._server.manage("delete", kind, name)
+        present = self._read(wanted)
+        wanted = self._within_reach(wanted)
+        Convergence(self._session, self._server, self._cluster, wanted, present).run()
 
     def write_files(self, wanted: Configuration) -> None:
-        self._write(wanted)
-
-    def _write(self, wanted: Configuration) -> bool:
-        present = self._files()
-        changed = [
-            s for s in wanted | present if s[:5] == "file " and wanted.get(s) != present.get(s)
-        ]
-        for section in changed:
-            _, host, name = section.split(" ", 2)
-            self._session.hosts.each(config_files.write, {host: [{name: wanted.get(section)}]})
-        return bool(changed)
+        hosts = _hosts(wanted)
+        present, writes = reading.files(self._session, hosts, wanted), {}
+        for host in hosts:
+            was, now = sections.files_of(wanted, host), sections.files_of(present, host)
+            # The copy's usage file dates its last decay so far back that another would follow.
+            stale = [
+                name
+                for name in was | now
+                if was.get(name) != now.get(name) or config_files.is_usage(name)
+            ]
+            writes[host] = ({name: was.get(name) for name in stale},)
+        self._session.hosts.each(config_files.write, writes)
+        self._session.note(UNREAD, None)
 
     def describe(self) -> str:
-        found = self._files()
-        with suppress(ResetFailed), self._session.deadline.limited(2):
-            found = self.read()
-        return "".join(f"{section}: {values}\n" for section, values in found.items())
+        found: Configuration = {}
+        gaps = []
+        try:
+            with self._session.deadline.limited(_DESCRIBE_SECONDS):
+                found = reading.objects(self._server)
+        except (ResetFailed, OSError) as error:
+            gaps.append(f"# Incomplete: only files could be read ({error}).\n\n")
+            with suppress(OSError):
+                found = _left_by_the_server()
+        try:
+            found |= reading.files(self._session, self._session.hosts.reachable(), found)
+        except OSError as error:
+            gaps.append(f"# Incomplete: the hosts' files could not be read ({error}).\n\n")
+        return "".join(gaps) + text.dump(found)
+
+    def _read(self, wanted: Configuration | None) -> Configuration:
+        """Hosts and folders that `wanted` does not know are not its business."""
+        settings = conf.load()
+        if not is_this_host(settings.values.get("PBS_SERVER_HOST_NAME") or settings.server):
+            raise Refused(f"baselines need the server's files; run this on {settings.server}")
+        found = reading.objects(self._server)
+        hosts = self._session.hosts.reachable() if wanted is None else _hosts(wanted)
+        found |= reading.files(self._session, hosts, wanted or found)
+        # Looking through the processes is dear, and most sites have a single scheduler.
+        known = (wanted or {}) | found
+        if len(sections.of_kind(known, "sched")) > 1 or any(
+            " sched_priv_" in name for name in known
+        ):
+            found |= reading.further_schedulers(self._session, hosts)
+        return found
+
+    def _within_reach(self, wanted: Configuration) -> Configuration:
+        reachable = {None, *self._session.hosts.reachable()}
+        return {name: was for name, was in wanted.items() if sections.host_of(name) in reachable}
+
+
+def _hosts(configuration: Configuration) -> list[str]:
+    return sorted(set(filter(None, map(sections.host_of, configuration))))
+
+
+def _left_by_the_server() -> Configuration:
+    folder, found = reading.hooks_folder(), {}
+    with suppress(FileNotFoundError):
+        resources = (folder.parent / "resourcedef").read_text(errors="replace")
+        found["custom resources"] = {"content": resources}
+    for file in sorted(folder.glob("*.HK")):
+        attributes = {"content": file.read_text(errors="replace")}
+        found[f"hook {file.stem}"] = attributes | reading.hook_texts(folder, file.stem)
+    return found

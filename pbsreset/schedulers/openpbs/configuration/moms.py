@@ -1,0 +1,125 @@
+"""Waits for what the server and the MoMs tell each other in their own time."""
+
+from collections.abc import Collection, Mapping
+
+from pbsreset.plugin import Configuration, Session
+from pbsreset.schedulers.openpbs.cluster import Cluster
+from pbsreset.schedulers.openpbs.configuration import reading, sections
+from pbsreset.schedulers.openpbs.configuration.reloading import ARCH, MOM
+from pbsreset.schedulers.openpbs.onhost import config_files, daemons
+from pbsreset.schedulers.openpbs.server import Server
+from pbsreset.system.machine import is_this_host
+
+_SILENT = {"down", "state-unknown", "initializing"}
+# A MoM that has lost its server calls ever more rarely, while a new one calls within two seconds.
+_RESTART_AFTER_SECONDS = 5.0
+_LONGEST_WAIT_SECONDS = 30.0
+
+
+class Moms:
+    def __init__(
+        self, session: Session, server: Server, cluster: Cluster, wanted: Configuration
+    ) -> None:
+        self._session = session
+        self._server = server
+        self._cluster = cluster
+        self._wanted = wanted
+        self._hooks: set[str] = set()
+        self.vnodes: dict[str, list[str]] = {}
+        """The wanted vnodes of each host that is within reach, its own first."""
+        for mom, vnodes in sections.vnodes_by_mom(wanted).items():
+            if mom in session.hosts.others or is_this_host(mom):
+                host = mom if mom in session.hosts.others else session.hosts.here
+                self.vnodes.setdefault(host, []).extend(vnodes)
+
+    def _nodes(self) -> dict[str, dict[str, str]]:
+        found = self._server.status("node", attributes=["state", "resources_available"])
+        return {f"node {name}": values for name, values in found.items()}
+
+    def _heard(self, nodes: Mapping[str, dict[str, str]]) -> list[str]:
+        return [
+            host
+            for host, (own, *_) in self.vnodes.items()
+            if own in nodes and not reading.states(nodes[own]) & _SILENT
+        ]
+
+    def await_reports(self, released: Collection[tuple[str, str]] = ()) -> bool:
+        """Until the server has each MoM's description of its host. Whether that took a wait."""
+        hosts, deadline = self._session.hosts, self._session.deadline
+        late: list[str] = []
+        may_restart, had_to_wait = True, False
+        with deadline.limited(_LONGEST_WAIT_SECONDS):
+            for waited in deadline.poll(lambda: f"pbs_mom on {', '.join(late)} to report"):  # noqa: B023
+                nodes = self._nodes()
+                heard = self._heard(nodes)
+                late = [
+                    host
+                    for host, (own, *_) in self.vnodes.items()
+                    if host not in hosts.uninspected
+                    and (host not in heard or ((own, ARCH) in released and ARCH not in nodes[own]))
+                    and not self._is_retired(own)
+                ]
+                if not late:
+                    break
+                had_to_wait = True
+                if may_restart and waited > _RESTART_AFTER_SECONDS:
+                    may_restart = False
+                    hosts.each(daemons.stop, dict.fromkeys(late, ([MOM], deadline.remaining())))
+                    self._cluster.revive()
+        return had_to_wait
+
+    def _is_retired(self, own: str) -> bool:
+        """Whether it is offline on a host that runs no MoM."""
+        if "state" not in self._wanted[own]:
+            return False
+        host = next(host for host, vnodes in self.vnodes.items() if vnodes[0] == own)
+        return MOM not in self._session.hosts.each(daemons.running, {host: ()}).get(host, ())
+
+    def _further_vnodes(self, states: set[str]) -> list[str]:
+        if all(len(vnodes) == 1 for vnodes in self.vnodes.values()):
+            return []
+        nodes = self._nodes()
+        return [
+            vnode
+            for host in self._heard(nodes)
+            for vnode in self.vnodes[host][1:]
+            if reading.states(nodes.get(vnode, {})) & states
+        ]
+
+    def stale(self) -> list[str]:
+        """The server lets nobody change the state of these, so they have to be made again."""
+        return self._further_vnodes({"stale"})
+
+    def free_unreported_vnodes(self) -> bool:
+        silent = self._further_vnodes(_SILENT)
+        for vnode in silent:
+            self._server.assign(vnode, {"state": self._wanted[vnode].get("state", "free")})
+        return bool(silent)
+
+    def note_hook(
+        self, name: str, wanted: Mapping[str, str] | None, present: Mapping[str, str] | None
+    ) -> None:
+        if _runs_on_moms(wanted) or _runs_on_moms(present):
+            self._hooks.add(name)
+
+    def await_hooks(self) -> None:
+        """Until the MoMs that are up have the server's version of each hook that was noted."""
+        names, self._hooks = sorted(self._hooks), set()
+        if not names:
+            return
+        hosts, deadline = self._session.hosts, self._session.deadline
+        with deadline.limited(_LONGEST_WAIT_SECONDS):
+            for _ in deadline.poll(f"the MoMs to take the changes to hook {', '.join(names)}"):
+                hooks = self._server.status("hook") | self._server.status("pbshook")
+                sent = [name for name in names if _runs_on_moms(hooks.get(name))]
+                gone = [name for name in names if name not in hooks]
+                originals = config_files.hook_checksums("server_priv", sent)
+                asked = dict.fromkeys(self._heard(self._nodes()), ("mom_priv", names))
+                copies = hosts.each(config_files.hook_checksums, asked).values()
+                lingering = copies and config_files.hook_checksums("server_priv", gone)
+                if all(found == originals for found in copies) and not lingering:
+                    return
+
+
+def _runs_on_moms(hook: Mapping[str, str] | None) -> bool:
+    return any(event.startswith("exec") for event in sections.events(hook or {}))

@@ -1,0 +1,183 @@
+"""From what is wanted and what is present to the server's orders, in an order that it accepts.
+
+Whatever conflicts or refers to something doomed goes first. What is left is then a part of the
+wanted configuration, so the rest can be added with no conflict: things before references to them.
+Each stage takes the configuration that the stages before it have left.
+"""
+
+from collections.abc import Collection, Iterable, Mapping
+from typing import NamedTuple
+
+from pbsreset.plugin import Configuration
+from pbsreset.schedulers.openpbs.configuration.sections import (
+    HOOK_TEXTS,
+    HOOKS,
+    differing,
+    events,
+    kind_of,
+    name_of,
+    of_kind,
+    vnodes_by_mom,
+)
+from pbsreset.schedulers.openpbs.server import Change
+
+_HOST, _VNODE = "resources_available.host", "resources_available.vnode"
+_GIVEN_AT_CREATION = {
+    "resource": ("type", "flag"),
+    "queue": ("queue_type",),
+    "node": ("Mom", "Port", _HOST, _VNODE, "vnode_pool"),
+}
+# These must agree with other objects' values, so the old one goes before any new one is set.
+_ENTANGLED = {"queue", "partition", "job_sort_formula"}
+_NAMES_RESOURCES = {"restrict_res_to_release_on_suspend"}
+_RESET_BY_EVENT = {"freq": None, "user": "pbsadmin", "fail_action": "none"}
+
+
+class Operation(NamedTuple):
+    command: str
+    """create, delete, set, unset, or import, whose one change is a hook's text."""
+    section: str
+    changes: tuple[Change, ...] = ()
+
+
+def clearing(
+    wanted: Configuration,
+    present: Configuration,
+    replaced: Collection[str] = (),
+    released: Collection[tuple[str, str]] = (),
+) -> list[Operation]:
+    """Also delete the `replaced` sections, and unset the `released` keys of sections."""
+    doomed = _doomed(wanted, present) | set(replaced)
+    dropped = {
+        (section, key)
+        for section in of_kind(present, "server", "sched", "queue", "node")
+        for key in _in_the_way(section, wanted.get(section, {}), present[section], doomed)
+        if section not in doomed
+    } | {(section, key) for section, key in released if key in present.get(section, ())}
+    pointers = {
+        (section, key)
+        for section in of_kind(present, "node")
+        for key, value in present[section].items()
+        if (target := _target(section, key, value))
+        and ({section, target} & doomed or {(section, key), (target, key)} & dropped)
+    }
+    return [
+        *_deleting(of_kind(present, "hook"), doomed),
+        *_unsetting(pointers),
+        *_unsetting({pair for pair in dropped - pointers if pair[0] not in doomed}),
+        *_deleting(reversed(of_kind(present, "resource", "queue", "sched", "node")), doomed),
+    ]
+
+
+def _doomed(wanted: Configuration, present: Configuration) -> set[str]:
+    doomed = set()
+    for section in of_kind(present, "resource", "sched", "queue", "node", "hook"):
+        was, now, kind = wanted.get(section), present[section], kind_of(section)
+        fixed = list(_GIVEN_AT_CREATION.get(kind, ()))
+        if kind == "hook" and was is not None:
+            # A text cannot be taken from a hook, and a periodic one ignores a new order.
+            fixed = [key for key in HOOK_TEXTS if key not in was]
+            fixed += ["order"] if "periodic" in events(now) else []
+        if was is None or any(was.get(key) != now.get(key) for key in fixed):
+            doomed.add(section)
+    wanted_vnodes = vnodes_by_mom(wanted)
+    for mom, vnodes in vnodes_by_mom(present).items():
+        if vnodes[0] in doomed or vnodes[:1] != wanted_vnodes.get(mom, [])[:1]:
+            doomed.update(vnodes)
+    return doomed
+
+
+def _in_the_way(
+    section: str, was: Mapping[str, str], now: Mapping[str, str], doomed: set[str]
+) -> Iterable[str]:
+    changed = differing(section, was, now)
+    for key, value in now.items():
+        needs = {f"resource {key.partition('.')[2]}"}
+        if key in ("queue", "default_queue"):
+            needs = {f"queue {value}"}
+        elif key in _NAMES_RESOURCES:
+            needs = {f"resource {name}" for name in value.split(",")}
+        conflicts = key not in was or key in _ENTANGLED or _target(section, key, value)
+        if key != "state" and (needs & doomed or (key in changed and conflicts)):
+            yield key
+
+
+def _target(section: str, key: str, value: str) -> str | None:
+    """The vnode that an indirect resource points to."""
+    is_indirect = kind_of(section) == "node" and "." in key and value.startswith("@")
+    return f"node {value[1:]}" if is_indirect else None
+
+
+def _deleting(candidates: Iterable[str], doomed: set[str]) -> list[Operation]:
+    return [Operation("delete", section) for section in candidates if section in doomed]
+
+
+def _unsetting(pairs: set[tuple[str, str]]) -> list[Operation]:
+    changes: dict[str, list[Change]] = {}
+    for section, key in sorted(pairs):
+        changes.setdefault(section, []).append((key, "=", ""))
+    return [Operation("unset", section, tuple(keys)) for section, keys in changes.items()]
+
+
+def _order(command: str, section: str, values: Mapping[str, str], keys: Iterable[str]) -> Operation:
+    changes = tuple((key, "=", values[key]) for key in keys if key in values)
+    return Operation(command, section, changes)
+
+
+def creating(wanted: Configuration, present: Configuration, *kinds: str) -> list[Operation]:
+    operations = []
+    for section in of_kind(wanted, *kinds):
+        if section not in present:
+            values, kind = dict(wanted[section]), kind_of(section)
+            # Left to the server, these two can still be defined by the MoM.
+            usual = {_HOST: values.get("Mom", "").partition(".")[0], _VNODE: name_of(section)}
+            keys = [key for key in _GIVEN_AT_CREATION.get(kind, ()) if key in values]
+            keys = [key for key in keys if values[key] != usual.get(key)]
+            if kind == "hook" and "script" in values:
+                values, keys = {"enabled": "false"}, ["enabled"]
+            operations.append(_order("create", section, values, keys))
+    return operations
+
+
+def furnishing_hooks(wanted: Configuration, present: Configuration) -> list[Operation]:
+    operations = []
+    for section in of_kind(wanted, *HOOKS):
+        was = wanted[section]
+        keys = [key for key in differing(section, was, present.get(section, {})) if key in was]
+        if "event" in keys:
+            keys += [key for key, reset in _RESET_BY_EVENT.items() if was.get(key) != reset]
+        # The MoMs may be about to restart, and must then find their start-up hooks enabled.
+        early = was.get("enabled") == "false" or "exechost_startup" in events(was)
+        plain = sorted({*keys} - {"enabled", *HOOK_TEXTS}, key=lambda key: (key != "order", key))
+        operations += [
+            *(_order("import", section, was, [key]) for key in HOOK_TEXTS if key in keys),
+            _order("set", section, was, plain),
+            _order("set", section, was, ["enabled"] if early and "enabled" in keys else []),
+        ]
+    return [operation for operation in operations if operation.changes]
+
+
+def setting(wanted: Configuration, present: Configuration) -> list[Operation]:
+    """All attributes of what exists by now, except for those of hooks and `scheduling`."""
+    direct, indirect = [], []
+    for section in of_kind(wanted, "queue", "node", "server", "sched"):
+        was = wanted[section]
+        keys = differing(section, was, present.get(section, {}))
+        pointers = [key for key in keys if _target(section, key, was.get(key, ""))]
+        plain = [key for key in keys if key not in (*pointers, "scheduling", "state")]
+        # A routing queue cannot be enabled before it has destinations.
+        direct.append(_order("set", section, was, sorted(plain, key=lambda key: key == "enabled")))
+        indirect.append(_order("set", section, was, pointers))
+        if "state" in keys:
+            change = ("state", "+=" if "state" in was else "-=", "offline")
+            indirect.append(Operation("set", section, (change,)))
+    return [operation for operation in direct + indirect if operation.changes]
+
+
+def switching(wanted: Configuration, present: Configuration, *kinds: str) -> list[Operation]:
+    return [
+        _order("set", section, wanted[section], [key])
+        for section in of_kind(wanted, *kinds)
+        for key in ["scheduling" if kind_of(section) == "sched" else "enabled"]
+        if key in wanted[section] and wanted[section][key] != present.get(section, {}).get(key)
+    ]

@@ -1,0 +1,104 @@
+"""Takes the configuration from the server and the hosts, leaving out what changes by itself."""
+
+import os
+import re
+from collections.abc import Iterable
+from contextlib import suppress
+from pathlib import Path
+
+from pbsreset.plugin import Configuration, Session
+from pbsreset.schedulers.openpbs.configuration import sections
+from pbsreset.schedulers.openpbs.onhost import conf, config_files, daemons
+from pbsreset.schedulers.openpbs.server import Objects, Server
+
+_COUNTS = {"total_jobs", "state_count", "resources_assigned", "pbs_version"}
+_NOT_CONFIGURATION = {
+    # The server's `scheduling` mirrors the default scheduler's.
+    "server": _COUNTS
+    | {"server_state", "server_host", "license_count", "scheduling"}
+    | {"power_provisioning", "provision_enable"},
+    # `throughput_mode` mirrors `job_run_wait`.
+    "sched": {"state", "pbs_version", "throughput_mode"},
+    "queue": _COUNTS | {"hasnodes"},
+    "node": _COUNTS
+    | {"state", "ntype", "pcpus", "jobs", "resv", "maintenance_jobs", "topology_info"}
+    | {"license", "license_info", "last_state_change_time", "last_used_time"},
+    "hook": {"type"},
+    "pbshook": {"type"},
+}
+_MAY_BE_A_RESERVATIONS = re.compile(r"[RSM]\d+")
+_COMMENT_BY_THE_SERVER = re.compile(r"node down\b")
+
+
+def states(node: dict[str, str]) -> set[str]:
+    return {state.strip("<>").lower() for state in node.get("state", "").split(",")}
+
+
+def hooks_folder() -> Path:
+    return Path(conf.load().home, "server_priv", "hooks")
+
+
+def hook_texts(folder: Path, name: str) -> dict[str, str]:
+    texts = {}
+    for key, suffix in sections.HOOK_TEXTS.items():
+        with suppress(FileNotFoundError):
+            texts[key] = (folder / f"{name}.{suffix}").read_bytes().decode(errors="surrogateescape")
+    return {key: text for key, text in texts.items() if text}
+
+
+def objects(server: Server, kinds: Iterable[str] = sections.OBJECTS) -> Configuration:
+    found, folder = {}, hooks_folder()
+    for kind in kinds:
+        ignored = _NOT_CONFIGURATION.get(kind, set())
+        for name, shown in _listed(server, kind).items():
+            values = {
+                key: value
+                for key, value in shown.items()
+                if value and key.partition(".")[0] not in ignored
+            }
+            if kind in sections.HOOKS:
+                values |= hook_texts(folder, name)
+            if kind == "node" and "offline" in states(shown):
+                values["state"] = "offline"
+            if kind == "node" and _COMMENT_BY_THE_SERVER.match(values.get("comment", "")):
+                del values["comment"]
+            found["server" if kind == "server" else f"{kind} {name}"] = values
+    return found
+
+
+def _listed(server: Server, kind: str) -> Objects:
+    listed = server.status(kind)
+    if kind == "queue" and any(map(_MAY_BE_A_RESERVATIONS.fullmatch, listed)):
+        for reservation in server.status("reservation", attributes=["queue"]).values():
+            listed.pop(reservation.get("queue", ""), None)
+    return listed
+
+
+def scheduler_folders(configuration: Configuration) -> dict[str, str]:
+    """For each scheduler's daemon, the name that its folder has among the files."""
+    home, folders = conf.load().home, {"pbs_sched": "sched_priv"}
+    for section in sections.of_kind(configuration, "sched"):
+        if section != "sched default" and "sched_priv" in configuration[section]:
+            path = os.path.realpath(configuration[section]["sched_priv"])
+            folders[f"pbs_sched {sections.name_of(section)}"] = path.removeprefix(f"{home}/")
+    return folders
+
+
+def files(session: Session, hosts: Iterable[str], schedulers: Configuration) -> Configuration:
+    """The hosts' files, with those in the folders of these schedulers."""
+    folders = list(scheduler_folders(schedulers).values())
+    found = session.hosts.each(config_files.read, dict.fromkeys(hosts, (folders,)))
+    return {
+        f"file {host} {name}": record
+        for host, records in found.items()
+        for name, record in records.items()
+    }
+
+
+def further_schedulers(session: Session, hosts: Iterable[str]) -> Configuration:
+    """Which run. pbs.conf says so for every other daemon."""
+    found = {
+        f"daemons {host}": {name: "running" for name in names if name.startswith("pbs_sched ")}
+        for host, names in session.hosts.each(daemons.running, dict.fromkeys(hosts, ())).items()
+    }
+    return {section: running for section, running in found.items() if running}

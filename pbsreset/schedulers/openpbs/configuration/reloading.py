@@ -1,0 +1,143 @@
+"""Decides what each host's daemons need in order to act on the wanted configuration."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from pbsreset.plugin import Configuration
+from pbsreset.schedulers.openpbs.configuration import sections
+from pbsreset.schedulers.openpbs.onhost.config_files import DEFINITIONS, MOM_CONFIG, Record
+
+MOM = "pbs_mom"
+ARCH = "resources_available.arch"
+_CPUS, _MEMORY = "resources_available.ncpus", "resources_available.mem"
+_STANDARD_DAEMONS = {"pbs_comm", MOM, "pbs_sched", "pbs_server"}
+
+# SIGHUP puts these back to their defaults before the config is read. Any other option keeps the
+# value of a line that has gone, or piles up.
+_RESET_BY_SIGHUP = {
+    *("$action", "$attach_allow", "$cputmult", "$enforce", "$gen_nodefile_on_sister_mom"),
+    *("$ideal_load", "$job_launch_delay", "$jobdir_root", "$kbd_idle", "$max_check_poll"),
+    *("$max_load", "$min_check_poll", "$reject_root_scripts", "$report_hook_checksums"),
+    *("$restart_background", "$restart_transmogrify", "$restrict_user", "$restricted"),
+    *("$restrict_user_exceptions", "$restrict_user_maxsysid", "$sister_join_job_alarm"),
+    *("$suspendsig", "$wallmult"),
+}
+# Tests often set these two. Having the MoM read their defaults saves a restart.
+_KNOWN_DEFAULTS = {"$logevent": "1023", "$prologalarm": "30"}
+_DEFINITION = re.compile(r"^\s*([^\s:#$]+)\s*:\s*([\w.-]+)\s*=", re.MULTILINE)
+
+
+@dataclass
+class Reload:
+    """For one host."""
+
+    files: dict[str, Record | None] = field(default_factory=dict)
+    stop: set[str] = field(default_factory=set)
+    """Those that should run are started again."""
+    signal: set[str] = field(default_factory=set)
+    mom_preamble: str = ""
+    reported: set[str] = field(default_factory=set)
+    """The vnodes that the MoM describes to the server."""
+    released: set[tuple[str, str]] = field(default_factory=set)
+    """Vnodes' keys to unset first, since a value set by hand hides the MoM's from then on."""
+
+
+def plan(
+    wanted: Configuration,
+    present: Configuration,
+    host: str,
+    vnodes: list[str],
+    scheduler_folders: Mapping[str, str],
+) -> Reload:
+    was, now = sections.files_of(wanted, host), sections.files_of(present, host)
+    reload = Reload({name: was.get(name) for name in was | now if was.get(name) != now.get(name)})
+    # A daemon has no use for a file's mode or owner once it has read it.
+    texts = {name: (_content(was, name), _content(now, name)) for name in reload.files}
+    edited = {name for name, (old, new) in texts.items() if old != new}
+    running = present.get(f"daemons {host}", {}).keys()
+    reload.stop |= running - wanted.get(f"daemons {host}", {}).keys()
+    if any(name == "pbs.conf" or name.endswith("pbs_environment") for name in edited):
+        reload.stop |= _STANDARD_DAEMONS | running
+    for daemon, folder in scheduler_folders.items():
+        section = f"sched {sections.name_of(daemon)}"
+        places = [side.get(section, {}).get("sched_priv") for side in (wanted, present)]
+        if daemon in running and places[0] != places[1]:
+            reload.stop.add(daemon)
+        if any(name.startswith(f"{folder}/") for name in edited):
+            reload.signal.add(daemon)
+    # A MoM never forgets a vnode, whether a file or a hook told it of one.
+    if any(name.startswith(DEFINITIONS) for name in edited) or _startup_differs(wanted, present):
+        reload.stop.add(MOM)
+    if MOM_CONFIG in edited:
+        _plan_mom_options(reload, *texts[MOM_CONFIG])
+    if vnodes:
+        definitions = [_content(was, name) for name in was if name.startswith(DEFINITIONS)]
+        _plan_vnodes(reload, wanted, present, vnodes, "\n".join(definitions))
+    reload.signal -= reload.stop
+    return reload
+
+
+def _content(files: Configuration, name: str) -> str:
+    return files.get(name, {}).get("content", "")
+
+
+def _startup_differs(wanted: Configuration, present: Configuration) -> bool:
+    for section in sections.of_kind(wanted | present, *sections.HOOKS):
+        was, now = wanted.get(section, {}), present.get(section, {})
+        keys = sections.differing(section, was, now)
+        may_be_paused = keys == ["enabled"] and any(
+            "periodic" in one for one in sections.events(now)
+        )
+        for hook in [now] if may_be_paused else [was, now]:
+            if (
+                keys
+                and hook.get("enabled") == "true"
+                and "exechost_startup" in sections.events(hook)
+            ):
+                return True
+    return False
+
+
+def _plan_mom_options(reload: Reload, was: str, now: str) -> None:
+    old, new = _options(was), _options(now)
+    changed = {name for name in old | new if old.get(name) != new.get(name)} - _RESET_BY_SIGHUP
+    if changed <= _KNOWN_DEFAULTS.keys():
+        reload.signal.add(MOM)
+        removed = sorted(changed - old.keys())
+        reload.mom_preamble = "".join(f"{name} {_KNOWN_DEFAULTS[name]}\n" for name in removed)
+    else:
+        reload.stop.add(MOM)
+
+
+def _options(config: str) -> dict[str, list[list[str]]]:
+    """Lines without a dollar sign are resources, which SIGHUP always reads afresh."""
+    found: dict[str, list[list[str]]] = {}
+    for words in map(str.split, config.split("\n")):
+        if words and words[0].startswith("$"):
+            found.setdefault(words[0].lower(), []).append(words[1:])
+    return found
+
+
+def _plan_vnodes(
+    reload: Reload, wanted: Configuration, present: Configuration, vnodes: list[str], text: str
+) -> None:
+    defined = {(f"node {name}", key) for name, key in _DEFINITION.findall(text)}
+    defined |= {(vnodes[0], _MEMORY), (vnodes[0], ARCH)}
+    reload.reported = {section for section, _ in defined} & set(vnodes)
+    changed = {
+        (section, key)
+        for section in vnodes
+        for key in sections.differing(section, wanted[section], present.get(section, {}))
+    }
+    if reload.reported - present.keys():
+        # It would come back by itself, but only after a pause that grows to a minute.
+        reload.stop.add(MOM)
+    if changed & defined:
+        reload.signal.add(MOM)
+    # Unset, this one goes back to the MoM's count even without a report.
+    reload.released = changed & (defined | {(vnodes[0], _CPUS)})
+    reload.released -= {pair for pair in changed if pair[1] in ("state", "sharing")}
+    if MOM in reload.stop | reload.signal and ARCH in wanted[vnodes[0]]:
+        # Every report fills this in, which shows when the server has had one.
+        reload.released.add((vnodes[0], ARCH))

@@ -1,0 +1,91 @@
+"""The names of a configuration's sections, and when two of their values are the same.
+
+A section is 'server', 'KIND NAME', 'file HOST NAME' or 'daemons HOST'. Baselines store these
+names and their keys, so neither may change.
+"""
+
+from collections.abc import Mapping
+
+from pbsreset.plugin import Configuration
+
+HOOKS = ("hook", "pbshook")
+OBJECTS = ("resource", "server", "sched", "queue", "node", *HOOKS)
+HOOK_TEXTS = {"script": "PY", "configuration": "CF"}
+"""The keys that hold a hook's files, with the suffix of each."""
+
+
+def _false(names: str) -> dict[str, str]:
+    return dict.fromkeys(names.split(), "False")
+
+
+# What PBS acts on while an attribute is unset. Some of these reappear when the server restarts.
+_DEFAULTS = {
+    "server": {
+        **_false("acl_host_enable acl_host_moms_enable acl_user_enable acl_resv_host_enable"),
+        **_false("acl_resv_group_enable acl_resv_user_enable flatuid job_history_enable"),
+        **_false("node_group_enable eligible_time_enable clear_topjob_estimates_enable"),
+        "job_history_duration": "336:00:00",
+        "max_job_sequence_id": "9999999",
+        "node_fail_requeue": "310",
+        "resend_term_delay": "5",
+        "scheduler_iteration": "600",
+    },
+    "sched": _false("do_not_span_psets only_explicit_psets sched_preempt_enforce_resumption"),
+    "queue": {
+        **_false("enabled started from_route_only route_held_jobs route_waiting_jobs"),
+        **_false("acl_host_enable acl_user_enable acl_group_enable"),
+    },
+    "node": {**_false("no_multinode_jobs provision_enable"), "resv_enable": "True"},
+}
+
+
+def kind_of(section: str) -> str:
+    return section.partition(" ")[0]
+
+
+def name_of(section: str) -> str:
+    return section.partition(" ")[2]
+
+
+def of_kind(configuration: Configuration, *kinds: str) -> list[str]:
+    """In the order of `kinds`, and within one kind in the server's order."""
+    return [section for kind in kinds for section in configuration if kind_of(section) == kind]
+
+
+def host_of(section: str) -> str | None:
+    """None for what the server holds."""
+    return section.split(" ")[1] if kind_of(section) in ("file", "daemons") else None
+
+
+def files_of(configuration: Configuration, host: str) -> Configuration:
+    prefix = f"file {host} "
+    return {
+        section.removeprefix(prefix): record
+        for section, record in configuration.items()
+        if section.startswith(prefix)
+    }
+
+
+def differing(section: str, wanted: Mapping[str, str], present: Mapping[str, str]) -> list[str]:
+    if wanted == present:
+        return []
+    defaults = _DEFAULTS.get(kind_of(section), {})
+    return [
+        key
+        for key in {**wanted, **present}
+        if wanted.get(key, defaults.get(key)) != present.get(key, defaults.get(key))
+    ]
+
+
+def events(hook: Mapping[str, str]) -> list[str]:
+    return hook.get("event", "").split(",")
+
+
+def vnodes_by_mom(configuration: Configuration) -> dict[str, list[str]]:
+    """The first of each is the host's own, which PBS creates first and deletes last."""
+    found: dict[str, list[str]] = {}
+    for section in of_kind(configuration, "node"):
+        found.setdefault(configuration[section].get("Mom", "").partition(",")[0], []).append(
+            section
+        )
+    return found
