@@ -1,7 +1,7 @@
 """Ties processes to jobs whose files have gone, or cannot be read, by means of the MoM's log.
 
-For the PBS family. Anyone can export PBS_JOBID. A process counts only if it also has a cookie, and it or another with
-that cookie was started while this MoM had the job.
+For the PBS family. Anyone can export PBS_JOBID, so a process counts only if it also has a cookie,
+and it or another with that cookie was started while this MoM had the job.
 """
 
 import glob

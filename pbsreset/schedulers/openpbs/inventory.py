@@ -11,7 +11,7 @@ from pbsreset.system.machine import is_this_host
 # Beyond this many, the server's counters stand in for a listing. Emptiness is always listed.
 _MOST_LISTED = 200
 _FINISHED, _ON_A_HOST = "FMX", "RESU"
-_PLAINLY_RUNNING = "42"
+_STARTING_OR_RUNNING = ("41", "42")
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,7 @@ class Group:
 
     @property
     def plainly_running(self) -> bool:
-        return self.state == "R" and self.substate == _PLAINLY_RUNNING
+        return self.state == "R" and self.substate in _STARTING_OR_RUNNING
 
 
 def _counts(text: str) -> dict[str, int]:

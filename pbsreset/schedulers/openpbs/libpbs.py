@@ -20,6 +20,9 @@ _STATUS_CALLS = {
     "pbshook": "pbs_stathook",
 }
 
+_strdup = ctypes.CDLL(None).strdup
+_strdup.restype = c_void_p
+
 
 class _Attribute(ctypes.Structure):
     pass
@@ -56,7 +59,9 @@ def _chain(changes: list[tuple[str, str, str]]) -> object:
     head = None
     for key, operator, value in reversed(changes):
         name, _, resource = _encode(key).partition(b".")
-        link = _Attribute(head, name, resource or None, _encode(value), _OPERATORS[operator])
+        # libpbs frees and replaces some of the values that it checks.
+        copy = ctypes.cast(_strdup(_encode(value)), c_char_p)
+        link = _Attribute(head, name, resource or None, copy, _OPERATORS[operator])
         head = ctypes.pointer(link)
     return head
 
