@@ -21,6 +21,7 @@ _MOST_HOPS = 50_000
 
 def start_resisting_jobs(lab):
     tricks = IN_THE_SESSION | (ESCAPING if "escapees" in lab.features else {})
+    lab.set_kill_delay(1)
     ids = []
     for name, trick in tricks.items():
         text = trick.replace("SLEEP", lab.sleeper(f"job/{name}"))

@@ -50,7 +50,7 @@ def test_awkward_jobs_go(lab, strategy):
     assert report["suspects"] == []
 
 
-@pytest.mark.needs("escapees")
+@pytest.mark.needs("survivors")
 @pytest.mark.parametrize("strategy", [*LIVE, pytest.param("wipe", marks=[*WIPE.marks, _LONG])])
 def test_a_process_that_outlived_its_finished_job_goes(lab, strategy):
     witness = Witness(lab, strategy)

@@ -24,6 +24,7 @@ FEATURES = {
     "force": "forced removal",
     "history": "job history",
     "reservations": "reservations",
+    "survivors": "processes that outlive their finished job",
     "two_users": "two ordinary users",
     "wipe": "wipes",
 }
@@ -79,6 +80,7 @@ class Lab(ABC):
     scheduler: str
     """The value for --scheduler."""
     real = True
+    patience_seconds = 240
     features: frozenset[str] = frozenset()
     home: Path
     user: str
@@ -136,6 +138,9 @@ class Lab(ABC):
         """What `configuration` gives after a wipe. Asked before a test changes anything."""
         return self.configuration()
 
+    def set_kill_delay(self, seconds):  # noqa: B027
+        """Optional: shorten the wait between SIGTERM and SIGKILL, to save time."""
+
     def leftovers(self) -> list[str]:
         """What an empty scheduler has none of, besides jobs: reservations, job files on a host."""
         return []
@@ -183,7 +188,9 @@ class Lab(ABC):
         return [sys.executable, "-m", "pbsreset", *arguments, "--scheduler", self.scheduler]
 
     def pbsreset(self, *arguments, **options):
-        return self.run(*self.command(*arguments), check=False, **options)
+        # A reset that hangs should fail soon, and in its own words.
+        limit = [] if "--timeout" in arguments else ["--timeout", str(self.patience_seconds)]
+        return self.run(*self.command(*arguments, *limit), check=False, **options)
 
     def reset(self, *arguments, **options):
         """Run pbsreset, require success, and return its report."""

@@ -94,8 +94,30 @@ class OpenPBSCommands(Lab):
             jobs.append(Job(block.partition("\n")[0], _STATES.get(state, state), owner))
         return jobs
 
+    def reserve(self, starts_in, *flags, user=None):
+        """Make a confirmed reservation, and return the name of its queue."""
+        words = ["-R", clock(starts_in), "-D", "600", "-I", "30", "-l", "ncpus=1", *flags]
+        made = self.pbs("pbs_rsub", *words, user=user or self.user, environment={"PBS_TZID": "UTC"})
+        assert " CONFIRMED" in made.out
+        return made.out.partition(".")[0]
+
+    def reservations(self):
+        return re.findall(r"^Resv ID: (\S+)", self.pbs("pbs_rstat", "-f").out, re.MULTILINE)
+
     def leftovers(self):
-        return sorted(os.listdir(self.home / "mom_priv/jobs"))
+        return sorted(os.listdir(self.home / "mom_priv/jobs")) + self.reservations()
+
+    def hook(self, name, event, code, **attributes):
+        file = self.scratch / f"{name}.py"
+        file.write_text(code)
+        settings = "".join(f",{key}={value}" for key, value in attributes.items())
+        self.qmgr(f"create hook {name} event={event}{settings}", f"delete hook {name}")
+        self.qmgr(f"import hook {name} application/x-python default {file}")
+        if event.startswith("exec"):
+            wait_until((self.home / f"mom_priv/hooks/{name}.PY").exists, "the MoM to get the hook")
+
+    def set_kill_delay(self, seconds):
+        self.qmgr(f"set queue workq kill_delay={seconds}", "unset queue workq kill_delay")
 
     def configuration(self):
         return self.qmgr("print server")
@@ -160,28 +182,6 @@ class OpenPBSLab(OpenPBSCommands):
     def _node_state(self):
         found = re.search(r" state = (.*)", self.pbs("pbsnodes", self.node, check=False).out)
         return found[1] if found else ""
-
-    def reserve(self, starts_in, *flags, user=None):
-        """Make a confirmed reservation, and return the name of its queue."""
-        words = ["-R", clock(starts_in), "-D", "600", "-I", "30", "-l", "ncpus=1", *flags]
-        made = self.pbs("pbs_rsub", *words, user=user or self.user, environment={"PBS_TZID": "UTC"})
-        assert " CONFIRMED" in made.out
-        return made.out.partition(".")[0]
-
-    def reservations(self):
-        return re.findall(r"^Resv ID: (\S+)", self.pbs("pbs_rstat", "-f").out, re.MULTILINE)
-
-    def leftovers(self):
-        return super().leftovers() + self.reservations()
-
-    def hook(self, name, event, code, **attributes):
-        file = self.scratch / f"{name}.py"
-        file.write_text(code)
-        settings = "".join(f",{key}={value}" for key, value in attributes.items())
-        self.qmgr(f"create hook {name} event={event}{settings}", f"delete hook {name}")
-        self.qmgr(f"import hook {name} application/x-python default {file}")
-        if event.startswith("exec"):
-            wait_until((self.home / f"mom_priv/hooks/{name}.PY").exists, "the MoM to get the hook")
 
     def remove_jobs(self):
         self.start_daemons()

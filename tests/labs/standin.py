@@ -4,12 +4,14 @@ import os
 import pwd
 from pathlib import Path
 
+from tests.labs.base import FEATURES
 from tests.labs.openpbs import OpenPBSCommands
 
 
 class StandInLab(OpenPBSCommands):
     real = False
-    features = frozenset({"arrays", "baselines", "canary", "escapees", "force", "history", "wipe"})
+    patience_seconds = 30
+    features = frozenset(FEATURES) - {"two_users"}
     user = other_user = pwd.getpwuid(os.geteuid()).pw_name
 
     def open(self):
