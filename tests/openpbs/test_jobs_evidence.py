@@ -1,0 +1,59 @@
+"""Which processes count as a job's, and which must survive."""
+
+import pytest
+
+from tests.contract.witness import Witness
+from tests.labs.base import wait_until
+
+pytestmark = pytest.mark.openpbs
+
+
+@pytest.mark.parametrize(
+    "strategy", ["qdel", "fast-kill", pytest.param("wipe", marks=pytest.mark.long)]
+)
+def test_forged_evidence_gets_nobody_killed(lab, strategy):
+    witness = Witness(lab, strategy)
+    victim = witness.bystander.pid
+    forgery = f"x\n    session_id = {victim}\nJob Id: 77.x\n    session_id = {victim}\n"
+    (job,) = lab.start(flags=["-v", f"NOTE='{forgery}'"])
+    assert f"session_id = {victim}" in lab.pbs("qstat", "-f", "-w").out
+    copyist = lab.bystander(environment={"PBS_JOBID": job})
+
+    (suspect,) = witness.reset()["suspects"]
+
+    assert copyist.poll() is None
+    assert str(copyist.pid) in suspect and job in suspect
+
+
+def test_a_wrong_cookie_gets_nobody_killed(lab):
+    (job,) = lab.start()
+    guesser = lab.bystander(environment={"PBS_JOBID": job, "PBS_JOBCOOKIE": "0" * 32})
+
+    report = lab.reset()
+
+    assert guesser.poll() is None
+    assert str(guesser.pid) in " ".join(report["suspects"])
+
+
+@pytest.mark.parametrize("strategy", ["qdel", "fast-kill"])
+def test_the_escapee_of_a_force_deleted_job_goes(lab, strategy):
+    witness = Witness(lab, strategy)
+    escapee = lab.sleeper("job/escapee")
+    (job,) = lab.start(f"setsid -w sh -c '{escapee} &'\nexec {lab.sleeper('job/main')}")
+    wait_until(lambda: lab.processes("job/main"), "the escape")
+    lab.pbs("qdel", "-Wforce", job)
+    assert lab.jobs() == [] and lab.processes("job/escapee")
+
+    assert witness.reset()["processes_killed"] >= 1
+
+
+@pytest.mark.parametrize("strategy", ["qdel", "fast-kill"])
+def test_history_goes_and_stays_switched_on(lab, strategy):
+    witness = Witness(lab, strategy)
+    lab.keep_history()
+    lab.wait_for_state(lab.submit("true", count=2), "finished")
+    lab.start()
+
+    report = witness.reset()
+
+    assert (report["jobs_removed"], report["history_removed"]) == (1, 2)

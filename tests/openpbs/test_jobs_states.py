@@ -1,0 +1,102 @@
+"""Every state and kind of job that OpenPBS has, in one reset for each strategy."""
+
+import os
+import pty
+
+import pytest
+
+from tests.contract.witness import Witness
+from tests.labs.base import wait_until
+from tests.labs.openpbs import clock
+
+pytestmark = pytest.mark.real("openpbs")
+
+_HOUR = 3600
+
+
+def start_interactive_job(lab):
+    master, terminal = pty.openpty()
+    lab.undo.callback(os.close, master)
+    qsub = lab.spawn(
+        *[lab.bin / "qsub", "-I", "-l", "ncpus=0"],
+        user=lab.user,
+        stdin=terminal,
+        stdout=terminal,
+        stderr=terminal,
+        start_new_session=True,
+    )
+    os.close(terminal)
+    lab.undo.callback(qsub.wait)
+    lab.undo.callback(qsub.kill)
+    sleep, screen = lab.sleeper("job/interactive"), b""
+    while b"ready" not in screen:
+        screen += os.read(master, 4096)
+    os.write(master, f"{sleep} & {sleep}\n".encode())
+    wait_until(lambda: len(lab.processes("job/interactive")) == 2, "the interactive job")
+    return qsub
+
+
+def load_every_state(lab):
+    lab.keep_history()
+    lab.wait_for_state(lab.submit("true") + lab.submit("true", array=2), "finished")
+    lab.submit(state="queued")
+    lab.submit(state="held", array=4)
+    lab.submit(flags=["-a", clock(_HOUR)])
+    chain = lab.start()
+    for kind in ("afterany", "afternotok", "afterok"):
+        chain = lab.submit(flags=["-W", f"depend={kind}:{chain[0]}"])
+    lab.pbs("qsig", "-s", "suspend", *lab.start())
+    lab.start(array=3)
+    # One subjob has finished, two run and two wait.
+    text = f'[ "$PBS_ARRAY_INDEX" = 1 ] || exec {lab.sleeper("job/subjob")}'
+    lab.submit(text, array=5, flags=["-W", "max_run_subjobs=2"])
+    wait_until(lambda: len(lab.processes("job/subjob")) == 2, "the subjobs")
+
+
+def make_a_job_exit_slowly(lab):
+    (job,) = lab.submit(f"trap '' TERM; exec {lab.sleeper('job/exiting')}")
+    wait_until(lambda: lab.processes("job/exiting"), "the job to ignore SIGTERM")
+    lab.pbs("qdel", job)
+
+
+@pytest.mark.parametrize(
+    "strategy", ["qdel", "fast-kill", "wipe", pytest.param("auto", marks=pytest.mark.long)]
+)
+def test_jobs_in_every_state_and_reservations_go(lab, strategy):
+    witness = Witness(lab, strategy)
+    lab.keep_history()
+    lab.set_kill_delay(3)
+    configuration = lab.configuration()
+    in_reservation = lab.submit(flags=["-q", lab.reserve(4)])
+    lab.submit(flags=["-q", lab.reserve(_HOUR)])
+    lab.submit(flags=["-q", lab.reserve(2 * _HOUR, "-r", "FREQ=DAILY;COUNT=3")])
+    lab.wait_for_state(in_reservation, "running")
+    load_every_state(lab)
+    qsub = start_interactive_job(lab)
+    make_a_job_exit_slowly(lab)
+    states = {"queued", "held", "waiting", "running", "suspended", "exiting", "begun", "finished"}
+    assert {job.state for job in lab.jobs()} == states
+    witness.look()
+    # The reservations' queues show in the configuration, and have to go with them.
+    witness.configuration = configuration
+
+    report = lab.reset("--strategy", strategy)
+
+    lab.assert_empty()
+    witness.assert_no_harm(report)
+    assert (report["reservations_removed"], report["history_removed"]) == (3, 2)
+    wait_until(lambda: qsub.poll() is not None, "qsub -I to end")
+
+
+def test_auto_escalates_when_a_job_will_not_go(lab):
+    witness = Witness(lab, "auto")
+    # Copying the job's output to a pipe that nobody reads never ends.
+    pipe = lab.scratch / "job" / "output"
+    os.mkfifo(pipe)
+    pipe.chmod(0o666)
+    lab.wait_for_state(lab.submit("echo output", flags=["-o", pipe]), "exiting")
+    wait_until(lambda: any(lab.processes()), "the copy to begin")
+
+    report = witness.reset("--timeout", "40")
+
+    assert report["strategy"] == "fast-kill" and "qdel gave way" in report["reason"]
