@@ -113,8 +113,9 @@ class _Shortcuts:
         self._reverted, target = None, _target(suite.server)
         with _giving_way("the reverts"):
             _healthy(suite.server)
-            api.save_baseline(BASELINE, **target)
+            api.save_baseline(BASELINE, cold_copy=False, **target)
             self._saved_on, self._reverted = target, (_inputs(suite), Caches(suite))
+            _log.info("pbsreset: saved this state as baseline %s", BASELINE)
 
 
 def _reverts_everything(suite: Any) -> bool:

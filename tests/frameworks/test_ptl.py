@@ -1,0 +1,61 @@
+import shutil
+from pathlib import Path
+
+import pytest
+
+import pbsreset
+from benchmark.ptl_smoke import Outcome, differences, read_log
+from pbsreset.testing import CleanPbs
+
+LOG = """\
+2030-01-01 23:59:50,000 INFO      Entered SmokeTest setUpClass
+2030-01-01 23:59:58,000 INFO     Completed SmokeTest setUpClass
+2030-01-01 23:59:59,000 INFO     test name: test_a (tests.SmokeTest.test_a)...
+2030-01-01 23:59:59,500 INFO      Entered SmokeTest setUp
+2030-01-02 00:00:03,500 INFO     Completed SmokeTest setUp
+2030-01-02 00:00:04,500 INFO     pbsreset: saved this state as baseline ptl-drop-in
+a line of some script
+2030-01-02 00:00:20,000 INFO      Entered SmokeTest tearDown
+2030-01-02 00:00:20,250 INFO     Completed SmokeTest tearDown
+2030-01-02 00:00:20,500 INFO     ok
+2030-01-02 00:00:21,000 INFO     test name: test_b (tests.SmokeTest.test_b)...
+2030-01-02 00:00:22,000 INFO      Entered SmokeTest setUp
+2030-01-02 00:00:22,100 WARNING  pbsreset leaves the reverts to PTL: why
+2030-01-02 00:00:22,500 INFO     Completed SmokeTest setUp
+2030-01-02 00:00:30,000 INFO      Entered SmokeTest tearDown
+2030-01-02 00:00:30,500 INFO     Completed SmokeTest tearDown
+2030-01-02 00:00:31,000 INFO     FAILED
+2030-01-02 00:00:31,125 INFO     Cleaning up temporary files
+"""
+
+
+def test_the_comparison_reads_times_and_verdicts_from_ptls_log():
+    outcome = read_log(LOG.splitlines())
+    assert outcome.phases == {
+        "setUpClass": 9,
+        "setUp": 5.5,
+        "tearDown": 0.75,
+        "tearDownClass": 0.125,
+    }
+    assert (outcome.verdicts, outcome.left_to_ptl) == ({"test_a": "ok", "test_b": "FAILED"}, 1)
+    other = Outcome(verdicts={"test_a": "ok", "test_b": "ok", "test_c": "ok"})
+    assert differences({"ptl": other, "pbsreset": outcome}) == [
+        "test_b: ok with ptl, FAILED with pbsreset",
+        "test_c: ok with ptl, not run with pbsreset",
+    ]
+
+
+@pytest.mark.real("openpbs")
+@pytest.mark.skipif(not shutil.which("pbs_benchpress"), reason="needs PTL's pbs_benchpress on PATH")
+@pytest.mark.parametrize("drop_in", [True, pytest.param(False, marks=pytest.mark.long)])
+def test_a_ptl_suite(lab, drop_in):
+    suite = shutil.copy(Path(__file__).with_name("ptl_suite.py"), lab.scratch / "pbs_suite.py")
+    words = ["pbs_benchpress", "-f", suite, "-t", "TestReverts,TestSwitches"]
+    words += ["--user-plugins", "pbsreset.testing.ptl=DropIn"] * drop_in
+    with CleanPbs():
+        baselines = pbsreset.list_baselines()
+        log = lab.run(*words, check=False, seconds=600).err
+        assert pbsreset.list_baselines() == baselines
+    assert list(read_log(log.splitlines()).verdicts.values()) == ["ok"] * 7, log[-8000:]
+    # PTL itself reverts for the first test of a class, and wherever a switch is off.
+    assert log.count("server " + lab.node + ": reverting configuration") == (3 if drop_in else 7)
