@@ -7,7 +7,7 @@ import shutil
 import sys
 from getopt import getopt
 
-from pbsreset.standin.job_commands import show
+from pbsreset.standin.job_commands import assignments, show
 from pbsreset.standin.layout import HOME
 from pbsreset.standin.library import Library
 from pbsreset.standin.objects import BUILT_IN_RESOURCES
@@ -15,11 +15,13 @@ from pbsreset.standin.objects import BUILT_IN_RESOURCES
 _VERBS = ("create", "delete", "set", "unset", "list", "print", "import")
 _KINDS = ("server", "queue", "node", "resource", "sched", "hook", "pbshook")
 _COMPUTED = {"server_state", "server_host", "pbs_version", "total_jobs", "state_count", "jobs"}
-_CHANGE = re.compile(r"""\s*([\w.]+)\s*(?:([+-]?=)\s*(?:"([^"]*)"|'([^']*)'|([^,]*)))?\s*(?:,|$)""")
 
 
 def _spelt_out(short: str, words: tuple[str, ...]) -> str:
-    return [word for word in words if word.startswith(short)][0]  # noqa: RUF015 (IndexError)
+    for word in words:
+        if word.startswith(short):
+            return word
+    raise ValueError(short)
 
 
 def qmgr(server: Library, words: list[str]) -> int:
@@ -37,7 +39,7 @@ def qmgr(server: Library, words: list[str]) -> int:
         elif verb == "import":
             _import(server, kind, name, *shlex.split(rest))
         else:
-            changes = [(k, op or "=", "".join(v).strip()) for k, op, *v in _CHANGE.findall(rest)]
+            changes = [(key, operator or "=", value) for key, operator, value in assignments(rest)]
             server.manage(verb, kind, name, changes, "")
     except OSError as error:
         if "unauthorized to access hooks" in str(error):

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shlex
 import sys
 import time
@@ -9,7 +10,7 @@ from getopt import getopt
 
 from pbsreset.standin.daemons import TICK_SECONDS
 from pbsreset.standin.layout import SERVER
-from pbsreset.standin.library import LOST, NO_HISTORY, Attributes, Library
+from pbsreset.standin.library import LOST, NO_HISTORY, Attributes, Change, Library
 
 _QSUB_ATTRIBUTES = {
     "-N": "Job_Name",
@@ -19,6 +20,12 @@ _QSUB_ATTRIBUTES = {
     "-q": "queue",
     "-m": "Mail_Points",
 }
+_ASSIGNMENT = re.compile(r"""([\w.]+)\s*(?:([+-]?=)\s*(?:"([^"]*)"|'([^']*)'|([^,]*)))?""")
+
+
+def assignments(text: str) -> list[Change]:
+    """From `a=1, b += "x,y", c`. The operator of a bare name is empty."""
+    return [(key, operator, "".join(value)) for key, operator, *value in _ASSIGNMENT.findall(text)]
 
 
 def _full(name: str) -> str:
@@ -30,7 +37,7 @@ def qsub(server: Library, words: list[str]) -> int:
     job = {"Job_Name": "STDIN", "Resource_List.ncpus": "1"}
     variables = {"PBS_O_WORKDIR": os.getcwd()}
     for option, value in options:
-        pairs = [item.partition("=") for item in value.split(",")]
+        pairs = assignments(value)
         if option in _QSUB_ATTRIBUTES:
             job[_QSUB_ATTRIBUTES[option]] = value or "u"
         elif option == "-l":

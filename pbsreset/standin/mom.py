@@ -48,7 +48,8 @@ class Mom:
                 self._obey(name, orders.pop(name))
             elif not job.get("confirmed"):
                 self._signal(name, signal.SIGKILL)
-            # Otherwise its deletion was forced, which removes nothing but the server's record.
+            # Otherwise its deletion was forced. A real server would tell a MoM that it can reach;
+            # this one never does, which is the worst that a reset has to expect.
         for name in list(orders)[:_STARTS_PER_EXCHANGE]:
             try:
                 self._start(name, orders[name])
