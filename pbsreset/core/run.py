@@ -68,6 +68,9 @@ class Run:
             ripe = not left.jobs and left.total > left.on_hosts and progress_at == waited
             if ripe or waited >= repeat_at:
                 self.note_processes()
+                if left.total == left.on_hosts:
+                    # The server has let go, and an execution daemon waits for the processes.
+                    self.kill_processes()
                 remove()
                 interval *= 1.5
                 repeat_at = waited + interval

@@ -1,7 +1,7 @@
 """Ties processes to jobs whose files have gone, or cannot be read, by means of the MoM's log.
 
 For the PBS family. Anyone can export PBS_JOBID, so a process counts only if it also has a cookie,
-and it or another with that cookie was started while this MoM had the job.
+and the oldest with that cookie was started while this MoM had the job, and has no other parent.
 """
 
 import glob
@@ -19,13 +19,18 @@ _DAYS_OF_LOGS = 3
 def marks(mom_home: str, known_jobs: Set[str], event: Pattern[bytes]) -> List[Mark]:
     """`event` matches the log lines of a job's life. Its groups: when, job, and begins."""
     oldest: Dict[Tuple[str, str], processes.Process] = {}
+    # An orphan goes to init, or to whoever adopted the MoM when that became a daemon.
+    parents = {1}
     for process in processes.scan():
+        if process.name == "pbs_mom":
+            parents.update((process.pid, process.parent))
         environment = processes.raw_environment(process.pid)
         job = processes.variable(environment, "PBS_JOBID")
         cookie = job and processes.variable(environment, "PBS_JOBCOOKIE")
         if job and cookie and job not in known_jobs and not processes.in_container(process.pid):
             first = oldest.get((job, cookie), process)
             oldest[job, cookie] = process if process.started < first.started else first
+    oldest = {key: process for key, process in oldest.items() if process.parent in parents}
     lives = _lifetimes(mom_home, {job for job, _ in oldest}, event) if oldest else {}
     return [
         Mark(job, user_name(processes.owner(process.pid)), ["PBS_JOBCOOKIE=" + cookie])

@@ -32,6 +32,11 @@ class _Status(ctypes.Structure):
     pass
 
 
+class _Refusal(ctypes.Structure):
+    pass
+
+
+_Refusal._fields_ = [("next", POINTER(_Refusal)), ("name", c_char_p), ("code", c_int)]
 _Attribute._fields_ = [
     ("next", POINTER(_Attribute)),
     ("name", c_char_p),
@@ -75,7 +80,7 @@ class Library:
         self._errno_location.restype = POINTER(c_int)
         self._lib.pbs_geterrmsg.restype = c_char_p
         self._lib.pbse_to_txt.restype = c_char_p
-        self._lib.pbs_deljoblist.restype = c_void_p
+        self._lib.pbs_deljoblist.restype = POINTER(_Refusal)
         self._lib.pbs_statfree.argtypes = [c_void_p]
         self._handle = -1
 
@@ -122,13 +127,18 @@ class Library:
         if code := call(self._handle, _encode(name), _encode(extend) or None):
             raise self._error(code)
 
-    def delete_list(self, jobs: list[str], extend: str) -> None:
-        """One request for all. It can crash the server: see removal.py."""
+    def delete_list(self, jobs: list[str], extend: str) -> dict[str, int]:
+        """One request, which can crash the server (see removal.py). Returns the refusals."""
         names = (c_char_p * (len(jobs) + 1))(*map(_encode, jobs), None)
         self._errno_location()[0] = 0
-        refusals = self._lib.pbs_deljoblist(self._handle, names, len(jobs), _encode(extend) or None)
-        if not refusals and self._errno_location()[0]:
+        refusal = self._lib.pbs_deljoblist(self._handle, names, len(jobs), _encode(extend) or None)
+        if not refusal and self._errno_location()[0]:
             raise self._error()
+        codes = {}
+        while refusal:
+            codes[_decode(refusal[0].name)] = refusal[0].code
+            refusal = refusal[0].next
+        return codes
 
     def _error(self, returned: int = 0) -> OSError:
         code = returned if returned > 0 else self._errno_location()[0]

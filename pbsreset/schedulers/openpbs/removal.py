@@ -8,6 +8,7 @@ turned back, so jobs are deleted in their owner's name wherever that works.
 
 import os
 import pwd
+import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 
@@ -17,7 +18,10 @@ from pbsreset.schedulers.openpbs.cluster import Cluster
 from pbsreset.schedulers.openpbs.inventory import Group, Inventory
 from pbsreset.schedulers.openpbs.server import Server
 
+Refusals = dict[str, int]
+
 _NOT_PERMITTED = 15007
+_RESIGNAL_SECONDS = 20.0
 _IDS_PER_REQUEST = 1000
 # Each owner costs a connection. The jobs of the others are deleted by root.
 _MOST_OWNERS = 16
@@ -36,7 +40,7 @@ class Removal:
         self._inventory = inventory
         self._cluster = cluster
         self._owners: dict[str, Server] = {}
-        self._asked_together: set[str] = set()
+        self._signal_after: dict[str, float] = {}
 
     def close(self) -> None:
         for connection in self._owners.values():
@@ -47,13 +51,19 @@ class Removal:
         groups = self._inventory.groups()
         # Waiting jobs go first, or the end of a running one would release its dependents.
         self._delete([group for group in groups if not group.on_a_host], "deletehist")
-        if any(group.on_a_host for group in groups):
-            self._delete_together()
-            for group in self._inventory.groups():
-                rest = [job for job in group.ids if job not in self._asked_together]
-                self._delete_as(group.owner, "job", rest, "deletehist")
-        else:
+        if not any(group.on_a_host for group in groups):
             self._delete_reservations()
+            return
+        # With history on, a job that ends between a listing and a request still exists.
+        lists_are_safe = self._site.privileged or self._inventory.history_setting() == "True"
+        if lists_are_safe and any(self._to_signal(one) for one in groups if one.plainly_running):
+            with self._changed("job_history_enable", "True"):
+                groups = self._inventory.groups()
+                for group in filter(lambda group: group.plainly_running, groups):
+                    self._signal(group, self._delete_together)
+            groups = [group for group in groups if not group.plainly_running]
+        for group in filter(lambda group: group.on_a_host, groups):
+            self._signal(group, lambda owner, ids: self._delete_as(owner, "job", ids, "deletehist"))
 
     def force_cancel(self, kill: Callable[[], None], shortcuts: bool) -> None:
         if self._session.request.spares_jobs:
@@ -90,34 +100,37 @@ class Removal:
         for name, owner in self._inventory.reservations().items():
             self._delete_as(owner, "reservation", [name], "")
 
-    def _delete_together(self) -> None:
-        """Singly, each running job would wait for its MoM's answer.
+    def _to_signal(self, group: Group) -> list[str]:
+        """Each delete signals the job again, so one that was accepted is seldom repeated."""
+        return [job for job in group.ids if self._signal_after.get(job, 0) < time.monotonic()]
 
-        With history on, a job that ends between the listing and the request still exists.
-        """
-        keeps_history = self._inventory.history_setting() == "True"
-        if not (keeps_history or self._site.privileged):
-            return
-        with self._changed("job_history_enable", "True"):
-            for group in self._inventory.groups():
-                ids = [job for job in group.ids if job not in self._asked_together]
-                if group.plainly_running:
-                    self._asked_together.update(ids)
-                    for batch in self._batches(ids):
-                        self._as(group.owner).request("delete jobs", "delete_list", batch, "")
+    def _signal(self, group: Group, delete: Callable[[str, list[str]], Refusals]) -> None:
+        ids = self._to_signal(group)
+        accepted = set(ids) - delete(group.owner, ids).keys()
+        self._signal_after |= dict.fromkeys(accepted, time.monotonic() + _RESIGNAL_SECONDS)
 
-    def _delete_as(self, owner: str, kind: str, names: list[str], extend: str) -> None:
-        if names:
-            refused = self._delete_over(self._as(owner), kind, names, extend)
-            self._delete_over(self._server, kind, refused, extend)
+    def _delete_together(self, owner: str, ids: list[str]) -> Refusals:
+        """Singly, each running job would wait for its MoM's answer."""
+        refusals: Refusals = {}
+        for batch in self._batches(ids):
+            refusals |= self._as(owner).request("delete jobs", "delete_list", batch, "")
+        return self._retry_as_root("job", refusals, "")
 
-    def _delete_over(self, server: Server, kind: str, names: list[str], extend: str) -> list[str]:
-        """Return those not permitted. Other refusals are routine, and show in the next look."""
-        refused = []
+    def _delete_as(self, owner: str, kind: str, names: list[str], extend: str) -> Refusals:
+        refusals = self._delete_over(self._as(owner), kind, names, extend) if names else {}
+        return self._retry_as_root(kind, refusals, extend)
+
+    def _retry_as_root(self, kind: str, refusals: Refusals, extend: str) -> Refusals:
+        """Other refusals are routine, and what they leave shows in the next look."""
+        denied = [name for name, code in refusals.items() if code == _NOT_PERMITTED]
+        others = {name: code for name, code in refusals.items() if code != _NOT_PERMITTED}
+        return others | self._delete_over(self._server, kind, denied, extend)
+
+    def _delete_over(self, server: Server, kind: str, names: list[str], extend: str) -> Refusals:
+        refusals: Refusals = {}
         for batch in self._batches(names):
-            by_error = server.request(f"delete {kind}s", "delete_each", kind, batch, extend)
-            refused += by_error.get(_NOT_PERMITTED, [])
-        return refused
+            refusals |= server.request(f"delete {kind}s", "delete_each", kind, batch, extend)
+        return refusals
 
     def _batches(self, names: list[str]) -> Iterator[list[str]]:
         for start in range(0, len(names), _IDS_PER_REQUEST):

@@ -33,19 +33,19 @@ class Worker:
     def manage(self, *arguments: object) -> None:
         self.library.manage(*arguments)
 
-    def delete_list(self, *arguments: object) -> None:
-        self.library.delete_list(*arguments)
+    def delete_list(self, *arguments: object) -> object:
+        return self.library.delete_list(*arguments)
 
-    def delete_each(self, kind: str, names: list[str], extend: str) -> dict[int, list[str]]:
-        """The names that were refused, by error number."""
-        refused: dict[int, list[str]] = {}
+    def delete_each(self, kind: str, names: list[str], extend: str) -> dict[str, int | None]:
+        """The error number for each name that was refused."""
+        refused = {}
         for name in names:
             try:
                 self.library.delete(kind, name, extend)
             except OSError as error:
                 if is_lost(error.errno):
                     raise
-                refused.setdefault(error.errno or 0, []).append(name)
+                refused[name] = error.errno
         return refused
 
     def jobs(self, queue: str, extend: str) -> dict[tuple[str, ...], list[str]]:
