@@ -29,7 +29,7 @@ def _entries(folder: str | Path) -> list[Path]:
 
 
 def check(config: Config) -> None:
-    """Refuse unless SPOOL is recognisably HTCondor's, and HTCondor's alone."""
+    """Refuse unless SPOOL and EXECUTE are recognisably HTCondor's, and HTCondor's alone."""
     spool = config.spool
     if not any((spool / name).is_file() for name in ("spool_version", "job_queue.log")):
         raise Refused(f"{spool} is not a spool that HTCondor has used; check SPOOL")
@@ -46,6 +46,13 @@ def check(config: Config) -> None:
             f"{spool} holds files that are not HTCondor's ({', '.join(foreign[:5])}); "
             "check SPOOL, move them away, or list them in VALID_SPOOL_FILES"
         )
+    # The daemons empty these themselves when they start, whatever is in them.
+    for entry in (entry for folder in config.execute for entry in _entries(folder)):
+        known = entry.name == "lost+found" or str(entry) in config.execute
+        if not (known or _SCRATCH.fullmatch(entry.name)):
+            raise Refused(
+                f"{entry} is not HTCondor's, and would be lost; check EXECUTE, or move it"
+            )
     for folder in (spool, *config.execute):
         if mounted := files.mount_points_under(str(folder)):
             raise Refused(f"a file system is mounted at {mounted[0]}; unmount it first")
