@@ -58,5 +58,5 @@ class Library:
     def delete(self, kind: str, name: str, extend: str) -> None:
         self.request("delete", kind, name, extend)
 
-    def delete_list(self, jobs: list[str], extend: str) -> None:
-        self.request("delete_list", jobs, extend)
+    def delete_list(self, jobs: list[str], extend: str) -> dict[str, int]:
+        return {name: code for name, code, _ in self.request("delete_list", jobs, extend)}
