@@ -1,5 +1,6 @@
 """One reset: guard, lock, look, choose, run the steps, resume, report."""
 
+import os
 import time
 from collections.abc import Callable
 from dataclasses import replace
@@ -125,7 +126,7 @@ def _summarise(report: Report, installation: Installation, procedures: list[Proc
         return report
     last = procedures[-1]
     removed = max((one.removed for one in procedures), key=lambda workload: workload.total)
-    archives = [str(one.archive.path) for one in procedures if one.archive.path.exists()]
+    archives = [str(one.archive.path) for one in procedures if os.path.exists(one.archive.path)]
     if report.dry_run:
         steps = [step.name for procedure in procedures for step in procedure.steps()]
     else:
