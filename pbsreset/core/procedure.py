@@ -100,14 +100,7 @@ class Procedure:
 
     def _run_steps(self) -> None:
         installation, journal = self._installation, self._session.journal
-        run = Run(
-            self._session,
-            self._scheduler,
-            self.situation,
-            installation.processes,
-            self.archive,
-            has_fallback=self.plan.fallback is not None,
-        )
+        run = Run(installation, self.situation, self.archive, self.plan.fallback is not None)
         for step in self.steps():
             self._session.progress(step.name)
             self.steps_begun.append(step.name)

@@ -4,10 +4,9 @@ from collections.abc import Callable
 from typing import TypeVar, cast
 
 from pbsreset.core.archive import Archive
-from pbsreset.core.job_processes import JobProcesses
+from pbsreset.core.installation import Installation
 from pbsreset.core.model import Workload
-from pbsreset.core.scheduler import Rebuild, Scheduler
-from pbsreset.core.session import Session
+from pbsreset.core.scheduler import Rebuild
 from pbsreset.core.strategy import Situation
 from pbsreset.errors import ResetFailed
 
@@ -22,18 +21,17 @@ _PATIENCE_SECONDS = 3.0
 class Run:
     def __init__(
         self,
-        session: Session,
-        scheduler: Scheduler,
+        installation: Installation,
         situation: Situation,
-        processes: JobProcesses,
         archive: Archive,
         has_fallback: bool,
     ) -> None:
-        self.scheduler = scheduler
+        self.scheduler = installation.scheduler
         self.situation = situation
-        self.warn = session.warn
-        self._session = session
-        self._processes = processes
+        self.warn = installation.session.warn
+        self._session = installation.session
+        self._processes = installation.processes
+        self._health = installation.health
         self._archive = archive
         self._has_fallback = has_fallback
 
@@ -68,6 +66,8 @@ class Run:
             ripe = not left.jobs and left.total > left.on_hosts and progress_at == waited
             if ripe or waited >= repeat_at:
                 self.note_processes()
+                if not ripe:
+                    self._health.repair()
                 if left.total == left.on_hosts:
                     # The server has let go, and an execution daemon waits for the processes.
                     self.kill_processes()

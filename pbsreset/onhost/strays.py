@@ -8,7 +8,7 @@ import glob
 import os
 import time
 from contextlib import suppress
-from typing import Dict, List, Pattern, Set, Tuple
+from typing import Dict, List, Optional, Pattern, Set, Tuple
 
 from pbsreset.onhost import processes
 from pbsreset.onhost.marks import Mark, user_name
@@ -16,12 +16,17 @@ from pbsreset.onhost.marks import Mark, user_name
 _DAYS_OF_LOGS = 3
 
 
-def marks(mom_home: str, known_jobs: Set[str], event: Pattern[bytes]) -> List[Mark]:
+def marks(
+    mom_home: str,
+    known_jobs: Set[str],
+    event: Pattern[bytes],
+    everyone: Optional[Dict[int, processes.Process]] = None,
+) -> List[Mark]:
     """`event` matches the log lines of a job's life. Its groups: when, job, and begins."""
     oldest: Dict[Tuple[str, str], processes.Process] = {}
     # An orphan goes to init, or to whoever adopted the MoM when that became a daemon.
     parents = {1}
-    for process in processes.scan():
+    for process in (everyone or processes.table()).values():
         if process.name == "pbs_mom":
             parents.update((process.pid, process.parent))
         environment = processes.raw_environment(process.pid)

@@ -6,6 +6,7 @@ import signal
 import tempfile
 import uuid
 from collections import Counter
+from contextlib import suppress
 from pathlib import Path
 
 import psutil
@@ -71,7 +72,8 @@ class Scene:
             main = psutil.Process(self.pid(daemon))
             victims = [main, *(main.children() if daemon == "datastore" else [])]
             for victim in victims:
-                victim.kill()
+                with suppress(psutil.NoSuchProcess):
+                    victim.kill()
             wait_until(lambda: not any(is_alive(one.pid) for one in victims), "its death")  # noqa: B023
 
     def freeze(self, daemon):

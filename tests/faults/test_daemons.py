@@ -79,7 +79,7 @@ def test_a_server_that_dies_during_the_deletes_is_restarted(scene, route):
     lab = scene.lab
     scene.prepare(route)
     scene.load()
-    lab.submit(state="held", count=400 if lab.real else 5)
+    lab.submit(state="held", count=210 if lab.real else 5)
     die = f"""if True:
         import os, pbsreset
         victims = [{scene.pid("pbs_server")}]

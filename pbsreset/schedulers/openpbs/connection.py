@@ -11,7 +11,10 @@ from typing import Any
 
 from pbsreset.plugin import SchedulerError, Session
 from pbsreset.schedulers.openpbs import worker
-from pbsreset.schedulers.openpbs.onhost import conf
+from pbsreset.schedulers.openpbs.onhost import conf, daemons
+
+# After this long without a reply, it is worth looking whether one can come at all.
+_QUIET_SECONDS = 0.5
 
 
 class Rejected(SchedulerError):
@@ -74,10 +77,13 @@ class Connection:
         ready.register(outgoing, select.POLLOUT)
         reply = bytearray()
         while len(reply) < 8 + int.from_bytes(reply[:8]):
-            events = dict(ready.poll(self._deadline.remaining() * 1000))
+            events = dict(ready.poll(min(self._deadline.remaining(), _QUIET_SECONDS) * 1000))
             if not events:
-                raise self._deadline.expired(f"the server to {purpose}")
-            if incoming in events:
+                if not self._deadline.remaining():
+                    raise self._deadline.expired(f"the server to {purpose}")
+                if daemons.server_is_frozen():
+                    return 0, "it or its datastore is frozen"
+            elif incoming in events:
                 if not (chunk := os.read(incoming, 1 << 20)):
                     return 0, "PBS's client library crashed"
                 reply += chunk

@@ -3,7 +3,8 @@
 from pbsreset.plugin import Session, Settings
 from pbsreset.schedulers.openpbs import datastore
 from pbsreset.schedulers.openpbs.connection import Rejected
-from pbsreset.schedulers.openpbs.onhost import hook_runs
+from pbsreset.schedulers.openpbs.onhost import conf, hook_runs
+from pbsreset.schedulers.openpbs.onhost.census import Census
 from pbsreset.schedulers.openpbs.server import Server
 
 _PERIODIC = {"periodic", "exechost_periodic"}
@@ -26,7 +27,7 @@ def pause(session: Session, server: Server) -> None:
     session.remember(earlier)
     for name in hooks:
         server.assign(f"hook {name}", {"enabled": "false"})
-    if not session.request.spares_jobs and (hooks or hook_runs.lingering()):
+    if not session.request.spares_jobs and (hooks or hook_runs.lingering(Census(conf.load()))):
         session.hosts.everywhere(hook_runs.kill, hooks, session.deadline.remaining())
         # With its last breath, a hook may have turned scheduling on.
         scheduling = server.status("sched", attributes=["scheduling"])

@@ -22,6 +22,8 @@ Refusals = dict[str, int]
 
 _NOT_PERMITTED = 15007
 _RESIGNAL_SECONDS = 20.0
+# An exiting job accepts this word only on its own, so its history has to go in the next round.
+_FORCE = "force"
 _IDS_PER_REQUEST = 1000
 # Each owner costs a connection. The jobs of the others are deleted by root.
 _MOST_OWNERS = 16
@@ -82,12 +84,12 @@ class Removal:
             hosts = self._session.hosts
             if shortcuts and running >= _MOM_RESTART_FROM and not hosts.uninspected:
                 with self._cluster.without_moms(kill):
-                    self._delete(active, "forcedeletehist")
+                    self._delete(active, _FORCE)
             else:
                 kill()
                 # Only a manager's forced delete does not wait for the MoM.
                 ids = [job for group in active for job in group.ids]
-                self._delete_over(self._server, "job", ids, "forcedeletehist")
+                self._delete_over(self._server, "job", ids, _FORCE)
             self._delete([group for group in groups if not group.on_a_host], "forcedeletehist")
         self._delete_reservations()
 

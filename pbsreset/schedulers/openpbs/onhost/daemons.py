@@ -67,6 +67,11 @@ def _frozen(census: Census, daemon: str) -> List[Process]:
     return [process for process in watched if process.state in "Tt"]
 
 
+def server_is_frozen() -> bool:
+    census = Census(conf.load())
+    return bool(_frozen(census, "pbs_server") or _frozen(census, "datastore"))
+
+
 def revive(seconds: float) -> List[str]:
     """Wake what is frozen, start what is dead, and say what was done."""
     settings = conf.load()

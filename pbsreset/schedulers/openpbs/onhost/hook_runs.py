@@ -17,8 +17,8 @@ def _server_forks(census: Census) -> List[processes.Process]:
     return [fork for fork in census.members("pbs_server") if server and fork.parent == server.pid]
 
 
-def lingering() -> List[Mark]:
-    forks = _server_forks(Census(conf.load()))
+def lingering(census: Census) -> List[Mark]:
+    forks = _server_forks(census)
     old = [
         fork for fork in forks if time.time() - processes.start_time(fork) > _SURELY_A_HOOK_SECONDS
     ]

@@ -9,8 +9,8 @@ from typing import Dict, List, Optional
 
 from pbsreset.onhost import files, strays
 from pbsreset.onhost.marks import Mark, user_name
-from pbsreset.schedulers.openpbs.onhost import conf, hook_runs
-from pbsreset.schedulers.openpbs.onhost.census import is_owner
+from pbsreset.schedulers.openpbs.onhost import conf, hook_runs, job_helpers
+from pbsreset.schedulers.openpbs.onhost.census import Census, is_owner
 
 _FILES_PER_CALL = 2000
 _PRINTJOB_SECONDS = 30
@@ -30,8 +30,13 @@ def marks(with_hook_runs: bool) -> List[Mark]:
     settings = conf.load()
     recorded = _recorded(settings) if is_owner(settings) else []
     known = {mark.job for mark in recorded if mark.secrets}
-    found = recorded + strays.marks(settings.mom_home, known, _LOGGED)
-    return found + (hook_runs.lingering() if with_hook_runs else [])
+    census = Census(settings)
+    return [
+        *recorded,
+        *strays.marks(settings.mom_home, known, _LOGGED, census.everyone),
+        *job_helpers.marks(settings, census, {mark.job: mark.user for mark in recorded}),
+        *(hook_runs.lingering(census) if with_hook_runs else []),
+    ]
 
 
 def number(job: str) -> str:

@@ -1,0 +1,39 @@
+"""Finds the prologues, epilogues and hooks that the MoM runs for a job, outside its session."""
+
+import os
+import re
+from contextlib import suppress
+from typing import Dict, List, Optional
+
+from pbsreset.onhost import processes
+from pbsreset.onhost.marks import Mark
+from pbsreset.schedulers.openpbs.onhost.census import Census
+from pbsreset.schedulers.openpbs.onhost.conf import Conf
+
+_JOB_IN_HOOK_INPUT = re.compile(rb"^pbs\.event\(\)\.job\.id=(\S+)$", re.MULTILINE)
+
+
+def marks(settings: Conf, census: Census, owners: Dict[str, str]) -> List[Mark]:
+    moms = {pid for pid, process in census.everyone.items() if process.name == "pbs_mom"}
+    found = []
+    for pid, process in census.everyone.items():
+        if process.parent in moms or (process.parent == 1 and processes.owner(pid) == 0):
+            job = _job_served(processes.arguments(pid), f"{settings.mom_home}/mom_priv/")
+            if job and not processes.in_container(pid):
+                found.append(Mark(job, owners.get(job, ""), processes=[(pid, process.started)]))
+    return found
+
+
+def _job_served(words: List[str], private: str) -> Optional[str]:
+    # A script's interpreter and its option may come first.
+    for word, following in zip(words[:3], words[1:]):
+        is_script = word.endswith(("/prologue", "/epilogue")) and re.match(r"\d", following)
+        if is_script and os.path.realpath(os.path.dirname(word)) + "/" == private:
+            return following
+    if "--hook" in words and "-i" in words[:-1]:
+        given = os.path.realpath(words[words.index("-i") + 1])
+        if given.startswith(private + "hooks/tmp/hook_execjob_"):
+            with suppress(OSError), open(given, "rb") as file:
+                job = _JOB_IN_HOOK_INPUT.search(file.read())
+                return os.fsdecode(job.group(1)) if job else None
+    return None
