@@ -93,7 +93,8 @@ def _left_by_the_server() -> Configuration:
     with suppress(FileNotFoundError):
         resources = (folder.parent / "resourcedef").read_text(errors="replace")
         found["custom resources"] = {"content": resources}
-    for file in sorted(folder.glob("*.HK")):
-        attributes = {"content": file.read_text(errors="replace")}
-        found[f"hook {file.stem}"] = attributes | reading.hook_texts(folder, file.stem)
+    for name in sorted({file.stem for file in folder.glob("*.[HP][KY]")}):
+        found[f"hook {name}"] = reading.hook_texts(folder, name)
+        with suppress(FileNotFoundError):
+            found[f"hook {name}"]["content"] = (folder / f"{name}.HK").read_text(errors="replace")
     return found

@@ -1,12 +1,12 @@
 """Carries out the plans on a running, empty installation, and waits for their effects."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from contextlib import suppress
 
 from pbsreset.errors import TimedOut
 from pbsreset.plugin import Configuration, Session
 from pbsreset.schedulers.openpbs.cluster import Cluster
-from pbsreset.schedulers.openpbs.configuration import planner, reading, reloading, sections
+from pbsreset.schedulers.openpbs.configuration import orders, planner, reading, reloading, sections
 from pbsreset.schedulers.openpbs.configuration.moms import Moms
 from pbsreset.schedulers.openpbs.configuration.planner import Operation
 from pbsreset.schedulers.openpbs.configuration.reloading import MOM, Reload
@@ -16,7 +16,6 @@ from pbsreset.schedulers.openpbs.server import Server
 UNREAD = "daemons that have not read their files"
 """A note in the journal: once the files are written, nothing else shows it."""
 
-_CONTENT_TYPES = {"script": "application/x-python", "configuration": "application/x-config"}
 _CONNECT_SECONDS = 15.0
 
 
@@ -39,41 +38,31 @@ class Convergence:
         self._hosts = sorted(set(filter(None, map(sections.host_of, wanted))))
 
     def run(self) -> None:
-        reloads = self._plan_reloads()
+        found = self._present
+        self._do(planner.clearing)
+        # That may have given a vnode something that it can only lose by being made again.
+        self._do(planner.clearing)
+        reloads = self._plan_reloads(found)
         released = {pair for reload in reloads.values() for pair in reload.released}
-        self._do(planner.clearing, (), released)
+        self._do(planner.clearing, released)
         self._build_resources_and_hooks()
-        reported = {section for reload in reloads.values() for section in reload.reported}
-        self._apply(
-            operation
-            for operation in planner.creating(self._wanted, self._present, "node")
-            if operation.section in reported
-        )
+        self._do(planner.creating, "node")
         self._reload(reloads)
         if self._moms.await_reports(released) or released:
             self._outdated |= {"server", "resource", "node"}
-        # A report may have brought back old values, and it makes vnodes created by hand stale.
-        self._do(planner.clearing, self._moms.stale())
-        self._build_resources_and_hooks()
-        if self._do(planner.creating, "queue", "node", "sched"):
-            self._moms.await_reports()
-            self._outdated.add("node")
-        if self._moms.free_unreported_vnodes():
-            self._outdated.add("node")
+        # A report that was under way may have brought back what was cleared.
+        self._do(planner.clearing)
+        self._do(planner.creating, "resource", "queue", "sched")
         self._do(planner.setting)
         self._start_further_schedulers()
         self._do(planner.switching, *sections.HOOKS)
         self._moms.await_hooks()
         self._do(planner.switching, "sched")
 
-    def _plan_reloads(self) -> dict[str, Reload]:
+    def _plan_reloads(self, found: Configuration) -> dict[str, Reload]:
         wanted, folders = self._wanted, reading.scheduler_folders(self._wanted)
-        deleted = {
-            operation.section
-            for operation in planner.clearing(wanted, self._present)
-            if operation.command == "delete" and sections.kind_of(operation.section) == "node"
-        }
-        kept = {section: now for section, now in self._present.items() if section not in deleted}
+        kept = {key: now for key, now in found.items() if sections.kind_of(key) != "node"}
+        kept |= {key: self._present[key] for key in sections.of_kind(self._present, "node")}
         reloads = {
             host: reloading.plan(wanted, kept, host, self._moms.vnodes.get(host, []), folders)
             for host in self._hosts
@@ -131,21 +120,14 @@ class Convergence:
                 if all(found[name].get("state") != "down" for name in names if name in found):
                     return
 
-    def _do(self, stage: Callable[..., list[Operation]], *arguments: object) -> bool:
-        return self._apply(stage(self._wanted, self._present, *arguments))
-
-    def _apply(self, operations: Iterable[Operation]) -> bool:
-        operations = list(operations)
-        for command, section, changes in operations:
-            kind, name = sections.kind_of(section), sections.name_of(section)
+    def _do(self, stage: Callable[..., list[Operation]], *arguments: object) -> None:
+        for operation in stage(self._wanted, self._present, *arguments):
+            section, kind = operation.section, sections.kind_of(operation.section)
             if kind in sections.HOOKS:
-                self._moms.note_hook(name, self._wanted.get(section), self._seen.get(section))
+                was, now = self._wanted.get(section), self._seen.get(section)
+                self._moms.note_hook(sections.name_of(section), was, now)
             self._outdated.add(kind)
-            if command == "import":
-                self._import(kind, name, changes[0][0], changes[0][2])
-            else:
-                self._server.manage(command, kind, name, changes)
-        return bool(operations)
+            orders.send(self._server, operation)
 
     @property
     def _present(self) -> Configuration:
@@ -158,17 +140,3 @@ class Convergence:
             }
             self._seen, self._outdated = kept | reading.objects(self._server, kinds), set()
         return self._seen
-
-    def _import(self, kind: str, name: str, key: str, text: str) -> None:
-        # With no suffix, the server takes a configuration file as it is.
-        file = reading.hooks_folder() / "tmp" / "pbsreset_import"
-        changes = [
-            ("content-type", "=", _CONTENT_TYPES[key]),
-            ("content-encoding", "=", "default"),
-            ("input-file", "=", file.name),
-        ]
-        try:
-            file.write_bytes(text.encode(errors="surrogateescape"))
-            self._server.manage("import", kind, name, changes)
-        finally:
-            file.unlink(missing_ok=True)

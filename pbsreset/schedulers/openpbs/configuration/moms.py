@@ -5,7 +5,8 @@ from collections.abc import Collection, Mapping
 from pbsreset.plugin import Configuration, Session
 from pbsreset.schedulers.openpbs.cluster import Cluster
 from pbsreset.schedulers.openpbs.configuration import reading, sections
-from pbsreset.schedulers.openpbs.configuration.reloading import ARCH, MOM
+from pbsreset.schedulers.openpbs.configuration.reloading import MOM
+from pbsreset.schedulers.openpbs.configuration.sections import ARCH, Pair
 from pbsreset.schedulers.openpbs.onhost import config_files, daemons
 from pbsreset.schedulers.openpbs.server import Server
 from pbsreset.system.machine import is_this_host
@@ -32,18 +33,18 @@ class Moms:
                 host = mom if mom in session.hosts.others else session.hosts.here
                 self.vnodes.setdefault(host, []).extend(vnodes)
 
-    def _nodes(self) -> dict[str, dict[str, str]]:
+    def _nodes(self) -> Configuration:
         found = self._server.status("node", attributes=["state", "resources_available"])
         return {f"node {name}": values for name, values in found.items()}
 
-    def _heard(self, nodes: Mapping[str, dict[str, str]]) -> list[str]:
+    def _heard(self, nodes: Configuration) -> list[str]:
         return [
             host
             for host, (own, *_) in self.vnodes.items()
             if own in nodes and not reading.states(nodes[own]) & _SILENT
         ]
 
-    def await_reports(self, released: Collection[tuple[str, str]] = ()) -> bool:
+    def await_reports(self, released: Collection[Pair] = ()) -> bool:
         """Until the server has each MoM's description of its host. Whether that took a wait."""
         hosts, deadline = self._session.hosts, self._session.deadline
         late: list[str] = []
@@ -51,13 +52,10 @@ class Moms:
         with deadline.limited(_LONGEST_WAIT_SECONDS):
             for waited in deadline.poll(lambda: f"pbs_mom on {', '.join(late)} to report"):  # noqa: B023
                 nodes = self._nodes()
-                heard = self._heard(nodes)
                 late = [
                     host
-                    for host, (own, *_) in self.vnodes.items()
-                    if host not in hosts.uninspected
-                    and (host not in heard or ((own, ARCH) in released and ARCH not in nodes[own]))
-                    and not self._is_retired(own)
+                    for host in self.vnodes.keys() - hosts.uninspected.keys()
+                    if self._is_late(host, nodes, released)
                 ]
                 if not late:
                     break
@@ -68,33 +66,16 @@ class Moms:
                     self._cluster.revive()
         return had_to_wait
 
-    def _is_retired(self, own: str) -> bool:
-        """Whether it is offline on a host that runs no MoM."""
-        if "state" not in self._wanted[own]:
-            return False
-        host = next(host for host, vnodes in self.vnodes.items() if vnodes[0] == own)
-        return MOM not in self._session.hosts.each(daemons.running, {host: ()}).get(host, ())
-
-    def _further_vnodes(self, states: set[str]) -> list[str]:
-        if all(len(vnodes) == 1 for vnodes in self.vnodes.values()):
-            return []
-        nodes = self._nodes()
-        return [
-            vnode
-            for host in self._heard(nodes)
-            for vnode in self.vnodes[host][1:]
-            if reading.states(nodes.get(vnode, {})) & states
-        ]
-
-    def stale(self) -> list[str]:
-        """The server lets nobody change the state of these, so they have to be made again."""
-        return self._further_vnodes({"stale"})
-
-    def free_unreported_vnodes(self) -> bool:
-        silent = self._further_vnodes(_SILENT)
-        for vnode in silent:
-            self._server.assign(vnode, {"state": self._wanted[vnode].get("state", "free")})
-        return bool(silent)
+    def _is_late(self, host: str, nodes: Configuration, released: Collection[Pair]) -> bool:
+        own, *further = self.vnodes[host]
+        if own not in nodes or reading.states(nodes[own]) & _SILENT:
+            if "state" not in self._wanted[own]:
+                return True
+            # An offline host need not run a MoM at all.
+            return MOM in self._session.hosts.each(daemons.running, {host: ()}).get(host, ())
+        if (own, ARCH) in released and ARCH not in nodes[own]:
+            return True
+        return any(reading.states(nodes.get(vnode, {})) == {"down"} for vnode in further)
 
     def note_hook(
         self, name: str, wanted: Mapping[str, str] | None, present: Mapping[str, str] | None

@@ -10,8 +10,10 @@ from typing import NamedTuple
 
 from pbsreset.plugin import Configuration
 from pbsreset.schedulers.openpbs.configuration.sections import (
+    CPUS,
     HOOK_TEXTS,
     HOOKS,
+    Pair,
     differing,
     events,
     kind_of,
@@ -41,13 +43,10 @@ class Operation(NamedTuple):
 
 
 def clearing(
-    wanted: Configuration,
-    present: Configuration,
-    replaced: Collection[str] = (),
-    released: Collection[tuple[str, str]] = (),
+    wanted: Configuration, present: Configuration, released: Collection[Pair] = ()
 ) -> list[Operation]:
-    """Also delete the `replaced` sections, and unset the `released` keys of sections."""
-    doomed = _doomed(wanted, present) | set(replaced)
+    """The `released` keys are unset too."""
+    doomed = _doomed(wanted, present)
     dropped = {
         (section, key)
         for section in of_kind(present, "server", "sched", "queue", "node")
@@ -64,6 +63,12 @@ def clearing(
     return [
         *_deleting(of_kind(present, "hook"), doomed),
         *_unsetting(pointers),
+        # Unsetting brings back the MoM's count of CPUs, but leaves the number of job slots.
+        *(
+            _order("set", section, wanted[section], [key])
+            for section, key in sorted(dropped & {*released})
+            if key == CPUS and section not in doomed and wanted[section].get(key, "").isdigit()
+        ),
         *_unsetting({pair for pair in dropped - pointers if pair[0] not in doomed}),
         *_deleting(reversed(of_kind(present, "resource", "queue", "sched", "node")), doomed),
     ]
@@ -74,6 +79,9 @@ def _doomed(wanted: Configuration, present: Configuration) -> set[str]:
     for section in of_kind(present, "resource", "sched", "queue", "node", "hook"):
         was, now, kind = wanted.get(section), present[section], kind_of(section)
         fixed = list(_GIVEN_AT_CREATION.get(kind, ()))
+        if kind == "node" and was is not None and CPUS not in was:
+            # Unsetting anything on a vnode, this too, gives it a count of CPUs.
+            fixed.append(CPUS)
         if kind == "hook" and was is not None:
             # A text cannot be taken from a hook, and a periodic one ignores a new order.
             fixed = [key for key in HOOK_TEXTS if key not in was]
@@ -112,7 +120,7 @@ def _deleting(candidates: Iterable[str], doomed: set[str]) -> list[Operation]:
     return [Operation("delete", section) for section in candidates if section in doomed]
 
 
-def _unsetting(pairs: set[tuple[str, str]]) -> list[Operation]:
+def _unsetting(pairs: set[Pair]) -> list[Operation]:
     changes: dict[str, list[Change]] = {}
     for section, key in sorted(pairs):
         changes.setdefault(section, []).append((key, "=", ""))
@@ -133,6 +141,9 @@ def creating(wanted: Configuration, present: Configuration, *kinds: str) -> list
             usual = {_HOST: values.get("Mom", "").partition(".")[0], _VNODE: name_of(section)}
             keys = [key for key in _GIVEN_AT_CREATION.get(kind, ()) if key in values]
             keys = [key for key in keys if values[key] != usual.get(key)]
+            if kind == "node":
+                # Once a report has made it stale, its state can no longer be set.
+                keys.append("state")
             if kind == "hook" and "script" in values:
                 values, keys = {"enabled": "false"}, ["enabled"]
             operations.append(_order("create", section, values, keys))

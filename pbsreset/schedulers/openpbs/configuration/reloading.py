@@ -6,11 +6,11 @@ from dataclasses import dataclass, field
 
 from pbsreset.plugin import Configuration
 from pbsreset.schedulers.openpbs.configuration import sections
+from pbsreset.schedulers.openpbs.configuration.sections import ARCH, CPUS
 from pbsreset.schedulers.openpbs.onhost.config_files import DEFINITIONS, MOM_CONFIG, Record
 
 MOM = "pbs_mom"
-ARCH = "resources_available.arch"
-_CPUS, _MEMORY = "resources_available.ncpus", "resources_available.mem"
+_MEMORY = "resources_available.mem"
 _STANDARD_DAEMONS = {"pbs_comm", MOM, "pbs_sched", "pbs_server"}
 
 # SIGHUP puts these back to their defaults before the config is read. Any other option keeps the
@@ -37,9 +37,7 @@ class Reload:
     """Those that should run are started again."""
     signal: set[str] = field(default_factory=set)
     mom_preamble: str = ""
-    reported: set[str] = field(default_factory=set)
-    """The vnodes that the MoM describes to the server."""
-    released: set[tuple[str, str]] = field(default_factory=set)
+    released: set[sections.Pair] = field(default_factory=set)
     """Vnodes' keys to unset first, since a value set by hand hides the MoM's from then on."""
 
 
@@ -124,20 +122,22 @@ def _plan_vnodes(
 ) -> None:
     defined = {(f"node {name}", key) for name, key in _DEFINITION.findall(text)}
     defined |= {(vnodes[0], _MEMORY), (vnodes[0], ARCH)}
-    reload.reported = {section for section, _ in defined} & set(vnodes)
     changed = {
         (section, key)
         for section in vnodes
         for key in sections.differing(section, wanted[section], present.get(section, {}))
     }
-    if reload.reported - present.keys():
-        # It would come back by itself, but only after a pause that grows to a minute.
+    if set(vnodes) - present.keys():
+        # A new vnode is unusable until its MoM reports, which a lost one does once a minute.
         reload.stop.add(MOM)
     if changed & defined:
         reload.signal.add(MOM)
     # Unset, this one goes back to the MoM's count even without a report.
-    reload.released = changed & (defined | {(vnodes[0], _CPUS)})
-    reload.released -= {pair for pair in changed if pair[1] in ("state", "sharing")}
+    reload.released = {
+        (section, key)
+        for section, key in changed & (defined | {(vnodes[0], CPUS)})
+        if key not in ("state", "sharing") and CPUS in wanted[section]
+    }
     if MOM in reload.stop | reload.signal and ARCH in wanted[vnodes[0]]:
         # Every report fills this in, which shows when the server has had one.
         reload.released.add((vnodes[0], ARCH))

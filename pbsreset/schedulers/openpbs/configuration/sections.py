@@ -8,6 +8,10 @@ from collections.abc import Mapping
 
 from pbsreset.plugin import Configuration
 
+Pair = tuple[str, str]
+"""A section and one of its keys."""
+
+ARCH, CPUS = "resources_available.arch", "resources_available.ncpus"
 HOOKS = ("hook", "pbshook")
 OBJECTS = ("resource", "server", "sched", "queue", "node", *HOOKS)
 HOOK_TEXTS = {"script": "PY", "configuration": "CF"}
@@ -70,6 +74,9 @@ def differing(section: str, wanted: Mapping[str, str], present: Mapping[str, str
     if wanted == present:
         return []
     defaults = _DEFAULTS.get(kind_of(section), {})
+    if ARCH in present and ARCH not in wanted and kind_of(section) == "node":
+        # The MoM's next report fills it in.
+        defaults = defaults | {ARCH: present[ARCH]}
     return [
         key
         for key in {**wanted, **present}

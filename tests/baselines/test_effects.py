@@ -1,0 +1,122 @@
+"""That the daemons act on a baseline, which equal files and attributes do not prove."""
+
+import os
+import re
+
+import psutil
+import pytest
+
+from tests.labs.base import wait_until
+
+pytestmark = pytest.mark.real("openpbs")
+
+
+def log_of(site, folder):
+    return "".join(file.read_text(errors="replace") for file in (site.home / folder).iterdir())
+
+
+def test_a_removed_mom_option_loses_its_effect_without_a_restart(site):
+    site.save()
+    site.append("mom_priv/config", "$logevent 0\n$reject_root_scripts true\n")
+    site.hang_up("pbs_mom")
+    daemons = site.lab.daemon_pids()
+    site.reset()
+    assert site.lab.daemon_pids() == daemons
+    (job,) = site.lab.start()
+    assert f"{job};Started" in log_of(site, "mom_logs")
+
+
+def test_the_scheduler_forgets_an_edit_and_keeps_the_saved_usage(site):
+    lab = site.lab
+    site.append("sched_priv/resource_group", "alice 11 root 10\nbob 12 root 10\n")
+    site.append("sched_priv/sched_config", "fair_share: true ALL\n")
+    lab.pbs("../sbin/pbsfs", "-s", "alice", "500")
+    site.save()
+    lab.pbs("../sbin/pbsfs", "-s", "bob", "900")
+    site.append("sched_priv/dedicated_time", "01/01/2020 00:00 01/01/2037 00:00\n")
+    site.hang_up("pbs_sched")
+    lab.submit()
+    wait_until(lambda: "edicated" in lab.pbs("qstat", "-f").out, "dedicated time to begin")
+    site.reset()
+    file = site.home / "sched_priv/usage"
+    ours = file.stat().st_mtime_ns
+
+    def rewritten():
+        site.qmgr("set server scheduling=True")
+        return file.stat().st_mtime_ns != ours
+
+    lab.start()
+    wait_until(rewritten, "the scheduler to write the usage that it holds")
+    assert site.usage() == [("TREEROOT", "501"), ("alice", "500")]
+
+
+def test_a_nodes_values_are_the_moms_again(site):
+    lab, cpus = site.lab, re.search(r"available.ncpus = (\d+)", site.node())[1]
+    site.save()
+    site.qmgr(f"set node {lab.node} resources_available.ncpus=1,resources_available.mem=1gb")
+    site.reset()
+    lab.start(count=min(int(cpus), 2), flags=["-l", "ncpus=1"])
+    site.reset()
+    lines = [f"{lab.node}: resources_available.{one}" for one in ("ncpus = 77", "mem = 77gb")]
+    site.define_vnodes("later", *lines)
+    assert "ncpus = 77" in site.node() and "mem = 77gb" in site.node()
+
+
+def test_defined_vnodes_come_and_go(site):
+    site.save("plain")
+    plain = site.shown()
+    site.qmgr("create resource shared type=long,flag=nh")
+    site.define_vnodes(
+        "two",
+        "v[0]: resources_available.shared = 4",
+        "v[0]: sharing = default_excl",
+        "v[1]: resources_available.shared = @v[0]",
+    )
+    site.save()
+    saved = site.shown()
+    assert "shared = @v[0]" in site.node("v[1]")
+    site.reset(name="plain")
+    site.assert_shows(plain)
+    site.reset()
+    site.assert_shows(saved)
+    assert "sharing = default_excl" in site.node("v[0]")
+
+
+def test_a_second_scheduler_comes_and_goes(site):
+    lab = site.lab
+    site.save("plain")
+    site.add_scheduler("second", "p")
+    site.qmgr("set queue workq partition=p", f"set node {lab.node} partition=p")
+    site.save()
+    site.reset(name="plain")
+    assert not site.further_schedulers() and not (site.home / "sched_priv_second").exists()
+    site.reset()
+    (job,) = lab.start()
+    wait_until(lambda: f"{job};Job run" in log_of(site, "sched_logs_second"), "its log line")
+
+
+def test_a_moms_hook_is_gone_or_back_when_the_reset_returns(site):
+    site.save("plain")
+    site.lab.hook("marks", "execjob_begin", f"open('{site.lab.scratch}/ran', 'w')\n")
+    site.save()
+    site.reset(name="plain")
+    assert list(site.home.glob("*_priv/hooks/marks.*")) == []
+    site.reset()
+    assert (site.home / "mom_priv/hooks/marks.PY").exists()
+    site.lab.start()
+    assert (site.lab.scratch / "ran").exists()
+
+
+def test_daemons_restart_for_their_environment_and_defaults_are_no_drift(site):
+    site.qmgr("unset server resend_term_delay", "unset server node_fail_requeue")
+    site.save()
+    site.append("pbs_environment", "ADDED=yes\n")
+    site.restart_mom()
+    server = psutil.Process(site.lab.daemon_pids()["pbs_server"])
+    site.reset()
+    assert not server.is_running() or server.status() == psutil.STATUS_ZOMBIE
+    assert site.diff() == []
+    proof = site.lab.scratch / "environment"
+    site.lab.submit(f"env > {proof}.new; mv {proof}.new {proof}")
+    wait_until(lambda: os.path.exists(proof), "the job")
+    assert "ADDED" not in proof.read_text()

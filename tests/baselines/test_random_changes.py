@@ -1,0 +1,23 @@
+from random import Random
+
+import pytest
+
+from tests.baselines import changes
+
+SEEDS = [1, 2, *(pytest.param(seed, marks=pytest.mark.long) for seed in range(3, 41))]
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_both_routes_return_to_a_random_baseline(site, seed):
+    random, count = Random(seed), 20 if site.lab.real else 8
+    changes.make(site, random, count)
+    site.save()
+    saved = site.shown()
+    assert site.diff() == []
+    for strategy in ("qdel", "restore"):
+        changes.make(site, random, count)
+        assert site.shown() != saved
+        print(strategy, *site.diff(), sep="\n  ")
+        print(site.reset(strategy).seconds)
+        site.assert_shows(saved)
+        assert site.diff() == []

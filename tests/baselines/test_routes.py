@@ -1,0 +1,180 @@
+"""Saving, comparing and returning, on the stand-in or the real OpenPBS."""
+
+import os
+import signal
+from pathlib import Path
+
+import pytest
+
+import pbsreset
+from pbsreset.errors import ResetFailed
+from pbsreset.schedulers.openpbs.onhost import config_files
+from tests.labs.base import is_alive, wait_until
+
+
+def kill(site, daemon):
+    pid = site.lab.daemon_pids()[daemon]
+    os.kill(pid, signal.SIGKILL)
+    wait_until(lambda: not is_alive(pid), f"{daemon} to die")
+
+
+def test_diff_says_what_differs_and_exits_with_1(site):
+    lab = site.lab
+    assert lab.pbsreset("baseline", "save", "saved").code == 0
+    assert lab.pbsreset("baseline", "diff", "saved")[:2] == (0, "")
+    site.qmgr("set server log_events=2047", "create queue extra")
+    site.append("sched_priv/sched_config", "strict_ordering: True ALL\n")
+    diff = lab.pbsreset("baseline", "diff", "saved")
+    assert diff.code == 1
+    assert sorted(diff.out.splitlines()) == [
+        "queue extra: added",
+        f"sched_priv/sched_config on {os.uname().nodename}: added 'strict_ordering: True ALL'",
+        "server: log_events is '2047', was '511'",
+    ]
+
+
+def test_jobs_and_reservations_are_left_alone_by_a_save_and_never_come_back(site):
+    lab = site.lab
+    lab.start(), lab.submit(state="held"), lab.reserve(3600)
+    before = lab.jobs(), lab.reservations(), lab.processes(), lab.daemon_pids()
+    site.save()
+    assert (lab.jobs(), lab.reservations(), lab.processes(), lab.daemon_pids()) == before
+    pbsreset.reset(scheduler="openpbs")
+    assert site.diff() == []
+    emptied = site.shown()
+    site.reset("restore")
+    lab.assert_empty()
+    site.assert_shows(emptied)
+    assert " resources_assigned.ncpus = 1" not in lab.qmgr("list server") + site.node()
+    lab.assert_runs_a_job()
+
+
+def test_nothing_is_written_without_drift(site):
+    def traces():
+        log = "".join(file.read_text(errors="replace") for file in site.lab.log_files())
+        orders = [log.count(words) for words in ("attributes set", "attributes unset", "HUP")]
+        stamps = [(file.stat().st_ino, file.stat().st_ctime_ns) for file in site.files()]
+        return orders, log.count("Log opened"), stamps, site.lab.daemon_pids()
+
+    site.save()
+    before = traces()
+    assert site.reset("auto").steps == ()
+    assert traces() == before
+    site.lab.submit(state="held")
+    site.qmgr("set server comment=changed")
+    site.reset()
+    assert traces()[1:] == before[1:]
+
+
+def test_awkward_values_survive_exactly(site):
+    site.qmgr("create resource text type=string,flag=h", "create hook awkward event=queuejob")
+    site.qmgr("set server resources_available.text=007")
+    site.qmgr("set server comment='a, \"b\"; delete queue workq # Zürich 東京'")
+    if site.lab.real:
+        site.lab.pbs("pbsnodes", "-C", "one\nset server flatuid=True\n\\ 'x'", site.lab.node)
+        assert "one\nset server" in site.node().replace("\\n", "\n")
+    site.hook_text("awkward", "python", "# é\r\nimport pbs")
+    site.hook_text("awkward", "config", "\udcff\n\n")
+    site.append("mom_priv/epilogue", "#!/bin/sh\n\0\udcfe\r\n", 0o750)
+    site.save()
+    saved = site.shown()
+    site.qmgr("delete resource text", "delete hook awkward", "unset server comment")
+    site.qmgr(f"set node {site.lab.node} comment=plain")
+    (site.home / "mom_priv/epilogue").unlink()
+    site.reset()
+    site.assert_shows(saved)
+
+
+def test_a_link_that_replaced_a_file_is_not_written_through(site):
+    site.append("mom_priv/prologue", "#!/bin/sh\n", 0o755)
+    site.save()
+    own, prologue = site.lab.scratch / "own", site.home / "mom_priv/prologue"
+    own.write_text("the user's own")
+    prologue.unlink()
+    prologue.symlink_to(own)
+    site.reset()
+    assert (own.read_text(), prologue.read_text()) == ("the user's own", "#!/bin/sh\n")
+
+
+def test_a_paused_hook_and_scheduling_end_as_the_baseline_has_them(site):
+    site.lab.hook("tick", "periodic", "import pbs\n", freq=3000)
+    site.save()
+    saved = site.shown()
+    site.qmgr("set server comment=changed")
+    site.reset()
+    site.assert_shows(saved)
+    site.qmgr("set server scheduling=False", "set hook tick enabled=false")
+    site.save("off")
+    off = site.shown()
+    site.reset()
+    site.assert_shows(saved)
+    site.reset(name="off")
+    site.assert_shows(off)
+
+
+def test_a_daemon_left_with_old_settings_by_an_interruption_is_restarted(site, monkeypatch):
+    def interrupted(*arguments):
+        raise OSError("interrupted")
+
+    site.save()
+    site.append("sched_priv/sched_config", "strict_ordering: True ALL\n")
+    with monkeypatch.context() as patch, pytest.raises(ResetFailed, match="interrupted"):
+        patch.setattr(config_files, "reload", interrupted)
+        site.reset()
+    scheduler = site.lab.daemon_pids()["pbs_sched"]
+    assert site.diff() == []
+    site.reset()
+    assert site.lab.daemon_pids()["pbs_sched"] != scheduler
+
+
+@pytest.mark.parametrize("corrupt", [False, True], ids=["dead server", "corrupt datastore"])
+def test_restore_needs_no_server(site, corrupt):
+    site.lab.hook("kept", "queuejob", "import pbs  # a mark\n")
+    site.save()
+    saved = site.shown()
+    site.qmgr("create queue extra")
+    site.lab.start()
+    kill(site, "pbs_server")
+    for file in (site.home / "datastore").rglob("*") if corrupt else ():
+        if file.is_file() and file.parent.name in ("global", "datastore") and not file.suffix:
+            file.write_bytes(b"rubbish")
+    report = site.reset("auto")
+    assert (report.strategy, report.reason) == ("restore", "the server does not answer")
+    site.lab.assert_empty()
+    site.assert_shows(saved)
+    described = Path(report.archive, "configuration.txt").read_text()
+    assert described.startswith("# Incomplete") and "by_queue" in described
+    assert "# a mark" in described
+
+
+def test_auto_falls_back_to_restore_when_the_live_route_cannot_get_there(site):
+    site.save()
+    saved = site.shown()
+    # No order takes a configuration file from a built-in hook, which cannot be deleted either.
+    name = "PBS_alps_inventory_check" if site.lab.real else "PBS_power"
+    site.hook_text(name, "config", "{}", kind="pbshook")
+    with pytest.raises(ResetFailed, match=f"pbshook {name} configuration: added"):
+        site.reset()
+    report = site.reset("auto")
+    assert report.strategy == "restore" and "gave way" in report.reason
+    site.assert_shows(saved)
+
+
+def test_the_first_wipe_remembers_the_defaults(site):
+    def change():
+        site.qmgr("create queue extra", "set server comment=changed", "create hook extra")
+        site.hook_text("extra", "python", "import pbs  # a mark\n")
+        site.append("mom_priv/prologue", "#!/bin/sh\n", 0o755)
+
+    change()
+    first = pbsreset.reset(preserve_state=False, scheduler="openpbs")
+    assert first.strategy == "wipe"
+    described = Path(first.archive, "configuration.txt").read_text()
+    assert "[queue extra]" in described and "# a mark" in described
+    if site.lab.real:
+        site.await_hook_copies()
+    wiped = site.shown()
+    change()
+    assert pbsreset.reset(preserve_state=False, scheduler="openpbs").strategy == "qdel"
+    site.assert_shows(wiped)
+    assert pbsreset.list_baselines(scheduler="openpbs") == []
