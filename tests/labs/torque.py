@@ -23,11 +23,13 @@ _STATES = {
     "C": "finished",
 }
 _SLOTS = 500
+# Otherwise a job's shell has a parent, and when that dies of SIGTERM the job is killed at once.
+_MOM_CONFIG = "$exec_with_exec true\n"
 _DEFAULTS = """\
 create queue batch
 set queue batch queue_type = Execution
-set queue batch resources_default.nodes = 1
 set queue batch resources_default.walltime = 01:00:00
+set queue batch resources_default.nodes = 1
 set queue batch enabled = True
 set queue batch started = True
 set server scheduling = True
@@ -61,7 +63,9 @@ def find_prefix():
 
 class TorqueLab(Lab):
     scheduler = "torque"
-    features = frozenset({"arrays", "canary", "escapees", "force", "history", "two_users", "wipe"})
+    features = frozenset(
+        {"arrays", "canary", "escapees", "force", "history", "survivors", "two_users", "wipe"}
+    )
     user, other_user = "alice", "bob"
 
     def __init__(self):
@@ -97,6 +101,10 @@ class TorqueLab(Lab):
         self.remove_jobs()
         self.qmgr(f"set node {self.node} np = {_SLOTS}")
         self.qmgr("set server scheduling = True")
+        config = self.home / "mom_priv/config"
+        if not config.exists() or config.read_text() != _MOM_CONFIG:
+            config.write_text(_MOM_CONFIG)
+            os.kill(self.daemon_pids()["pbs_mom"], signal.SIGHUP)
         if "create queue parked" not in self.qmgr("print server"):
             self.qmgr("create queue parked queue_type = Execution, enabled = True, started = False")
         wait_until(self.node_is_free, "the node to be free")
@@ -166,6 +174,9 @@ class TorqueLab(Lab):
 
     def default_configuration(self):
         return _DEFAULTS.format(node=self.node, processors=os.cpu_count())
+
+    def set_kill_delay(self, seconds):
+        self.set_server("kill_delay", seconds)
 
     def change_configuration(self):
         self.set_server("comment", "changed")

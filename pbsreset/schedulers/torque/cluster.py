@@ -42,7 +42,7 @@ class Cluster:
     ) -> None:
         self._session = session
         self._site = site
-        self._installation = installation
+        self.installation = installation
         self._server = server
 
     @cached_property
@@ -57,7 +57,7 @@ class Cluster:
             listed = self._server.status("node", ["state", "jobs"])
         except ResetFailed:
             with suppress(OSError):
-                nodes_file = Path(self._installation.home, "server_priv", "nodes")
+                nodes_file = Path(self.installation.home, "server_priv", "nodes")
                 return parse_nodes(nodes_file.read_text(errors="replace"))
             return []
         return [
@@ -71,7 +71,7 @@ class Cluster:
 
     def on_each_host(self, function: Callable[..., Any], *rest: Any) -> dict[str, Any]:
         """Call `function` with the home, the folder of daemons, and the daemons of that host."""
-        hosts, found = self._session.hosts, self._installation
+        hosts, found = self._session.hosts, self.installation
         here = ["trqauthd"]
         here += ["pbs_server", "pbs_sched"] if self._site.server_is_here else []
         here += ["pbs_mom"] if any(self.nodes.values()) else []
@@ -89,7 +89,7 @@ class Cluster:
         ailing = {problem.part for problem in problems}
         if "pbs_mom" not in ailing and self._site.privileged:
             for name in [name for name, is_here in self.nodes.items() if is_here]:
-                if cause := self._ask_mom(name, "-q", "version"):
+                if cause := self.ask_mom(name, "-q", "version"):
                     problems.append(self._passing("pbs_mom", "pbs_mom", f"no answer: {cause}"))
         if ailing & {"trqauthd", "pbs_server"}:
             return problems
@@ -112,12 +112,12 @@ class Cluster:
             self.await_server()
             # A MoM would report by itself only within 45 s, and its node is down until then.
             for node in self.nodes.keys() - self._session.hosts.uninspected.keys():
-                self._ask_mom(node, "-C")
+                self.ask_mom(node, "-C")
         return lines
 
     def await_server(self) -> None:
         self._server.close()
-        found, deadline, cause = self._installation, self._session.deadline, ""
+        found, deadline, cause = self.installation, self._session.deadline, ""
         with deadline.limited(_START_SECONDS):
             for _ in deadline.poll(lambda: f"the server to answer ({cause})"):  # noqa: B023
                 try:
@@ -130,16 +130,16 @@ class Cluster:
                     log = daemons.log_tail(found.home, "pbs_server")
                     raise ResetFailed("\n    ".join(["the server ended while starting", *log]))
 
-    def _ask_mom(self, node: str, *request: str) -> str | None:
+    def ask_mom(self, node: str, *request: str) -> str | None:
         """Why it did not answer, if it did not."""
         try:
             with self._session.deadline.limited(_MOM_SECONDS):
-                momctl = self._installation.program("sbin/momctl")
+                momctl = self.installation.program("sbin/momctl")
                 self._session.command(momctl, "-h", node, *request)
         except ResetFailed as error:
             return str(error)
         return None
 
     def _passing(self, part: str, daemon: str, message: str) -> Problem:
-        log = daemons.log_tail(self._installation.home, daemon)
+        log = daemons.log_tail(self.installation.home, daemon)
         return Problem(part, message, tuple(log), passing=True)

@@ -4,11 +4,13 @@ import os
 import pwd
 import re
 import time
+from collections import Counter
 from collections.abc import Callable
 from functools import cached_property
 
 from pbsreset.plugin import Mark, Session, Site, Workload
-from pbsreset.schedulers.torque.onhost import jobs
+from pbsreset.schedulers.torque.cluster import Cluster
+from pbsreset.schedulers.torque.onhost import daemons, jobs
 from pbsreset.schedulers.torque.server import Server
 
 _FINISHED, _ON_A_HOST = "C", ("R", "E", "S")
@@ -34,13 +36,16 @@ def _number(job: str) -> int:
 
 
 class Removal:
-    def __init__(self, session: Session, site: Site, server: Server, home: str) -> None:
+    def __init__(self, session: Session, site: Site, server: Server, cluster: Cluster) -> None:
         self._session = session
         self._site = site
         self._server = server
-        self._home = home
+        self._cluster = cluster
+        self._home = cluster.installation.home
+        self._sbin = cluster.installation.sbin
         self._user = session.request.user
         self._deleted_at: dict[str, float] = {}
+        self._marks: dict[str, list[Mark]] = {}
 
     def workload(self) -> Workload:
         states = list(self._states().values())
@@ -53,7 +58,8 @@ class Removal:
         )
 
     def marks(self) -> dict[str, list[Mark]]:
-        return self._session.hosts.everywhere(jobs.marks, self._home)
+        self._marks = self._session.hosts.everywhere(jobs.marks, self._home)
+        return self._marks
 
     def cancel(self) -> None:
         states = self._states()
@@ -81,8 +87,41 @@ class Removal:
             self._server.purge(["all"])
         if self._may_purge:
             self._server.purge(newest_first(self._states()))
+        cleared = self._clear_from_moms() if self._site.privileged else {}
         # Only now: the server would treat a job that died as one that ended, one at a time.
         kill()
+        hosts = self._session.hosts
+        if self._user is None:
+            # An epilogue or a copy that was under way would now be nobody's.
+            arguments = (self._home, self._sbin, ["pbs_mom"], self._session.deadline.remaining())
+            hosts.each(daemons.kill_forks, dict.fromkeys(cleared, arguments))
+        hosts.each(jobs.discard_output, {host: (self._home, ids) for host, ids in cleared.items()})
+
+    def _clear_from_moms(self) -> dict[str, list[str]]:
+        """Have the MoMs drop the jobs whose processes have been noted, and return those jobs.
+
+        Left alone, a MoM would run epilogues, copy output, and report all the deaths at once,
+        which uses up a small server's threads and stalls both daemons for 10 s.
+        """
+        marks = {host: [Mark(*row) for row in rows] for host, rows in self._marks.items()}
+        hosts_of = Counter(mark.job for found in marks.values() for mark in found)
+        # A job that is still starting, or that other MoMs take part in, has to end the usual way.
+        chosen = {
+            host: [
+                mark.job
+                for mark in found
+                if mark.sessions and hosts_of[mark.job] == 1 and self._user in (None, mark.user)
+            ]
+            for host, found in marks.items()
+        }
+        cleared: dict[str, list[str]] = {}
+        for host, ids in chosen.items():
+            for job in ids:
+                # "-c all" would leave the files behind, and one call cannot name two jobs.
+                if self._cluster.ask_mom(host, "-c", job):
+                    break
+                cleared.setdefault(host, []).append(job)
+        return cleared
 
     @cached_property
     def _mail_domain(self) -> str | None:

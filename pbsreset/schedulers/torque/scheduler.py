@@ -35,7 +35,7 @@ class Torque:
         self._wants_jobs = session.request.only != "reservations"
         self._server = server.Server(session, self.site, found)
         self._cluster = cluster.Cluster(session, self.site, found, self._server)
-        self._removal = removal.Removal(session, self.site, self._server, found.home)
+        self._removal = removal.Removal(session, self.site, self._server, self._cluster)
         self._wipe = cold.Wipe(session, found, self._server, self._cluster)
 
     @staticmethod

@@ -15,6 +15,8 @@ from pbsreset.schedulers.torque.onhost import daemons
 
 Objects = dict[str, dict[str, str]]
 
+_TOO_BUSY = 15134
+
 
 class Server:
     def __init__(self, session: Session, site: Site, installation: Installation) -> None:
@@ -56,7 +58,10 @@ class Server:
 
     def _request(self, purpose: str, method: str, *arguments: Any) -> Any:
         try:
-            reply = self._exchange(json.dumps([method, arguments]), purpose)
+            for _ in self._deadline.poll(f"the server to have time to {purpose}"):
+                reply = self._exchange(json.dumps([method, arguments]), purpose)
+                if reply.get("code") != _TOO_BUSY:
+                    break
             if "error" in reply:
                 raise SchedulerError(f"the server did not {purpose}: {reply['error']}")
         except BaseException:

@@ -97,7 +97,7 @@ class Worker:
 
     def _error(self, code: int) -> OSError:
         text = os.fsdecode(self._lib.pbs_strerror(code) or b"no reason given")
-        return OSError(f"{text.strip()} (error {code})")
+        return OSError(code, f"{text.strip()} (error {code})")
 
 
 def serve(library: str, server: str) -> None:
@@ -112,7 +112,7 @@ def serve(library: str, server: str) -> None:
                 worker = worker or Worker(library, server)
                 reply = {"result": getattr(worker, method)(*arguments)}
             except OSError as error:
-                reply = {"error": str(error)}
+                reply = {"error": error.strerror or str(error), "code": error.errno}
             print(json.dumps(reply), file=replies, flush=True)
 
 

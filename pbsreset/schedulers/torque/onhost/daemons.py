@@ -140,13 +140,29 @@ def start(home: str, sbin: str, daemon: str, options: List[str], seconds: float)
     except OSError as error:
         raise OSError("\n    ".join([str(error), *log_tail(home, daemon)])) from None
 
+    def has_locked_or_ended() -> bool:
+        census = Census(home, sbin)
+        return bool(census.main(daemon)) or not census.members[daemon]
+
+    processes.wait_for(has_locked_or_ended, seconds, lambda: f"{daemon} to take its lock")
+
 
 def stop(home: str, sbin: str, names: Sequence[str], seconds: float) -> None:
     """Kill these daemons, which flush each log line, and the helpers that they have forked."""
     census = Census(home, sbin)
     mains = list(filter(None, map(census.main, names)))
     daemons.end(mains, signal.SIGKILL, seconds)
-    members = Census(home, sbin).members
-    forks = [(fork.pid, fork.started) for name in names for fork in members[name]]
+    kill_forks(home, sbin, names, seconds)
+
+
+def kill_forks(home: str, sbin: str, names: Sequence[str], seconds: float) -> None:
+    """Kill what these daemons have forked to run a script or copy a file, with its children."""
+    census = Census(home, sbin)
+    forks = [
+        (fork.pid, fork.started)
+        for name in names
+        for fork in census.members[name]
+        if fork != census.main(name)
+    ]
     if forks:
         killing.kill_jobs([Mark("a daemon's helper", "", processes=forks)], seconds)

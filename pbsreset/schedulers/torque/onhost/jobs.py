@@ -5,7 +5,7 @@ import re
 from contextlib import suppress
 from typing import Dict, List, Optional
 
-from pbsreset.onhost import strays
+from pbsreset.onhost import files, strays
 from pbsreset.onhost.marks import Mark
 
 # A job file is XML, but a user's text can make it ill-formed. That text never holds a bare "<",
@@ -57,11 +57,22 @@ def parse_job_file(content: bytes) -> Optional[Mark]:
     )
 
 
+def discard_output(home: str, jobs: List[str]) -> None:
+    """Remove the output that a MoM left in its spool when it was told to drop these jobs."""
+    for stem in map(_file_stem, jobs):
+        for stream in ("OU", "ER"):
+            files.remove(f"{home}/spool/{stem}.{stream}")
+
+
+def _file_stem(job: str) -> str:
+    return re.sub(r"\[(\d+)\]", r"-\1", job)
+
+
 def _job_files(home: str) -> List[str]:
     try:
         return [name for name in os.listdir(f"{home}/mom_priv/jobs") if name.endswith(".JB")]
     except FileNotFoundError:
         return []
     except PermissionError:
-        # An ordinary user may read the files but not list them. Job 1[2].x has the file 1-2.x.JB.
-        return [re.sub(r"\[(\d+)\]", r"-\1", job) + ".JB" for job in os.listdir(f"{home}/aux")]
+        # An ordinary user may read the files but not list them.
+        return [_file_stem(job) + ".JB" for job in os.listdir(f"{home}/aux")]

@@ -1,0 +1,135 @@
+"""Health, repair, guards and wipes on a real Torque."""
+
+import os
+import signal
+import subprocess
+
+import pytest
+
+from tests.contract.witness import everything, files_under, whole_lines
+from tests.labs.base import is_alive, wait_until
+from tests.labs.torque import DAEMONS
+
+pytestmark = pytest.mark.real("torque")
+
+_LONG = pytest.mark.long
+
+
+def kill(lab, daemon):
+    pid = lab.daemon_pids()[daemon]
+    os.kill(pid, signal.SIGKILL)
+    wait_until(lambda: not is_alive(pid), f"{daemon} to die")
+
+
+@pytest.mark.parametrize(
+    ("daemon", "fate"),
+    [
+        pytest.param(daemon, fate, marks=[] if (daemon, fate) == ("trqauthd", "dead") else _LONG)
+        for daemon in DAEMONS
+        for fate in ("dead", "frozen")
+    ],
+)
+def test_an_ailing_daemon_is_named_and_brought_back(lab, daemon, fate):
+    lab.start()
+    before = lab.configuration()
+    if fate == "dead":
+        kill(lab, daemon)
+    else:
+        os.kill(lab.daemon_pids()[daemon], signal.SIGSTOP)
+
+    status = lab.pbsreset("status", "--json")
+    report = lab.reset("--timeout", "30")
+
+    assert status.code == 1 and [one["part"] for one in status.json["problems"]] == [daemon]
+    assert len(report["repaired"]) == 1 and daemon in report["repaired"][0]
+    lab.assert_empty()
+    assert lab.configuration() == before
+    lab.assert_runs_a_job()
+
+
+def test_another_execution_host_is_guarded_and_never_passed_in_silence(lab):
+    lab.start()
+    processes = lab.processes()
+    kill(lab, "pbs_server")
+    nodes = lab.home / "server_priv/nodes"
+    before = nodes.read_text()
+    try:
+        nodes.write_text(before + "far.invalid np=1\n")
+        refused = lab.pbsreset()
+        status = lab.pbsreset("status", "--json", "--remote-command", "none")
+    finally:
+        nodes.write_text(before)
+
+    assert refused.code == 3 and "far.invalid" in refused.err
+    assert list(status.json["uninspected_hosts"]) == ["far.invalid"]
+    assert lab.processes() == processes
+
+
+def test_a_home_that_may_be_another_schedulers_is_not_wiped(lab):
+    lab.write("pbs_version", "23.06.06\n")
+    lab.submit(state="held")
+    before = everything(lab)
+
+    outcome = lab.pbsreset("--strategy", "wipe")
+
+    assert outcome.code == 3 and "OpenPBS" in outcome.err
+    assert everything(lab) == before
+
+
+def _has_begun(lab, stage):
+    serverdb = lab.home / "server_priv/serverdb"
+    return {
+        "stopping": lambda: len(lab.daemon_pids()) < len(DAEMONS),
+        "clearing": lambda: not (lab.home / "mom_priv/config").exists(),
+        "creating": lambda: not (lab.home / "mom_priv/config").exists() and serverdb.exists(),
+    }[stage]
+
+
+@pytest.mark.parametrize(
+    "stage", ["clearing", *(pytest.param(one, marks=_LONG) for one in ("stopping", "creating"))]
+)
+def test_a_killed_wipe_is_finished_by_the_next(lab, stage):
+    lab.start()
+    lines, archives = whole_lines(lab.log_files()), lab.scratch / "archives"
+    wipe = ["--strategy", "wipe", "--archive-dir", archives]
+    has_begun = _has_begun(lab, stage)
+    with lab.spawn(*lab.command(*wipe), stdout=subprocess.DEVNULL) as first:
+        while not has_begun():
+            assert first.poll() is None
+        first.kill()
+
+    lab.reset(*wipe)
+
+    lab.assert_empty()
+    assert lab.node_is_free() and lab.configuration() == lab.default_configuration()
+    assert lines - whole_lines(files_under(archives)) == set()
+    lab.assert_runs_a_job()
+
+
+@_LONG
+def test_a_wipe_cures_a_server_that_cannot_start(lab):
+    lab.start()
+    kill(lab, "pbs_server")
+    (lab.home / "server_priv/serverdb").write_text("<damaged")
+
+    lab.reset("--strategy", "wipe")
+
+    lab.assert_empty()
+    lab.assert_runs_a_job()
+
+
+@_LONG
+def test_the_canary_copes_with_a_server_that_keeps_no_completed_jobs(lab):
+    lab.set_server("keep_completed", "0")
+    lab.reset("wait", "--canary")
+    lab.assert_empty()
+
+
+@_LONG
+def test_a_canary_that_cannot_run_fails_and_goes(lab):
+    lab.qmgr("set queue batch started = False", undo="set queue batch started = True")
+
+    outcome = lab.pbsreset("wait", "--canary", "--timeout", "5")
+
+    assert outcome.code == 1 and "did not finish" in outcome.err
+    lab.assert_empty()

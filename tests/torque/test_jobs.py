@@ -1,0 +1,171 @@
+"""Removing jobs from a real Torque: what the contract does not cover."""
+
+import os
+import re
+import sys
+
+import pytest
+
+from tests.contract.two_users import TwoUsers
+from tests.contract.witness import LIVE, everything
+from tests.labs.base import wait_until
+
+pytestmark = pytest.mark.real("torque")
+
+
+def logins(lab):
+    return sum(file.read_text().count("logged in") for file in lab.home.glob("client_logs/*"))
+
+
+@pytest.mark.parametrize("strategy", LIVE)
+def test_completed_waiting_and_dependent_jobs_go_over_one_connection(lab, strategy):
+    lab.wait_for_state(lab.submit("true") + lab.submit("false", user=lab.other_user), "finished")
+    (parent,) = lab.start()
+    for kind in ("afterok", "afternotok", "afterany"):
+        lab.submit(options=["-W", f"depend={kind}:{parent}"])
+    lab.submit(options=["-a", "203701010000"])
+    lab.submit(array=3, state="held")
+    before = logins(lab)
+
+    report = lab.reset("--strategy", strategy)
+
+    assert logins(lab) - before == 1
+    assert (report["jobs_removed"], report["history_removed"]) == (8, 2)
+    lab.assert_empty()
+
+
+@pytest.mark.parametrize("scope", [[], ["--user", "alice"]], ids=["all", "user"])
+def test_fast_kill_sends_no_mail_and_leaves_no_output(lab, scope):
+    mailbox = lab.scratch / "mailbox"
+    mailbox.touch()
+    sendmail = lab.script(f"#!/bin/sh\ncat >> {mailbox}")
+    lab.set_server("sendmail_path", sendmail)
+    spool = set(os.listdir(lab.home / "spool"))
+    (parent,) = lab.start(options=["-m", "ae", "-o", lab.scratch / "output"])
+    lab.submit(options=["-m", "ae", "-W", f"depend=afterok:{parent}"])
+    lab.submit(array=2, state="held", options=["-m", "ae"])
+    configuration = lab.configuration()
+
+    lab.reset("--strategy", "fast-kill", *scope)
+
+    lab.assert_empty()
+    assert (lab.configuration(), set(os.listdir(lab.home / "spool"))) == (configuration, spool)
+    (later,) = lab.submit("true", options=["-m", "e"])
+    wait_until(lambda: later in mailbox.read_text(), "mail to work again")
+    assert set(re.findall(r"Job Id: (\S+)", mailbox.read_text())) == {later}
+
+
+def test_a_jobs_text_cannot_point_at_a_bystander(lab):
+    cookie = "A" * 32
+    bystander = lab.bystander(environment={"PBS_JOBCOOKIE": cookie})
+    forged = (
+        f'\x01</Variable_List>\n    <session_id flags="9">{bystander.pid}</session_id>\n'
+        f'    <cookie flags="1">{cookie}</cookie>\n    <Job_Owner flags="1">bob@x</Job_Owner>'
+    )
+    script = lab.script(f"(setsid {lab.sleeper('job/escapee')} &)\nexec {lab.sleep}")
+    words = ["-V", "-o", "/dev/null", "-e", "/dev/null", script]
+    job = lab.torque("qsub", *words, user=lab.user, environment={"X": forged}).out.strip()
+    wait_until(lambda: lab.processes("job/escapee"), "the job to start")
+    assert cookie in (lab.home / f"mom_priv/jobs/{job}.JB").read_text()
+
+    lab.reset("--strategy", "fast-kill", "--user", lab.user)
+
+    lab.assert_empty()
+    assert bystander.poll() is None
+
+
+def test_scheduling_that_was_off_stays_off(lab):
+    lab.set_server("scheduling", "False")
+    lab.submit()
+    before = lab.configuration()
+
+    lab.reset()
+
+    assert (lab.jobs(), lab.configuration()) == ([], before)
+
+
+def test_the_next_reset_puts_back_what_a_killed_one_switched_off(lab):
+    lab.start(f"trap '' TERM\nexec {lab.sleep}")
+    before = lab.configuration()
+    with lab.spawn(*lab.command("--strategy", "qdel")) as reset:
+        wait_until(lambda: "scheduling = False" in lab.configuration(), "the pause")
+        reset.kill()
+
+    lab.reset("--strategy", "fast-kill")
+
+    assert (lab.jobs(), lab.configuration()) == ([], before)
+
+
+def test_what_torque_lacks_changes_nothing(lab):
+    lab.start()
+    before = everything(lab)
+
+    for words in (["--baseline", "clean"], ["baseline", "save", "clean"]):
+        outcome = lab.pbsreset(*words)
+        assert outcome.code == 3 and "torque does not support baselines" in outcome.err
+    assert lab.pbsreset("--strategy", "restore").code in (2, 3)
+    assert lab.reset("--only", "reservations", "--strategy", "fast-kill")["jobs_removed"] == 0
+
+    assert everything(lab) == before
+
+
+def test_the_callers_default_server_is_ignored(lab):
+    lab.submit(state="held")
+    elsewhere = dict.fromkeys(["PBS_DEFAULT", "PBS_SERVER"], "localhost:1")
+
+    assert lab.reset(environment=elsewhere)["jobs_removed"] == 1
+
+
+def reset_without_root(lab, *arguments):
+    paths = os.pathsep.join(path for path in sys.path if "site-packages" in path)
+    program = f"import site, runpy; [*map(site.addsitedir, {paths!r}.split(':'))]; "
+    program += "runpy.run_module('pbsreset', run_name='__main__')"
+    words = lab.command(*arguments, "--user", lab.user, "--json")[3:]
+    outcome = lab.run("/usr/bin/python3", "-c", program, *words, user=lab.user)
+    assert outcome.json["ok"]
+    return outcome.json
+
+
+@pytest.mark.parametrize("strategy", ["qdel", pytest.param("fast-kill", marks=pytest.mark.long)])
+def test_an_owner_needs_no_root(lab, strategy):
+    lab.set_server("owner_purge", "True")
+    users = TwoUsers(lab)
+
+    assert reset_without_root(lab, "--strategy", strategy)["warnings"] == []
+
+    users.assert_only_the_others_are_left()
+
+
+@pytest.mark.parametrize("strategy", [pytest.param("qdel", marks=pytest.mark.long), "fast-kill"])
+def test_an_owner_who_may_not_purge_is_told(lab, strategy):
+    lab.start(f"(setsid {lab.sleep} &)\nexec {lab.sleep}")
+    lab.submit(state="held")
+
+    (warning,) = reset_without_root(lab, "--strategy", strategy)["warnings"]
+
+    assert "owner_purge" in warning
+    assert (lab.processes(), {job.state for job in lab.jobs()}) == ([], {"finished"})
+
+
+@pytest.mark.long
+def test_fast_kill_does_not_wait_for_an_epilogue(lab):
+    lab.write("mom_priv/epilogue", f"#!/bin/sh\n{lab.sleeper('job/epilogue')}\n", 0o500)
+    lab.submit("true")
+    wait_until(lambda: lab.processes("job/epilogue"), "the epilogue")
+
+    lab.reset("--strategy", "fast-kill", "--timeout", "30")
+
+    lab.assert_empty()
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("scope", [[], ["--user", "alice"]], ids=["all", "user"])
+@pytest.mark.parametrize("strategy", LIVE)
+def test_subjobs_that_are_not_made_yet_or_ignore_sigterm_go(lab, strategy, scope):
+    lab.start(f"trap '' TERM\nexec {lab.sleep}", array=2)
+    lab.submit(array=400, state="queued")
+
+    lab.reset("--strategy", strategy, *scope)
+
+    lab.assert_empty()
+    lab.assert_runs_a_job()
