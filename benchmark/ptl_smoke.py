@@ -70,7 +70,8 @@ def read_log(lines: Iterable[str]) -> Outcome:
 def run(side: str, benchpress: Path, tests: list[str], log: Path) -> Outcome:
     suite = benchpress.parents[1] / "tests" / "pbs_smoketest.py"
     chosen = ",".join(f"{_SUITE}.{test}" for test in tests) or _SUITE
-    words = [benchpress, "-f", suite, "-t", chosen, "--tc-failure-threshold=0", *_SIDES[side]]
+    words = [str(benchpress), "-f", str(suite), "-t", chosen, "--tc-failure-threshold=0"]
+    words += _SIDES[side]
     with tempfile.TemporaryDirectory() as folder, log.open("wb") as file:
         Path(folder).chmod(0o755)
         began = time.monotonic()

@@ -1,10 +1,10 @@
 """The state that tests return to, as a context manager and as a unittest mixin."""
 
 import time
-import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from typing import TYPE_CHECKING, Any, ClassVar, Self, Unpack
+from warnings import warn
 
 from pbsreset import api
 from pbsreset.core.installation import opened, readable_errors
@@ -37,7 +37,7 @@ class CleanPbs:
 
     def __enter__(self) -> Self:
         with ExitStack() as exits:
-            exits.enter_context(self._remembering())
+            exits.enter_context(self._remembering(warn))
             self.reset()
             exits.callback(self.reset)
             self._exits = exits.pop_all()
@@ -62,7 +62,7 @@ class CleanPbs:
         return report
 
     @contextmanager
-    def _remembering(self) -> Iterator[None]:
+    def _remembering(self, warn: Callable[[str], None]) -> Iterator[None]:
         """Claim the server, and record its configuration unless a baseline is named."""
         with opened(self._request) as installation:
             site, has_baselines = installation.site, Configure in installation.capabilities
@@ -70,12 +70,12 @@ class CleanPbs:
             with readable_errors():
                 is_outermost = exits.enter_context(claimed(site))
             if has_baselines and is_outermost:
-                self._warn_of_earlier_runs()
+                self._warn_of_earlier_runs(warn)
             self._is_astray = self._has_reset = False
             if has_baselines and self._request.baseline is None:
                 name = f"{_TEMPORARY}{time.time_ns()}"
                 api.save_baseline(name, **self._target)
-                exits.callback(self._forget, name)
+                exits.callback(self._forget, name, warn)
                 self._baseline = name
             self._is_open = True
             try:
@@ -83,16 +83,16 @@ class CleanPbs:
             finally:
                 self._is_open = False
 
-    def _forget(self, name: str) -> None:
+    def _forget(self, name: str, warn: Callable[[str], None]) -> None:
         if self._is_astray:
-            warnings.warn(_advice(name), stacklevel=1)
+            warn(_advice(name))
         else:
             api.delete_baseline(name, **self._target)
 
-    def _warn_of_earlier_runs(self) -> None:
+    def _warn_of_earlier_runs(self, warn: Callable[[str], None]) -> None:
         for name in api.list_baselines(**self._target):
             if name.startswith(_TEMPORARY) and name != self._request.baseline:
-                warnings.warn(_advice(name), stacklevel=1)
+                warn(_advice(name))
 
 
 def _advice(name: str) -> str:

@@ -1,27 +1,16 @@
 """Stands in for PTL's clean-ups and reverts. Whatever pbsreset cannot do, PTL still does itself."""
 
-import logging
-import os
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from functools import partial, wraps
 from typing import Any, Literal
 
 from ptl.lib.pbs_testlib import Server
 from ptl.utils.pbs_testsuite import PBSTestSuite
 
-from pbsreset import api
-from pbsreset.core.options import Target
-from pbsreset.core.report import Status
-from pbsreset.errors import PbsResetError, Refused
+from pbsreset.testing import ptl_resets
 from pbsreset.testing.ptl_caches import Caches
 
-BASELINE = "ptl-drop-in"
-
-# PTL deletes by force too. And a named strategy never gives way to one that would move the logs.
-_STRATEGY = "fast-kill"
-# PTL's own way must still fit into the time allowed for a test.
-_TIMEOUT_SECONDS = 120.0
 _SWITCHES = (
     *("revert_to_defaults", "server_revert_to_defaults", "sched_revert_to_defaults"),
     *("mom_revert_to_defaults", "comm_revert_to_defaults", "revert_hooks", "revert_queues"),
@@ -30,8 +19,6 @@ _SWITCHES = (
 _REVERTS = ("revert_servers", "revert_pbsconf", "revert_schedulers", "revert_moms", "revert_comms")
 _REVERT_PARTS = ("revert_server", "revert_scheduler", "revert_mom", "revert_comm", "add_mgrs_opers")
 _ABSENT = object()
-
-_log = logging.getLogger("ptl.pbsreset")
 
 
 @contextmanager
@@ -51,14 +38,14 @@ def installed() -> Iterator[None]:
 
 class _Shortcuts:
     def __init__(self) -> None:
-        self._saved_on: Target | None = None
+        self._saved_on: Any = None
         self._reverted: tuple[object, Caches] | None = None
         """What PTL's last own revert depended on, and what its objects held after it."""
 
     def clean_up(
         self, only: Literal["jobs", "reservations"], own: Callable[..., Any], server: Any
     ) -> Any:
-        if _removed(only, server):
+        if ptl_resets.removed(only, server):
             return True if only == "jobs" else None
         return own(server)
 
@@ -72,7 +59,7 @@ class _Shortcuts:
         with ExitStack() as exits:
 
             def revert_servers() -> None:
-                if _returned_to_baseline(suite.server):
+                if ptl_resets.returned_to_baseline(suite.server):
                     caches.put_back()
                 else:
                     exits.close()
@@ -91,8 +78,8 @@ class _Shortcuts:
 
             def cleanup_jobs() -> None:
                 exits.close()
-                if not _removed("jobs", server):
-                    server.cleanup_jobs()
+                if not ptl_resets.removed("jobs", server):
+                    Server.cleanup_jobs.__wrapped__(server)
                     return
                 # pbsreset has just seen these healthy, and asking PTL takes a dozen commands.
                 for daemon in (*suite.comms.values(), *suite.moms.values(), suite.scheduler):
@@ -106,16 +93,12 @@ class _Shortcuts:
 
     def forget(self) -> None:
         if self._saved_on:
-            with suppress(Refused):  # A test may have deleted it.
-                api.delete_baseline(BASELINE, **self._saved_on)
+            ptl_resets.delete_baseline(self._saved_on)
 
     def _remember(self, suite: Any) -> None:
-        self._reverted, target = None, _target(suite.server)
-        with _giving_way("the reverts"):
-            _healthy(suite.server)
-            api.save_baseline(BASELINE, cold_copy=False, **target)
-            self._saved_on, self._reverted = target, (_inputs(suite), Caches(suite))
-            _log.info("pbsreset: saved this state as baseline %s", BASELINE)
+        self._reverted = None
+        if ptl_resets.saved_baseline(suite.server):
+            self._saved_on, self._reverted = suite.server, (_inputs(suite), Caches(suite))
 
 
 def _reverts_everything(suite: Any) -> bool:
@@ -138,61 +121,6 @@ def _inputs(suite: Any) -> object:
     """Each class makes new objects, and its setUpClass may change what PTL never reverts."""
     defaults = [suite.server.dflt_attributes, *(mom.dflt_config for mom in suite.moms.values())]
     return type(suite), suite.server, repr((defaults, suite.conf.get("clienthost")))
-
-
-def _removed(only: Literal["jobs", "reservations"], server: Any) -> bool:
-    with _giving_way(f"cleanup_{only}"):
-        status = _healthy(server)
-        assert status.workload
-        if status.workload.reservations if only == "reservations" else _has_jobs(status):
-            _reset(server, only=only)
-        return True
-    return False
-
-
-def _has_jobs(status: Status) -> bool:
-    workload = status.workload
-    return bool(status.job_processes or (workload and workload.total > workload.reservations))
-
-
-def _returned_to_baseline(server: Any) -> bool:
-    if len(server.schedulers) > 1:
-        server.delete_sched_config()  # It also removes their folders.
-    with _giving_way("the reverts"):
-        _reset(server, baseline=BASELINE)
-        return True
-    return False
-
-
-def _reset(server: Any, **scope: Any) -> None:
-    report = api.reset(_STRATEGY, **scope, **_target(server))
-    _log.info("pbsreset: %s", report)
-    for line in (*report.drift, *report.warnings):
-        _log.info("pbsreset: %s", line)
-
-
-def _healthy(server: Any) -> Status:
-    """A reset would start a daemon that the test has stopped on purpose, and PTL would not."""
-    if os.geteuid() != 0:
-        raise Refused("this needs root")
-    status = api.status(**_target(server))
-    if os.path.realpath(status.home) != os.path.realpath(server.pbs_conf["PBS_HOME"]):
-        raise Refused(f"the test's server is not the one in {status.home}")
-    if not status.ok:
-        raise Refused(str(status.problems[0]) if status.problems else "a host does not answer")
-    return status
-
-
-def _target(server: Any) -> Target:
-    return {"scheduler": "openpbs", "server": server.hostname, "timeout": _TIMEOUT_SECONDS}
-
-
-@contextmanager
-def _giving_way(task: str) -> Iterator[None]:
-    try:
-        yield
-    except PbsResetError as error:
-        _log.warning("pbsreset leaves %s to PTL: %s", task, error)
 
 
 def _around(own: Callable[..., Any], ours: Callable[..., Any]) -> Callable[..., Any]:

@@ -46,13 +46,13 @@ class Run:
         return state
 
     @pytest.hookimpl(tryfirst=True)
-    def pytest_fixture_setup(self, fixturedef: pytest.FixtureDef[Any]) -> None:
+    def pytest_fixture_setup(self, fixturedef: "pytest.FixtureDef[Any]") -> None:
         # Session fixtures may be what starts the server. All others come after the beginning.
         if fixturedef.scope != "session":
             self._opened()
         self._note_activity(fixturedef)
 
-    def pytest_fixture_post_finalizer(self, fixturedef: pytest.FixtureDef[Any]) -> None:
+    def pytest_fixture_post_finalizer(self, fixturedef: "pytest.FixtureDef[Any]") -> None:
         self._note_activity(fixturedef)
 
     @pytest.hookimpl(wrapper=True)
@@ -74,7 +74,7 @@ class Run:
                 del item.stash[_BOOKMARK]
         return report
 
-    def _note_activity(self, fixturedef: pytest.FixtureDef[Any]) -> None:
+    def _note_activity(self, fixturedef: "pytest.FixtureDef[Any]") -> None:
         if fixturedef.scope != "function":
             self._is_clean = False
 
@@ -85,7 +85,7 @@ class Run:
             try:
                 with self._timed():
                     self._state = self._from_settings()
-                    exits.enter_context(self._state._remembering())
+                    exits.enter_context(self._state._remembering(self._warn))
             except PbsResetError as error:
                 self._state = error
             else:
@@ -123,6 +123,10 @@ class Run:
         self._is_clean = True
         self._account["warnings"] += report.warnings
         return report
+
+    def _warn(self, text: str) -> None:
+        """In the summary, where a suite that turns warnings into errors does not trip over it."""
+        self._account["warnings"].append(text)
 
     @contextmanager
     def _timed(self) -> Iterator[None]:

@@ -282,9 +282,9 @@ def test_an_interrupted_run_ends_clean(suite, lab):
 def test_the_state_that_a_killed_run_began_with_can_be_had_back(suite, lab):
     before = lab.configuration()
     run(suite, "def test_it(clean_pbs):\n    set_comment('leaked')\n    os._exit(9)")
-    result = run(suite, "def test_it(clean_pbs): pass")
+    result = run(suite, "def test_it(clean_pbs): pass", "-Werror")
     result.assert_outcomes(passed=1)
-    name = re.search(r"did not end clean; `pbsreset --baseline (\S+)`", result.stdout.str())[1]
+    name = max(re.findall(r"did not end clean; `pbsreset --baseline (\S+)`", result.stdout.str()))
     lab.undo.callback(pbsreset.delete_baseline, name)
     lab.reset("--baseline", name)
     assert lab.configuration() == before
