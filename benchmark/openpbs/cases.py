@@ -1,7 +1,7 @@
 """The cases: what is loaded, which end state is wanted, and who competes."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 
 from benchmark.openpbs import contenders as ways
@@ -13,7 +13,7 @@ _TO_BASELINE = ("--baseline", BASELINE)
 _SAVE = ("baseline", "save", BASELINE)
 _FEW_JOBS = 2
 _FEW_SETTINGS = (
-    "set server scheduler_iteration = 300",
+    "set server max_user_run = 10",
     "set server job_history_enable = True",
     "create queue extra queue_type = execution, enabled = True, started = True",
     "set node @default resources_available.ncpus = 4",
@@ -76,7 +76,8 @@ class Cases:
                 ways.removal(stage, "qdel", scheduling=True),
                 ways.removal(stage, "qdel-force", scheduling=True),
                 ways.removal(stage, "kill", scheduling=True),
-                ways.ptl(stage, self.ptl, "ptl_cleanup_jobs", stage.site),
+                # Above 100 jobs it waits for a line in the server's log, for up to 100 seconds.
+                replace(ways.ptl(stage, self.ptl, "ptl_cleanup_jobs", stage.site), most_runs=1),
             ]
 
         return self._jobs("running-150", "running", 150, field)

@@ -14,7 +14,7 @@ from benchmark.openpbs.stage import PBSRESET, Stage
 from benchmark.openpbs.warm import WarmProcess
 from benchmark.results import Notes
 from benchmark.shell import run
-from benchmark.timing import Contender
+from benchmark.timing import Contender, Failed
 
 _SESSIONS = "sessions=$(qstat -f | sed -n 's/^    session_id = //p' | paste -sd,)\n"
 _FORCE = "qdel -Wforce -Wsuppress_email=1 $(qselect)\n"
@@ -82,7 +82,10 @@ def command(*options: str, strategy: str = "auto", memory: bool = False) -> Cont
 
     def watched() -> Notes:
         with PeakMemory(ignored=PID_FILES) as peak:
-            return {**reset(peak.follow), "megabytes": peak.megabytes}
+            try:
+                return {**reset(peak.follow), "megabytes": peak.megabytes}
+            except Failed as error:
+                raise Failed(f"{error} (peak memory until then: {peak.megabytes:.0f} MB)") from None
 
     name = "pbsreset" if strategy == "auto" else f"pbsreset-{strategy}"
     return Contender(name, watched if memory else reset)

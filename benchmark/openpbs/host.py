@@ -144,9 +144,9 @@ def _ordinary_user(name: str) -> pwd.struct_passwd:
 
 
 def _check_home(host: Host, absolute: bool) -> None:
-    ours = Path(f"{host.home}.benchmark").is_dir()
     recognised = (host.home / "server_priv").is_dir() and (host.home / "pbs_environment").exists()
-    if not absolute or (host.home.exists() and not (recognised or ours)):
-        raise Unfit(f"{host.home} is not recognisably a PBS_HOME; check {host.conf}")
+    if not absolute or (host.home.exists() and not recognised):
+        advice = f"check {host.conf}, or delete the folder if it is a half-made one"
+        raise Unfit(f"{host.home} is not recognisably a PBS_HOME; {advice}")
     if os.path.ismount(host.home) or host.exec_dir.resolve().is_relative_to(host.home):
         raise Unfit(f"{host.home} cannot be deleted: it is a mount point, or holds PBS_EXEC")

@@ -16,7 +16,7 @@ _WATCHED = (
     "scheduling",
     "mailer",
     "job_history_enable",
-    "scheduler_iteration",
+    "max_user_run",
     "resources_available.ncpus",
     "queue_type",
 )
