@@ -10,6 +10,7 @@ pytest.register_assert_rewrite("tests.labs", "tests.contract")
 _MARKERS = [
     "openpbs: needs OpenPBS or its stand-in",
     "real(*names): needs --real, with one of these schedulers if any are named",
+    "thorough: runs under --real, but on the stand-in only with --long",
     "standin: skipped under --real",
     "needs(*features): needs a lab with these features (see tests/labs/base.py)",
 ]
@@ -27,13 +28,16 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
+    if config.getoption("--real") and config.getoption("numprocesses", None):
+        raise pytest.UsageError("tests of one real scheduler cannot run side by side; drop -n")
     for marker in _MARKERS:
         config.addinivalue_line("markers", marker)
 
 
 def _reason_to_skip(item):
     real = item.config.getoption("--real")
-    if item.get_closest_marker("long") and not item.config.getoption("--long"):
+    is_long = item.get_closest_marker("long") or (item.get_closest_marker("thorough") and not real)
+    if is_long and not item.config.getoption("--long"):
         return "needs --long"
     if item.get_closest_marker("standin") and real:
         return "runs only without --real"

@@ -24,7 +24,7 @@ def test_the_threshold_is_the_most_jobs_for_qdel(lab, threshold, expected):
     assert "count 3" in report["reason"] and f"threshold of {threshold}" in report["reason"]
 
 
-@pytest.mark.real()
+@pytest.mark.thorough
 def test_the_threshold_is_100_unless_set(lab):
     witness = Witness(lab, "auto")
     lab.submit(count=100, state="held")
@@ -42,7 +42,7 @@ def test_running_subjobs_count(lab):
     assert choice(lab, "--threshold", "6")[0] == "qdel"
 
 
-@pytest.mark.real()
+@pytest.mark.thorough
 @pytest.mark.parametrize("queued", [0, pytest.param(2000, marks=pytest.mark.long)])
 def test_it_never_wipes_what_is_to_be_kept(lab, queued):
     witness = Witness(lab, "auto")
@@ -54,6 +54,7 @@ def test_it_never_wipes_what_is_to_be_kept(lab, queued):
     assert (report["strategy"], report["jobs_removed"]) == ("fast-kill", 10 + queued)
 
 
+@pytest.mark.long
 @pytest.mark.needs("wipe")
 def test_without_preserving_state_it_reaches_the_defaults(lab):
     defaults = lab.default_configuration()

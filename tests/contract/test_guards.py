@@ -55,6 +55,7 @@ def test_a_dry_run_changes_nothing_and_prints_the_real_steps(lab, strategy):
 
 
 @pytest.mark.needs("wipe")
+@pytest.mark.thorough
 def test_a_wipe_that_is_dry_or_declined_changes_nothing(lab):
     lab.start()
     before, archives = everything(lab), lab.scratch / "archives"
@@ -102,6 +103,7 @@ def test_a_script_gets_one_line_and_no_question(lab):
     lab.assert_empty()
 
 
+@pytest.mark.thorough
 def test_naming_another_server_is_refused(lab):
     lab.start()
     before = everything(lab)

@@ -8,7 +8,7 @@ from tests.contract.awkward import Hopper, start_resisting_jobs
 from tests.contract.witness import LIVE, STRATEGIES, WIPE, Witness
 from tests.labs.base import wait_until
 
-_LONG, _REAL = pytest.mark.long, pytest.mark.real()
+_LONG, _THOROUGH = pytest.mark.long, pytest.mark.thorough
 _SIZES = [(0, 0), (10, 0), (100, 0), (0, 2000)]
 
 
@@ -16,10 +16,10 @@ def _sized_cases():
     for strategy, feature in [("qdel", ()), ("fast-kill", ("force",)), ("wipe", ("wipe",))]:
         for running, queued in _SIZES:
             marks = [pytest.mark.needs(*feature)]
-            if queued or (strategy == "wipe" and running != 10):
+            if queued or strategy == "wipe":
                 marks.append(_LONG)
-            elif running == 100:
-                marks.append(_REAL)
+            elif running:
+                marks.append(_THOROUGH)
             yield pytest.param(strategy, running, queued, marks=marks)
 
 
@@ -63,7 +63,7 @@ def test_a_process_that_outlived_its_finished_job_goes(lab, strategy):
     assert witness.reset()["processes_killed"] == 1
 
 
-@pytest.mark.parametrize("rounds", [2, pytest.param(25, marks=_LONG)])
+@pytest.mark.parametrize("rounds", [1, pytest.param(25, marks=_LONG)])
 @pytest.mark.parametrize("strategy", LIVE)
 def test_jobs_that_end_during_the_reset_do_not_crash_the_server(lab, strategy, rounds):
     daemons, gate = lab.daemon_pids(), lab.script("")

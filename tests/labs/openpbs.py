@@ -190,7 +190,10 @@ class OpenPBSLab(OpenPBSCommands):
             self.kill_processes(self.tag)
             if ids := [job.id for job in self.jobs() if not re.search(r"\[\d", job.id)]:
                 # The server crashes if the last job of a list has gone, so a held one ends it.
-                self.pbs("qdel", "-x", "-Wforce", *ids, *self.submit(state="held"), check=False)
+                # Only the second form removes history, and only the first an exiting job.
+                for flags in (["-Wforce"], ["-Wforce", "-x"]):
+                    if self.jobs():
+                        self.pbs("qdel", *flags, *ids, *self.submit(state="held"), check=False)
                 return False
             for reservation in self.reservations():
                 self.pbs("pbs_rdel", reservation, check=False)

@@ -35,7 +35,7 @@ def refusal(lab):
 
 
 def test_a_server_elsewhere_is_refused(lab, refusal):
-    remote = lab.conf_with(PBS_SERVER=_ELSEWHERE)
+    remote = lab.conf_with(PBS_SERVER=_ELSEWHERE, PBS_SERVER_HOST_NAME=_ELSEWHERE)
 
     assert f"--server {_ELSEWHERE}" in refusal("--yes", environment=remote)
     assert _ELSEWHERE in refusal("--server", server_name(lab), environment=remote)

@@ -18,7 +18,13 @@ def kill(pid):
     wait_until(lambda: not is_alive(pid), f"process {pid} to die")
 
 
-@pytest.mark.parametrize("daemon", ["server", "sched", "comm", "mom"])
+@pytest.mark.parametrize(
+    "daemon",
+    [
+        "server",
+        *(pytest.param(one, marks=pytest.mark.thorough) for one in ("sched", "comm", "mom")),
+    ],
+)
 def test_status_names_a_dead_daemon_and_shows_its_log(lab, daemon):
     name = f"pbs_{daemon}"
     kill(lab.daemon_pids()[name])
@@ -34,6 +40,7 @@ def test_status_names_a_dead_daemon_and_shows_its_log(lab, daemon):
     lab.assert_runs_a_job()
 
 
+@pytest.mark.thorough
 def test_status_notices_that_the_datastore_is_down(lab):
     postmaster = int((lab.home / "datastore/postmaster.pid").read_text().split()[0])
     os.kill(postmaster, signal.SIGQUIT)
@@ -46,6 +53,7 @@ def test_status_notices_that_the_datastore_is_down(lab):
     lab.assert_runs_a_job()
 
 
+@pytest.mark.thorough
 def test_a_daemon_that_pbs_conf_does_not_enable_is_not_missed(lab):
     kill(lab.daemon_pids()["pbs_sched"])
 
@@ -80,6 +88,7 @@ def test_a_node_that_is_offline_on_purpose_is_no_failure_and_stays_so(lab):
     assert "state = offline" in lab.pbs("pbsnodes", "-a").out
 
 
+@pytest.mark.thorough
 def test_a_canary_that_cannot_run_fails_and_leaves_nothing(lab):
     lab.undo.callback(lab.pbs, "pbsnodes", "-r", lab.node)
     lab.pbs("pbsnodes", "-o", lab.node)

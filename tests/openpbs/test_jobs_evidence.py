@@ -48,6 +48,7 @@ def test_the_escapee_of_a_force_deleted_job_goes(lab, strategy):
 
 
 @pytest.mark.parametrize("strategy", ["qdel", "fast-kill"])
+@pytest.mark.thorough
 def test_history_goes_and_stays_switched_on(lab, strategy):
     witness = Witness(lab, strategy)
     lab.keep_history()

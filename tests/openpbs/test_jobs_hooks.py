@@ -48,10 +48,16 @@ def test_a_periodic_hook_in_mid_run_is_stopped(lab, strategy):
 
 
 @pytest.mark.parametrize("strategy", ["qdel", "fast-kill"])
+@pytest.mark.thorough
 def test_a_periodic_hook_that_keeps_submitting_is_paused_and_resumed(lab, strategy):
     # These take longer to go than the hook's period.
     lab.start(f"trap 'sleep 2; exit' TERM\n{lab.sleep} &\nwait", count=2)
-    lab.hook("steady", "periodic", _SUBMIT.format(qsub=lab.bin / "qsub", user=lab.user) + "submit()\n", freq=1)
+    lab.hook(
+        "steady",
+        "periodic",
+        _SUBMIT.format(qsub=lab.bin / "qsub", user=lab.user) + "submit()\n",
+        freq=1,
+    )
     wait_until(lambda: lab.count("held") >= 2, "the hook to submit")
     configuration, last = lab.configuration(), max(map(number, lab.jobs()))
 

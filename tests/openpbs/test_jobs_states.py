@@ -2,6 +2,7 @@
 
 import os
 import pty
+import shutil
 
 import pytest
 
@@ -53,10 +54,11 @@ def load_every_state(lab):
     wait_until(lambda: len(lab.processes("job/subjob")) == 2, "the subjobs")
 
 
-def make_a_job_exit_slowly(lab):
-    (job,) = lab.submit(f"trap '' TERM; exec {lab.sleeper('job/exiting')}")
-    wait_until(lambda: lab.processes("job/exiting"), "the job to ignore SIGTERM")
-    lab.pbs("qdel", job)
+def get_a_job_stuck_exiting(lab, pipe):
+    """Copying its output to a pipe lasts until somebody reads."""
+    os.mkfifo(pipe)
+    shutil.chown(pipe, lab.user)
+    lab.wait_for_state(lab.submit("echo output", flags=["-o", pipe]), "exiting")
 
 
 @pytest.mark.parametrize(
@@ -65,7 +67,6 @@ def make_a_job_exit_slowly(lab):
 def test_jobs_in_every_state_and_reservations_go(lab, strategy):
     witness = Witness(lab, strategy)
     lab.keep_history()
-    lab.set_kill_delay(3)
     configuration = lab.configuration()
     in_reservation = lab.submit(flags=["-q", lab.reserve(4)])
     lab.submit(flags=["-q", lab.reserve(_HOUR)])
@@ -73,12 +74,16 @@ def test_jobs_in_every_state_and_reservations_go(lab, strategy):
     lab.wait_for_state(in_reservation, "running")
     load_every_state(lab)
     qsub = start_interactive_job(lab)
-    make_a_job_exit_slowly(lab)
+    pipe = lab.scratch / "output"
+    get_a_job_stuck_exiting(lab, pipe)
     states = {"queued", "held", "waiting", "running", "suspended", "exiting", "begun", "finished"}
     assert {job.state for job in lab.jobs()} == states
     witness.look()
     # The reservations' queues show in the configuration, and have to go with them.
     witness.configuration = configuration
+    reader = lab.spawn("sh", "-c", f"sleep 2; exec cat {pipe}", stdin=None)
+    lab.undo.callback(reader.wait)
+    lab.undo.callback(reader.kill)
 
     report = lab.reset("--strategy", strategy)
 
@@ -90,12 +95,8 @@ def test_jobs_in_every_state_and_reservations_go(lab, strategy):
 
 def test_auto_escalates_when_a_job_will_not_go(lab):
     witness = Witness(lab, "auto")
-    # Copying the job's output to a pipe that nobody reads never ends.
-    pipe = lab.scratch / "job" / "output"
-    os.mkfifo(pipe)
-    pipe.chmod(0o666)
-    lab.wait_for_state(lab.submit("echo output", flags=["-o", pipe]), "exiting")
-    wait_until(lambda: any(lab.processes()), "the copy to begin")
+    get_a_job_stuck_exiting(lab, lab.scratch / "job" / "output")
+    wait_until(lab.processes, "the copy to begin")
 
     report = witness.reset("--timeout", "40")
 
