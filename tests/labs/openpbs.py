@@ -188,12 +188,12 @@ class OpenPBSLab(OpenPBSCommands):
 
         def emptied():
             self.kill_processes(self.tag)
-            if ids := [job.id for job in self.jobs() if not re.search(r"\[\d", job.id)]:
-                # The server crashes if the last job of a list has gone, so a held one ends it.
-                # Only the second form removes history, and only the first an exiting job.
-                for flags in (["-Wforce"], ["-Wforce", "-x"]):
-                    if self.jobs():
-                        self.pbs("qdel", *flags, *ids, *self.submit(state="held"), check=False)
+            if jobs := [job for job in self.jobs() if not re.search(r"\[\d", job.id)]:
+                # With -x, the server refuses to force an exiting job.
+                history = [] if any(job.state == "exiting" for job in jobs) else ["-x"]
+                # It crashes if the last job of a list has gone, so a held one ends the list.
+                ids = [job.id for job in jobs] + self.submit(state="held")
+                self.pbs("qdel", "-Wforce", *history, *ids, check=False)
                 return False
             for reservation in self.reservations():
                 self.pbs("pbs_rdel", reservation, check=False)
