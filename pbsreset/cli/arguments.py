@@ -35,6 +35,13 @@ class _Parser(ArgumentParser):
         raise UsageError(f"{message}; see {self.prog} --help")
 
 
+def _folder(text: str) -> str:
+    """An unset shell variable must not come to mean the current folder."""
+    if not text:
+        raise argparse.ArgumentTypeError("it is empty")
+    return text
+
+
 def _add_json(parser: ArgumentParser) -> ArgumentParser:
     parser.add_argument("--json", action="store_true", help="print one JSON object, on failure too")
     return parser
@@ -69,7 +76,7 @@ def _add_reset(parser: ArgumentParser) -> None:
     add("--only", metavar="KIND", help="only jobs, or only reservations and the jobs in them")
     add("--threshold", metavar="N", type=int, help="auto uses qdel up to N jobs (default 100)")
     add("--kill-rate", metavar="N", type=float, help="kill at most N jobs a second")
-    add("--archive-dir", metavar="DIR", help="where wipe and restore put the logs")
+    add("--archive-dir", metavar="DIR", type=_folder, help="where wipe and restore put the logs")
     add("--canary", action="store_true", help="finish by running a real job")
     add("--dry-run", action="store_true", help="print the steps, and change nothing")
     add("--yes", "-y", action="store_true", help="do not ask on a terminal")
@@ -106,7 +113,7 @@ def parse(words: list[str]) -> dict[str, Any]:
     _add_target(command(actions, "list", "name the saved baselines"))
     prune = _add_target(command(commands, "prune", "delete old log archives"))
     prune.add_argument("--keep", metavar="N", type=int, required=True, help="how many to keep")
-    prune.add_argument("--archive-dir", metavar="DIR", help="if not the default")
+    prune.add_argument("--archive-dir", metavar="DIR", type=_folder, help="if not the default")
     command(commands, "demo", "a whole reset on a private stand-in; needs no PBS and no root")
     return {
         name: value for name, value in vars(parser.parse_args(words)).items() if value is not None

@@ -97,6 +97,5 @@ COMMANDS: dict[str, tuple[Callable[..., Output], set[str]]] = {
     "baseline": (baseline, TARGET | {"action", "name"}),
     "prune": (prune, TARGET | {"keep", "archive_dir"}),
     "demo": (demo, set()),
-    "version": (version, set()),
 }
 """Every command but the reset itself, with the options that it takes."""

@@ -3,6 +3,7 @@
 import json
 import signal
 import sys
+import traceback
 from contextlib import redirect_stdout
 from dataclasses import asdict
 
@@ -17,6 +18,7 @@ def main(words: list[str] | None = None) -> int:
     for number in (signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(number) == signal.SIG_DFL:
             signal.signal(number, signal.default_int_handler)
+    terminal.replace_closed_streams()
     as_json = "--json" in words
     failure: PbsResetError | None = None
     try:
@@ -27,6 +29,11 @@ def main(words: list[str] | None = None) -> int:
         failure = error
     except KeyboardInterrupt:
         failure = ResetFailed("interrupted; run pbsreset again to finish")
+    except Exception as error:
+        place = traceback.extract_tb(error.__traceback__)[-1]
+        failure = ResetFailed(
+            f"a bug in {place.filename}, line {place.lineno}: {type(error).__name__}: {error}"
+        )
     if failure:
         output = Output(asdict(failure.report or Report(error=str(failure))), [])
     _show(output, failure, as_json)
@@ -36,8 +43,9 @@ def main(words: list[str] | None = None) -> int:
 def _dispatch(words: list[str]) -> Output:
     options = arguments.parse(words)
     options.pop("json", None)
-    name = "version" if options.pop("version", False) else options.pop("command", None)
-    if name is None:
+    if options.pop("version", False):
+        return commands.version()
+    if (name := options.pop("command", None)) is None:
         return commands.reset(**options)
     command, allowed = commands.COMMANDS[name]
     if stray := sorted(set(options) - allowed - {"yes"}):
@@ -59,5 +67,4 @@ def _show(output: Output, failure: PbsResetError | None, as_json: bool) -> None:
         )
     # From here on nothing is at stake, so a reader that leaves early may end the process.
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)
-    for line in [json.dumps(output.fields)] if as_json else output.lines:
-        print(terminal.printable(line))
+    terminal.show([json.dumps(output.fields)] if as_json else output.lines)

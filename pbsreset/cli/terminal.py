@@ -1,11 +1,12 @@
-"""Questions, progress and messages, all on stderr."""
+"""Results on stdout; questions, progress and messages on stderr."""
 
 import os
 import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from typing import TextIO
 
 _QUIET_SECONDS = 0.5
 _ERASE_LINE = "\r\x1b[K"
@@ -18,8 +19,36 @@ def printable(text: str) -> str:
     )
 
 
+def replace_closed_streams() -> None:
+    """Otherwise the next file or pipe to be opened would get a standard stream's number."""
+    while (descriptor := os.open(os.devnull, os.O_RDWR)) <= 2:
+        os.set_inheritable(descriptor, True)
+        name = ("stdin", "stdout", "stderr")[descriptor]
+        setattr(sys, name, os.fdopen(descriptor, "w" if descriptor else "r"))
+    os.close(descriptor)
+
+
 def say(text: str) -> None:
-    print(printable(text), file=sys.stderr)
+    with suppress(OSError):
+        _write(sys.stderr, [text])
+
+
+def show(lines: list[str]) -> None:
+    """The exit code stays that of the work, which is done by now."""
+    try:
+        _write(sys.stdout, lines)
+    except OSError as error:
+        say(f"pbsreset: warning: could not print the result: {error.strerror}")
+
+
+def _write(stream: TextIO, lines: list[str]) -> None:
+    try:
+        stream.writelines(printable(line) + "\n" for line in lines)
+        stream.flush()
+    except OSError:
+        # Python flushes again as it exits, and would change the exit code.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+        raise
 
 
 def is_interactive() -> bool:

@@ -1,7 +1,9 @@
 """Finds plugins through their entry points, and checks each as it loads."""
 
-from collections.abc import Callable
-from functools import cache
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import cache, partial
 from importlib.metadata import EntryPoint, entry_points
 from typing import Any
 
@@ -9,10 +11,11 @@ from stevedore import ExtensionManager
 
 from pbsreset.core.model import EndState
 from pbsreset.core.scheduler import Scheduler
-from pbsreset.core.strategy import Strategy
-from pbsreset.errors import Refused, UsageError
+from pbsreset.core.strategy import Plan, Situation, Step, Strategy
+from pbsreset.errors import PbsResetError, Refused, ResetFailed, UsageError
 
 Warn = Callable[[str], None]
+_Accept = Callable[[EntryPoint, Any], Any]
 
 
 class _Manager(ExtensionManager[Any]):
@@ -20,15 +23,59 @@ class _Manager(ExtensionManager[Any]):
         # stevedore's own list comes from a cache on disk, which can miss a reinstall.
         return list(entry_points(group=self.namespace))
 
+    def _load_one_plugin(self, *arguments: Any, **options: Any) -> Any:
+        try:
+            return super()._load_one_plugin(*arguments, **options)
+        except (AssertionError, SystemExit) as error:
+            # stevedore lets these through, and one plugin would stop all the others.
+            raise ImportError(_described(error)) from error
+
+
+class _Foreign:
+    """Another package's strategy, whose faults become errors that name it."""
+
+    def __init__(self, name: str, strategy: Strategy) -> None:
+        self.destroys = strategy.destroys
+        self.end_states = strategy.end_states
+        self._name = name
+        self._strategy = strategy
+
+    def plan(self, situation: Situation) -> Plan:
+        with self._blamed(Refused, "could not plan"):
+            return self._guarded(self._strategy.plan(situation))
+
+    def _guarded(self, plan: Plan) -> Plan:
+        if not isinstance(plan, Plan) or not all(isinstance(one, Step) for one in plan.steps):
+            raise TypeError("it must return a Plan whose steps are Steps")
+        steps = tuple(replace(step, action=partial(self._act, step)) for step in plan.steps)
+        return replace(plan, steps=steps, fallback=plan.fallback and self._guarded(plan.fallback))
+
+    def _act(self, step: Step, run: Any) -> None:
+        with self._blamed(ResetFailed, f"failed at {step.name!r}"):
+            step.action(run)
+
+    @contextmanager
+    def _blamed(self, kind: type[PbsResetError], what: str) -> Iterator[None]:
+        try:
+            yield
+        except kind:
+            raise
+        except (Exception, SystemExit) as error:
+            raise kind(f"the strategy plugin {self._name} {what}: {_described(error)}") from error
+
+
+def _described(error: BaseException) -> str:
+    return f"{type(error).__name__}: {error}"
+
 
 @cache
-def _load(group: str, accept: Callable[[Any], Any]) -> tuple[dict[str, Any], dict[str, str]]:
+def _load(group: str, accept: _Accept) -> tuple[dict[str, Any], dict[str, str]]:
     """The usable plugins of a group, and what is wrong with each of the others."""
     usable: dict[str, Any] = {}
     broken: dict[str, str] = {}
 
     def reject(_manager: object, entry: EntryPoint, error: BaseException) -> None:
-        broken[entry.name] = f"{entry.value}: {type(error).__name__}: {error}"
+        broken[entry.name] = f"{entry.value}: {_described(error)}"
 
     manager = _Manager(group, on_load_failure_callback=reject)
     # Ours come first, so that no other package can change what a built-in name destroys.
@@ -36,7 +83,7 @@ def _load(group: str, accept: Callable[[Any], Any]) -> tuple[dict[str, Any], dic
         try:
             if extension.name in usable:
                 raise ValueError("another plugin has this name")
-            usable[extension.name] = accept(extension.plugin)
+            usable[extension.name] = accept(extension.entry_point, extension.plugin)
         except Exception as error:
             reject(manager, extension.entry_point, error)
     return usable, broken
@@ -52,37 +99,53 @@ def _require_methods(plugin: object, protocol: type) -> None:
         raise TypeError(f"it lacks the method {', '.join(missing)}")
 
 
-def _accept_strategy(plugin: Any) -> Any:
+def _accept_strategy(entry: EntryPoint, plugin: Any) -> Any:
     strategy = plugin()
     _require_methods(strategy, Strategy)
     if not isinstance(getattr(strategy, "destroys", None), str):
         raise TypeError("its `destroys` must be a string")
     end_states = getattr(strategy, "end_states", None)
-    if not end_states or not set(end_states) <= set(EndState):
+    if not isinstance(end_states, tuple | list) or set(map(type, end_states)) != {EndState}:
         raise TypeError("its `end_states` must be a tuple of EndState values")
-    return strategy
+    return strategy if _is_ours(entry) else _Foreign(entry.name, strategy)
 
 
-def _accept_scheduler(plugin: Any) -> Any:
+def _accept_scheduler(_entry: EntryPoint, plugin: Any) -> Any:
     _require_methods(plugin, Scheduler)
     return plugin
 
 
-def _plugins(kind: str, group: str, accept: Callable[[Any], Any], warn: Warn) -> dict[str, Any]:
-    usable, broken = _load(group, accept)
+_KINDS: dict[str, tuple[str, _Accept]] = {
+    "strategy": ("pbsreset.strategies", _accept_strategy),
+    "scheduler": ("pbsreset.schedulers", _accept_scheduler),
+}
+
+
+def _plugins(kind: str, warn: Warn) -> dict[str, Any]:
+    usable, broken = _load(*_KINDS[kind])
     for name, reason in broken.items():
         warn(f"ignoring the {kind} plugin {name} ({reason})")
     return usable
 
 
 def _pick(kind: str, name: str, plugins: dict[str, Any]) -> Any:
-    if name not in plugins:
-        raise UsageError(f"there is no {kind} {name!r}; choose from {', '.join(sorted(plugins))}")
-    return plugins[name]
+    if name in plugins:
+        return plugins[name]
+    if reason := _load(*_KINDS[kind])[1].get(name):
+        raise Refused(f"the {kind} plugin {name} is broken ({reason}); mend or reinstall it")
+    raise UsageError(f"there is no {kind} {name!r}; choose from {', '.join(sorted(plugins))}")
+
+
+def _detected(name: str, plugin: type[Scheduler], warn: Warn) -> bool:
+    try:
+        return plugin.detect()
+    except Exception as error:
+        warn(f"ignoring the scheduler plugin {name} ({_described(error)})")
+        return False
 
 
 def strategies(warn: Warn) -> dict[str, Strategy]:
-    return _plugins("strategy", "pbsreset.strategies", _accept_strategy, warn)
+    return _plugins("strategy", warn)
 
 
 def strategy(name: str, warn: Warn) -> Strategy:
@@ -91,9 +154,9 @@ def strategy(name: str, warn: Warn) -> Strategy:
 
 
 def scheduler(name: str | None, warn: Warn) -> tuple[str, type[Scheduler]]:
-    plugins = _plugins("scheduler", "pbsreset.schedulers", _accept_scheduler, warn)
+    plugins = _plugins("scheduler", warn)
     if name is None:
-        present = [found for found, plugin in sorted(plugins.items()) if plugin.detect()]
+        present = [found for found in sorted(plugins) if _detected(found, plugins[found], warn)]
         if not present:
             raise Refused(
                 f"found no scheduler here (looked for {', '.join(sorted(plugins))}); "

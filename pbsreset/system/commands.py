@@ -26,7 +26,7 @@ def run(
     environment: Mapping[str, str],
     check: bool,
 ) -> Result:
-    import sh  # 30 ms or more, and most resets of OpenPBS run no program.
+    import sh  # 30 ms or more, and many resets run no program.
 
     shown = shlex.join(words[:6]) + (" ..." if len(words) > 6 else "")
     if not deadline.remaining():

@@ -1,0 +1,1 @@
+"""Tests that need no scheduler, or only the stand-in."""
