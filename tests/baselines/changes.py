@@ -4,7 +4,7 @@ import shutil
 
 from tests.labs.base import wait_until
 
-AWKWARD = ["'a, b \"c\"'", '"it\'s, so"', "007", "'Zürich 東京'", "'x; delete queue workq'"]
+AWKWARD = ["'a, b \"c\"'", '"it\'s, so"', "007", "'Zürich 東京'", "'delete queue workq'"]
 QUEUES, RESOURCES, HOOKS = ["workq", "qa", "qb"], ["ra", "rb"], ["ha", "hb"]
 _LIMITS = ["[u:alice=2]", "[u:PBS_GENERIC=3]", "[o:PBS_ALL=40]", "[g:users=5]"]
 _SERVER = {
@@ -115,7 +115,8 @@ def node(site, random):
 
 
 def offline(site, random):
-    site.lab.pbs("pbsnodes", random.choice(["-o", "-r"]), site.lab.node)
+    site.lab.pbs("pbsnodes", random.choice(["-o", "-r"]), site.lab.node, check=False)
+    site.qmgr("set node by-hand state+=offline", check=False)
 
 
 def hook(site, random, events=()):

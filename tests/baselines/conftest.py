@@ -3,7 +3,10 @@
 import pytest
 
 import pbsreset
-from tests.baselines.site import Site
+
+pytest.register_assert_rewrite("tests.baselines.site")
+
+from tests.baselines.site import Site  # noqa: E402
 
 
 @pytest.fixture(scope="package")
@@ -19,7 +22,7 @@ def site(lab, _first_state, monkeypatch):
     if lab.real:
         monkeypatch.setenv("PBSRESET_STATE_DIR", str(_first_state))
         if not pbsreset.list_baselines(scheduler="openpbs"):
-            site.save("first")
+            site.save("first", copy=True)
     monkeypatch.setenv("PBSRESET_STATE_DIR", str(site.state))
     yield site
     if lab.real:

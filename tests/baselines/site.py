@@ -24,7 +24,8 @@ _FILES = [
     "*_priv/hooks/*.PY",
     "*_priv/hooks/*.CF",
 ]
-_CHANGES_BY_ITSELF = re.compile(r"set (node|sched) \S* ?state \+?= (?!.*offline)|#|$")
+# A vnode that no MoM defines is given its arch at the next report.
+_CHANGES_BY_ITSELF = re.compile(r"set (node|sched) \S* ?state \+?=|set node by-hand \S*arch |#|$")
 
 
 class Site:
@@ -33,8 +34,8 @@ class Site:
         self.home = lab.home
         self.state = lab.scratch / "state"
 
-    def save(self, name="saved"):
-        pbsreset.save_baseline(name, scheduler="openpbs")
+    def save(self, name="saved", copy=False):
+        pbsreset.save_baseline(name, cold_copy=copy, scheduler="openpbs")
 
     def diff(self, name="saved"):
         return pbsreset.diff_baseline(name, scheduler="openpbs")
@@ -73,7 +74,12 @@ class Site:
                     return False
             return True
 
-        wait_until(copied, "the MoM to get its hooks")
+        try:
+            wait_until(copied, "the MoM to get its hooks", 5)
+        except AssertionError:
+            # The server sends nothing to a MoM that it once saw with a vnode in state-unknown.
+            self.restart_mom()
+            wait_until(copied, "the new MoM to get its hooks")
 
     def hang_up(self, daemon):
         os.kill(self.lab.daemon_pids()[daemon], signal.SIGHUP)
@@ -134,7 +140,12 @@ class Site:
         text = "".join(self.lab.qmgr(listing, check=False) for listing in listings)
         lines = [line for line in text.split("\n") if not _CHANGES_BY_ITSELF.match(line)]
         return {
-            "qmgr": sorted(re.sub(r"state \+?= .*offline.*", "offline", line) for line in lines),
+            "qmgr": sorted(lines),
+            "offline": sorted(
+                block.split()[0]
+                for block in self.lab.pbs("pbsnodes", "-av").out.split("\n\n")
+                if re.search(r" state = \S*offline", block)
+            ),
             "pbshooks": self.lab.qmgr("list pbshook"),
             "usage": self.usage(),
             "schedulers": sorted(self.further_schedulers()),

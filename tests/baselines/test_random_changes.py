@@ -11,13 +11,13 @@ SEEDS = [1, 2, *(pytest.param(seed, marks=pytest.mark.long) for seed in range(3,
 def test_both_routes_return_to_a_random_baseline(site, seed):
     random, count = Random(seed), 20 if site.lab.real else 8
     changes.make(site, random, count)
-    site.save()
+    site.save(copy=True)
     saved = site.shown()
     assert site.diff() == []
     for strategy in ("qdel", "restore"):
         changes.make(site, random, count)
         assert site.shown() != saved
         print(strategy, *site.diff(), sep="\n  ")
-        print(site.reset(strategy).seconds)
+        site.reset(strategy)
         site.assert_shows(saved)
         assert site.diff() == []

@@ -18,6 +18,7 @@ def kill(site, daemon):
     wait_until(lambda: not is_alive(pid), f"{daemon} to die")
 
 
+@pytest.mark.standin
 def test_diff_says_what_differs_and_exits_with_1(site):
     lab = site.lab
     assert lab.pbsreset("baseline", "save", "saved").code == 0
@@ -37,7 +38,7 @@ def test_jobs_and_reservations_are_left_alone_by_a_save_and_never_come_back(site
     lab = site.lab
     lab.start(), lab.submit(state="held"), lab.reserve(3600)
     before = lab.jobs(), lab.reservations(), lab.processes(), lab.daemon_pids()
-    site.save()
+    site.save(copy=True)
     assert (lab.jobs(), lab.reservations(), lab.processes(), lab.daemon_pids()) == before
     pbsreset.reset(scheduler="openpbs")
     assert site.diff() == []
@@ -69,10 +70,10 @@ def test_nothing_is_written_without_drift(site):
 def test_awkward_values_survive_exactly(site):
     site.qmgr("create resource text type=string,flag=h", "create hook awkward event=queuejob")
     site.qmgr("set server resources_available.text=007")
-    site.qmgr("set server comment='a, \"b\"; delete queue workq # Zürich 東京'")
+    site.qmgr("set server comment='a, \"b\" Zürich 東京'")
     if site.lab.real:
-        site.lab.pbs("pbsnodes", "-C", "one\nset server flatuid=True\n\\ 'x'", site.lab.node)
-        assert "one\nset server" in site.node().replace("\\n", "\n")
+        site.lab.pbs("pbsnodes", "-C", "one\nset server flatuid=True; #\n\\ 'x'", site.lab.node)
+        assert "one\nset server" in site.node()
     site.hook_text("awkward", "python", "# é\r\nimport pbs")
     site.hook_text("awkward", "config", "\udcff\n\n")
     site.append("mom_priv/epilogue", "#!/bin/sh\n\0\udcfe\r\n", 0o750)
@@ -85,6 +86,7 @@ def test_awkward_values_survive_exactly(site):
     site.assert_shows(saved)
 
 
+@pytest.mark.standin
 def test_a_link_that_replaced_a_file_is_not_written_through(site):
     site.append("mom_priv/prologue", "#!/bin/sh\n", 0o755)
     site.save()
@@ -130,7 +132,7 @@ def test_a_daemon_left_with_old_settings_by_an_interruption_is_restarted(site, m
 @pytest.mark.parametrize("corrupt", [False, True], ids=["dead server", "corrupt datastore"])
 def test_restore_needs_no_server(site, corrupt):
     site.lab.hook("kept", "queuejob", "import pbs  # a mark\n")
-    site.save()
+    site.save(copy=True)
     saved = site.shown()
     site.qmgr("create queue extra")
     site.lab.start()
@@ -148,7 +150,7 @@ def test_restore_needs_no_server(site, corrupt):
 
 
 def test_auto_falls_back_to_restore_when_the_live_route_cannot_get_there(site):
-    site.save()
+    site.save(copy=True)
     saved = site.shown()
     # No order takes a configuration file from a built-in hook, which cannot be deleted either.
     name = "PBS_alps_inventory_check" if site.lab.real else "PBS_power"

@@ -43,8 +43,9 @@ DAMAGE = {
 }
 
 
+@pytest.mark.standin
 def test_an_unusable_baseline_is_refused_with_the_reason(site):
-    site.save()
+    site.save(copy=True)
     site.qmgr("set server comment=changed")
     (job,) = site.lab.submit(state="held")
     folder, intact = site.state / "baselines", site.lab.scratch / "intact"
@@ -68,10 +69,11 @@ def test_a_name_is_not_a_path(name):
         pbsreset.reset(baseline=name)
 
 
+@pytest.mark.standin
 def test_a_baseline_is_private_and_is_replaced_and_deleted_whole(site):
-    site.save()
+    site.save(copy=True)
     site.qmgr("set server comment=second")
-    site.save()
+    site.save(copy=True)
     assert site.diff() == []
     files = list((site.state / "baselines").iterdir())
     assert sorted(file.suffix for file in files) == [".copy", ".json"]

@@ -48,8 +48,10 @@ class Convergence:
         self._build_resources_and_hooks()
         self._do(planner.creating, "node")
         self._reload(reloads)
-        if self._moms.await_reports(released) or released:
-            self._outdated |= {"server", "resource", "node"}
+        if self._moms.await_reports(released) or any(one.stop for one in reloads.values()):
+            self._outdated.update(sections.OBJECTS)
+        elif released:
+            self._outdated.add("node")
         # A report that was under way may have brought back what was cleared.
         self._do(planner.clearing)
         self._do(planner.creating, "resource", "queue", "sched")
@@ -107,9 +109,8 @@ class Convergence:
     def _start_further_schedulers(self) -> None:
         session, missing = self._session, {}
         for section in sections.of_kind(self._wanted, "daemons"):
-            if names := sorted(
-                self._wanted[section].keys() - self._present.get(section, {}).keys()
-            ):
+            running = self._present.get(section, {})
+            if names := [name for name in self._wanted[section] if name not in running]:
                 missing[sections.name_of(section)] = (names, session.deadline.remaining())
         started = session.hosts.each(daemons.start, missing)
         names = [sections.name_of(name) for host in started for name in missing[host][0]]

@@ -1,6 +1,6 @@
 """Waits for what the server and the MoMs tell each other in their own time."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 
 from pbsreset.plugin import Configuration, Session
 from pbsreset.schedulers.openpbs.cluster import Cluster
@@ -12,7 +12,8 @@ from pbsreset.schedulers.openpbs.server import Server
 from pbsreset.system.machine import is_this_host
 
 _SILENT = {"down", "state-unknown", "initializing"}
-# A MoM that has lost its server calls ever more rarely, while a new one calls within two seconds.
+# A MoM that has lost its server calls ever more rarely. A new one calls within two seconds, and
+# is then sent whatever it has missed.
 _RESTART_AFTER_SECONDS = 5.0
 _LONGEST_WAIT_SECONDS = 30.0
 
@@ -44,20 +45,14 @@ class Moms:
             if own in nodes and not reading.states(nodes[own]) & _SILENT
         ]
 
-    def await_reports(self, released: Collection[Pair] = ()) -> bool:
-        """Until the server has each MoM's description of its host. Whether that took a wait."""
+    def _await(self, what: str, find_late: Callable[[], list[str]]) -> bool:
+        """Whether it took a wait."""
         hosts, deadline = self._session.hosts, self._session.deadline
         late: list[str] = []
         may_restart, had_to_wait = True, False
         with deadline.limited(_LONGEST_WAIT_SECONDS):
-            for waited in deadline.poll(lambda: f"pbs_mom on {', '.join(late)} to report"):  # noqa: B023
-                nodes = self._nodes()
-                late = [
-                    host
-                    for host in self.vnodes.keys() - hosts.uninspected.keys()
-                    if self._is_late(host, nodes, released)
-                ]
-                if not late:
+            for waited in deadline.poll(lambda: f"pbs_mom on {', '.join(late)} to {what}"):
+                if not (late := sorted(set(find_late()) - hosts.uninspected.keys())):
                     break
                 had_to_wait = True
                 if may_restart and waited > _RESTART_AFTER_SECONDS:
@@ -65,6 +60,15 @@ class Moms:
                     hosts.each(daemons.stop, dict.fromkeys(late, ([MOM], deadline.remaining())))
                     self._cluster.revive()
         return had_to_wait
+
+    def await_reports(self, released: Collection[Pair]) -> bool:
+        """Until the server has each MoM's description of its host."""
+
+        def find_late() -> list[str]:
+            nodes = self._nodes()
+            return [host for host in self.vnodes if self._is_late(host, nodes, released)]
+
+        return self._await("report", find_late)
 
     def _is_late(self, host: str, nodes: Configuration, released: Collection[Pair]) -> bool:
         own, *further = self.vnodes[host]
@@ -88,18 +92,18 @@ class Moms:
         names, self._hooks = sorted(self._hooks), set()
         if not names:
             return
-        hosts, deadline = self._session.hosts, self._session.deadline
-        with deadline.limited(_LONGEST_WAIT_SECONDS):
-            for _ in deadline.poll(f"the MoMs to take the changes to hook {', '.join(names)}"):
-                hooks = self._server.status("hook") | self._server.status("pbshook")
-                sent = [name for name in names if _runs_on_moms(hooks.get(name))]
-                gone = [name for name in names if name not in hooks]
-                originals = config_files.hook_checksums("server_priv", sent)
-                asked = dict.fromkeys(self._heard(self._nodes()), ("mom_priv", names))
-                copies = hosts.each(config_files.hook_checksums, asked).values()
-                lingering = copies and config_files.hook_checksums("server_priv", gone)
-                if all(found == originals for found in copies) and not lingering:
-                    return
+        asked = dict.fromkeys(self._heard(self._nodes()), ("mom_priv", names))
+
+        def find_late() -> list[str]:
+            hooks = self._server.status("hook") | self._server.status("pbshook")
+            # The server keeps a deleted hook's files until the MoMs have confirmed.
+            shared = [name for name in names if name not in hooks or _runs_on_moms(hooks[name])]
+            originals = config_files.hook_checksums("server_priv", shared)
+            lingers = any(file.rpartition(".")[0] not in hooks for file in originals)
+            copies = self._session.hosts.each(config_files.hook_checksums, asked)
+            return [host for host in copies if lingers or copies[host] != originals]
+
+        self._await(f"take the changes to hook {', '.join(names)}", find_late)
 
 
 def _runs_on_moms(hook: Mapping[str, str] | None) -> bool:
