@@ -49,7 +49,6 @@ set server nppcu = 1
 set server timeout_for_job_delete = 120
 set server timeout_for_job_requeue = 120
 set server note_append_on_error = True
-{node} np={processors}
 """
 
 
@@ -121,7 +120,10 @@ class TorqueLab(Lab):
                 self.torque(name)
         if len(running) < len(DAEMONS):
             wait_until(lambda: not self.torque("qstat", "-B", check=False).code, "the server")
-            self.torque("momctl", "-C", "-h", self.node)
+            # A restarted server takes a node for down until its next report.
+            self.torque("momctl", "-h", self.node, "-q", "status_update_time=1")
+            wait_until(self.node_is_free, "the node to report")
+            self.torque("momctl", "-h", self.node, "-q", "status_update_time=45")
 
     def enqueue(self, script, count, user, state, array=None, options=()):
         words = ["-o", "/dev/null", "-e", "/dev/null", "-S", "/bin/sh", *options]
@@ -170,10 +172,12 @@ class TorqueLab(Lab):
         lines = self.qmgr("print server").splitlines(keepends=True)
         settings = [line for line in lines if line[0] != "#" and "next_job_number" not in line]
         files = [self.home / name for name in ("server_priv/nodes", "mom_priv/config")]
-        return "".join(settings + [file.read_text() for file in files if file.exists()])
+        # A server that has been restarted lists its queues in another order.
+        return "".join(sorted(settings) + [file.read_text() for file in files if file.exists()])
 
     def default_configuration(self):
-        return _DEFAULTS.format(node=self.node, processors=os.cpu_count())
+        settings = sorted(_DEFAULTS.format(node=self.node).splitlines(keepends=True))
+        return "".join(settings) + f"{self.node} np={os.cpu_count()}\n"
 
     def set_kill_delay(self, seconds):
         self.set_server("kill_delay", seconds)

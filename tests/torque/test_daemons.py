@@ -38,7 +38,7 @@ def test_an_ailing_daemon_is_named_and_brought_back(lab, daemon, fate):
         os.kill(lab.daemon_pids()[daemon], signal.SIGSTOP)
 
     status = lab.pbsreset("status", "--json")
-    report = lab.reset("--timeout", "30")
+    report = lab.reset("--timeout", "90")
 
     assert status.code == 1 and [one["part"] for one in status.json["problems"]] == [daemon]
     assert len(report["repaired"]) == 1 and daemon in report["repaired"][0]

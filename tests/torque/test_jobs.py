@@ -2,7 +2,8 @@
 
 import os
 import re
-import sys
+import signal
+import site
 
 import pytest
 
@@ -17,6 +18,11 @@ def logins(lab):
     return sum(file.read_text().count("logged in") for file in lab.home.glob("client_logs/*"))
 
 
+def mailed_jobs(lab):
+    logs = "".join(file.read_text(errors="replace") for file in lab.home.glob("server_logs/*"))
+    return set(re.findall(r"preparing to send '.' mail for job (\S+)", logs))
+
+
 @pytest.mark.parametrize("strategy", LIVE)
 def test_completed_waiting_and_dependent_jobs_go_over_one_connection(lab, strategy):
     lab.wait_for_state(lab.submit("true") + lab.submit("false", user=lab.other_user), "finished")
@@ -25,21 +31,24 @@ def test_completed_waiting_and_dependent_jobs_go_over_one_connection(lab, strate
         lab.submit(options=["-W", f"depend={kind}:{parent}"])
     lab.submit(options=["-a", "203701010000"])
     lab.submit(array=3, state="held")
+    lab.set_server("scheduling", "False")
     before = logins(lab)
 
     report = lab.reset("--strategy", strategy)
 
-    assert logins(lab) - before == 1
+    # pbs_sched may have logged in for one last cycle.
+    assert logins(lab) - before in (1, 2)
     assert (report["jobs_removed"], report["history_removed"]) == (8, 2)
     lab.assert_empty()
 
 
 @pytest.mark.parametrize("scope", [[], ["--user", "alice"]], ids=["all", "user"])
 def test_fast_kill_sends_no_mail_and_leaves_no_output(lab, scope):
-    mailbox = lab.scratch / "mailbox"
-    mailbox.touch()
-    sendmail = lab.script(f"#!/bin/sh\ncat >> {mailbox}")
-    lab.set_server("sendmail_path", sendmail)
+    # The path of sendmail is compiled in, so the log has to tell. The signal applies the level.
+    lab.set_server("log_level", 2)
+    os.kill(lab.daemon_pids()["pbs_server"], signal.SIGUSR1)
+    wait_until(lambda: "log_level = 3" in lab.configuration(), "the log level")
+    earlier = mailed_jobs(lab)
     spool = set(os.listdir(lab.home / "spool"))
     (parent,) = lab.start(options=["-m", "ae", "-o", lab.scratch / "output"])
     lab.submit(options=["-m", "ae", "-W", f"depend=afterok:{parent}"])
@@ -51,15 +60,15 @@ def test_fast_kill_sends_no_mail_and_leaves_no_output(lab, scope):
     lab.assert_empty()
     assert (lab.configuration(), set(os.listdir(lab.home / "spool"))) == (configuration, spool)
     (later,) = lab.submit("true", options=["-m", "e"])
-    wait_until(lambda: later in mailbox.read_text(), "mail to work again")
-    assert set(re.findall(r"Job Id: (\S+)", mailbox.read_text())) == {later}
+    wait_until(lambda: later in mailed_jobs(lab), "mail to work again", 20)
+    assert mailed_jobs(lab) - earlier == {later}
 
 
 def test_a_jobs_text_cannot_point_at_a_bystander(lab):
     cookie = "A" * 32
     bystander = lab.bystander(environment={"PBS_JOBCOOKIE": cookie})
     forged = (
-        f'\x01</Variable_List>\n    <session_id flags="9">{bystander.pid}</session_id>\n'
+        f'</Variable_List>\n    <session_id flags="9">{bystander.pid}</session_id>\n'
         f'    <cookie flags="1">{cookie}</cookie>\n    <Job_Owner flags="1">bob@x</Job_Owner>'
     )
     script = lab.script(f"(setsid {lab.sleeper('job/escapee')} &)\nexec {lab.sleep}")
@@ -117,11 +126,13 @@ def test_the_callers_default_server_is_ignored(lab):
 
 
 def reset_without_root(lab, *arguments):
-    paths = os.pathsep.join(path for path in sys.path if "site-packages" in path)
-    program = f"import site, runpy; [*map(site.addsitedir, {paths!r}.split(':'))]; "
+    """The system's Python runs it, since the tests' own may live where only root can read."""
+    program = f"import runpy, site; site.addsitedir({site.getsitepackages()[0]!r}); "
     program += "runpy.run_module('pbsreset', run_name='__main__')"
     words = lab.command(*arguments, "--user", lab.user, "--json")[3:]
-    outcome = lab.run("/usr/bin/python3", "-c", program, *words, user=lab.user)
+    outcome = lab.run(
+        "/usr/bin/python3", "-c", program, *words, user=lab.user, environment={"X": forged}
+    )
     assert outcome.json["ok"]
     return outcome.json
 

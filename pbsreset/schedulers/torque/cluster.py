@@ -75,7 +75,7 @@ class Cluster:
         here = ["trqauthd"]
         here += ["pbs_server", "pbs_sched"] if self._site.server_is_here else []
         here += ["pbs_mom"] if any(self.nodes.values()) else []
-        roles = {host: here if host == hosts.here else ["pbs_mom"] for host in hosts.reachable()}
+        roles = {host: ["trqauthd", "pbs_mom"] for host in hosts.reachable()} | {hosts.here: here}
         return hosts.each(
             function, {host: (found.home, found.sbin, roles[host], *rest) for host in roles}
         )
@@ -105,15 +105,16 @@ class Cluster:
         return problems
 
     def revive(self) -> list[str]:
+        hosts, found = self._session.hosts, self.installation
         seconds = min(_START_SECONDS, self._session.deadline.remaining() * 0.8)
-        done = self.on_each_host(daemons.revive, seconds)
-        lines = [f"{line} on {host}" for host, found in done.items() for line in found]
-        if lines:
+        # The server comes first: a MoM whose first report fails is slow to try again.
+        first = ["trqauthd", *(["pbs_server"] if self._site.server_is_here else [])]
+        early = daemons.revive(found.home, found.sbin, first, seconds)
+        if early:
             self.await_server()
-            # A MoM would report by itself only within 45 s, and its node is down until then.
-            for node in self.nodes.keys() - self._session.hosts.uninspected.keys():
-                self.ask_mom(node, "-C")
-        return lines
+        done = self.on_each_host(daemons.revive, seconds)
+        done[hosts.here] = early + done[hosts.here]
+        return [f"{line} on {host}" for host, lines in done.items() for line in lines]
 
     def await_server(self) -> None:
         self._server.close()

@@ -71,10 +71,15 @@ class Census:
         return f"frozen (pid {main.pid} was stopped)" if main.state in "Tt" else None
 
     def expected(self, roles: Sequence[str]) -> List[str]:
-        """No file lists the daemons. pbs_sched counts if it has run here and has no rival."""
-        has_run = os.path.exists(f"{self._home}/{SCHEDULER_LOCK}")
-        schedules = has_run and not self.has_other_scheduler
-        return [name for name in LOGS if name in roles and (name != "pbs_sched" or schedules)]
+        """No file lists the daemons. One that a host can do without counts if it has run here."""
+        unused = {
+            "trqauthd": "pbs_server" not in roles and not self._has(LOGS["trqauthd"]),
+            "pbs_sched": self.has_other_scheduler or not self._has(SCHEDULER_LOCK),
+        }
+        return [name for name in LOGS if name in roles and not unused.get(name)]
+
+    def _has(self, name: str) -> bool:
+        return os.path.exists(f"{self._home}/{name}")
 
     def _is_ours(self, process: Process, program: str) -> bool:
         if os.geteuid() != 0:
