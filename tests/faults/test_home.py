@@ -118,6 +118,7 @@ def test_a_disk_that_fills_during_the_archiving_loses_nothing(scene, small_disk)
         )"""
     outcome = lab.run(lab.command()[0], "-c", fill, check=False)
     assert "ResetFailed" in outcome.err and "No space left" in outcome.err
+    lab.reset("wait")
     assert lab.configuration() == changed
     scene.assert_logs_whole()
 

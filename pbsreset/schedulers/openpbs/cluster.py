@@ -1,6 +1,7 @@
 """The daemons and nodes of all hosts: who they are, how they are, and bringing them back."""
 
 import os
+import signal
 import socket
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -17,6 +18,7 @@ STOPPED = "stopped daemons"
 _UNUSABLE = {"down", "state-unknown", "unknown", "stale", "unresolvable", "initializing"}
 # A server whose datastore is broken goes on trying for ever.
 _START_SECONDS = 30.0
+_GREETING_SECONDS = 3.0
 
 
 def _states(node: dict[str, str]) -> set[str]:
@@ -75,11 +77,10 @@ class Cluster:
         scheduler = self._server.status("sched", attributes=["state"]).get("default", {})
         if conf.load().starts("SCHED") and scheduler.get("state") == "down":
             problems.append(self._passing("pbs_sched", "pbs_sched", "not connected to the server"))
-        for name, node in self.nodes().items():
-            if _states(node) & _UNUSABLE and "offline" not in _states(node):
-                message = f"{node['state']} ({node.get('comment', 'its pbs_mom does not answer')})"
-                daemon = "pbs_server" if name in self.other_nodes else "pbs_mom"
-                problems.append(self._passing(f"node {name}", daemon, message))
+        for name, node in self._unusable_nodes().items():
+            message = f"{node['state']} ({node.get('comment', 'its pbs_mom does not answer')})"
+            daemon = "pbs_server" if name in self.other_nodes else "pbs_mom"
+            problems.append(self._passing(f"node {name}", daemon, message))
         return problems
 
     def _passing(self, part: str, daemon: str, message: str) -> Problem:
@@ -98,17 +99,31 @@ class Cluster:
         return None
 
     def revive(self) -> list[str]:
-        hosts = self._session.hosts
         try:
-            done = hosts.everywhere(daemons.revive, self._start_seconds())
-        except OSError as error:
-            raise ResetFailed(
-                "\n  ".join(filter(None, [self.address_problem(), str(error)]))
-            ) from None
-        lines = [f"{line} on {host}" for host, found in done.items() for line in found]
-        if lines:
-            self._await_server()
+            done = self._session.hosts.everywhere(daemons.revive, self._start_seconds())
+            lines = [f"{line} on {host}" for host, found in done.items() for line in found]
+            if lines:
+                self._await_server()
+                self._hurry_mom()
+        except (OSError, ResetFailed) as error:
+            causes = filter(None, [self.address_problem(), str(error)])
+            raise ResetFailed("\n  ".join(causes)) from None
         return lines
+
+    def _hurry_mom(self) -> None:
+        """A new MoM may greet the server again within two seconds, but only if it is woken."""
+        with suppress(TimedOut), self._session.deadline.limited(_GREETING_SECONDS):
+            for _ in self._session.deadline.poll("the nodes"):
+                if not self._unusable_nodes():
+                    return
+                daemons.send(["pbs_mom"], signal.SIGCHLD)
+
+    def _unusable_nodes(self) -> Objects:
+        return {
+            name: node
+            for name, node in self.nodes().items()
+            if _states(node) & _UNUSABLE and "offline" not in _states(node)
+        }
 
     def _start_seconds(self) -> float:
         return min(_START_SECONDS, self._session.deadline.remaining() * 0.8)
@@ -136,4 +151,4 @@ class Cluster:
                 if all("down" in _states(node) for node in self.nodes().values() if "jobs" in node):
                     break
         yield
-        hosts.everywhere(daemons.revive, self._start_seconds())
+        self.revive()
