@@ -58,12 +58,11 @@ def wait(installation: Installation) -> Status:
 
 @contextmanager
 def configurable(installation: Installation) -> Iterator[Configure]:
-    """The scheduler, at a moment when no reset has anything switched off, on all of its hosts."""
+    """The scheduler, at a moment when no reset has anything switched off."""
     installation.require(Configure)
     assert isinstance(installation.scheduler, Configure)
     require_privilege(installation)
     with installation.locked():
-        installation.find_hosts()
         yield installation.scheduler
 
 
@@ -77,11 +76,14 @@ def save_baseline(installation: Installation, name: str, cold_copy: bool) -> Non
         journal = installation.session.journal
         if journal.settings or journal.unfinished:
             raise Refused("an earlier reset was interrupted; run pbsreset to finish it, then save")
+        installation.find_hosts()
         installation.save_baseline(name, cold_copy)
 
 
 def diff_baseline(installation: Installation, name: str) -> list[str]:
     with configurable(installation) as scheduler:
-        drift = scheduler.drift(installation.baselines.load(name).configuration)
+        baseline = installation.baselines.load(name)
+        installation.find_hosts(also=baseline.other_hosts)
+        drift = scheduler.drift(baseline.configuration)
         installation.require_all_hosts()
         return list(drift)

@@ -146,7 +146,7 @@ def _suspects(ties: Ties, job_variable: str, user: Optional[str]) -> List[str]:
         value = processes.variable(ties.environments[pid], job_variable)
         if value is None or pid in ours or ties.job_of(process) or processes.in_container(pid):
             continue
-        if user is None or user_name(processes.owner(pid)) == user:
+        if user in (None, user_name(processes.owner(pid))) and processes.is_alive(process):
             found.append(f"{processes.describe(process)} with {job_variable}={value[:80]!a}")
     return found
 

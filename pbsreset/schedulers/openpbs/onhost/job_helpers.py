@@ -1,4 +1,4 @@
-"""Finds the prologues, epilogues and hooks that the MoM runs for a job, outside its session."""
+"""Finds the prologues, epilogues, hooks and copies that the MoM runs outside a job's session."""
 
 import os
 import re
@@ -6,7 +6,7 @@ from contextlib import suppress
 from typing import Dict, List, Optional
 
 from pbsreset.onhost import processes
-from pbsreset.onhost.marks import Mark
+from pbsreset.onhost.marks import Mark, user_name
 from pbsreset.schedulers.openpbs.onhost.census import Census
 from pbsreset.schedulers.openpbs.onhost.conf import Conf
 
@@ -21,6 +21,13 @@ def marks(settings: Conf, census: Census, owners: Dict[str, str]) -> List[Mark]:
             job = _job_served(processes.arguments(pid), f"{settings.mom_home}/mom_priv/")
             if job and not processes.in_container(pid):
                 found.append(Mark(job, owners.get(job, ""), processes=[(pid, process.started)]))
+    # To copy a job's files, the MoM forks and becomes the job's owner.
+    mom = census.main("pbs_mom")
+    for fork in (census.everyone[pid] for pid in moms):
+        owner = processes.owner(fork.pid)
+        if mom and fork.parent == mom.pid and owner not in (None, processes.owner(mom.pid)):
+            job = f"(file copy {fork.pid})"
+            found.append(Mark(job, user_name(owner), processes=[(fork.pid, fork.started)]))
     return found
 
 

@@ -22,7 +22,7 @@ _LOGGED = re.compile(
 )
 _COOKIE = re.compile(rb"cookie\0([0-9A-Fa-f]{32})\0")
 _RUNNING_TASK = re.compile(
-    r"^task file (.*)\n(?:\n|\t.*\n)*?\tstatus:\s+1\s.*\n\tsid:\s+(\d+)$", re.M
+    r"^task file (.*)\n(?:\n|\t.*\n)*?\tstatus:\s+1\s.*\n\tsid:\s+(\d+)\n", re.M
 )
 
 
@@ -99,7 +99,7 @@ def parse_printjob(text: str, folder: str) -> Dict[str, Mark]:
     for block in re.split(r"^jobid:\t", text, flags=re.M)[1:]:
         job = block.partition("\n")[0]
         base = re.search(r"^file base:\t(\S+)$", block, re.M)
-        uid = re.search(r"^\tuid\t(\d+)$", block, re.M)
+        uid = re.search(r"^\tuid\t(\d+)\n", block, re.M)
         path = f"{folder}/{base.group(1) if base else job}.JB"
         sessions, secrets = [], []
         for task_file, session in _RUNNING_TASK.findall(block):
