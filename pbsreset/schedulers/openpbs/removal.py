@@ -29,7 +29,7 @@ _IDS_PER_REQUEST = 1000
 _MOST_OWNERS = 16
 # The counts from which the shortcuts pay for themselves: see docs/benchmark.md.
 _UNSYNCED_FROM = 200
-_MOM_RESTART_FROM = 500
+_MOM_RESTART_FROM = 300
 
 
 class Removal:
