@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable
 from dataclasses import replace
 
-from pbsreset.core import guards, registry, signals
+from pbsreset.core import guards, registry
 from pbsreset.core.installation import Installation, opened
 from pbsreset.core.model import EndState, Request
 from pbsreset.core.procedure import Procedure
@@ -29,7 +29,7 @@ def reset(
         return replace(summary, ok=error is None, error=error, seconds=time.monotonic() - began)
 
     try:
-        with signals.unwinding(), opened(request, progress) as installation:
+        with opened(request, progress) as installation:
             guards.check_privilege(installation.site, request)
             guards.check_not_production(installation.site, request)
             with installation.locked():

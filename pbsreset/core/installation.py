@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager
 
-from pbsreset.core import guards, lock, registry
+from pbsreset.core import guards, lock, registry, signals
 from pbsreset.core.baselines import Baselines
 from pbsreset.core.health import Health
 from pbsreset.core.job_processes import JobProcesses
@@ -11,7 +11,6 @@ from pbsreset.core.journal import Journal
 from pbsreset.core.model import Request, Workload, named
 from pbsreset.core.scheduler import CAPABILITIES, Configure, Scheduler, require
 from pbsreset.core.session import Session
-from pbsreset.core.store import state_directory
 from pbsreset.errors import HostsUninspected, ResetFailed
 
 # A server that hangs must leave time for a route that does without it.
@@ -36,7 +35,7 @@ class Installation:
     def locked(self) -> Iterator[None]:
         with lock.exclusive(self.site.home, self.session):
             if self.site.privileged:
-                self.session.journal = Journal.open(state_directory(self.site.home))
+                self.session.journal = Journal.open(self.site.home)
             yield
 
     @contextmanager
@@ -78,7 +77,7 @@ class Installation:
 def opened(
     request: Request, progress: Callable[[str], None] | None = None
 ) -> Iterator[Installation]:
-    with readable_errors():
+    with signals.unwinding(), readable_errors():
         session = Session(request, progress)
         name, plugin = registry.scheduler(request.scheduler, session.warn)
         with closing(plugin(session)) as scheduler:

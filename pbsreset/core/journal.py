@@ -5,17 +5,26 @@ from pathlib import Path
 from typing import Any
 
 from pbsreset.core.model import Settings
-from pbsreset.core.store import read_document, write_document
+from pbsreset.core.store import read_document, state_directory, write_document
+from pbsreset.errors import Refused
 from pbsreset.onhost.marks import Mark
 
 _FORMAT = 1
-_KEYS = {"settings": dict, "marks": dict, "hosts": list, "notes": dict, "unfinished": dict | None}
+_KEYS = {
+    "home": str,
+    "settings": dict,
+    "marks": dict,
+    "hosts": list,
+    "notes": dict,
+    "unfinished": dict | None,
+}
 
 
 @dataclass
 class Journal:
     path: Path | None = None
     """None keeps it in memory, for runs that change no setting."""
+    home: str = ""
     settings: Settings = field(default_factory=dict)
     marks: dict[str, list[Mark]] = field(default_factory=dict)
     hosts: list[str] = field(default_factory=list)
@@ -24,12 +33,17 @@ class Journal:
     """The strategy, end state and baseline of a run that began to replace the home."""
 
     @classmethod
-    def open(cls, directory: Path) -> "Journal":
-        path = directory / "journal.json"
+    def open(cls, home: Path) -> "Journal":
+        path, ours = state_directory(home) / "journal.json", str(home.resolve())
         if not path.exists():
-            return cls(path)
+            return cls(path, ours)
         remedy = "check by hand that scheduling and hooks are as you want them, then delete it"
         content = read_document(path, _FORMAT, _KEYS, remedy)
+        if content["home"] != ours:
+            raise Refused(
+                f"{path} is about {content['home']}, not {ours}; "
+                "give each installation a PBSRESET_STATE_DIR of its own"
+            )
         journal = cls(path, **{key: content[key] for key in _KEYS})
         journal.marks = {host: [Mark(*row) for row in rows] for host, rows in journal.marks.items()}
         return journal

@@ -107,3 +107,15 @@ def test_signals_at_random_moments(scene, route, rounds):
         lab.reset(*arguments)
         scene.assert_reached()
     lab.assert_runs_a_job()
+
+
+def test_an_unfinished_wipe_is_not_finished_on_another_home(scene):
+    lab = scene.lab
+    scene.prepare("restore")
+    interrupt_at(scene, "restore", signal.SIGKILL, "start the daemons")
+    precious = lab.scratch / "elsewhere/precious"
+    precious.parent.mkdir()
+    precious.touch()
+    outcome = lab.pbsreset("--strategy", "wipe", environment={"PBS_HOME": str(precious.parent)})
+    lab.reset()
+    assert outcome.code == 3 and precious.exists()
