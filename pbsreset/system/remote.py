@@ -22,8 +22,8 @@ _CONNECT_SECONDS = 10
 _LEAST_SECONDS = 3.0
 _NOT_STARTED = 255
 _HOST_NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.-]*")
-# With -S, it starts sooner and nothing that is installed there gets in the way.
-_PYTHON = ["python3", "-I", "-S", "-"]
+# In the C locale, Python 3.6 takes file names for ASCII. With -S it starts sooner.
+_PYTHON = ["env", "LC_ALL=C.UTF-8", "python3", "-I", "-S", "-"]
 # Login scripts may print too, so the answer has a line of its own that starts with this.
 _ANSWER = b"pbsreset-answer "
 

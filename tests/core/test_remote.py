@@ -108,7 +108,7 @@ def test_a_chatty_login_does_not_spoil_the_answer(login, tmp_path, chatter):
         ("exit 7", "exit status 7"),
         ("exit 0", "standard input"),
         ("exec </dev/null", "standard input"),
-        ("PATH=/nowhere", "python3"),
+        ("mkdir bare; ln -s $(command -v env) bare; PATH=bare", "python3"),
         ('"$@" | head -c 30; exit', "answer"),
     ],
 )

@@ -1,0 +1,1 @@
+"""Tests on a real OpenPBS with further execution hosts."""
