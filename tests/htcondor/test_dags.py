@@ -31,7 +31,8 @@ def reported(report, kind):
 
 
 @pytest.mark.parametrize(
-    "strategy", ["fast-kill", "wipe", pytest.param("qdel", marks=pytest.mark.long)]
+    "strategy",
+    ["fast-kill", *(pytest.param(name, marks=pytest.mark.long) for name in ("qdel", "wipe"))],
 )
 def test_nested_dags_stop_for_good_and_their_files_are_reported(lab, strategy):
     folder = lab.dag_folder()

@@ -42,6 +42,13 @@ def test_another_host_in_the_collector_raises_the_guard(lab):
 
     assert outcome.code == 3 and "other execution hosts (far.invalid)" in outcome.err
     assert len(lab.jobs()) == 1
+    server = outcome.err.split()[-1]
+    # This command reaches no other host: the code that is sent there runs here.
+    named = ["--server", server, "--remote-command", "env FAR={host}"]
+    wipe = lab.pbsreset(*named, "--strategy", "wipe")
+    assert wipe.code == 3 and "does not support wipes of a pool with other hosts" in wipe.err
+    assert lab.reset(*named)["uninspected_hosts"] == {}
+    lab.assert_empty()
 
 
 def test_a_wipe_takes_only_what_is_htcondors(lab):
@@ -65,7 +72,8 @@ def test_a_wipe_takes_only_what_is_htcondors(lab):
 
 
 @pytest.mark.skipif(os.geteuid() != 0, reason="every other test runs on a personal pool")
-@pytest.mark.parametrize("by_root", [False, pytest.param(True, marks=pytest.mark.long)])
+@pytest.mark.long
+@pytest.mark.parametrize("by_root", [False, True])
 def test_a_personal_pool_is_reset_alone_and_stays_its_owners(lab, by_root):
     lab.start()
     before = everything(lab)

@@ -90,11 +90,11 @@ def test_reservations_alone_leave_the_jobs(lab):
     ("daemon", "number"),
     [
         ("schedd", signal.SIGSTOP),
-        ("startd", signal.SIGKILL),
         *[
             pytest.param(daemon, number, marks=pytest.mark.long)
             for daemon, number in [
                 ("master", signal.SIGKILL),
+                ("startd", signal.SIGKILL),
                 ("schedd", signal.SIGKILL),
                 ("collector", signal.SIGSTOP),
                 ("negotiator", signal.SIGKILL),

@@ -13,7 +13,7 @@ from pbsreset.schedulers.htcondor.jobs import JOB_VARIABLE
 from pbsreset.system.machine import is_this_host
 
 _COSTS = Costs(
-    cancel_running=0.01, cancel_queued=0.002, force_running=0.01, force_queued=0.002, rebuild=4.0
+    cancel_running=0.04, cancel_queued=0.0013, force_running=0.04, force_queued=0.0009, rebuild=4.0
 )
 _ASSIGNMENT = re.compile(r"([\w.]+) (?:= ?(.*)|@=(\w+))")
 _EXECUTE = re.compile(r"(SLOT\d+_|LOCAL_UNIV_)?EXECUTE")

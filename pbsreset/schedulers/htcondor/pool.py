@@ -46,6 +46,10 @@ class Pool:
         self.site = site
         self.owner = user_name(config.owner) if os.geteuid() == 0 and config.owner else None
         """As whom root acts on a personal pool, which need not trust root."""
+        # Every run asks for the other hosts, and straight afterwards for the jobs and the health.
+        # So each of these answers serves once more, unless it is empty.
+        self._unused_jobs: list[Ad] | None = None
+        self._unused_ads: list[Ad] | None = None
 
     def census(self) -> Census:
         return Census(self.config, self.session.request.user)
@@ -77,9 +81,10 @@ class Pool:
             raise SchedulerError(f"{tool} exited with {result.code}: {said}")
 
     def workload(self) -> Workload:
+        ads, self._unused_jobs = self._unused_jobs, None
         census = self.census()
         self.require("SCHEDD", census)
-        states = [ad.get("JobStatus") for ad in self.jobs("true", "JobStatus")]
+        states = [ad.get("JobStatus") for ad in ads or self.jobs("true", "JobStatus")]
         starters = len(census.starters())
         # A factory makes jobs as room comes free, and may have none in the queue just now.
         factories = 0 if states or starters else len(self.jobs("true", factories=True))
@@ -92,21 +97,23 @@ class Pool:
 
     def advertised(self) -> list[Ad]:
         """What the collector knows."""
+        ads, self._unused_ads = self._unused_ads, None
         self.require("COLLECTOR")
-        return parse_ads(
+        return ads or parse_ads(
             self.tool("condor_status", "-any", "-json", "-attributes", "MyType,Machine").out
         )
 
     def other_hosts(self) -> list[str]:
-        names = set()
+        names, self._unused_jobs, self._unused_ads = set(), None, None
         with suppress(ResetFailed):
             if self.config["COLLECTOR_HOST"]:
-                names |= {str(ad["Machine"]) for ad in self.advertised() if ad.get("Machine")}
+                self._unused_ads = self.advertised()
+                names |= {str(ad["Machine"]) for ad in self._unused_ads if ad.get("Machine")}
         with suppress(ResetFailed):
             self.require("SCHEDD")
             # A job that flocked runs on a host of which our collector knows nothing.
-            running = self.jobs("isString(RemoteHost)", "RemoteHost")
-            names |= {host_of(ad["RemoteHost"]) for ad in running}
+            self._unused_jobs = self.jobs("true", "JobStatus", "RemoteHost")
+            names |= {host_of(ad["RemoteHost"]) for ad in self._unused_jobs if ad.get("RemoteHost")}
         return sorted(name for name in names if not self.config.is_here(name))
 
     def _in_scope(self, constraint: str) -> str:

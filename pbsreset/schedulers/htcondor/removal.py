@@ -7,10 +7,9 @@ the last resort, since it drops the job but leaves its processes, and its slot c
 import signal
 import time
 from collections.abc import Callable
-from contextlib import suppress
 
-from pbsreset.errors import TimedOut
 from pbsreset.onhost import processes
+from pbsreset.onhost.processes import Process
 from pbsreset.plugin import Settings
 from pbsreset.schedulers.htcondor.dags import IS_DAGMAN, Dags
 from pbsreset.schedulers.htcondor.pool import HELD, REMOVED, Pool, job_id, literal
@@ -23,7 +22,7 @@ _HAS_SHADOW = "ShadowBday =!= undefined"
 _GRACE_SECONDS = 8.0
 _FORCED_GRACE_SECONDS = 2.0
 # Time for DAGMan to write its rescue file and take its lock file away.
-_DAGMAN_EXIT_SECONDS = 1.0
+_EXIT_SECONDS = 1.0
 
 
 class Removal:
@@ -41,7 +40,7 @@ class Removal:
         self._pool.act(
             "condor_hold", f"{IS_DAGMAN} && JobStatus < {REMOVED}", "-reason", _HOLD_REASON
         )
-        self._await_dagmen()
+        self._await(self._pool.census().dagmen())
 
     def release_dags(self, earlier: Settings) -> None:
         if _HELD_DAGS in earlier:
@@ -56,29 +55,35 @@ class Removal:
     def force_cancel(self, kill: Callable[[], None]) -> None:
         if self._session.request.kill_rate is not None:
             self._thin_out(kill, self._session.request.kill_rate)
-        had_dags = self._remove_all()
-        if had_dags:
-            self._await_dagmen()
-        kill()
-        if had_dags:
+            self._remove_all()
+        elif self._remove_all():
+            self._await(self._pool.census().dagmen())
+            kill()
             # Whatever DAGMan submitted in its last moments, a FINAL node for one.
             self._pool.act("condor_rm", "true", *_REASON)
+        else:
+            kill()
+        # Watching the starters costs nothing, while each look at the queue slows the schedd.
+        self._await(self._pool.census().starters())
         self._unstick(_FORCED_GRACE_SECONDS)
 
     def _remove_all(self) -> bool:
-        """DAGMan goes first, so that it submits nothing in the place of what is removed."""
+        """Say if there were DAGs. They go first, or they would replace what is removed."""
         had_dags = self._dags.note()
         if had_dags:
             self._pool.act("condor_rm", IS_DAGMAN, *_REASON)
         self._pool.act("condor_rm", "true", *_REASON)
         return had_dags
 
-    def _await_dagmen(self) -> None:
-        dagmen, deadline = self._pool.census().dagmen(), self._session.deadline
-        with suppress(TimedOut), deadline.limited(_DAGMAN_EXIT_SECONDS):
-            for _ in deadline.poll("DAGMan to end"):
-                if not any(map(processes.is_alive, dagmen)):
-                    return
+    def _await(self, ending: list[Process]) -> None:
+        """Wait for as long as these processes keep ending."""
+        progress_at = 0.0
+        for waited in self._session.deadline.poll("the jobs' processes to end"):
+            left = list(filter(processes.is_alive, ending))
+            if len(left) < len(ending):
+                ending, progress_at = left, waited
+            if not left or waited - progress_at > _EXIT_SECONDS:
+                return
 
     def _thin_out(self, kill: Callable[[], None], rate: float) -> None:
         """End the running jobs at the given rate, which removing them first would defeat."""
