@@ -23,8 +23,8 @@ _STATES = {
     "C": "finished",
 }
 _SLOTS = 500
-# Otherwise a job's shell has a parent, and when that dies of SIGTERM the job is killed at once.
-_MOM_CONFIG = "$exec_with_exec true\n"
+# Without the first line a job's shell has a parent, whose death by SIGTERM ends the job at once.
+_MOM_CONFIG = "$exec_with_exec true\n$usecp *:/ /\n"
 _DEFAULTS = """\
 create queue batch
 set queue batch queue_type = Execution
@@ -128,7 +128,8 @@ class TorqueLab(Lab):
     def enqueue(self, script, count, user, state, array=None, options=()):
         words = ["-o", "/dev/null", "-e", "/dev/null", "-S", "/bin/sh", *options]
         words += {"running": [], "queued": ["-q", "parked"], "held": ["-h"]}[state]
-        words += ["-t", f"1-{array}"] if array else []
+        # A subjob adds its index to the path, and cannot write to /dev/null-1.
+        words += ["-t", f"1-{array}", "-j", "oe", "-o", self.scratch / "output"] if array else []
 
         def submit(_):
             text = f"exec /bin/sh {script}\n"

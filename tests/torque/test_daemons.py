@@ -50,7 +50,8 @@ def test_an_ailing_daemon_is_named_and_brought_back(lab, daemon, fate):
 def test_another_execution_host_is_guarded_and_never_passed_in_silence(lab):
     lab.start()
     processes = lab.processes()
-    kill(lab, "pbs_server")
+    # With the server frozen, the nodes are read from its file.
+    os.kill(lab.daemon_pids()["pbs_server"], signal.SIGSTOP)
     nodes = lab.home / "server_priv/nodes"
     before = nodes.read_text()
     try:

@@ -130,9 +130,7 @@ def reset_without_root(lab, *arguments):
     program = f"import runpy, site; site.addsitedir({site.getsitepackages()[0]!r}); "
     program += "runpy.run_module('pbsreset', run_name='__main__')"
     words = lab.command(*arguments, "--user", lab.user, "--json")[3:]
-    outcome = lab.run(
-        "/usr/bin/python3", "-c", program, *words, user=lab.user, environment={"X": forged}
-    )
+    outcome = lab.run("/usr/bin/python3", "-c", program, *words, user=lab.user)
     assert outcome.json["ok"]
     return outcome.json
 

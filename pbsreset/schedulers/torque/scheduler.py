@@ -6,7 +6,10 @@ from pathlib import Path
 
 from pbsreset.plugin import Costs, Mark, Problem, Session, Settings, Site, Workload
 
-_COSTS = Costs()
+# Measured on two busy cores. Deleting another user's queued job is slow because it sends mail.
+_COSTS = Costs(
+    cancel_running=0.045, cancel_queued=0.12, force_running=0.055, force_queued=0.003, rebuild=1.4
+)
 
 
 def _home() -> str:
