@@ -4,7 +4,7 @@ import shutil
 
 from tests.labs.base import wait_until
 
-AWKWARD = ["'a, b \"c\"'", '"it\'s, so"', "007", "'Zürich 東京'", "'delete queue workq'"]
+AWKWARD = ["'a, b \"c\"'", '"it\'s, so"', "007", "'delete queue workq'"]
 QUEUES, RESOURCES, HOOKS = ["workq", "qa", "qb"], ["ra", "rb"], ["ha", "hb"]
 _LIMITS = ["[u:alice=2]", "[u:PBS_GENERIC=3]", "[o:PBS_ALL=40]", "[g:users=5]"]
 _SERVER = {

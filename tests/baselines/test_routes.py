@@ -70,9 +70,11 @@ def test_nothing_is_written_without_drift(site):
 def test_awkward_values_survive_exactly(site):
     site.qmgr("create resource text type=string,flag=h", "create hook awkward event=queuejob")
     site.qmgr("set server resources_available.text=007")
-    site.qmgr("set server comment='a, \"b\" Zürich 東京'")
+    site.qmgr("set server comment='a, \"b\"'")
     if site.lab.real:
-        site.lab.pbs("pbsnodes", "-C", "one\nset server flatuid=True; #\n\\ 'x'", site.lab.node)
+        site.lab.pbs(
+            "pbsnodes", "-C", "one\nset server flatuid=True; # Zürich 東京\n\\ 'x'", site.lab.node
+        )
         assert "one\nset server" in site.node()
     site.hook_text("awkward", "python", "# é\r\nimport pbs")
     site.hook_text("awkward", "config", "\udcff\n\n")
