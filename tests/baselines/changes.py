@@ -115,8 +115,8 @@ def node(site, random):
 
 
 def offline(site, random):
-    site.lab.pbs("pbsnodes", random.choice(["-o", "-r"]), site.lab.node, check=False)
-    site.qmgr("set node by-hand state+=offline", check=False)
+    """Not pbsnodes, which would also mark the vnode made by hand: see Limits in the manual."""
+    site.qmgr(f"set node {site.lab.node} state{random.choice('+-')}=offline", check=False)
 
 
 def hook(site, random, events=()):

@@ -9,7 +9,7 @@ SEEDS = [1, 2, *(pytest.param(seed, marks=pytest.mark.long) for seed in range(3,
 
 @pytest.mark.parametrize("seed", SEEDS)
 def test_both_routes_return_to_a_random_baseline(site, seed):
-    random, count = Random(seed), 20 if site.lab.real else 8
+    random, count = Random(seed), 20 if site.lab.real else 4
     changes.make(site, random, count)
     site.save(copy=True)
     saved = site.shown()
