@@ -7,7 +7,12 @@ from dataclasses import dataclass, field
 from pbsreset.plugin import Configuration
 from pbsreset.schedulers.openpbs.configuration import sections
 from pbsreset.schedulers.openpbs.configuration.sections import ARCH, CPUS
-from pbsreset.schedulers.openpbs.onhost.config_files import DEFINITIONS, MOM_CONFIG, Record
+from pbsreset.schedulers.openpbs.onhost.config_files import (
+    DEFINITIONS,
+    FORGET_VNODES,
+    MOM_CONFIG,
+    Record,
+)
 
 MOM = "pbs_mom"
 _MEMORY = "resources_available.mem"
@@ -64,11 +69,17 @@ def plan(
             reload.stop.add(daemon)
         if any(name.startswith(f"{folder}/") for name in edited):
             reload.signal.add(daemon)
-    # A MoM never forgets a vnode, whether a file or a hook told it of one.
-    if any(name.startswith(DEFINITIONS) for name in edited) or _startup_differs(wanted, present):
-        reload.stop.add(MOM)
     if MOM_CONFIG in edited:
         _plan_mom_options(reload, *texts[MOM_CONFIG])
+    # Left to itself, a MoM never forgets a vnode, whether a file or a hook told it of one.
+    if _startup_differs(wanted, present):
+        reload.stop.add(MOM)
+    elif any(name.startswith(DEFINITIONS) for name in edited):
+        if _needs_only_its_own_vnode(wanted, was, vnodes):
+            reload.signal.add(MOM)
+            reload.mom_preamble += FORGET_VNODES
+        else:
+            reload.stop.add(MOM)
     if vnodes:
         definitions = [_content(was, name) for name in was if name.startswith(DEFINITIONS)]
         _plan_vnodes(reload, wanted, present, vnodes, "\n".join(definitions))
@@ -78,6 +89,22 @@ def plan(
 
 def _content(files: Configuration, name: str) -> str:
     return files.get(name, {}).get("content", "")
+
+
+def _needs_only_its_own_vnode(
+    wanted: Configuration, files: Configuration, vnodes: list[str]
+) -> bool:
+    """Then the MoM may forget all others, which saves the two seconds of a restart."""
+    hooks = [wanted[section] for section in sections.of_kind(wanted, *sections.HOOKS)]
+    return not (
+        len(vnodes) != 1
+        or any(name.startswith(DEFINITIONS) for name in files)
+        or "$vnodedef_additive" in _options(_content(files, MOM_CONFIG))
+        or any(
+            hook.get("enabled") == "true" and "exechost_startup" in sections.events(hook)
+            for hook in hooks
+        )
+    )
 
 
 def _startup_differs(wanted: Configuration, present: Configuration) -> bool:

@@ -22,6 +22,8 @@ from pbsreset.schedulers.openpbs.onhost.census import Census
 Record = Dict[str, str]
 
 MOM_CONFIG, DEFINITIONS = "mom_priv/config", "mom_priv/config.d/"
+FORGET_VNODES = "$vnodedef_additive 0\n"
+"""A MoM that has read this drops its vnodes at the next SIGHUP."""
 _FIXED = ["pbs.conf", "pbs_environment", MOM_CONFIG, "mom_priv/prologue", "mom_priv/epilogue"]
 _OF_A_SCHEDULER = ["", "sched_config", "resource_group", "holidays", "dedicated_time", "usage"]
 
@@ -163,6 +165,8 @@ def reload(names: List[str], mom_preamble: str, seconds: float) -> None:
     finally:
         if mom_preamble:
             write({MOM_CONFIG: config})
+    if FORGET_VNODES in mom_preamble:
+        reload(["pbs_mom"], "", seconds)
 
 
 def _await_rest(daemon: processes.Process, seconds: float) -> None:
