@@ -51,24 +51,26 @@ class _Shortcuts:
 
     def set_up(self, own: Callable[[Any], None], suite: Any) -> None:
         if not _reverts_everything(suite):
-            return own(suite)
-        if self._reverted is None or self._reverted[0] != _inputs(suite):
             own(suite)
-            return self._remember(suite)
-        caches = self._reverted[1]
+            return
+        if self._reverted and self._reverted[0] != _inputs(suite):
+            self._reverted = None
         with ExitStack() as exits:
 
             def revert_servers() -> None:
-                if ptl_resets.returned_to_baseline(suite.server):
-                    caches.put_back()
+                if self._reverted and ptl_resets.returned_to_baseline(suite.server):
+                    self._reverted[1].put_back()
                 else:
+                    self._reverted = None
                     exits.close()
                     suite.revert_servers()
 
             for name in _REVERTS:
                 method = revert_servers if name == "revert_servers" else _nothing
                 exits.enter_context(_replaced(suite, name, method))
-            return own(suite)
+            own(suite)
+        if not self._reverted and ptl_resets.saved_baseline(suite.server):
+            self._saved_on, self._reverted = suite.server, (_inputs(suite), Caches(suite))
 
     def tear_down(self, own: Callable[[Any], None], suite: Any) -> None:
         server = suite.server
@@ -94,11 +96,6 @@ class _Shortcuts:
     def forget(self) -> None:
         if self._saved_on:
             ptl_resets.delete_baseline(self._saved_on)
-
-    def _remember(self, suite: Any) -> None:
-        self._reverted = None
-        if ptl_resets.saved_baseline(suite.server):
-            self._saved_on, self._reverted = suite.server, (_inputs(suite), Caches(suite))
 
 
 def _reverts_everything(suite: Any) -> bool:

@@ -1,6 +1,7 @@
 """A PTL suite that passes with the drop-in and without. PTL runs the tests in order of name."""
 
 import time
+from contextlib import suppress
 
 from ptl.lib.pbs_testlib import (
     JOB,
@@ -17,6 +18,8 @@ from ptl.lib.pbs_testlib import (
 )
 from ptl.utils.pbs_testsuite import PBSTestSuite
 from ptl.utils.pbs_testusers import TEST_USER
+
+import pbsreset
 
 
 def view(test):
@@ -59,6 +62,8 @@ def start(server):
 
 
 class TestReverts(PBSTestSuite):
+    maxDiff = None
+
     def test_1_leaves_a_mess(self):
         server = self.server
         type(self).first_view = view(self)
@@ -75,7 +80,6 @@ class TestReverts(PBSTestSuite):
         self.mom.add_config({"$logevent": "0xffffffff"})
 
     def test_2_finds_none_of_it_but_the_logs(self):
-        self.maxDiff = None
         self.assertEqual(view(self), self.first_view)
         self.server.log_match(f"{self.job};Job Queued", n="ALL", max_attempts=1)
 
@@ -97,8 +101,18 @@ class TestReverts(PBSTestSuite):
         self.assertEqual(self.server.status(JOB), [])
         self.assertIsNone(self.scheduler._all_instance_pids())
 
-    def test_5_jobs_run_again(self):
+    def test_5_jobs_run_again_and_the_baseline_is_lost(self):
         self.assertTrue(start(self.server))
+        self.server.manager(MGR_CMD_SET, SERVER, {"comment": "mess"})
+        with suppress(pbsreset.Refused):
+            pbsreset.delete_baseline("ptl-drop-in", server=self.server.hostname)
+
+    def test_6_ptl_has_stepped_in(self):
+        self.assertEqual(view(self), self.first_view)
+        self.server.manager(MGR_CMD_SET, SERVER, {"comment": "mess"})
+
+    def test_7_so_has_a_new_baseline(self):
+        self.assertEqual(view(self), self.first_view)
 
 
 class TestSwitches(PBSTestSuite):

@@ -56,6 +56,6 @@ def test_a_ptl_suite(lab, drop_in):
         baselines = pbsreset.list_baselines()
         log = lab.run(*words, check=False, seconds=600).err
         assert pbsreset.list_baselines() == baselines
-    assert list(read_log(log.splitlines()).verdicts.values()) == ["ok"] * 7, log[-8000:]
-    # PTL itself reverts for the first test of a class, and wherever a switch is off.
-    assert log.count("server " + lab.node + ": reverting configuration") == (3 if drop_in else 7)
+    assert list(read_log(log.splitlines()).verdicts.values()) == ["ok"] * 9, log[-8000:]
+    # PTL itself reverts for the first test of a class, where a switch is off, and as a fallback.
+    assert log.count("server " + lab.node + ": reverting configuration") == (4 if drop_in else 9)
