@@ -2,6 +2,7 @@
 
 import random
 import re
+import tempfile
 import threading
 from pathlib import Path
 
@@ -26,9 +27,9 @@ THEIRS = re.compile(
 
 def footprint(scene):
     lab, me = scene.lab, psutil.Process()
-    places = [lab.home, scene.state, *(["/var/tmp", "/tmp"] if lab.real else [lab.home.parent])]
+    places = [lab.home, lab.scratch, "/var/tmp" if lab.real else lab.home.parent]
     files = {path for place in places for path in map(str, files_under(place))}
-    own = (str(scene.archives), lab.tag, f"{lab.scratch}/tmp")
+    own = (str(scene.archives), lab.tag)
     daemons = {*lab.daemon_pids().values(), scene.pid("datastore")}
     return {
         "files": {path for path in files if not THEIRS.search(path) and not path.startswith(own)},
@@ -45,8 +46,9 @@ def footprint(scene):
 
 
 @pytest.mark.parametrize("resets", [6, pytest.param(200, marks=pytest.mark.long)])
-def test_resets_in_a_row_leave_nothing(scene, resets):
+def test_resets_in_a_row_leave_nothing(scene, resets, monkeypatch):
     lab, dice = scene.lab, random.Random(resets)
+    monkeypatch.setattr(tempfile, "tempdir", str(lab.scratch))
     scene.prepare("to-baseline")
     texts = [
         None,
