@@ -23,14 +23,22 @@ def put(path, content):
     return path
 
 
+@pytest.fixture
+def open_journal(tmp_path, monkeypatch):
+    monkeypatch.setenv("PBSRESET_STATE_DIR", str(tmp_path))
+    # Whatever this machine has at the sample's path must not matter.
+    monkeypatch.setattr(Path, "resolve", lambda path: path)
+    return lambda: Journal.open(Path(JOURNAL["home"]))
+
+
 def archives(root, count):
     stamps = [f"2026010{day}T030405.000006Z" for day in range(1, count + 1)]
     return [put(root / stamp / "manifest.json", MANIFEST).parent for stamp in stamps]
 
 
-def test_a_format_1_journal_opens_and_is_written_back_the_same(tmp_path):
+def test_a_format_1_journal_opens_and_is_written_back_the_same(tmp_path, open_journal):
     path = put(tmp_path / "journal.json", JOURNAL)
-    journal = Journal.open(tmp_path)
+    journal = open_journal()
     (mark,) = journal.marks["node1"]
     assert (mark.job, mark.user, mark.processes) == ("7.head", "alice", [[4321, 98765]])
     assert journal.settings == {"toy": {"scheduling": "on", "comment": None}}
@@ -41,7 +49,7 @@ def test_a_format_1_journal_opens_and_is_written_back_the_same(tmp_path):
 
 def test_the_next_run_puts_back_what_a_format_1_journal_holds(toy):
     (toy.home / "scheduling").write_text("off")
-    live = JOURNAL | {"hosts": [], "marks": {}, "unfinished": None}
+    live = JOURNAL | {"home": str(toy.home), "hosts": [], "marks": {}, "unfinished": None}
     path = put(Path(f"{toy.home}.pbsreset/journal.json"), live)
     assert toy.run().code == 0
     assert toy.state() == (0, "on") and not path.exists()
@@ -53,14 +61,15 @@ def test_the_next_run_puts_back_what_a_format_1_journal_holds(toy):
         (JOURNAL | {"format": 99}, "upgrade"),
         (JOURNAL | {"settings": []}, "damaged"),
         (json.dumps(JOURNAL)[:50], "damaged"),
+        (JOURNAL | {"home": "/another"}, "is about /another"),
         ("", "damaged"),
         ("[]", "damaged"),
     ],
 )
-def test_an_unreadable_journal_is_refused_and_kept(tmp_path, content, message):
+def test_an_unreadable_journal_is_refused_and_kept(tmp_path, open_journal, content, message):
     path = put(tmp_path / "journal.json", content)
     with pytest.raises(Refused, match=message):
-        Journal.open(tmp_path)
+        open_journal()
     assert path.exists()
 
 
