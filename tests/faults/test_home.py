@@ -146,3 +146,20 @@ def test_a_host_name_that_resolves_only_to_loopback_is_named_as_the_cause(scene)
     assert empty.code == 1 and "only to loopback" in empty.err
     lab.reset()
     scene.assert_reached()
+
+
+def test_saving_a_baseline_leaves_a_datastore_behind_a_link_alone(scene):
+    lab = scene.lab
+    datastore, elsewhere = lab.home / "datastore", lab.home.with_name("datastore-elsewhere")
+    (held,) = lab.submit(state="held")
+    datastore.rename(elsewhere)
+    datastore.symlink_to(elsewhere)
+    try:
+        lab.reset("baseline", "save", "linked")
+        refusal = lab.pbsreset("--strategy", "restore", "--baseline", "linked")
+    finally:
+        datastore.unlink()
+        elsewhere.rename(datastore)
+    assert refusal.code == 3 and "no cold copy" in refusal.err
+    assert (datastore / "postmaster.pid").exists()
+    assert [job.id for job in lab.jobs()] == [held]

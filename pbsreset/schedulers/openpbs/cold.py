@@ -57,6 +57,13 @@ class ColdRoutes:
                 changes = [(key, "=", value) for key, value in wanted[name].items()]
                 self._server.manage("create", "node", name, changes)
 
+    def can_copy(self) -> bool:
+        """Not if a part of the home, other than logs, lies behind a link."""
+        folder = Path(conf.load().home)
+        links = {path for path in folder.iterdir() if path.is_symlink() and path.is_dir()}
+        logs = {path for pattern in home.LOG_FOLDERS for path in folder.glob(pattern)}
+        return links <= logs and not home.objection()
+
     def save_copy(self, file: Path) -> None:
         excluded = [f"--exclude=./{pattern}" for pattern in _NOT_COPIED]
         tar = ["tar", "--anchored", "--no-wildcards-match-slash", *excluded, "--file", str(file)]

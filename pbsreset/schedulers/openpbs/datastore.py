@@ -54,7 +54,8 @@ def copy_without_jobs(session: Session, parent: Path) -> None:
     postgres = Path(shlex.split((source / "postmaster.opts").read_text())[0])
     # With every process stopped, the files are as after a crash, which PostgreSQL recovers from.
     with _frozen(session):
-        session.command("cp", "-a", "--", source, copy)
+        # A link that was copied as a link would lead what follows to the live files.
+        session.command("cp", "--archive", "--dereference", "--", source, copy)
     for name in ("postmaster.pid", "pbs_dblock"):
         (copy / name).unlink(missing_ok=True)
     user = pwd.getpwuid(copy.stat().st_uid).pw_name

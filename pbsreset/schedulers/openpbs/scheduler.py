@@ -136,7 +136,7 @@ class OpenPBS:
         self._configurator.converge(wanted)
 
     def save_copy(self, file: Path) -> bool:
-        possible = self._is_tested and self.site.server_is_here and not home.objection()
+        possible = self._is_tested and self.site.server_is_here and self._cold.can_copy()
         if possible:
             self._cold.save_copy(file)
         return possible
