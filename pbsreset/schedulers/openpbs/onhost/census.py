@@ -49,11 +49,17 @@ def enabled(settings: Conf) -> List[str]:
 class Census:
     def __init__(self, settings: Conf) -> None:
         self._settings = settings
+        self._home, self._mom_home = settings.home, settings.mom_home
+        self._datastore = os.path.realpath(self._home + "/datastore")
         self.everyone = processes.table()
         self._members: Dict[str, List[Process]] = {}
         for process in self.everyone.values():
             daemon = _DAEMON_BY_PROCESS.get(process.name)
-            if daemon and self._is_ours(daemon, process):
+            if (
+                daemon
+                and self._is_ours(daemon, process)
+                and not processes.in_container(process.pid)
+            ):
                 self._members.setdefault(daemon + _instance(daemon, process), []).append(process)
 
     def names(self) -> List[str]:
@@ -68,7 +74,8 @@ class Census:
         pids = {member.pid for member in self.members(daemon)}
         tops = [member for member in self.members(daemon) if member.parent not in pids]
         if daemon in KINDS:
-            locked = _first_number(f"{home_of(self._settings, daemon)}/{KINDS[daemon].lock}")
+            home = self._mom_home if daemon == "pbs_mom" else self._home
+            locked = _first_number(f"{home}/{KINDS[daemon].lock}")
             for top in tops:
                 if top.pid == locked:
                     return top
@@ -81,15 +88,13 @@ class Census:
         return [process for process in self.everyone.values() if process.parent in pids]
 
     def _is_ours(self, daemon: str, process: Process) -> bool:
-        pid, homes = process.pid, self._settings.homes
-        if processes.in_container(pid):
-            return False
+        pid = process.pid
         place = processes.link(pid, "cwd")
         if daemon == "datastore":
-            words = processes.arguments(pid)
-            if place is None and "-D" in words[:-1]:
+            words = processes.arguments(pid) if place is None else []
+            if "-D" in words[:-1]:
                 place = os.path.realpath(words[words.index("-D") + 1])
-            return place == os.path.realpath(f"{self._settings.home}/datastore")
+            return place == self._datastore
         if processes.owner(pid) not in (0, os.geteuid()):
             return False
         if place is None:
@@ -99,12 +104,12 @@ class Census:
             )
         if daemon == MONITOR:
             place = processes.link(pid, "fd/0") or place
+        if place.startswith((self._home + "/", self._mom_home + "/")):
+            return True
         environment = processes.raw_environment(pid)
         conf_file = processes.variable(environment, "PBS_CONF_FILE") or "/etc/pbs.conf"
-        return (
-            any(place.startswith(home + "/") for home in homes)
-            or processes.variable(environment, STARTED_FOR) == self._settings.home
-            or (bool(_instance(daemon, process)) and conf_file == self._settings.path)
+        return processes.variable(environment, STARTED_FOR) == self._home or (
+            bool(_instance(daemon, process)) and conf_file == self._settings.path
         )
 
 

@@ -15,10 +15,10 @@ _JOB_IN_HOOK_INPUT = re.compile(rb"^pbs\.event\(\)\.job\.id=(\S+)$", re.MULTILIN
 
 def marks(settings: Conf, census: Census, owners: Dict[str, str]) -> List[Mark]:
     moms = {pid for pid, process in census.everyone.items() if process.name == "pbs_mom"}
-    found = []
+    private, found = f"{settings.mom_home}/mom_priv/", []
     for pid, process in census.everyone.items():
         if process.parent in moms or (process.parent == 1 and processes.owner(pid) == 0):
-            job = _job_served(processes.arguments(pid), f"{settings.mom_home}/mom_priv/")
+            job = _job_served(processes.arguments(pid), private)
             if job and not processes.in_container(pid):
                 found.append(Mark(job, owners.get(job, ""), processes=[(pid, process.started)]))
     # To copy a job's files, the MoM forks and becomes the job's owner.
