@@ -1,5 +1,6 @@
 """Runs one command, prints its result, and gives the exit code."""
 
+import gc
 import json
 import signal
 import sys
@@ -37,6 +38,8 @@ def main(words: list[str] | None = None) -> int:
     if failure:
         output = Output(asdict(failure.report or Report(error=str(failure))), [])
     _show(output, failure, as_json)
+    # The last collection of garbage would be a tenth of an idle reset's time.
+    gc.freeze()
     return failure.exit_code if failure else int(not output.fields["ok"])
 
 

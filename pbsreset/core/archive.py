@@ -11,6 +11,7 @@ from pbsreset.core.session import Session
 from pbsreset.core.store import make_private, read_document, state_directory, write_document
 from pbsreset.errors import Refused
 from pbsreset.onhost import logs
+from pbsreset.onhost.files import would_be_lost
 
 _FORMAT = 1
 _MANIFEST = "manifest.json"
@@ -28,13 +29,14 @@ class Archive:
         self._created = datetime.now(UTC)
         root = archive_root(site, session.request.archive_dir)
         self.path = root / f"{self._created:%Y%m%dT%H%M%S.%fZ}"
+        self.kept = [str(root), str(state_directory(site.home))]
+        """What must outlive the home."""
 
     def check(self, files: dict[str, dict[str, str]]) -> None:
         """Refuse while the daemons still run, if the logs could not be kept."""
-        root, advice = self.path.parent, "choose another with --archive-dir"
-        for kept in (root, state_directory(self._site.home)):
-            if kept.is_relative_to(self._site.home.resolve()):
-                raise Refused(f"{kept} is inside {self._site.home} and would be lost with it")
+        advice = "choose another with --archive-dir"
+        if objection := would_be_lost(self.kept, str(self._site.home)):
+            raise Refused(objection)
         existing = next(folder for folder in self.path.parents if folder.exists())
         if not existing.is_dir() or not os.access(existing, os.W_OK | os.X_OK):
             raise Refused(f"cannot write archives under {existing}; {advice}")

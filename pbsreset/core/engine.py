@@ -47,7 +47,11 @@ def reset(
 def _prepare(installation: Installation, request: Request) -> list[Procedure]:
     """The procedure asked for, after one that finishes a half-replaced home if there is one."""
     procedures = [_choose(installation, request)]
-    if (unfinished := installation.session.journal.unfinished) and not procedures[0].plan.cold:
+    journal, seen = installation.session.journal, procedures[0].situation
+    if journal.unfinished and seen.workload and not seen.problems:
+        # Someone has mended the home since, and may have configured it.
+        journal.unfinished = None
+    if (unfinished := journal.unfinished) and not procedures[0].plan.cold:
         if request.user or request.only:
             raise Refused(
                 "an earlier reset of everything is unfinished; run pbsreset once by itself"

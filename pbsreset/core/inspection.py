@@ -5,6 +5,7 @@ from contextlib import contextmanager
 
 from pbsreset.core.health import unhealthy
 from pbsreset.core.installation import Installation
+from pbsreset.core.journal import Journal
 from pbsreset.core.model import Problem
 from pbsreset.core.report import Status
 from pbsreset.core.scheduler import Canary, Configure
@@ -18,6 +19,8 @@ def status(installation: Installation) -> Status:
     with installation.impatient():
         problems = installation.health.problems()
     installation.processes.survey()
+    if Journal.exists(site.home):
+        session.warn("a reset is under way, or was cut off and may have left scheduling off")
     return Status(
         ok=workload is not None and not problems and not session.hosts.uninspected,
         scheduler=installation.name,

@@ -1,5 +1,6 @@
 """What the next run needs in order to finish this one, written before each change."""
 
+import os
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -9,7 +10,7 @@ from pbsreset.core.store import read_document, state_directory, write_document
 from pbsreset.errors import Refused
 from pbsreset.onhost.marks import Mark
 
-_FORMAT = 1
+_NAME, _FORMAT = "journal.json", 1
 _KEYS = {
     "home": str,
     "settings": dict,
@@ -34,7 +35,7 @@ class Journal:
 
     @classmethod
     def open(cls, home: Path) -> "Journal":
-        path, ours = state_directory(home) / "journal.json", str(home.resolve())
+        path, ours = state_directory(home) / _NAME, str(home.resolve())
         if not path.exists():
             return cls(path, ours)
         remedy = "check by hand that scheduling and hooks are as you want them, then delete it"
@@ -47,6 +48,10 @@ class Journal:
         journal = cls(path, **{key: content[key] for key in _KEYS})
         journal.marks = {host: [Mark(*row) for row in rows] for host, rows in journal.marks.items()}
         return journal
+
+    @staticmethod
+    def exists(home: Path) -> bool:
+        return os.path.exists(state_directory(home) / _NAME)
 
     @property
     def pending(self) -> bool:

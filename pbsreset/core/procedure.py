@@ -45,7 +45,7 @@ class Procedure:
             assert isinstance(scheduler, Rebuild)
             guards.check_home_may_be_replaced(situation.site)
             if not self._session.journal.unfinished:
-                scheduler.check_rebuild()
+                scheduler.check_rebuild(self.archive.kept)
             self.archive.check(scheduler.log_files())
             if situation.baseline and self.plan.uses_copy:
                 situation.baseline.check_copy()
@@ -114,6 +114,9 @@ class Procedure:
                 }
                 journal.save()
             step.action(run)
+            if step.replaces_home:
+                journal.unfinished = None
+                journal.save()
         if journal.pending:
             journal.notes = {}
             installation.processes.forget()
@@ -129,7 +132,9 @@ class Procedure:
         ):
             return []
         steps = []
-        if ailing and Repair in situation.capabilities and situation.site.privileged:
+        # Notes outlast a run only if it was cut off before its new home had started.
+        unwell = ailing or self._session.journal.notes
+        if unwell and Repair in situation.capabilities and situation.site.privileged:
             steps.append(Step("start or wake the daemons that need it", self._repair))
         if situation.site.privileged:
             steps.append(Step("pause scheduling", self._pause))
@@ -191,12 +196,10 @@ class Procedure:
         journal.save()
 
     def _record_defaults(self, run: Run) -> None:
-        self._installation.health.settle()
+        self._verify_health(run)
         self._installation.save_baseline(DEFAULTS)
 
     def _verify_health(self, run: Run) -> None:
-        self._session.journal.unfinished = None
-        self._session.journal.save()
         self._installation.require_all_hosts()
         self._installation.health.settle()
 

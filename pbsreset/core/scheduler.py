@@ -66,8 +66,8 @@ class Canary(Protocol):
 class Rebuild(Protocol):
     """The parts of a cold route. Each covers every reachable host."""
 
-    def check_rebuild(self) -> None:
-        """Raise Refused unless the home is recognisably one, and safe to replace."""
+    def check_rebuild(self, kept: Sequence[str]) -> None:
+        """Raise Refused unless the home is recognisably one, and these paths would outlive it."""
 
     def describe(self) -> str:
         """The configuration, as text for people: as much of it as can still be read."""

@@ -4,7 +4,7 @@ import os
 import re
 import shutil
 from contextlib import suppress
-from typing import List
+from typing import List, Optional
 
 
 def remove(path: str) -> None:
@@ -23,6 +23,15 @@ def empty(folder: str) -> None:
     with suppress(FileNotFoundError):
         for name in os.listdir(folder):
             remove(os.path.join(folder, name))
+
+
+def would_be_lost(kept: List[str], folder: str) -> Optional[str]:
+    """Says which of these paths is in a folder that is about to be emptied."""
+    inside = os.path.join(os.path.realpath(folder), "")
+    for path in kept:
+        if os.path.join(os.path.realpath(path), "").startswith(inside):
+            return f"{path} is inside {folder} and would be lost with it"
+    return None
 
 
 def mount_points_under(folder: str) -> List[str]:

@@ -59,10 +59,32 @@ def test_a_signal_at_every_step(scene, route, number):
     lab.assert_runs_a_job()
 
 
+def kill_while_replacing(scene):
+    """Leaves the home as empty as it is in the middle of a restore."""
+    kill = """if True:
+        import os, pbsreset
+        from pbsreset.schedulers.openpbs.onhost import home
+        clear = home.clear
+        home.clear = lambda: (clear(), os.kill(os.getpid(), 9))
+        pbsreset.reset("restore", baseline="saved", scheduler="openpbs")"""
+    scene.lab.run(scene.lab.command()[0], "-c", kill, check=False)
+    assert list(scene.lab.home.iterdir()) == []
+
+
+def test_a_home_that_is_whole_again_is_not_replaced_by_a_run_that_preserves_state(scene):
+    lab = scene.lab
+    scene.prepare("restore")
+    interrupt_at(scene, "restore", signal.SIGKILL, "verify that no job or process is left")
+    lab.change_configuration()
+    scene.expected = lab.configuration()
+    assert lab.reset()["archive"] is None
+    scene.assert_reached()
+
+
 def test_a_half_replaced_home_is_finished_even_by_a_run_that_preserves_state(scene):
     scene.prepare("restore")
     scene.load("restore")
-    interrupt_at(scene, "restore", signal.SIGKILL, "start the daemons")
+    kill_while_replacing(scene)
     report = scene.lab.reset()
     assert "finishing an interrupted restore" in report["warnings"][0]
     scene.assert_reached()
@@ -82,6 +104,7 @@ def test_two_kills_in_a_row_do_not_make_the_paused_state_the_earlier_one(scene):
     for _ in range(2):
         interrupt_at(scene, "fast-kill", signal.SIGKILL, "note each job's processes")
     assert scene.lab.configuration() != scene.expected
+    assert "cut off" in scene.lab.pbsreset("status").err
     assert scene.lab.pbsreset("baseline", "save", "paused").code == 3
     scene.lab.reset()
     scene.assert_reached()
@@ -112,7 +135,7 @@ def test_signals_at_random_moments(scene, route, rounds):
 def test_an_unfinished_wipe_is_not_finished_on_another_home(scene):
     lab = scene.lab
     scene.prepare("restore")
-    interrupt_at(scene, "restore", signal.SIGKILL, "start the daemons")
+    kill_while_replacing(scene)
     precious = lab.scratch / "elsewhere/precious"
     precious.parent.mkdir()
     precious.touch()

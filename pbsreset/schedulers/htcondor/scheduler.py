@@ -84,7 +84,7 @@ class HTCondor:
 
         canary.run(self._pool)
 
-    def check_rebuild(self) -> None:
+    def check_rebuild(self, kept: Sequence[str]) -> None:
         from pbsreset.schedulers.htcondor import spool
 
         if others := self._session.hosts.others:
@@ -92,7 +92,7 @@ class HTCondor:
                 f"htcondor does not support wipes of a pool with other hosts ({others[0]}) yet; "
                 "use qdel or fast-kill"
             )
-        spool.check(self._config)
+        spool.check(self._config, list(kept))
 
     def describe(self) -> str:
         return self._config.dump

@@ -28,7 +28,7 @@ def _entries(folder: str | Path) -> list[Path]:
     return sorted(Path(folder).iterdir()) if os.path.isdir(folder) else []
 
 
-def check(config: Config) -> None:
+def check(config: Config, kept: list[str]) -> None:
     """Refuse unless SPOOL and EXECUTE are recognisably HTCondor's, and HTCondor's alone."""
     spool = config.spool
     if not any((spool / name).is_file() for name in ("spool_version", "job_queue.log")):
@@ -54,6 +54,8 @@ def check(config: Config) -> None:
                 f"{entry} is not HTCondor's, and would be lost; check EXECUTE, or move it"
             )
     for folder in (spool, *config.execute):
+        if loss := files.would_be_lost(kept, str(folder)):
+            raise Refused(loss)
         if mounted := files.mount_points_under(str(folder)):
             raise Refused(f"a file system is mounted at {mounted[0]}; unmount it first")
 

@@ -74,9 +74,15 @@ class Cluster:
 
     def _problems_seen_by_server(self) -> list[Problem]:
         problems = []
-        scheduler = self._server.status("sched", attributes=["state"]).get("default", {})
-        if conf.load().starts("SCHED") and scheduler.get("state") == "down":
-            problems.append(self._passing("pbs_sched", "pbs_sched", "not connected to the server"))
+        for name, about in self._server.status("sched", attributes=["state", "scheduling"]).items():
+            if about.get("state") != "down":
+                continue
+            if name == "default" and conf.load().starts("SCHED"):
+                problems.append(
+                    self._passing("pbs_sched", "pbs_sched", "not connected to the server")
+                )
+            elif about.get("scheduling") == "True":
+                self._session.warn(f"scheduler {name}, which pbs.conf does not start, is down")
         for name, node in self._unusable_nodes().items():
             message = f"{node['state']} ({node.get('comment', 'its pbs_mom does not answer')})"
             daemon = "pbs_server" if name in self.other_nodes else "pbs_mom"

@@ -15,9 +15,7 @@ _NOT_COPIED = [
     *(f"{folder}/*" for folder in ("aux", "checkpoint", "spool", "undelivered")),
     "*_priv/jobs/*",
     "*_priv/hooks/tmp/*",
-    "*_priv*/core*",
-    "datastore/core*",
-    "sched_priv*/sched_out*",
+    *home.LOG_FILES,
 ]
 
 
@@ -27,8 +25,8 @@ class ColdRoutes:
         self._server = server
         self._cluster = cluster
 
-    def check(self) -> None:
-        objections = self._session.hosts.everywhere(home.objection)
+    def check(self, kept: list[str]) -> None:
+        objections = self._session.hosts.everywhere(home.objection, kept)
         for host, objection in objections.items():
             if objection:
                 raise Refused(f"will not replace the home on {host}: {objection}")
@@ -50,19 +48,21 @@ class ColdRoutes:
             home.rebuild, session.noted("datastore user"), session.deadline.remaining()
         )
 
-    def start(self) -> None:
-        self._cluster.revive()
-        if wanted := self._session.noted("nodes"):
-            for name in wanted.keys() - self._cluster.nodes().keys():
-                changes = [(key, "=", value) for key, value in wanted[name].items()]
-                self._server.manage("create", "node", name, changes)
+    def create_nodes_again(self) -> list[str]:
+        """Habitat creates only this host's."""
+        wanted = self._session.noted("nodes")
+        missing = sorted(wanted.keys() - self._cluster.nodes().keys()) if wanted else []
+        for name in missing:
+            changes = [(key, "=", value) for key, value in wanted[name].items()]
+            self._server.manage("create", "node", name, changes)
+        return [f"created node {name} again" for name in missing]
 
     def can_copy(self) -> bool:
         """Not if a part of the home, other than logs, lies behind a link."""
         folder = Path(conf.load().home)
         links = {path for path in folder.iterdir() if path.is_symlink() and path.is_dir()}
         logs = {path for pattern in home.LOG_FOLDERS for path in folder.glob(pattern)}
-        return links <= logs and not home.objection()
+        return links <= logs and not home.objection([])
 
     def save_copy(self, file: Path) -> None:
         excluded = [f"--exclude=./{pattern}" for pattern in _NOT_COPIED]

@@ -102,13 +102,13 @@ class OpenPBS:
         self._removal.force_cancel(kill, shortcuts=self._is_tested and local)
 
     def repair(self) -> Sequence[str]:
-        return self._cluster.revive()
+        return [*self._cluster.revive(), *self._cold.create_nodes_again()]
 
     def run_canary(self) -> None:
         canary.run(self._session, self._server)
 
-    def check_rebuild(self) -> None:
-        self._cold.check()
+    def check_rebuild(self, kept: Sequence[str]) -> None:
+        self._cold.check(list(kept))
 
     def describe(self) -> str:
         return self._configurator.describe()
@@ -124,7 +124,7 @@ class OpenPBS:
         self._cold.rebuild()
 
     def start(self) -> None:
-        self._cold.start()
+        self.repair()
 
     def configuration(self) -> Configuration:
         return self._configurator.read()

@@ -3,6 +3,7 @@
 from contextlib import suppress
 
 from pbsreset.errors import ResetFailed
+from pbsreset.onhost import files
 from pbsreset.plugin import Refused, Session
 from pbsreset.schedulers.torque.cluster import Cluster
 from pbsreset.schedulers.torque.installation import Installation
@@ -31,9 +32,10 @@ class Wipe:
         self._server = server
         self._cluster = cluster
 
-    def check(self) -> None:
-        found = self._found
-        for host, cause in self._session.hosts.everywhere(home.objection, found.home).items():
+    def check(self, kept: list[str]) -> None:
+        found, everywhere = self._found, self._session.hosts.everywhere
+        losses = everywhere(files.would_be_lost, kept, found.home)
+        for host, cause in [*everywhere(home.objection, found.home).items(), *losses.items()]:
             if cause:
                 raise Refused(f"will not wipe the home on {host}: {cause}")
         for name in ("trqauthd", "pbs_server", "pbs_mom"):

@@ -85,8 +85,8 @@ class Torque:
 
         canary.run(self._session, self._installation, self._server)
 
-    def check_rebuild(self) -> None:
-        self._wipe.check()
+    def check_rebuild(self, kept: Sequence[str]) -> None:
+        self._wipe.check(list(kept))
 
     def describe(self) -> str:
         return self._wipe.describe()

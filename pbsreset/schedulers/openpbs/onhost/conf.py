@@ -7,6 +7,7 @@ from typing import Dict, List, NamedTuple, Optional, Set
 
 _LARGEST_BYTES = 1 << 20
 _ASSIGNMENT = re.compile(r"(?:export\s+)?(PBS_\w+)\s*=\s*(.*)", re.IGNORECASE | re.ASCII)
+_OLD_SERVER = "PBS_DEFAULT"
 _REQUIRED = ("PBS_EXEC", "PBS_HOME", "PBS_SERVER")
 # Shell syntax in any other setting is PBS's own business.
 _USED = re.compile(
@@ -31,7 +32,7 @@ class Conf(NamedTuple):
 
     @property
     def mom_home(self) -> str:
-        return os.path.realpath(self.values.get("PBS_MOM_HOME") or self.home)
+        return os.path.realpath(self.values.get("PBS_MOM_HOME") or self.values["PBS_HOME"])
 
     @property
     def homes(self) -> List[str]:
@@ -70,6 +71,8 @@ def parse(path: str, text: str, environment: Dict[str, str]) -> Conf:
     """
     given = {key: value for key, value in environment.items() if key.startswith("PBS_") and value}
     given = {key: value for key, value in given.items() if not re.match("PBS_(O_|JOB)", key)}
+    if _OLD_SERVER in given:
+        given.setdefault("PBS_SERVER", given.pop(_OLD_SERVER))
     values: Dict[str, str] = {}
     literal: Set[str] = set()
     for number, line in enumerate(re.split("\r\n|\r|\n", text), 1):
@@ -78,6 +81,7 @@ def parse(path: str, text: str, environment: Dict[str, str]) -> Conf:
             continue
         key, value = found.group(1).upper(), _unquoted(found.group(2))
         is_literal = line.rstrip() == f"{key}={value}"
+        key = "PBS_SERVER" if key == _OLD_SERVER else key
         if _USED.match(key) and key not in given:
             if value is None:
                 raise OSError(f"{path}, line {number}: {key} needs a shell; write its value out")

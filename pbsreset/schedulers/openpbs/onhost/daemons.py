@@ -34,6 +34,13 @@ def ailments() -> List[Ailment]:
     census = Census(settings)
     found: List[Ailment] = []
     mains = {daemon: census.main(daemon) for daemon in enabled(settings)}
+    mains.update(
+        {
+            name: census.main(name)
+            for name in census.names()
+            if " " in name and _frozen(census, name)
+        }
+    )
     for daemon, main in mains.items():
         if main is None or _frozen(census, daemon):
             message = "not running" if main is None else f"frozen (pid {main.pid} was stopped)"
@@ -49,6 +56,8 @@ def ailments() -> List[Ailment]:
 
 
 def log_tail(daemon: str) -> List[str]:
+    if daemon not in KINDS:
+        return []
     return logs.last_lines(f"{home_of(conf.load(), daemon)}/{KINDS[daemon].logs}")
 
 

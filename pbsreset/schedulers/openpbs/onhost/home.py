@@ -12,7 +12,9 @@ from pbsreset.schedulers.openpbs.onhost import conf, daemons, jobs
 from pbsreset.schedulers.openpbs.onhost.census import Census
 
 LOG_FOLDERS = ["*_logs*", "server_priv/accounting", "datastore/log", "datastore/pg_log"]
-_OTHER_LOGS = ["sched_priv*/sched_out*"]
+# A further scheduler's folders can have any name.
+_DAY = "[0-9]" * 8 + "*"
+LOG_FILES = ["*/" + _DAY, "*/accounting/" + _DAY, "*/sched_out*", "*/core*", "*_logs*.t*"]
 _PRIVATE_FOLDERS = {"server_priv", "mom_priv", "sched_priv"}
 _MOM_PARTS = [
     "aux",
@@ -26,7 +28,7 @@ _MOM_PARTS = [
 _BUILDING = "PBSRESET_BUILDING"
 
 
-def objection() -> Optional[str]:
+def objection(kept: List[str]) -> Optional[str]:
     """Why the home must not be replaced, if there is a reason."""
     settings = conf.load()
     if settings.values.get("PBS_DATA_SERVICE_HOST"):
@@ -40,9 +42,9 @@ def objection() -> Optional[str]:
                 f"{home} is not recognisably a PBS_HOME: it needs server_priv or mom_priv, "
                 f"and pbs_environment or pbs_version; check {settings.path}"
             )
-        for kept in (settings.exec_dir, settings.path):
-            if (os.path.realpath(kept) + "/").startswith(home.rstrip("/") + "/"):
-                return f"{kept} is inside {home} and would be lost with it"
+        loss = files.would_be_lost([settings.exec_dir, settings.path, *kept], home)
+        if loss:
+            return loss
         for point in files.mount_points_under(home):
             return f"a file system is mounted at {point}, inside {home}; unmount it first"
     return None
@@ -51,14 +53,14 @@ def objection() -> Optional[str]:
 def log_files() -> Dict[str, str]:
     settings, found = conf.load(), {}
     for home in settings.homes:
-        folders = [os.path.relpath(path, home) for path in _matching(home, LOG_FOLDERS)]
-        names = logs.files_under(home, folders)
-        cores = [path for path in daemons.core_files(settings) if path.startswith(home + "/")]
-        names.update(
-            {path: os.path.relpath(path, home) for path in cores + _matching(home, _OTHER_LOGS)}
-        )
+        # A folder behind a link may be shared with other programs, so only LOG_FILES count there.
+        folders = [path for path in _matching(home, LOG_FOLDERS) if not os.path.islink(path)]
+        paths = [
+            *logs.files_under(home, folders),
+            *filter(os.path.isfile, _matching(home, LOG_FILES)),
+        ]
         prefix = "" if home == settings.home else "mom_home/"
-        found.update({path: prefix + name for path, name in names.items()})
+        found.update({path: prefix + os.path.relpath(path, home) for path in paths})
     return found
 
 

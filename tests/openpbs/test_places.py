@@ -1,0 +1,43 @@
+"""Logs, homes and servers that are not where they usually are."""
+
+import pytest
+
+from tests.contract.witness import everything, files_under
+
+pytestmark = pytest.mark.openpbs
+
+
+def test_an_archive_inside_the_moms_own_home_is_refused(lab):
+    mom_home = lab.scratch / "mom"
+    mom_home.mkdir()
+    before = everything(lab)
+    outcome = lab.pbsreset(
+        *("--strategy", "wipe", "--archive-dir", mom_home / "archives"),
+        environment={"PBS_MOM_HOME": str(mom_home)},
+    )
+    assert outcome.code == 3 and "would be lost" in outcome.err
+    assert everything(lab) == before
+
+
+def test_the_old_name_of_pbs_server_cannot_get_past_the_guard(lab):
+    named = lab.pbsreset("--server", lab.node, environment={"PBS_DEFAULT": "elsewhere.invalid"})
+    assert named.code == 3 and "the server here is elsewhere.invalid" in named.err
+
+
+def test_logs_in_any_folder_are_archived_once_and_a_shared_folder_keeps_other_files(
+    lab, monkeypatch
+):
+    monkeypatch.setenv("PBSRESET_STATE_DIR", str(lab.scratch / "state"))
+    shared = lab.scratch / "shared"
+    for folder in (shared, lab.home / "second"):
+        folder.mkdir()
+        (folder / "20010101").write_text(f"a line in {folder.name}")
+    (shared / "other-program.log").touch()
+    (lab.home / "linked_logs").symlink_to(shared)
+    lab.undo.callback(lab.run, "rm", "-rf", lab.home / "linked_logs", lab.home / "second")
+    lab.reset("baseline", "save", "saved")
+    archive = lab.reset("--strategy", "restore", "--baseline", "saved")["archive"]
+    found = [file for place in (archive, lab.home, shared) for file in files_under(place)]
+    texts = sorted(file.read_text() for file in found if file.name == "20010101")
+    assert texts == ["a line in second", "a line in shared"]
+    assert (shared / "other-program.log").exists()
