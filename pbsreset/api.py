@@ -11,7 +11,7 @@ from pbsreset.core.baselines import checked_name
 from pbsreset.core.installation import opened
 from pbsreset.core.options import Target, request_for, with_end_state
 from pbsreset.core.report import Report, Status
-from pbsreset.errors import UsageError
+from pbsreset.errors import Refused, UsageError
 
 
 def reset(
@@ -111,4 +111,6 @@ def prune_archives(
         raise UsageError("--keep must be 0 or more")
     with opened(request_for(target)) as installation, installation.locked():
         root = archive.archive_root(installation.site, Path(archive_dir) if archive_dir else None)
+        if not (os.access(root, os.W_OK) or (archive_dir is None and installation.site.privileged)):
+            raise Refused(f"{root} does not exist, or is not yours to prune")
         return [str(path) for path in archive.prune(root, keep)]

@@ -32,6 +32,8 @@ class _Parser(ArgumentParser):
         super().__init__(argument_default=SUPPRESS, allow_abbrev=False, **settings)
 
     def error(self, message: str) -> NoReturn:
+        if message.startswith("argument [COMMAND]: invalid choice"):
+            message += "; a strategy is named with --strategy NAME, so check that spelling"
         raise UsageError(f"{message}; see {self.prog} --help")
 
 

@@ -10,6 +10,7 @@ from dataclasses import asdict
 
 from pbsreset.cli import arguments, commands, terminal
 from pbsreset.cli.commands import Output
+from pbsreset.core.engine import INTERRUPTED
 from pbsreset.core.report import Report
 from pbsreset.errors import PbsResetError, Refused, ResetFailed, UsageError
 
@@ -28,8 +29,9 @@ def main(words: list[str] | None = None) -> int:
             output = _dispatch(words)
     except PbsResetError as error:
         failure = error
-    except KeyboardInterrupt:
-        failure = ResetFailed("interrupted; run pbsreset again to finish")
+    except KeyboardInterrupt as interrupt:
+        failure = ResetFailed(INTERRUPTED)
+        failure.report = vars(interrupt).get("report")
     except Exception as error:
         place = traceback.extract_tb(error.__traceback__)[-1]
         failure = ResetFailed(

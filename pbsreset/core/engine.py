@@ -16,6 +16,8 @@ from pbsreset.errors import PbsResetError, Refused
 
 Confirm = Callable[[str], bool]
 
+INTERRUPTED = "interrupted; run pbsreset again to finish"
+
 
 def reset(
     request: Request, confirm: Confirm | None, progress: Callable[[str], None] | None
@@ -40,6 +42,10 @@ def reset(
                         procedure.execute()
     except PbsResetError as error:
         error.report = final_report(str(error))
+        raise
+    except KeyboardInterrupt as interrupt:
+        # The command prints this, since its warnings say what could not be put back.
+        vars(interrupt)["report"] = final_report(INTERRUPTED)
         raise
     return final_report(None)
 

@@ -33,7 +33,8 @@ class JobProcesses:
         for host, (pinned, alive, suspects, own_job) in hosts.each(marks.survey, arguments).items():
             self._marks[host] = [Mark(*row) for row in pinned]
             self.alive += [f"{process} on {host}" for process in alive]
-            self.suspects += [f"{process} on {host}" for process in suspects]
+            if self._session.request.only != "reservations":
+                self.suspects += [f"{process} on {host}" for process in suspects]
             self.own_job = self.own_job or own_job
 
     def note(self) -> None:

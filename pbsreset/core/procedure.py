@@ -160,6 +160,10 @@ class Procedure:
     def _repair(self, run: Run) -> None:
         run.note_processes()
         self._installation.health.repair()
+        if self.situation.workload is None:
+            # Only now can the server say which hosts it has.
+            hosts = self._installation.find_hosts()
+            guards.check_not_production(self.situation.site, self.situation.request, hosts)
 
     def _pause(self, run: Run) -> None:
         self._scheduler.pause()

@@ -53,7 +53,7 @@ class Run:
         remove()
         left, fewest, progress_at = Workload(), None, 0.0
         interval = repeat_at = _FIRST_REPEAT_SECONDS
-        for waited in self._session.deadline.poll(lambda: f"{left} to go"):  # noqa: B023
+        for waited in self._session.deadline.poll(lambda: self._awaited(left)):  # noqa: B023
             left = self.scheduler.look()
             if not left.total:
                 return
@@ -74,6 +74,10 @@ class Run:
                 remove()
                 interval *= 1.5
                 repeat_at = waited + interval
+
+    def _awaited(self, left: Workload) -> str:
+        with self._session.deadline.replaced(_PATIENCE_SECONDS):
+            return "\n  ".join([f"{left} to go", *map(str, self._health.problems())])
 
     def archive_configuration(self) -> None:
         self._archive.add_configuration(self.capability(Rebuild).describe())

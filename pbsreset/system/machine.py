@@ -4,6 +4,7 @@ import ipaddress
 import os
 import pwd
 import socket
+from contextlib import suppress
 
 from pbsreset.errors import Unhealthy
 
@@ -35,9 +36,13 @@ def ordinary_user() -> str:
     if os.geteuid() != 0:
         return pwd.getpwuid(os.geteuid()).pw_name
     accounts = {account.pw_name: account for account in pwd.getpwall() if account.pw_uid}
-    for variable in ("PBSRESET_CANARY_USER", "SUDO_USER"):
-        if os.environ.get(variable) in accounts:
-            return os.environ[variable]
+    if chosen := os.environ.get("PBSRESET_CANARY_USER"):
+        with suppress(KeyError):
+            if pwd.getpwnam(chosen).pw_uid:
+                return chosen
+        raise Unhealthy(f"PBSRESET_CANARY_USER names {chosen!r}, who is no ordinary user here")
+    if os.environ.get("SUDO_USER") in accounts:
+        return os.environ["SUDO_USER"]
     for name, account in sorted(accounts.items(), key=lambda item: item[1].pw_uid):
         can_log_in = not account.pw_shell.endswith(("nologin", "false"))
         if account.pw_uid >= _FIRST_ORDINARY_UID and can_log_in and os.path.isdir(account.pw_dir):

@@ -41,3 +41,11 @@ def test_logs_in_any_folder_are_archived_once_and_a_shared_folder_keeps_other_fi
     texts = sorted(file.read_text() for file in found if file.name == "20010101")
     assert texts == ["a line in second", "a line in shared"]
     assert (shared / "other-program.log").exists()
+
+
+@pytest.mark.parametrize("setting", [{"PBS_EXEC": "/no/such/folder"}, {"PBS_START_SERVER": "0"}])
+def test_a_wipe_that_could_not_start_the_daemons_again_is_refused(lab, setting):
+    before = everything(lab)
+    outcome = lab.pbsreset("--strategy", "wipe", environment=setting)
+    assert outcome.code == 3 and next(iter(setting)) in outcome.err
+    assert everything(lab) == before

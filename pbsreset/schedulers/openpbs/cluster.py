@@ -50,6 +50,10 @@ class Cluster:
             for host in [] if retired else filter(None, node.get("Mom", "").split(",")):
                 by_host.setdefault(host, name)
         others = {host: name for host, name in by_host.items() if not machine.is_this_host(host)}
+        settings, hosts = conf.load(), self._session.hosts
+        is_client = not (settings.starts("MOM") or os.path.isdir(f"{settings.mom_home}/mom_priv"))
+        if is_client and len(others) < len(by_host):
+            hosts.uninspected[hosts.here] = f"it runs jobs, but {settings.path} is a client's"
         self.other_nodes = {
             name: {"Mom": host, "Port": nodes[name].get("Port", "15002")}
             for host, name in others.items()

@@ -26,6 +26,8 @@ class ColdRoutes:
         self._cluster = cluster
 
     def check(self, kept: list[str]) -> None:
+        if not conf.load().starts("SERVER"):
+            raise Refused("the server would not start again, since PBS_START_SERVER is 0")
         objections = self._session.hosts.everywhere(home.objection, kept)
         for host, objection in objections.items():
             if objection:

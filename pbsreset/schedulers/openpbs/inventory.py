@@ -102,7 +102,9 @@ class Inventory:
         return any(_user(job.get("Job_Owner", "")) != self._user for job in inside.values())
 
     def workload(self) -> Workload:
-        about = self._server.attributes("total_jobs", "state_count")
+        about = self._server.attributes("total_jobs", "state_count", "query_other_jobs")
+        if not (self._site.privileged or self._user or about.get("query_other_jobs") == "True"):
+            self._session.warn("the server may hide other users' jobs from you (query_other_jobs)")
         total = int(about.get("total_jobs", 0))
         if total > _MOST_LISTED and not self._session.request.spares_jobs:
             counts = _counts(about["state_count"])

@@ -71,7 +71,10 @@ class Removal:
         if self._session.request.spares_jobs:
             # Mail can only be silenced for everybody, and the other jobs go on.
             kill()
+            asked_before = set(self._signal_after)
             self.cancel()
+            for group in self._inventory.groups() if asked_before else []:
+                self._delete_as(group.owner, "job", list(asked_before & set(group.ids)), _FORCE)
             return
         groups = self._inventory.groups()
         active = [group for group in groups if group.on_a_host]

@@ -38,6 +38,8 @@ _COSTS = Costs()
 
 def _read_site() -> Site:
     settings = conf.load()
+    if not any(Path(settings.exec_dir, "lib").glob("libpbs.*")):
+        raise OSError(f"there is no libpbs in {settings.exec_dir}/lib; check PBS_EXEC")
     server_host = settings.values.get("PBS_SERVER_HOST_NAME") or settings.server
     return Site(
         version=conf.version(settings),

@@ -9,7 +9,7 @@ from pbsreset.onhost import daemons as launcher
 from pbsreset.onhost import files, killing, logs, processes
 from pbsreset.onhost.marks import Mark
 from pbsreset.schedulers.openpbs.onhost import conf, daemons, jobs
-from pbsreset.schedulers.openpbs.onhost.census import Census
+from pbsreset.schedulers.openpbs.onhost.census import Census, enabled
 
 LOG_FOLDERS = ["*_logs*", "server_priv/accounting", "datastore/log", "datastore/pg_log"]
 # A further scheduler's folders can have any name.
@@ -33,6 +33,10 @@ def objection(kept: List[str]) -> Optional[str]:
     settings = conf.load()
     if settings.values.get("PBS_DATA_SERVICE_HOST"):
         return "the datastore is on another host (PBS_DATA_SERVICE_HOST)"
+    programs = [f"sbin/{daemon}" for daemon in enabled(settings) if daemon != "datastore"]
+    for program in ["libexec/pbs_habitat", *programs]:
+        if not os.access(f"{settings.exec_dir}/{program}", os.X_OK):
+            return f"{settings.exec_dir}/{program} cannot be run; check PBS_EXEC"
     for home in settings.homes:
         if os.path.exists(home) and not os.path.isdir(home):
             return f"{home} is not a folder"
