@@ -42,13 +42,15 @@ def _live(situation: Situation) -> Plan:
     forced = FastKill().plan(situation)
     if workload is None:
         return replace(forced, reason="the server cannot say how many jobs there are")
+    gentle = replace(gentle, fallback=forced)
+    if request.threshold is None and request.end_state is not EndState.EMPTY:
+        quickest = min(gentle, forced, key=lambda plan: plan.seconds)
+        return replace(quickest, reason=f"quickest for {workload}")
     threshold = DEFAULT_THRESHOLD if request.threshold is None else request.threshold
     count = f"job count {workload.jobs:,}"
     if workload.jobs > threshold:
         return replace(forced, reason=f"{count} is over the threshold of {threshold:,}")
-    return replace(
-        gentle, reason=f"{count} is within the threshold of {threshold:,}", fallback=forced
-    )
+    return replace(gentle, reason=f"{count} is within the threshold of {threshold:,}")
 
 
 def _cold(situation: Situation) -> Plan | None:

@@ -131,7 +131,8 @@ class Baselines:
         self._drop_copies(name)
 
     def _identity(self) -> dict[str, str]:
-        home = str(self._site.home.resolve())
+        homes = filter(None, (self._site.home, self._site.second_home))
+        home = " and ".join(str(path.resolve()) for path in homes)
         return {"host": socket.gethostname(), "version": self._site.version, "home": home}
 
     def _document(self, name: str) -> Path:

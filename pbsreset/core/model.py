@@ -69,6 +69,8 @@ class Site:
     """Whether this process may act on every user's jobs and on the daemons."""
     job_variable: str
     """A process with this environment variable looks like a job's."""
+    second_home: Path | None = None
+    """Where the execution daemon keeps its files, if not in the home."""
     failover: bool = False
     fingerprint: str = ""
     """Changes whenever a wipe would give other defaults."""

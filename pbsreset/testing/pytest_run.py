@@ -23,13 +23,17 @@ class Run:
         self._settings = {name: value for name, value in settings.items() if value}
         self._target: Target = {}
         self._state: CleanPbs | PbsResetError | None = None
-        self._is_used = False
+        self._is_used = self._was_asked = False
         self._is_clean = False
         """Whether nothing has run since the last reset, so that the next test needs none."""
         self._account = _new_account()
 
     def guard(self, item: pytest.Item) -> CleanPbs:
         """Have the test start clean, and be cleaned up after. May be repeated."""
+        if isinstance(self._state, PbsResetError) and not self._was_asked:
+            # The server may have been started since, by a fixture that earlier tests did not use.
+            self._state = None
+        self._was_asked = True
         with _plain_failure():
             state = self._opened()
             if isinstance(state, PbsResetError):

@@ -179,6 +179,6 @@ def test_the_first_wipe_remembers_the_defaults(site):
         site.await_hook_copies()
     wiped = site.shown()
     change()
-    assert pbsreset.reset(preserve_state=False, scheduler="openpbs").strategy == "qdel"
+    assert pbsreset.reset(preserve_state=False, scheduler="openpbs").archive is None
     site.assert_shows(wiped)
     assert pbsreset.list_baselines(scheduler="openpbs") == []

@@ -30,7 +30,8 @@ def missing_home(scene):
     scene.kill(*DAEMONS[:-1], "datastore")
     # The job files go with the home, and with them all that ties a process to a job.
     scene.lab.kill_processes(scene.lab.tag)
-    shutil.rmtree(scene.lab.home)
+    # The datastore's monitor removes its own lock file meanwhile.
+    shutil.rmtree(scene.lab.home, ignore_errors=True)
     scene.planted, scene.earlier_lines = [], set()
 
 

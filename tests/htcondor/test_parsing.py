@@ -107,7 +107,7 @@ def test_a_wipe_touches_only_htcondors_files_in_shared_folders(tmp_path):
     others |= {"spool/77/a", "spool/a.mine"}
     config = installation(tmp_path, *logs, *state, *others)
 
-    spool.check(config)
+    spool.check(config, [])
     spool.clear(config)
 
     assert set(spool.log_files(config)) == {f"{tmp_path}/{name}" for name in logs}
@@ -125,4 +125,4 @@ def test_a_wipe_touches_only_htcondors_files_in_shared_folders(tmp_path):
 )
 def test_a_folder_that_may_hold_other_things_is_refused(tmp_path, files, words):
     with pytest.raises(Refused, match=words):
-        spool.check(installation(tmp_path, *files))
+        spool.check(installation(tmp_path, *files), [])

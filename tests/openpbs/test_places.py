@@ -49,3 +49,27 @@ def test_a_wipe_that_could_not_start_the_daemons_again_is_refused(lab, setting):
     outcome = lab.pbsreset("--strategy", "wipe", environment=setting)
     assert outcome.code == 3 and next(iter(setting)) in outcome.err
     assert everything(lab) == before
+
+
+def test_a_baseline_does_not_reach_into_a_mom_home_that_it_never_had(lab, monkeypatch):
+    monkeypatch.setenv("PBSRESET_STATE_DIR", str(lab.scratch / "state"))
+    lab.reset("baseline", "save", "saved")
+    prologue = lab.scratch / "other/mom_priv/prologue"
+    prologue.parent.mkdir(parents=True)
+    prologue.touch()
+    moved = {"PBS_MOM_HOME": str(lab.scratch / "other")}
+    assert lab.pbsreset("--baseline", "saved", environment=moved).code == 3
+    assert prologue.exists()
+
+
+def test_a_schedulers_folder_that_a_baseline_lacks_keeps_its_files(lab, monkeypatch):
+    monkeypatch.setenv("PBSRESET_STATE_DIR", str(lab.scratch / "state"))
+    lab.reset("baseline", "save", "saved")
+    (lab.home / "sched_priv_backup").mkdir()
+    (lab.home / "sched_priv_backup/notes").write_text("precious")
+    lab.undo.callback(lab.run, "rm", "-rf", lab.home / "sched_logs_backup")
+    lab.reset("--baseline", "saved")
+    assert not (lab.home / "sched_priv_backup").exists()
+    assert [file.read_text() for file in files_under(lab.home / "sched_logs_backup")] == [
+        "precious"
+    ]

@@ -33,7 +33,15 @@ if TYPE_CHECKING:
 
 # Only on these are PBS's private files and tables touched.
 _TESTED_VERSIONS = {"23.06.06"}
-_COSTS = Costs()
+# From the crossover cases in docs/benchmark.md.
+_COSTS = Costs(
+    cancel_running=0.02,
+    cancel_queued=0.002,
+    force_running=0.004,
+    force_queued=0.001,
+    restore=4.5,
+    rebuild=15,
+)
 
 
 def _read_site() -> Site:
@@ -48,6 +56,7 @@ def _read_site() -> Site:
         server_is_here=is_this_host(server_host),
         privileged=is_owner(settings),
         job_variable="PBS_JOBID",
+        second_home=None if settings.mom_home == settings.home else Path(settings.mom_home),
         failover=bool(settings.values.get("PBS_SECONDARY")),
         fingerprint=f"{zlib.crc32(Path(settings.path).read_bytes()):08x}",
         costs=_COSTS,

@@ -9,7 +9,7 @@ from pbsreset.schedulers.torque.cluster import Cluster
 from pbsreset.schedulers.torque.installation import Installation
 from pbsreset.schedulers.torque.onhost import daemons, home
 from pbsreset.schedulers.torque.server import Server
-from pbsreset.system.machine import addresses
+from pbsreset.system.machine import addresses, is_listened_on
 
 # The same as the script torque.setup gives a new server.
 _QUEUE = {
@@ -21,6 +21,8 @@ _QUEUE = {
 }
 _SERVER = {"default_queue": "batch", "keep_completed": "300", "scheduling": "True"}
 _DESCRIBE_SECONDS = 5.0
+
+_SERVER_PORT = 15001
 
 
 class Wipe:
@@ -41,6 +43,10 @@ class Wipe:
         for name in ("trqauthd", "pbs_server", "pbs_mom"):
             if not daemons.is_torques(f"{found.sbin}/{name}"):
                 raise Refused(f"will not wipe: {found.sbin}/{name} is missing or is not Torque's")
+        dead = daemons.troubles(found.home, found.sbin, ["pbs_server"])
+        port = int(found.servers[0].partition(":")[2] or _SERVER_PORT)
+        if dead.get("pbs_server") == "not running" and is_listened_on(port):
+            raise Refused(f"the server would not start again: another program has its port, {port}")
         if not addresses(found.server_host):
             raise Refused(f"the daemons would not start again: {found.server_host} has no address")
 

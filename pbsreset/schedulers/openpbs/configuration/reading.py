@@ -27,7 +27,7 @@ _NOT_CONFIGURATION = {
     "pbshook": {"type"},
 }
 _MAY_BE_A_RESERVATIONS = re.compile(r"[RSM]\d+")
-_COMMENT_BY_THE_SERVER = re.compile(r"node down\b")
+_COMMENT_BY_THE_SERVER = re.compile(r"node down(: .*)?$")
 
 
 def states(node: dict[str, str]) -> set[str]:

@@ -97,8 +97,8 @@ def write(records: Dict[str, Optional[Record]]) -> None:
     for name, record in sorted(records.items()):
         path = _path(settings, name).rstrip("/")
         if record is None:
-            if name.endswith("/"):
-                _rescue_logs(path, settings)
+            if name.endswith("/") and os.path.isdir(path) and not os.path.islink(path):
+                _retire(path, settings)
             files.remove(path)
         elif name.endswith("/"):
             os.makedirs(path, exist_ok=True)
@@ -115,12 +115,11 @@ def write(records: Dict[str, Optional[Record]]) -> None:
             _replace(path, record["content"].encode("utf-8", "surrogateescape"), record)
 
 
-def _rescue_logs(folder: str, settings: conf.Conf) -> None:
+def _retire(folder: str, settings: conf.Conf) -> None:
+    """It may hold logs, and files that were never compared, so it is kept among the logs."""
     logs = os.path.join(settings.home, os.path.basename(folder).replace("priv", "logs", 1))
-    for pattern in ("sched_out*", "core*"):
-        for path in glob.glob(f"{glob.escape(folder)}/{pattern}"):
-            os.makedirs(logs, exist_ok=True)
-            os.rename(path, f"{logs}/{os.path.basename(path)}.{time.time():.6f}")
+    os.makedirs(logs, exist_ok=True)
+    os.rename(folder, f"{logs}/sched_priv.{time.time():.6f}")
 
 
 def _replace(path: str, content: bytes, record: Record) -> None:

@@ -21,6 +21,8 @@ _LOG_FOLDERS = [
 _PRIVATE_FOLDERS = ["server_priv", "mom_priv", "sched_priv"]
 _JOB_FOLDERS = ["aux", "checkpoint", "spool", "undelivered"]
 _RECORD_FOLDERS = ["mom_priv/jobs", "server_priv/jobs", "server_priv/arrays", "server_priv/queues"]
+# Daemons can be told to log anywhere.
+_LIKE_A_LOG = re.compile(r"log(?!ue)|account|sched_out|/\d{8}")
 _MOM_CONFIG = "mom_priv/config"
 _KEPT = [
     "server_name",
@@ -75,11 +77,10 @@ def objection(home: str) -> Optional[str]:
 
 def log_files(home: str) -> Dict[str, str]:
     found = logs.files_under(home, _LOG_FOLDERS)
-    others = daemons.core_files(home)
-    with suppress(FileNotFoundError):
-        names = os.listdir(f"{home}/sched_priv")
-        others += [f"{home}/sched_priv/{name}" for name in names if name.startswith("sched_out")]
-    return {**found, **{path: os.path.relpath(path, home) for path in others}}
+    for path, name in logs.files_under(home, _PRIVATE_FOLDERS).items():
+        if _LIKE_A_LOG.search(name) and not name.startswith(tuple(_RECORD_FOLDERS)):
+            found[path] = name
+    return {**found, **{path: os.path.relpath(path, home) for path in daemons.core_files(home)}}
 
 
 def describe(home: str) -> str:
