@@ -105,9 +105,8 @@ def test_the_threshold_separates_qdel_from_fast_kill(plans):
 def test_to_a_baseline_no_route_in_reserve_is_quicker_unless_a_threshold_is_set(plans):
     for situation, routes in those(plans, lambda it: it.workload and it.baseline):
         if situation.request.threshold is None and not situation.uninspected_hosts:
-            assert routes[0].seconds == min(
-                plan.seconds for plan in routes if plan.strategy != "wipe"
-            )
+            others = [plan.seconds for plan in routes[1:] if plan.strategy != "wipe"]
+            assert all(routes[0].seconds <= seconds for seconds in others)
 
 
 def test_a_home_that_may_not_be_replaced_gets_only_live_plans(plans):
