@@ -2,8 +2,12 @@
 
 import ctypes
 import os
-from collections.abc import Iterator
 from ctypes import POINTER, c_char_p, c_int, c_void_p
+
+# Importing typing or collections would add a tenth to the time of an idle reset.
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Iterator
 
 _COMMANDS = {"create": 0, "delete": 1, "set": 2, "unset": 3, "import": 7, "export": 8}
 _KINDS = {"server": 0, "queue": 1, "node": 3, "resource": 5, "sched": 6, "hook": 8, "pbshook": 9}
@@ -91,7 +95,7 @@ class Library:
 
     def status(
         self, kind: str, name: str, wanted: list[str], extend: str
-    ) -> Iterator[tuple[str, dict[str, str]]]:
+    ) -> "Iterator[tuple[str, dict[str, str]]]":
         """Each object's name and attributes. A resource's key is ATTRIBUTE.RESOURCE."""
         call = getattr(self._lib, _STATUS_CALLS[kind])
         call.restype = POINTER(_Status)

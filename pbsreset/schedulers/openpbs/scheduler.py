@@ -36,9 +36,9 @@ _TESTED_VERSIONS = {"23.06.06"}
 # From the crossover cases in docs/benchmark.md.
 _COSTS = Costs(
     cancel_running=0.02,
-    cancel_queued=0.002,
+    cancel_queued=0.001,
     force_running=0.004,
-    force_queued=0.001,
+    force_queued=0.0003,
     restore=4.5,
     rebuild=15,
 )
