@@ -4,7 +4,7 @@ import pytest
 
 from tests.baselines import changes
 
-SEEDS = [1, 2, *(pytest.param(seed, marks=pytest.mark.long) for seed in range(3, 41))]
+SEEDS = [1, *(pytest.param(seed, marks=pytest.mark.long) for seed in range(2, 41))]
 
 
 @pytest.mark.parametrize("seed", SEEDS)

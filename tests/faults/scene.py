@@ -84,8 +84,14 @@ class Scene:
 
     def keep_spare_home(self):
         """For a test that ruins the home: whatever happens, the next test gets a working one."""
-        if self.lab.real:
-            self.lab.remove_jobs = lambda: self.lab.reset("--no-preserve-state")
+        lab, remove_jobs = self.lab, self.lab.remove_jobs
+
+        def mend():
+            if lab.real and lab.pbsreset("status").code:
+                lab.reset("--no-preserve-state")
+            remove_jobs()
+
+        lab.remove_jobs = mend
 
     def assert_logs_whole(self):
         files = [*self.lab.log_files(), *files_under(self.archives)]

@@ -1,6 +1,7 @@
 """Daemons that are dead or frozen before a reset, or die during it."""
 
 import subprocess
+from itertools import product
 
 import pytest
 
@@ -8,13 +9,21 @@ from tests.faults.scene import DAEMONS, PID_FILES, ROUTES
 from tests.labs.base import wait_until
 
 LONG = pytest.mark.long
+QUICK = [
+    ("pbs_server", "freeze", "qdel"),
+    ("pbs_mom", "kill", "qdel"),
+    ("pbs_sched", "freeze", "fast-kill"),
+    ("datastore", "kill", "fast-kill"),
+]
 
 
 @pytest.mark.parametrize(
-    "route", ["qdel", *(pytest.param(r, marks=LONG) for r in list(ROUTES)[1:])]
+    ("daemon", "fault", "route"),
+    [
+        pytest.param(*case, marks=[] if case in QUICK else [LONG])
+        for case in product(DAEMONS, ["kill", "freeze"], ROUTES)
+    ],
 )
-@pytest.mark.parametrize("fault", ["kill", "freeze"])
-@pytest.mark.parametrize("daemon", DAEMONS)
 def test_a_dead_or_frozen_daemon_is_brought_back(scene, daemon, fault, route):
     scene.prepare(route)
     scene.load(route)
@@ -40,7 +49,7 @@ def test_lock_files_with_recycled_pids_get_nobody_killed_and_block_nothing(scene
     scene.lab.assert_runs_a_job()
 
 
-@pytest.mark.parametrize("route", ["qdel", "fast-kill"])
+@pytest.mark.parametrize("route", ["qdel", pytest.param("fast-kill", marks=LONG)])
 def test_jobs_that_were_force_deleted_while_their_mom_was_down_are_killed(scene, route):
     lab = scene.lab
     scene.prepare(route)
@@ -53,6 +62,7 @@ def test_jobs_that_were_force_deleted_while_their_mom_was_down_are_killed(scene,
     scene.assert_reached()
 
 
+@pytest.mark.real("openpbs")
 def test_a_session_id_that_was_recycled_while_the_mom_was_down_is_spared(scene):
     lab = scene.lab
     lab.start()
@@ -60,11 +70,8 @@ def test_a_session_id_that_was_recycled_while_the_mom_was_down_is_spared(scene):
     scene.kill("pbs_mom")
     lab.kill_processes(lab.tag)
     for _ in range(20):
-        try:
-            with open("/proc/sys/kernel/ns_last_pid", "w") as last:
-                last.write(str(session - 1))
-        except OSError:
-            pytest.skip("choosing the next pid needs root")
+        with open("/proc/sys/kernel/ns_last_pid", "w") as last:
+            last.write(str(session - 1))
         if (heir := lab.bystander()).pid == session:
             break
     else:
@@ -74,7 +81,7 @@ def test_a_session_id_that_was_recycled_while_the_mom_was_down_is_spared(scene):
     scene.assert_reached()
 
 
-@pytest.mark.parametrize("route", ["qdel", "fast-kill"])
+@pytest.mark.parametrize("route", [pytest.param("qdel", marks=LONG), "fast-kill"])
 def test_a_server_that_dies_during_the_deletes_is_restarted(scene, route):
     lab = scene.lab
     scene.prepare(route)

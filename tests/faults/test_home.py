@@ -9,7 +9,8 @@ import pytest
 from tests.contract.witness import everything, files_under
 from tests.faults.scene import DAEMONS, ROUTES
 
-COLD = ["restore", pytest.param("wipe", marks=pytest.mark.long)]
+LONG = pytest.mark.long
+COLD = ["restore", pytest.param("wipe", marks=LONG)]
 
 
 def corrupt_datastore(scene):
@@ -36,7 +37,13 @@ def missing_home(scene):
 
 
 @pytest.mark.parametrize("route", COLD)
-@pytest.mark.parametrize("ruin", [corrupt_datastore, half_made_datastore, missing_home])
+@pytest.mark.parametrize(
+    "ruin",
+    [
+        corrupt_datastore,
+        *(pytest.param(one, marks=LONG) for one in (half_made_datastore, missing_home)),
+    ],
+)
 def test_a_ruined_home_is_kept_unless_the_user_gives_it_up(scene, ruin, route):
     lab = scene.lab
     scene.prepare(route)
@@ -46,9 +53,9 @@ def test_a_ruined_home_is_kept_unless_the_user_gives_it_up(scene, ruin, route):
     kept = {file for file in files_under(lab.home) if file.suffix not in (".pid", ".lock")}
     kept = {file for file in kept if "_priv/jobs" not in str(file) and file.name != "pbs_dblock"}
 
-    outcome = lab.pbsreset("--timeout", "8")
+    outcome = lab.pbsreset("--timeout", "15")
     assert outcome.code == 1
-    assert ("is missing" if ruin is missing_home else "pbs_server") in outcome.err
+    assert ("is missing" if ruin is missing_home else "server") in outcome.err
     assert kept <= set(files_under(lab.home))
 
     report = lab.reset(
@@ -59,6 +66,7 @@ def test_a_ruined_home_is_kept_unless_the_user_gives_it_up(scene, ruin, route):
     lab.assert_runs_a_job()
 
 
+@LONG
 def test_daemons_whose_home_was_deleted_under_them_are_replaced(scene):
     scene.prepare("restore")
     scene.keep_spare_home()

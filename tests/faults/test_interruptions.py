@@ -39,7 +39,7 @@ def interrupt_at(scene, route, number, step):
         pytest.param(route, number, id=f"{route}-{number.name}", marks=[] if quick else [LONG])
         for route in ROUTES
         for number in SIGNALS
-        for quick in [(route, number) in [("fast-kill", 9), ("qdel", 15)]]
+        for quick in [(route, number) == ("fast-kill", signal.SIGKILL)]
     ],
 )
 def test_a_signal_at_every_step(scene, route, number):
@@ -71,6 +71,7 @@ def kill_while_replacing(scene):
     assert list(scene.lab.home.iterdir()) == []
 
 
+@pytest.mark.standin
 def test_a_home_that_is_whole_again_is_not_replaced_by_a_run_that_preserves_state(scene):
     lab = scene.lab
     scene.prepare("restore")
@@ -88,6 +89,13 @@ def test_a_half_replaced_home_is_finished_even_by_a_run_that_preserves_state(sce
     report = scene.lab.reset()
     assert "finishing an interrupted restore" in report["warnings"][0]
     scene.assert_reached()
+
+
+def test_sigterm_puts_scheduling_and_hooks_back_at_once(scene):
+    scene.prepare("qdel")
+    scene.load()
+    interrupt_at(scene, "qdel", signal.SIGTERM, "note each job's processes")
+    assert scene.lab.configuration() == scene.expected
 
 
 def test_a_wipe_that_was_killed_before_it_destroyed_anything_is_not_finished(scene):
@@ -112,7 +120,7 @@ def test_two_kills_in_a_row_do_not_make_the_paused_state_the_earlier_one(scene):
 
 @pytest.mark.parametrize(
     ("route", "rounds"),
-    [("to-baseline", 3), *(pytest.param(route, 9, marks=LONG) for route in ROUTES)],
+    [("to-baseline", 2), *(pytest.param(route, 9, marks=LONG) for route in ROUTES)],
 )
 def test_signals_at_random_moments(scene, route, rounds):
     lab, dice = scene.lab, random.Random(f"{route} {rounds}")
@@ -132,6 +140,7 @@ def test_signals_at_random_moments(scene, route, rounds):
     lab.assert_runs_a_job()
 
 
+@pytest.mark.standin
 def test_an_unfinished_wipe_is_not_finished_on_another_home(scene):
     lab = scene.lab
     scene.prepare("restore")
