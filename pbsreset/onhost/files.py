@@ -7,22 +7,26 @@ from contextlib import suppress
 from typing import List, Optional
 
 
-def remove(path: str) -> None:
-    with suppress(FileNotFoundError):
-        if os.path.isdir(path) and not os.path.islink(path):
-            if path in mount_points_under(os.path.dirname(path)) or mount_points_under(path):
+def remove(*paths: str) -> None:
+    mounted: Optional[List[str]] = None
+    for path in paths:
+        with suppress(FileNotFoundError):
+            if os.path.islink(path) or not os.path.isdir(path):
+                os.unlink(path)
+                continue
+            # Read once: a thousand jobs leave two thousand folders.
+            mounted = mount_points_under("/") if mounted is None else mounted
+            inside = os.path.join(os.path.realpath(path), "")
+            if any((point + "/").startswith(inside) for point in mounted):
                 raise OSError(f"will not remove {path}: a file system is mounted in it")
             shutil.rmtree(path)
-        else:
-            os.unlink(path)
 
 
 def empty(folder: str) -> None:
     """Keep the folder itself, which may be a mount point or the target of a link."""
     folder = os.path.realpath(folder)
     with suppress(FileNotFoundError):
-        for name in os.listdir(folder):
-            remove(os.path.join(folder, name))
+        remove(*(os.path.join(folder, name) for name in os.listdir(folder)))
 
 
 def would_be_lost(kept: List[str], folder: str) -> Optional[str]:

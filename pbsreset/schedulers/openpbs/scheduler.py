@@ -35,11 +35,11 @@ if TYPE_CHECKING:
 _TESTED_VERSIONS = {"23.06.06"}
 # From the crossover cases in docs/benchmark.md.
 _COSTS = Costs(
-    cancel_running=0.02,
-    cancel_queued=0.001,
-    force_running=0.004,
+    cancel_running=0.01,
+    cancel_queued=0.0007,
+    force_running=0.003,
     force_queued=0.0003,
-    restore=4.5,
+    restore=4.2,
     rebuild=15,
 )
 

@@ -126,9 +126,8 @@ def discard_all() -> None:
     server = re.escape(settings.server.partition(".")[0])
     tmpdir_name = re.compile(rf"pbs\.\d+(\[\d*\])?\.{server}(\.[\w.-]+)?$", re.IGNORECASE)
     for folder in {settings.values.get("PBS_TMPDIR", "/var/tmp"), options.get("$tmpdir")}:
-        for name in os.listdir(folder) if folder and os.path.isdir(folder) else []:
-            if tmpdir_name.match(name):
-                files.remove(f"{folder}/{name}")
+        names = os.listdir(folder) if folder and os.path.isdir(folder) else []
+        files.remove(*(f"{folder}/{name}" for name in names if tmpdir_name.match(name)))
     files.empty(f"{home}/mom_priv/jobs")
 
 
