@@ -18,10 +18,14 @@ Warn = Callable[[str], None]
 _Accept = Callable[[EntryPoint, Any], Any]
 
 
+# Each call reads the metadata of every installed package.
+_installed = cache(entry_points)
+
+
 class _Manager(ExtensionManager[Any]):
     def list_entry_points(self) -> list[EntryPoint]:
         # stevedore's own list comes from a cache on disk, which can miss a reinstall.
-        return list(entry_points(group=self.namespace))
+        return list(_installed().select(group=self.namespace))
 
     def _load_one_plugin(self, *arguments: Any, **options: Any) -> Any:
         try:

@@ -18,7 +18,7 @@ from pbsreset.plugin import (
     Site,
     Workload,
 )
-from pbsreset.schedulers.openpbs import canary, pausing
+from pbsreset.schedulers.openpbs import pausing
 from pbsreset.schedulers.openpbs.cluster import STOPPED, Cluster
 from pbsreset.schedulers.openpbs.cold import ColdRoutes
 from pbsreset.schedulers.openpbs.inventory import Inventory
@@ -116,6 +116,8 @@ class OpenPBS:
         return [*self._cluster.revive(), *self._cold.create_nodes_again()]
 
     def run_canary(self) -> None:
+        from pbsreset.schedulers.openpbs import canary
+
         canary.run(self._session, self._server)
 
     def check_rebuild(self, kept: Sequence[str]) -> None:

@@ -5,7 +5,6 @@ and acts as the user who owns the process. It starts on every reset, so it impor
 Requests and replies are marshalled tuples on stdin and stdout, each reply after its length.
 """
 
-import ctypes
 import marshal
 import os
 import sys
@@ -58,6 +57,8 @@ class Worker:
 
 
 def serve(pbs_exec: str, *identity: str) -> None:
+    import ctypes  # Here, since the parent imports this module too.
+
     replies = open(os.dup(1), "wb")  # noqa: SIM115 (open until the process ends)
     os.dup2(2, 1)
     parent, worker = os.getppid(), None
