@@ -1,6 +1,7 @@
 """Options, markers and fixtures for all tests. Only --real lets one reach a real scheduler."""
 
 import os
+import signal
 from importlib import import_module
 
 import pytest
@@ -30,6 +31,8 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     if config.getoption("--real") and config.getoption("numprocesses", None):
         raise pytest.UsageError("tests of one real scheduler cannot run side by side; drop -n")
+    # A shell's background job ignores SIGINT, and so would the commands that tests interrupt.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     for marker in _MARKERS:
         config.addinivalue_line("markers", marker)
 
