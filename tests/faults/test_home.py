@@ -17,7 +17,7 @@ def corrupt_datastore(scene):
     scene.kill("pbs_server", "datastore")
     for file in files_under(scene.lab.home / "datastore"):
         if file.parent.name != "log" and file.suffix != ".conf":
-            file.write_bytes(b"garbage")
+            file.write_bytes(b"garbage\n")
 
 
 def half_made_datastore(scene):
