@@ -12,7 +12,7 @@ pytestmark = pytest.mark.real("openpbs")
 
 
 def log_of(site, folder):
-    return "".join(file.read_text(errors="replace") for file in (site.home / folder).iterdir())
+    return "".join(file.read_text(errors="replace") for file in (site.home / folder).glob("[0-9]*"))
 
 
 def test_a_removed_mom_option_loses_its_effect_without_a_restart(site):
@@ -80,6 +80,14 @@ def test_defined_vnodes_come_and_go(site):
     site.reset()
     site.assert_shows(saved)
     assert "sharing = default_excl" in site.node("v[0]")
+
+
+def test_vnodes_that_are_defined_right_after_a_reset_appear(site):
+    site.save()
+    for name in ("first", "second"):
+        site.define_vnodes(name, f"{name}[0]: resources_available.ncpus = 1")
+        wait_until(lambda: site.node(f"{name}[0]"), "the vnode", 10)  # noqa: B023
+        site.reset()
 
 
 def test_a_second_scheduler_comes_and_goes(site):

@@ -184,10 +184,9 @@ class OpenPBSLab(OpenPBSCommands):
         return found[1] if found else ""
 
     def remove_jobs(self):
-        self.start_daemons()
-
         def emptied():
-            self.kill_processes(self.tag)
+            # A list of jobs can crash the server even with the precaution below.
+            self.start_daemons()
             if jobs := [job for job in self.jobs() if not re.search(r"\[\d", job.id)]:
                 # With -x, the server refuses to force an exiting job.
                 history = [] if any(job.state == "exiting" for job in jobs) else ["-x"]
@@ -195,6 +194,7 @@ class OpenPBSLab(OpenPBSCommands):
                 ids = [job.id for job in jobs] + self.submit(state="held")
                 self.pbs("qdel", "-Wforce", *history, *ids, check=False)
                 return False
+            self.kill_processes(self.tag)
             for reservation in self.reservations():
                 self.pbs("pbs_rdel", reservation, check=False)
             return not self.leftovers()

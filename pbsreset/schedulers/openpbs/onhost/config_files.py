@@ -166,6 +166,10 @@ def reload(names: List[str], mom_preamble: str, seconds: float) -> None:
             write({MOM_CONFIG: config})
     if FORGET_VNODES in mom_preamble:
         reload(["pbs_mom"], "", seconds)
+        # The MoM has dated its vnodes now, and the server takes new ones only from a definition
+        # of a later second. Files' times lag the clock by a tick.
+        later = int(time.time()) + 1.02
+        processes.wait_for(lambda: time.time() > later, seconds, lambda: "the next second")
 
 
 def _await_rest(daemon: processes.Process, seconds: float) -> None:
