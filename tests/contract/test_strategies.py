@@ -81,7 +81,9 @@ def test_jobs_that_end_during_the_reset_do_not_crash_the_server(lab, strategy, r
 def test_qdel_lets_a_job_handle_its_signal(lab):
     farewell = lab.scratch / "farewell"
     trap = f"trap 'sleep 0.3; echo done > {farewell}; exit' TERM"
-    lab.start(f"{trap}\n{lab.sleeper('job/child')} &\nwait")
+    # The child may get its signal first, and the shell must not end before it gets its own.
+    child = lab.sleeper("job/child")
+    lab.start(f"{trap}\n{child} &\nwhile :; do wait; done")
     wait_until(lambda: lab.processes("job/child"), "the trap to be set")
 
     lab.reset("--strategy", "qdel")
