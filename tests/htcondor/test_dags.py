@@ -74,8 +74,9 @@ def test_a_final_node_does_not_keep_a_dag_alive(lab, strategy):
     assert any(f"{folder}/a.dag.rescue001" in text for text in report["warnings"])
 
 
-def test_a_kill_rate_spreads_the_deaths_and_nothing_starts_again(lab):
-    begun = start_nested_dag(lab, lab.dag_folder(), running=4, max_retries=5)
+@pytest.mark.parametrize("universe", ["vanilla", pytest.param("scheduler", marks=pytest.mark.long)])
+def test_a_kill_rate_spreads_the_deaths_and_nothing_starts_again(lab, universe):
+    begun = start_nested_dag(lab, lab.dag_folder(), running=4, max_retries=5, universe=universe)
     alive, deaths = set(lab.processes()), []
     assert len(alive) == 8
 

@@ -31,13 +31,13 @@ def _ailing(pool: Pool) -> list[Problem]:
 def _silent(pool: Pool) -> list[Problem]:
     config, silent = pool.config, {}
     try:
-        pool.jobs("false")
+        pool.ping_schedd()
     except SchedulerError as error:
         silent["SCHEDD"] = f"does not answer: {error}"
     if "STARTD" in config.daemons:
         try:
             address = Path(config["STARTD_ADDRESS_FILE"]).read_text().partition("\n")[0]
-            pool.tool("condor_status", "-direct", address, "-af", "Name")
+            pool.tool("condor_status", "-direct", address, "-limit", "1", "-af", "Name")
         except (SchedulerError, OSError) as error:
             silent["STARTD"] = f"does not answer: {error}"
     if config["COLLECTOR_HOST"]:

@@ -50,6 +50,8 @@ class Pool:
         # So each of these answers serves once more, unless it is empty.
         self._unused_jobs: list[Ad] | None = None
         self._unused_ads: list[Ad] | None = None
+        # The health is always asked for just after the jobs.
+        self._schedd_has_answered = False
 
     def census(self) -> Census:
         return Census(self.config, self.session.request.user)
@@ -70,7 +72,16 @@ class Pool:
         """The jobs in scope that match."""
         options = ["-allusers", "-constraint", self._in_scope(constraint), "-json", "-attributes"]
         options.append(",".join(["ClusterId", "ProcId", *attributes]))
-        return parse_ads(self.tool("condor_q", *["-factory"] * factories, *options).out)
+        self._schedd_has_answered = False
+        ads = parse_ads(self.tool("condor_q", *["-factory"] * factories, *options).out)
+        self._schedd_has_answered = True
+        return ads
+
+    def ping_schedd(self) -> None:
+        """Raise unless the schedd has answered since the last ping, or does now."""
+        if not self._schedd_has_answered:
+            self.jobs("false")
+        self._schedd_has_answered = False
 
     def act(self, tool: str, constraint: str, *arguments: str, everyone: bool = False) -> None:
         """Apply a tool to the jobs in scope that match, if there are any."""
