@@ -68,6 +68,10 @@ def table() -> Dict[int, Process]:
     return {process.pid: process for process in scan()}
 
 
+def sessions() -> List[int]:
+    return sorted({process.session for process in scan()})
+
+
 def raw_environment(pid: int) -> bytes:
     """NUL before and after each NAME=value."""
     return b"\0" + _read(f"/proc/{pid}/environ")

@@ -58,5 +58,8 @@ class Library:
     def delete(self, kind: str, name: str, extend: str) -> None:
         self.request("delete", kind, name, extend)
 
+    def signal(self, job: str, name: str) -> None:
+        """Only ever the null signal, which this MoM does not need to notice an end."""
+
     def delete_list(self, jobs: list[str], extend: str) -> dict[str, int]:
         return {name: code for name, code, _ in self.request("delete_list", jobs, extend)}

@@ -18,10 +18,14 @@ def test_the_threshold_is_the_most_jobs_for_qdel(lab, threshold, expected):
     lab.start(count=2)
     lab.submit(state="held")
 
+    strategy, reason = choice(lab, "--threshold", threshold)
     report = witness.reset("--threshold", threshold)
 
-    assert (report["strategy"], report["jobs_removed"]) == (expected, 3)
-    assert "count 3" in report["reason"] and f"threshold of {threshold}" in report["reason"]
+    assert strategy == expected
+    assert "count 3" in reason and f"threshold of {threshold}" in reason
+    # On a busy machine qdel may give way, which the reason then goes on to say.
+    assert report["reason"].startswith(reason) and report["jobs_removed"] == 3
+    assert report["strategy"] == expected or "qdel gave way" in report["reason"]
 
 
 @pytest.mark.thorough

@@ -3,6 +3,7 @@
 import os
 import pty
 import shutil
+import signal
 
 import pytest
 
@@ -101,3 +102,25 @@ def test_auto_escalates_when_a_job_will_not_go(lab):
     report = witness.reset("--timeout", "40")
 
     assert report["strategy"] == "fast-kill" and "qdel gave way" in report["reason"]
+
+
+def test_qdel_does_not_wait_for_the_mom_to_miss_a_child_that_outlived_its_shell(lab):
+    config = lab.home / "mom_priv/config"
+    before = config.read_text()
+
+    def configure(text):
+        config.write_text(text)
+        os.kill(lab.daemon_pids()["pbs_mom"], signal.SIGHUP)
+
+    lab.undo.callback(configure, before)
+    configure(f"{before}$min_check_poll 900\n$max_check_poll 900\n")
+    lab.set_kill_delay(900)
+    child = lab.sleeper("job/child")
+    text = f"trap 'sleep 0.3; exit' TERM\n{child} &\nwhile :; do wait; done"
+    lab.start(text)
+    lab.start(text, array=2)
+    wait_until(lambda: len(lab.processes("job/child")) == 3, "the traps to be set")
+
+    lab.reset("--strategy", "qdel", "--timeout", "60")
+
+    lab.assert_empty()

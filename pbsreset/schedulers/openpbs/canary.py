@@ -6,10 +6,11 @@ import pwd
 from pbsreset.errors import TimedOut
 from pbsreset.plugin import Session, Unhealthy
 from pbsreset.schedulers.openpbs.onhost import conf
-from pbsreset.schedulers.openpbs.server import Objects, Server
+from pbsreset.schedulers.openpbs.server import FORCE, Objects, Server
 from pbsreset.system.machine import ordinary_user
 
 _SECONDS = 60.0
+_GRACE_SECONDS = 5.0
 # qsub passes on the job's exit status, and none of its own failures gives this one.
 _PROOF = 42
 
@@ -21,24 +22,13 @@ def run(session: Session, server: Server) -> None:
         raise Unhealthy("the canary job cannot run, because scheduling is off")
 
     def mine() -> Objects:
-        history = server.attributes("job_history_enable").get("job_history_enable") == "True"
-        listed = server.status("job", "", ["Job_Name", "comment"], "x" if history else "")
+        extend = "x" if server.keeps_history() else ""
+        listed = server.status("job", "", ["Job_Name", "comment"], extend)
         return {job: about for job, about in listed.items() if about.get("Job_Name") == name}
 
     # With -f, qsub leaves no background process behind.
-    options = [
-        "-f",
-        "-N",
-        name,
-        "-W",
-        "block=true",
-        "-m",
-        "n",
-        "-o",
-        "/dev/null",
-        "-e",
-        "/dev/null",
-    ]
+    options = ["-f", "-N", name, "-W", "block=true"]
+    options += ["-m", "n", "-o", "/dev/null", "-e", "/dev/null"]
     try:
         with session.deadline.limited(min(_SECONDS, session.deadline.remaining() * 0.8)):
             result = session.command(
@@ -59,5 +49,5 @@ def run(session: Session, server: Server) -> None:
         for waited in session.deadline.poll("the canary job to go"):
             if not (left := list(mine())):
                 break
-            extend = "forcedeletehist" if waited > 5 else "deletehist"
-            server.request("delete the canary job", "delete_each", "job", left, extend)
+            for extend in [FORCE, "deletehist"] if waited > _GRACE_SECONDS else ["deletehist"]:
+                server.request("delete the canary job", "delete_each", "job", left, extend)

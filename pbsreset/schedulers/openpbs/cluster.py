@@ -9,7 +9,7 @@ from contextlib import contextmanager, suppress
 from pbsreset.errors import ResetFailed, TimedOut
 from pbsreset.plugin import Problem, SchedulerError, Session, Site
 from pbsreset.schedulers.openpbs.onhost import conf, daemons, jobs
-from pbsreset.schedulers.openpbs.server import Objects, Server
+from pbsreset.schedulers.openpbs.server import Objects, Server, node_states
 from pbsreset.system import machine
 
 STOPPED = "stopped daemons"
@@ -19,10 +19,6 @@ _UNUSABLE = {"down", "state-unknown", "unknown", "stale", "unresolvable", "initi
 # A server whose datastore is broken goes on trying for ever.
 _START_SECONDS = 30.0
 _GREETING_SECONDS = 3.0
-
-
-def _states(node: dict[str, str]) -> set[str]:
-    return {state.strip("<>").lower() for state in node.get("state", "").split(",")}
 
 
 class Cluster:
@@ -46,7 +42,7 @@ class Cluster:
                 nodes = {name: {"Mom": name} for name in names if machine.addresses(name)}
         by_host: dict[str, str] = {}
         for name, node in nodes.items():
-            retired = _states(node) >= {"offline", "down"} and "jobs" not in node
+            retired = node_states(node) >= {"offline", "down"} and "jobs" not in node
             for host in [] if retired else filter(None, node.get("Mom", "").split(",")):
                 by_host.setdefault(host, name)
         others = {host: name for host, name in by_host.items() if not machine.is_this_host(host)}
@@ -132,7 +128,7 @@ class Cluster:
         return {
             name: node
             for name, node in self.nodes().items()
-            if _states(node) & _UNUSABLE and "offline" not in _states(node)
+            if node_states(node) & _UNUSABLE and "offline" not in node_states(node)
         }
 
     def _start_seconds(self) -> float:
@@ -158,7 +154,9 @@ class Cluster:
         hosts.everywhere(jobs.discard_all)
         with suppress(TimedOut), session.deadline.limited(_START_SECONDS):
             for _ in session.deadline.poll("the server to miss its MoMs"):
-                if all("down" in _states(node) for node in self.nodes().values() if "jobs" in node):
+                if all(
+                    "down" in node_states(node) for node in self.nodes().values() if "jobs" in node
+                ):
                     break
         yield
         self.revive()

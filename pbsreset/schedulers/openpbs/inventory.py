@@ -3,6 +3,7 @@
 import re
 from dataclasses import dataclass
 
+from pbsreset.onhost import processes
 from pbsreset.plugin import Mark, Session, Site, Workload
 from pbsreset.schedulers.openpbs.onhost import jobs
 from pbsreset.schedulers.openpbs.server import Server
@@ -59,11 +60,8 @@ class Inventory:
         self._numbers: set[str] | None = set() if self._only == "reservations" else None
         """The numbers of the jobs seen in reservations, when no other job is in scope."""
 
-    def history_setting(self) -> str | None:
-        return self._server.attributes("job_history_enable").get("job_history_enable")
-
     def groups(self) -> list[Group]:
-        extend = "x" if self.history_setting() == "True" else ""
+        extend = "x" if self._server.keeps_history() else ""
         queues = (
             [""]
             if self._numbers is None
@@ -137,6 +135,19 @@ class Inventory:
             host: [Mark(*row) for row in rows if self._covers(row[0])]
             for host, rows in found.items()
         }
+
+    def deserted(self) -> list[str]:
+        """The jobs that a MoM takes to be running, though their sessions have no process left."""
+        marks = self.marks()
+        live = self._session.hosts.everywhere(processes.sessions)
+        return [
+            mark.job
+            for host, sessions in live.items()
+            for mark in marks.get(host, [])
+            if self._user in (None, mark.user)
+            and mark.sessions
+            and not any(session in sessions for session, _ in mark.sessions)
+        ]
 
     def _covers(self, job: str) -> bool:
         return self._numbers is None or jobs.number(job) in self._numbers

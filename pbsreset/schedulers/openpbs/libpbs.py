@@ -131,6 +131,10 @@ class Library:
         if code := call(self._handle, _encode(name), _encode(extend) or None):
             raise self._error(code)
 
+    def signal(self, job: str, name: str) -> None:
+        if code := self._lib.pbs_sigjob(self._handle, _encode(job), _encode(name), None):
+            raise self._error(code)
+
     def delete_list(self, jobs: list[str], extend: str) -> dict[str, int]:
         """One request, which can crash the server (see removal.py). Returns the refusals."""
         names = (c_char_p * (len(jobs) + 1))(*map(_encode, jobs), None)

@@ -10,20 +10,19 @@ import os
 import pwd
 import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 
 from pbsreset.plugin import SchedulerError, Session, Site
 from pbsreset.schedulers.openpbs import datastore
 from pbsreset.schedulers.openpbs.cluster import Cluster
+from pbsreset.schedulers.openpbs.connection import Rejected
 from pbsreset.schedulers.openpbs.inventory import Group, Inventory
-from pbsreset.schedulers.openpbs.server import Server
+from pbsreset.schedulers.openpbs.server import FORCE, Server
 
 Refusals = dict[str, int]
 
 _NOT_PERMITTED = 15007
 _RESIGNAL_SECONDS = 20.0
-# An exiting job accepts this word only on its own, so its history has to go in the next round.
-_FORCE = "force"
 _IDS_PER_REQUEST = 1000
 # Each owner costs a connection. The jobs of the others are deleted by root.
 _MOST_OWNERS = 16
@@ -56,8 +55,10 @@ class Removal:
         if not any(group.on_a_host for group in groups):
             self._delete_reservations()
             return
+        if self._signal_after:
+            self._wake_moms()
         # With history on, a job that ends between a listing and a request still exists.
-        lists_are_safe = self._site.privileged or self._inventory.history_setting() == "True"
+        lists_are_safe = self._site.privileged or self._server.keeps_history()
         if lists_are_safe and any(self._to_signal(one) for one in groups if one.plainly_running):
             with self._changed("job_history_enable", "True"):
                 groups = self._inventory.groups()
@@ -74,7 +75,7 @@ class Removal:
             asked_before = set(self._signal_after)
             self.cancel()
             for group in self._inventory.groups() if asked_before else []:
-                self._delete_as(group.owner, "job", list(asked_before & set(group.ids)), _FORCE)
+                self._delete_as(group.owner, "job", list(asked_before & set(group.ids)), FORCE)
             return
         groups = self._inventory.groups()
         active = [group for group in groups if group.on_a_host]
@@ -87,12 +88,12 @@ class Removal:
             hosts = self._session.hosts
             if shortcuts and running >= _MOM_RESTART_FROM and not hosts.uninspected:
                 with self._cluster.without_moms(kill):
-                    self._delete(active, _FORCE)
+                    self._delete(active, FORCE)
             else:
                 kill()
                 # Only a manager's forced delete does not wait for the MoM.
                 ids = [job for group in active for job in group.ids]
-                self._delete_over(self._server, "job", ids, _FORCE)
+                self._delete_over(self._server, "job", ids, FORCE)
             self._delete([group for group in groups if not group.on_a_host], "forcedeletehist")
         self._delete_reservations()
 
@@ -104,6 +105,15 @@ class Removal:
         """Only after their jobs: otherwise the server looks again in 30 seconds."""
         for name, owner in self._inventory.reservations().items():
             self._delete_as(owner, "reservation", [name], "")
+
+    def _wake_moms(self) -> None:
+        """A MoM that saw a job's shell end before its children looks again only 10 s later.
+
+        The null signal makes it look at once, and runs no hook.
+        """
+        for job in self._inventory.deserted():
+            with suppress(Rejected):
+                self._server.request(f"signal job {job}", "signal", job, "0")
 
     def _to_signal(self, group: Group) -> list[str]:
         """Each delete signals the job again, so one that was accepted is seldom repeated."""

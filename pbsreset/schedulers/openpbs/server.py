@@ -8,8 +8,15 @@ Objects = dict[str, dict[str, str]]
 Change = tuple[str, str, str]
 """An attribute, then =, += or -=, then a value."""
 
+# An exiting job accepts this word only on its own, so its history has to go in a second request.
+FORCE = "force"
+
 _NO_NODES = 15064
 _HOOK_KINDS = ("hook", "pbshook")
+
+
+def node_states(node: dict[str, str]) -> set[str]:
+    return {state.strip("<>").lower() for state in node.get("state", "").split(",")}
 
 
 class Server(Connection):
@@ -31,6 +38,9 @@ class Server(Connection):
     def attributes(self, *names: str) -> dict[str, str]:
         """The server's own."""
         return next(iter(self.status("server", attributes=names).values()), {})
+
+    def keeps_history(self) -> bool:
+        return self.attributes("job_history_enable").get("job_history_enable") == "True"
 
     def manage(self, command: str, kind: str, name: str, changes: Iterable[Change] = ()) -> None:
         """Commands: create, delete, set, unset, import and export."""

@@ -32,6 +32,9 @@ class Worker:
     def manage(self, *arguments: object) -> None:
         self.library.manage(*arguments)
 
+    def signal(self, *arguments: object) -> None:
+        self.library.signal(*arguments)
+
     def delete_list(self, *arguments: object) -> object:
         return self.library.delete_list(*arguments)
 

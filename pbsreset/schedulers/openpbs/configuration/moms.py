@@ -4,11 +4,11 @@ from collections.abc import Callable, Collection, Mapping
 
 from pbsreset.plugin import Configuration, Session
 from pbsreset.schedulers.openpbs.cluster import Cluster
-from pbsreset.schedulers.openpbs.configuration import reading, sections
+from pbsreset.schedulers.openpbs.configuration import sections
 from pbsreset.schedulers.openpbs.configuration.reloading import MOM
 from pbsreset.schedulers.openpbs.configuration.sections import ARCH, Pair
 from pbsreset.schedulers.openpbs.onhost import config_files, daemons
-from pbsreset.schedulers.openpbs.server import Server
+from pbsreset.schedulers.openpbs.server import Server, node_states
 from pbsreset.system.machine import is_this_host
 
 _SILENT = {"down", "state-unknown", "initializing"}
@@ -42,7 +42,7 @@ class Moms:
         return [
             host
             for host, (own, *_) in self.vnodes.items()
-            if own in nodes and not reading.states(nodes[own]) & _SILENT
+            if own in nodes and not node_states(nodes[own]) & _SILENT
         ]
 
     def _await(self, what: str, find_late: Callable[[], list[str]]) -> bool:
@@ -72,14 +72,14 @@ class Moms:
 
     def _is_late(self, host: str, nodes: Configuration, released: Collection[Pair]) -> bool:
         own, *further = self.vnodes[host]
-        if own not in nodes or reading.states(nodes[own]) & _SILENT:
+        if own not in nodes or node_states(nodes[own]) & _SILENT:
             if "state" not in self._wanted[own]:
                 return True
             # An offline host need not run a MoM at all.
             return MOM in self._session.hosts.each(daemons.running, {host: ()}).get(host, ())
         if (own, ARCH) in released and ARCH not in nodes[own]:
             return True
-        return any(reading.states(nodes.get(vnode, {})) == {"down"} for vnode in further)
+        return any(node_states(nodes.get(vnode, {})) == {"down"} for vnode in further)
 
     def note_hook(
         self, name: str, wanted: Mapping[str, str] | None, present: Mapping[str, str] | None

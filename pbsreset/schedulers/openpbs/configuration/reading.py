@@ -9,7 +9,7 @@ from pathlib import Path
 from pbsreset.plugin import Configuration, Session
 from pbsreset.schedulers.openpbs.configuration import sections
 from pbsreset.schedulers.openpbs.onhost import conf, config_files, daemons
-from pbsreset.schedulers.openpbs.server import Objects, Server
+from pbsreset.schedulers.openpbs.server import Objects, Server, node_states
 
 _COUNTS = {"total_jobs", "state_count", "resources_assigned", "pbs_version"}
 _NOT_CONFIGURATION = {
@@ -28,10 +28,6 @@ _NOT_CONFIGURATION = {
 }
 _MAY_BE_A_RESERVATIONS = re.compile(r"[RSM]\d+")
 _COMMENT_BY_THE_SERVER = re.compile(r"node down(: .*)?$")
-
-
-def states(node: dict[str, str]) -> set[str]:
-    return {state.strip("<>").lower() for state in node.get("state", "").split(",")}
 
 
 def hooks_folder() -> Path:
@@ -58,7 +54,7 @@ def objects(server: Server, kinds: Iterable[str] = sections.OBJECTS) -> Configur
             }
             if kind in sections.HOOKS:
                 values |= hook_texts(folder, name)
-            if kind == "node" and "offline" in states(shown):
+            if kind == "node" and "offline" in node_states(shown):
                 values["state"] = "offline"
             if kind == "node" and _COMMENT_BY_THE_SERVER.match(values.get("comment", "")):
                 del values["comment"]
