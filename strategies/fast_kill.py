@@ -10,11 +10,11 @@ class FastKill:
     def plan(self, situation: Situation) -> Plan:
         situation.require(Force)
         costs, workload = situation.site.costs, situation.workload or Workload()
-        idle = workload.jobs - workload.running + workload.history
         return Plan(
             strategy="fast-kill",
             reason="as asked",
-            seconds=workload.running * costs.force_running + idle * costs.force_queued,
+            seconds=workload.running * costs.force_running
+            + workload.not_running * costs.force_queued,
             steps=(
                 Step("note each job's processes", Run.note_processes),
                 Step("kill the processes and force-delete the jobs", _force),

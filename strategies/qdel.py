@@ -11,11 +11,11 @@ class Qdel:
         if situation.request.kill_rate is not None:
             raise Refused("under qdel the scheduler sets the pace; use --kill-rate with fast-kill")
         costs, workload = situation.site.costs, situation.workload or Workload()
-        idle = workload.jobs - workload.running + workload.history
         return Plan(
             strategy="qdel",
             reason="as asked",
-            seconds=workload.running * costs.cancel_running + idle * costs.cancel_queued,
+            seconds=workload.running * costs.cancel_running
+            + workload.not_running * costs.cancel_queued,
             steps=(
                 Step("note each job's processes", Run.note_processes),
                 Step("delete the jobs and wait for them to end", _delete),

@@ -88,6 +88,12 @@ class Workload:
     reservations: int = 0
     on_hosts: int = 0
     """Jobs of which an execution daemon still has a record."""
+    obstacle: str | None = None
+    """Why the caller may not remove all this, and what to do. A reset is then refused."""
+
+    @property
+    def not_running(self) -> int:
+        return self.jobs - self.running + self.history
 
     @property
     def total(self) -> int:

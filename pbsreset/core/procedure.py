@@ -38,6 +38,8 @@ class Procedure:
     def check(self) -> None:
         """Raise Refused if the plan cannot be carried out safely."""
         situation, scheduler = self.situation, self._scheduler
+        if situation.workload and situation.workload.obstacle:
+            raise Refused(situation.workload.obstacle)
         if situation.request.canary:
             situation.require(Canary)
         if self.plan.cold:

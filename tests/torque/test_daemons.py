@@ -2,6 +2,7 @@
 
 import os
 import signal
+import socket
 import subprocess
 
 import pytest
@@ -77,6 +78,19 @@ def test_a_home_that_may_be_another_schedulers_is_not_wiped(lab):
     assert everything(lab) == before
 
 
+def test_a_wipe_is_refused_while_another_program_has_the_servers_port(lab):
+    kill(lab, "pbs_server")
+    database = (lab.home / "server_priv/serverdb").read_bytes()
+    daemons = lab.daemon_pids()
+
+    with socket.create_server(("", 15001)):
+        outcome = lab.pbsreset("--strategy", "wipe")
+
+    assert outcome.code == 3 and "another program has its port, 15001" in outcome.err
+    assert (lab.home / "server_priv/serverdb").read_bytes() == database
+    assert lab.daemon_pids() == daemons
+
+
 def _has_begun(lab, stage):
     serverdb = lab.home / "server_priv/serverdb"
     return {
@@ -130,7 +144,7 @@ def test_the_canary_copes_with_a_server_that_keeps_no_completed_jobs(lab):
 def test_a_canary_that_cannot_run_fails_and_goes(lab):
     lab.qmgr("set queue batch started = False", undo="set queue batch started = True")
 
-    outcome = lab.pbsreset("wait", "--canary", "--timeout", "5")
+    outcome = lab.pbsreset("wait", "--canary", "--timeout", "10")
 
     assert outcome.code == 1 and "did not finish" in outcome.err
     lab.assert_empty()

@@ -130,9 +130,7 @@ def reset_without_root(lab, *arguments):
     program = f"import runpy, site; site.addsitedir({site.getsitepackages()[0]!r}); "
     program += "runpy.run_module('pbsreset', run_name='__main__')"
     words = lab.command(*arguments, "--user", lab.user, "--json")[3:]
-    outcome = lab.run("/usr/bin/python3", "-c", program, *words, user=lab.user)
-    assert outcome.json["ok"]
-    return outcome.json
+    return lab.run("/usr/bin/python3", "-c", program, *words, user=lab.user, check=False)
 
 
 @pytest.mark.parametrize("strategy", ["qdel", pytest.param("fast-kill", marks=pytest.mark.long)])
@@ -140,20 +138,22 @@ def test_an_owner_needs_no_root(lab, strategy):
     lab.set_server("owner_purge", "True")
     users = TwoUsers(lab)
 
-    assert reset_without_root(lab, "--strategy", strategy)["warnings"] == []
+    outcome = reset_without_root(lab, "--strategy", strategy)
 
+    assert (outcome.code, outcome.json["warnings"]) == (0, [])
     users.assert_only_the_others_are_left()
 
 
-@pytest.mark.parametrize("strategy", [pytest.param("qdel", marks=pytest.mark.long), "fast-kill"])
-def test_an_owner_who_may_not_purge_is_told(lab, strategy):
-    lab.start(f"(setsid {lab.sleep} &)\nexec {lab.sleep}")
-    lab.submit(state="held")
+def test_an_owner_who_may_not_purge_is_refused_unless_there_is_nothing_to_do(lab):
+    assert reset_without_root(lab).code == 0
+    lab.start()
+    before = everything(lab)
 
-    (warning,) = reset_without_root(lab, "--strategy", strategy)["warnings"]
+    for arguments in ([], ["--strategy", "fast-kill"], ["--dry-run"]):
+        outcome = reset_without_root(lab, *arguments)
+        assert outcome.code == 3 and "owner_purge" in outcome.json["error"]
 
-    assert "owner_purge" in warning
-    assert (lab.processes(), {job.state for job in lab.jobs()}) == ([], {"finished"})
+    assert everything(lab) == before
 
 
 @pytest.mark.long

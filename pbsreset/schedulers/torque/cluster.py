@@ -89,7 +89,7 @@ class Cluster:
         ailing = {problem.part for problem in problems}
         if "pbs_mom" not in ailing and self._site.privileged:
             for name in [name for name, is_here in self.nodes.items() if is_here]:
-                if cause := self.ask_mom(name, "-q", "version"):
+                if cause := self._ask_mom(name):
                     problems.append(self._passing("pbs_mom", "pbs_mom", f"no answer: {cause}"))
         if ailing & {"trqauthd", "pbs_server"}:
             return problems
@@ -131,12 +131,12 @@ class Cluster:
                     log = daemons.log_tail(found.home, "pbs_server")
                     raise ResetFailed("\n    ".join(["the server ended while starting", *log]))
 
-    def ask_mom(self, node: str, *request: str) -> str | None:
+    def _ask_mom(self, node: str) -> str | None:
         """Why it did not answer, if it did not."""
         try:
             with self._session.deadline.limited(_MOM_SECONDS):
                 momctl = self.installation.program("sbin/momctl")
-                self._session.command(momctl, "-h", node, *request)
+                self._session.command(momctl, "-h", node, "-q", "version")
         except ResetFailed as error:
             return str(error)
         return None

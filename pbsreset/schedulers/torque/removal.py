@@ -1,13 +1,13 @@
 """Counts the jobs in scope, and removes them."""
 
-import os
-import pwd
 import re
 import time
 from collections import Counter
 from collections.abc import Callable
+from contextlib import suppress
 from functools import cached_property
 
+from pbsreset.errors import ResetFailed
 from pbsreset.plugin import Mark, Session, Site, Workload
 from pbsreset.schedulers.torque.cluster import Cluster
 from pbsreset.schedulers.torque.onhost import daemons, jobs
@@ -16,6 +16,13 @@ from pbsreset.schedulers.torque.server import Server
 _FINISHED, _ON_A_HOST = "C", ("R", "E", "S")
 # Each deletion of another user's job sends mail, so a job gets this long before the next one.
 _REPEAT_SECONDS = 5.0
+# Each of a MoM's replies repeats all the earlier ones of that connection.
+_CLEARED_AT_ONCE = 50
+_CLEAR_SECONDS = 10.0
+_MAY_NOT_PURGE = (
+    "Torque keeps deleted jobs listed, and you may not purge them; run pbsreset as root, "
+    'or have a manager run: qmgr -c "set server owner_purge = True"'
+)
 
 States = dict[str, str]
 
@@ -55,6 +62,7 @@ class Removal:
             running=sum(state in _ON_A_HOST for state in states),
             history=states.count(_FINISHED),
             on_hosts=sum(map(len, held.values())),
+            obstacle=_MAY_NOT_PURGE if states and not self._may_purge else None,
         )
 
     def marks(self) -> dict[str, list[Mark]]:
@@ -78,15 +86,12 @@ class Removal:
         self._server.purge(sorted(set(newest_first(states)) - set(going)))
 
     def force_cancel(self, kill: Callable[[], None]) -> None:
-        if not self._may_purge:
-            self.cancel()
-        elif self._user is None:
+        if self._user is None:
             # A job whose dependency is purged is aborted, with mail.
             self._session.remember({"server": {"mail_domain": self._mail_domain}})
             self._server.assign("mail_domain", "never")
             self._server.purge(["all"])
-        if self._may_purge:
-            self._server.purge(newest_first(self._states()))
+        self._server.purge(newest_first(self._states()))
         cleared = self._clear_from_moms() if self._site.privileged else {}
         # Only now: the server would treat a job that died as one that ended, one at a time.
         kill()
@@ -116,11 +121,13 @@ class Removal:
         }
         cleared: dict[str, list[str]] = {}
         for host, ids in chosen.items():
-            for job in ids:
-                # "-c all" would leave the files behind, and one call cannot name two jobs.
-                if self._cluster.ask_mom(host, "-c", job):
-                    break
-                cleared.setdefault(host, []).append(job)
+            # A MoM that does not answer is repaired later, and ends its jobs the usual way.
+            with suppress(ResetFailed):
+                for start in range(0, len(ids), _CLEARED_AT_ONCE):
+                    batch = ids[start : start + _CLEARED_AT_ONCE]
+                    with self._session.deadline.limited(_CLEAR_SECONDS):
+                        self._server.clear_from_mom(host, batch)
+                    cleared.setdefault(host, []).extend(batch)
         return cleared
 
     @cached_property
@@ -140,13 +147,6 @@ class Removal:
             arrays = self._listed("summarize_arrays").items()
             known = set(map(array_of, states))
             states |= {job: state for job, state in arrays if job not in known}
-        if _FINISHED in states.values() and not self._may_purge:
-            me = pwd.getpwuid(os.geteuid()).pw_name
-            self._session.warn(
-                f"{me}'s completed jobs stay listed until keep_completed has passed: "
-                "Torque lets their owner purge them only if the server's owner_purge is true"
-            )
-            return {job: state for job, state in states.items() if state != _FINISHED}
         return states
 
     def _listed(self, extend: str) -> States:

@@ -49,6 +49,10 @@ class Server:
         """The server forgets the jobs, and tells no MoM."""
         self._request("purge jobs", "delete", jobs, "delpurge=1")
 
+    def clear_from_mom(self, host: str, jobs: list[str]) -> None:
+        """The MoM forgets the jobs, and does not tell the server."""
+        self._request("clear jobs from a MoM", "clear_from_mom", host, jobs)
+
     def close(self) -> None:
         worker, self._worker = self._worker, None
         if worker:

@@ -90,6 +90,20 @@ class Worker:
             if code and code not in _HARMLESS_REFUSALS:
                 raise self._error(code)
 
+    def clear_from_mom(self, host: str, jobs: list[str]) -> None:
+        """What `momctl -c` does for one job. Its "all" would leave the jobs' files behind."""
+        stream = self._lib.openrm(host.encode(), 0)
+        if stream < 0:
+            raise OSError(-stream, os.strerror(-stream))
+        self._lib.begin_rm_req(stream, ctypes.byref(self._errno), len(jobs))
+        for job in jobs:
+            self._lib.addreq(stream, f"clearjob={job}".encode())
+        self._lib.getreq.restype = c_char_p
+        answered = all(self._lib.getreq(stream) is not None for _ in jobs)
+        self._lib.closerm(stream)
+        if not answered:
+            raise OSError(f"the MoM on {host} did not answer")
+
     def _manage(self, command: int, kind: str, name: str, values: dict[str, str]) -> None:
         arguments = (command, _KINDS[kind], name.encode(), _chain(values), None)
         if code := self._lib.pbs_manager(self._handle, *arguments):
