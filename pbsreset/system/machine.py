@@ -25,10 +25,12 @@ def is_loopback(address: str) -> bool:
 def is_this_host(name: str) -> bool:
     if name.lower() == socket.gethostname().lower():
         return True
-    import psutil  # Late, since the name alone settles the usual case.
+    theirs = addresses(name)
+    if any(map(is_loopback, theirs)):
+        return True
+    import psutil  # Late, since the usual cases are settled by now.
 
-    own = {found.address for interface in psutil.net_if_addrs().values() for found in interface}
-    return any(address in own or is_loopback(address) for address in addresses(name))
+    return any(one.address in theirs for card in psutil.net_if_addrs().values() for one in card)
 
 
 def is_listened_on(port: int) -> bool:

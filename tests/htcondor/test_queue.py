@@ -65,6 +65,34 @@ def test_other_universes_and_job_factories_go(lab):
     lab.assert_empty()
 
 
+def killed_starters(lab):
+    return (lab.pool.folders["LOG"] / "StartLog").read_text().count("died on signal 9")
+
+
+def test_fast_kill_leaves_every_slot_free_and_each_job_logged_as_aborted(lab):
+    log = lab.scratch / "events"
+    lab.start(count=5, request_cpus=22, log=log)
+
+    lab.reset("--strategy", "fast-kill")
+
+    lab.assert_empty()
+    events = log.read_text()
+    assert events.count("Job was aborted") >= 5
+    lab.start(request_cpus=110)
+    assert log.read_text() == events
+
+
+@pytest.mark.parametrize("scope", ["all", "one user"])
+def test_no_starter_is_killed_if_one_may_have_more_to_end_than_processes(lab, scope):
+    lab.start(count=2)
+    lab.start(universe="local" if scope == "all" else "vanilla", user=lab.other_user)
+    before = killed_starters(lab)
+
+    lab.reset("--strategy", "fast-kill", *([] if scope == "all" else ["--user", lab.user]))
+
+    assert (killed_starters(lab), len(lab.jobs())) == (before, 0 if scope == "all" else 1)
+
+
 def test_a_copy_of_a_jobs_variables_is_no_evidence(lab):
     lab.start()
     variables = psutil.Process(lab.processes()[0]).environ()

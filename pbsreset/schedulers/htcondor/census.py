@@ -50,6 +50,9 @@ class Census:
             and (process.parent in parents or process in in_scratch or self._uses_procd(process))
         ]
 
+    def shadows(self) -> list[Process]:
+        return [process for process in self.per_job() if process.name == "condor_shadow"]
+
     def starters(self) -> list[Process]:
         return self._of_user(jobs.starters(self._everyone, self._scratch))
 

@@ -4,20 +4,30 @@ A job is removed before it is killed: one that merely dies may be started again.
 the last resort, since it drops the job but leaves its processes, and its slot claimed.
 """
 
+import os
 import signal
 import time
 from collections.abc import Callable
+from typing import TypeVar
 
 from pbsreset.onhost import processes
-from pbsreset.onhost.processes import Process
 from pbsreset.plugin import Settings
+from pbsreset.schedulers.htcondor.census import Census
 from pbsreset.schedulers.htcondor.dags import IS_DAGMAN, Dags
 from pbsreset.schedulers.htcondor.pool import HELD, REMOVED, Pool, job_id, literal
+
+Thing = TypeVar("Thing")
 
 _REASON = ("-reason", "pbsreset")
 _HOLD_REASON = "paused by pbsreset"
 _HELD_DAGS = "held DAGs"
 _HAS_SHADOW = "ShadowBday =!= undefined"
+# A container, a virtual machine or the like may outlive a starter that does not end it.
+_NEEDS_ITS_STARTER = (
+    "(!member(JobUniverse, {5, 7}) || WantDocker =?= true || WantContainer =?= true)"
+)
+# Only on these is it known that a killed starter leaves its slot usable.
+_TESTED_VERSIONS = {"23.9.6"}
 # HTCondor itself would wait MachineMaxVacateTime, ten minutes, for a job that ignores SIGTERM.
 _GRACE_SECONDS = 8.0
 _FORCED_GRACE_SECONDS = 2.0
@@ -40,7 +50,7 @@ class Removal:
         self._pool.act(
             "condor_hold", f"{IS_DAGMAN} && JobStatus < {REMOVED}", "-reason", _HOLD_REASON
         )
-        self._await(self._pool.census().dagmen())
+        self._await(self._pool.census().dagmen(), processes.is_alive)
 
     def release_dags(self, earlier: Settings) -> None:
         if _HELD_DAGS in earlier:
@@ -53,19 +63,48 @@ class Removal:
         self._unstick(_GRACE_SECONDS)
 
     def force_cancel(self, kill: Callable[[], None]) -> None:
-        if self._session.request.kill_rate is not None:
+        if self._session.request.kill_rate is None:
+            self._end_at_once(kill)
+        else:
             self._thin_out(kill, self._session.request.kill_rate)
             self._remove_all()
-        elif self._remove_all():
-            self._await(self._pool.census().dagmen())
-            kill()
+        # Watching the starters costs nothing, while each look at the queue slows the schedd.
+        self._await(self._pool.census().starters(), processes.is_alive)
+        self._unstick(_FORCED_GRACE_SECONDS)
+
+    def _end_at_once(self, kill: Callable[[], None]) -> None:
+        may_kill_helpers = self._may_kill_helpers()
+        had_dags = self._remove_all()
+        census = self._pool.census()
+        scratch_folders = self._kill_helpers(census) if may_kill_helpers else []
+        self._await(census.dagmen(), processes.is_alive)
+        kill()
+        if had_dags:
             # Whatever DAGMan submitted in its last moments, a FINAL node for one.
             self._pool.act("condor_rm", "true", *_REASON)
-        else:
-            kill()
-        # Watching the starters costs nothing, while each look at the queue slows the schedd.
-        self._await(self._pool.census().starters())
-        self._unstick(_FORCED_GRACE_SECONDS)
+        self._await(scratch_folders, os.path.lexists)
+
+    def _may_kill_helpers(self) -> bool:
+        """All or none: a shadow does not say whose job it has, and waits for a lost starter."""
+        site, session = self._pool.site, self._session
+        return (
+            site.version in _TESTED_VERSIONS
+            and site.privileged
+            and site.server_is_here
+            and not (session.request.user or session.hosts.others)
+            and not self._pool.jobs(f"{_HAS_SHADOW} && {_NEEDS_ITS_STARTER}")
+        )
+
+    def _kill_helpers(self, census: Census) -> list[str]:
+        """An orderly end of shadows and starters takes most of a removal's time.
+
+        Returns the scratch directories, which the startd now clears.
+        """
+        starters = census.starters()
+        folders = [processes.link(starter.pid, "cwd") for starter in starters]
+        for helper in [*census.shadows(), *starters]:
+            processes.send(helper, signal.SIGKILL)
+        return list(filter(None, folders))
 
     def _remove_all(self) -> bool:
         """Say if there were DAGs. They go first, or they would replace what is removed."""
@@ -75,11 +114,11 @@ class Removal:
         self._pool.act("condor_rm", "true", *_REASON)
         return had_dags
 
-    def _await(self, ending: list[Process]) -> None:
-        """Wait for as long as these processes keep ending."""
+    def _await(self, ending: list[Thing], remains: Callable[[Thing], bool]) -> None:
+        """Wait for as long as these keep going away."""
         progress_at = 0.0
         for waited in self._session.deadline.poll("the jobs' processes to end"):
-            left = list(filter(processes.is_alive, ending))
+            left = list(filter(remains, ending))
             if len(left) < len(ending):
                 ending, progress_at = left, waited
             if not left or waited - progress_at > _EXIT_SECONDS:
