@@ -128,3 +128,17 @@ def test_daemons_restart_for_their_environment_and_defaults_are_no_drift(site):
     site.lab.submit(f"env > {proof}.new; mv {proof}.new {proof}")
     wait_until(lambda: os.path.exists(proof), "the job")
     assert "ADDED" not in proof.read_text()
+
+
+@pytest.mark.real("openpbs")
+def test_a_frozen_second_scheduler_is_named_and_woken(site, lab):
+    site.add_scheduler("second", "part")
+    second = wait_until(site.further_schedulers, "the scheduler")["second"]
+    second.suspend()
+
+    status = lab.pbsreset("status")
+    report = lab.reset()
+
+    assert status.code == 1 and "pbs_sched second: frozen" in status.out
+    assert "woke pbs_sched second" in " ".join(report["repaired"])
+    assert second.status() != "stopped"

@@ -107,7 +107,7 @@ def test_control_characters_never_reach_the_terminal(command):
 
 
 def test_a_timeout_gives_one_object_that_names_the_wait(toy):
-    outcome = toy.run("--timeout", "1", "--json", environment={"TOY_STUCK": "1"})
+    outcome = toy.run("--timeout", "3", "--json", environment={"TOY_STUCK": "1"})
     assert outcome.code == 1 and outcome.json.keys() >= PROMISED
     assert "timed out waiting for 3 jobs" in outcome.json["error"]
     assert toy.state() == (3, "on")

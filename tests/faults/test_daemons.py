@@ -127,7 +127,7 @@ def test_qdel_alone_names_the_job_that_will_not_go_and_resumes_scheduling(scene)
     scene.prepare("qdel")
     lab.start(f"trap '' TERM; {lab.sleep}")
     with lab.spawn(
-        *lab.command("--strategy", "qdel", "--timeout", "3"), stderr=subprocess.PIPE, text=True
+        *lab.command("--strategy", "qdel", "--timeout", "10"), stderr=subprocess.PIPE, text=True
     ) as reset:
         assert "timed out waiting for 1 job (1 running) to go" in reset.communicate()[1]
     assert reset.returncode == 1

@@ -301,3 +301,24 @@ def test_the_example_in_the_readme(suite, lab):
     suite.runpytest_subprocess(timeout=200).assert_outcomes(passed=2)
     lab.assert_empty()
     assert lab.configuration() == before
+
+
+def test_a_session_fixture_that_only_a_later_test_uses_may_provide_the_server(suite, lab):
+    lab.submit(state="held")
+    suite.makeconftest("import os\nos.environ['PBS_CONF_FILE'] = '/no/such/pbs.conf'")
+    suite.makeini("[pytest]\npbsreset_scheduler = openpbs\n")
+    result = run(
+        suite,
+        f"""
+        @pytest.fixture(scope="session")
+        def server():
+            os.environ["PBS_CONF_FILE"] = {str(lab.conf)!r}
+
+        def test_without_a_server(tmp_path):
+            assert "server" not in os.listdir(tmp_path)
+
+        def test_with_one(server, clean_pbs):
+            assert jobs() == []
+        """,
+    )
+    result.assert_outcomes(passed=2)

@@ -37,6 +37,21 @@ def test_the_other_hosts_are_found_with_the_server_dead(cluster, lab):
     cluster.assert_empty()
 
 
+def test_hosts_that_only_the_restarted_server_knows_still_raise_the_guard(cluster, lab):
+    job = cluster.start_spanning_job(*cluster.others[:2])
+    os.kill(lab.daemon_pids()["pbs_server"], SIGKILL)
+    wait_until(lambda: "pbs_server" not in lab.daemon_pids(), "the server to die")
+    for file in (lab.home / "server_priv/topology").iterdir():
+        lab.undo.callback(file.write_bytes, file.read_bytes())
+        file.unlink()
+
+    outcome = lab.pbsreset()
+
+    assert outcome.code == 3 and cluster.sister in outcome.err
+    assert [one.id for one in lab.jobs()] == [job] and cluster.processes(cluster.sister)
+    lab.reset(*cluster.named)
+
+
 @pytest.mark.parametrize(
     ("strategy", "mom"),
     [

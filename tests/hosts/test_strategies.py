@@ -5,6 +5,8 @@ from pathlib import Path
 
 import pytest
 
+import pbsreset
+from pbsreset.schedulers.openpbs import removal
 from tests.labs.base import wait_until
 
 
@@ -49,6 +51,17 @@ def test_a_live_route_empties_every_host(cluster, lab, strategy):
     assert report["processes_killed"] >= 4
     assert_reset(cluster, bystander)
     assert [*map(cluster.mom_pid, cluster.hosts)] == moms
+
+
+def test_fast_kill_of_many_jobs_replaces_the_mom_of_every_host(cluster, lab, monkeypatch):
+    monkeypatch.setattr(removal, "_MOM_RESTART_FROM", 2)
+    bystander = load(cluster)
+    earlier = {host: cluster.mom_pid(host) for host in cluster.hosts}
+
+    pbsreset.reset("fast-kill", scheduler="openpbs", server=lab.node)
+
+    assert_reset(cluster, bystander)
+    assert [host for host in cluster.hosts if cluster.mom_pid(host) in (None, earlier[host])] == []
 
 
 @pytest.mark.parametrize("strategy", ["wipe", "restore"])

@@ -89,7 +89,7 @@ def test_a_reset_from_inside_a_job_is_refused(lab):
     reset = shlex.join(["env", f"PBS_CONF_FILE={lab.conf}", *lab.command()])
     (job,) = lab.start(f"{reset} 2> {said}; echo $? >> {said}; exec {lab.sleeper('job/after')}")
 
-    wait_until(lambda: lab.processes("job/after"), "the job to outlive its reset", 20)
+    wait_until(lambda: lab.processes("job/after"), "the job to outlive its reset")
 
     message, code = said.read_text().splitlines()
     assert code == "3" and job in message

@@ -66,7 +66,7 @@ def test_wait_blocks_until_healthy_or_names_the_cause(lab):
     os.kill(scheduler, signal.SIGSTOP)
     try:
         waiting = lab.spawn(*lab.command("wait", "--timeout", "60"), stdout=subprocess.DEVNULL)
-        impatient = lab.pbsreset("wait", "--timeout", "1")
+        impatient = lab.pbsreset("wait", "--timeout", "5")
         assert waiting.poll() is None
     finally:
         os.kill(scheduler, signal.SIGCONT)
@@ -93,7 +93,7 @@ def test_a_canary_that_cannot_run_fails_and_leaves_nothing(lab):
     lab.undo.callback(lab.pbs, "pbsnodes", "-r", lab.node)
     lab.pbs("pbsnodes", "-o", lab.node)
 
-    outcome = lab.pbsreset("wait", "--canary", "--timeout", "3")
+    outcome = lab.pbsreset("wait", "--canary", "--timeout", "10")
 
     assert outcome.code == 1 and "canary" in outcome.err
     lab.assert_empty()
@@ -133,7 +133,7 @@ def test_a_core_file_is_unhealthy_until_a_reset_has_reported_it(lab):
 def test_a_core_file_from_during_the_reset_fails_it(lab):
     signalled, go_on = lab.scratch / "signalled", lab.scratch / "go-on"
     trap = f"trap ': > {signalled}; until [ -e {go_on} ]; do sleep 0.05; done; exit' TERM"
-    lab.start(f"{trap}\n{lab.sleeper('job/child')} &\nwait")
+    lab.start(f"{trap}\n{lab.sleeper('job/child')} &\nwhile :; do wait; done")
     wait_until(lambda: lab.processes("job/child"), "the trap to be set")
     reset = lab.spawn(*lab.command("--strategy", "qdel", "--json"), stdout=subprocess.PIPE)
     wait_until(signalled.exists, "the reset to reach the job")

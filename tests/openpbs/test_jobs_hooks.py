@@ -108,7 +108,7 @@ def test_fast_kill_sends_no_mail_and_leaves_mail_working(lab):
 
     (job,) = lab.submit(state="held", flags=["-m", "a"])
     lab.pbs("qdel", job)
-    wait_until(lambda: job in mailbox.read_text(), "a mail about an ordinary deletion", 10)
+    wait_until(lambda: job in mailbox.read_text(), "a mail about an ordinary deletion")
     lines = mailbox.read_text().splitlines()
     assert [line for line in lines if line.startswith("Subject:")] == [f"Subject: PBS JOB {job}"]
 

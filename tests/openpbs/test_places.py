@@ -73,3 +73,17 @@ def test_a_schedulers_folder_that_a_baseline_lacks_keeps_its_files(lab, monkeypa
     assert [file.read_text() for file in files_under(lab.home / "sched_logs_backup")] == [
         "precious"
     ]
+
+
+@pytest.mark.real("openpbs")
+def test_nothing_is_claimed_for_a_mom_that_a_clients_pbs_conf_hides(lab):
+    lab.start()
+    (lab.scratch / "client").mkdir()
+    off = {f"PBS_START_{daemon}": 0 for daemon in ("SERVER", "SCHED", "COMM", "MOM")}
+
+    outcome = lab.pbsreset(
+        "--json", environment=lab.conf_with(PBS_HOME=lab.scratch / "client", **off)
+    )
+
+    assert (outcome.code, list(outcome.json["uninspected_hosts"])) == (1, [lab.node])
+    assert "is a client's" in outcome.err
