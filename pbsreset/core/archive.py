@@ -1,6 +1,5 @@
 """The folder that takes the logs before a home is replaced."""
 
-import os
 import shutil
 from datetime import UTC, datetime
 from pathlib import Path
@@ -15,7 +14,6 @@ from pbsreset.onhost.files import would_be_lost
 
 _FORMAT = 1
 _MANIFEST = "manifest.json"
-_ROOM_FOR_MANIFEST = 1 << 20
 
 
 def archive_root(site: Site, chosen: Path | None) -> Path:
@@ -34,21 +32,13 @@ class Archive:
 
     def check(self, files: dict[str, dict[str, str]]) -> None:
         """Refuse while the daemons still run, if the logs could not be kept."""
-        advice = "choose another with --archive-dir"
         if objection := would_be_lost(self.kept, str(self._site.home)):
             raise Refused(objection)
-        existing = next(folder for folder in self.path.parents if folder.exists())
-        if not existing.is_dir() or not os.access(existing, os.W_OK | os.X_OK):
-            raise Refused(f"cannot write archives under {existing}; {advice}")
-        needed = _ROOM_FOR_MANIFEST + logs.bytes_to_copy(
-            list(files.get(self._session.hosts.here, {})), str(existing)
-        )
-        free = shutil.disk_usage(existing).free
-        if free < needed:
-            raise Refused(
-                f"no space for the logs under {existing}: {needed:,} bytes are needed and "
-                f"{free:,} are free; make room, or {advice}"
-            )
+        hosts = self._session.hosts
+        asked = {host: (list(files.get(host, {})), str(self.path)) for host in hosts.reachable()}
+        for host, objection in hosts.each(logs.objection, asked).items():
+            if objection:
+                raise Refused(f"on {host}, {objection}; choose another place with --archive-dir")
 
     def add_configuration(self, text: str) -> None:
         self._write_manifest(None)

@@ -4,12 +4,14 @@ import errno
 import os
 import shutil
 from contextlib import suppress
-from typing import Dict, List
+from pathlib import Path
+from typing import Dict, List, Optional
 
 # A file that must be copied to another file system is first renamed to FILE.leaving-for-ARCHIVE.
 # No daemon appends to it under that name, and the next run knows which copy to write again.
 _LEAVING = ".leaving-for-"
 _TAIL_BYTES = 16384
+_ROOM_FOR_MANIFEST = 1 << 20
 
 
 def files_under(home: str, folders: List[str]) -> Dict[str, str]:
@@ -30,6 +32,18 @@ def bytes_to_copy(paths: List[str], destination: str) -> int:
             status = os.lstat(path)
             total += status.st_size if status.st_dev != device else 0
     return total
+
+
+def objection(paths: List[str], archive: str) -> Optional[str]:
+    """Why these files could not be moved to this new folder, if they could not."""
+    existing = next(str(folder) for folder in Path(archive).parents if folder.exists())
+    if not os.path.isdir(existing) or not os.access(existing, os.W_OK | os.X_OK):
+        return f"archives cannot be written under {existing}"
+    needed = _ROOM_FOR_MANIFEST + bytes_to_copy(paths, existing)
+    free = shutil.disk_usage(existing).free
+    if free < needed:
+        return f"{existing} has no space for the logs ({needed:,} bytes needed, {free:,} free)"
+    return None
 
 
 def move_to_archive(files: Dict[str, str], archive: str, host: str) -> Dict[str, int]:

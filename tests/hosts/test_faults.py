@@ -82,6 +82,18 @@ def test_an_unreachable_host_is_named_and_a_later_run_finishes(cluster, lab, str
     cluster.assert_each_host_runs_a_job()
 
 
+def test_a_full_archive_disk_on_another_host_refuses_the_wipe(cluster, lab):
+    archives = lab.scratch / "archives"
+    cluster.sh(cluster.sister, f"mkdir {archives} && mount -t tmpfs -o size=4k none {archives}")
+    lab.undo.callback(cluster.sh, cluster.sister, f"umount {archives}")
+    daemons = lab.daemon_pids(), cluster.mom_pid(cluster.sister)
+
+    outcome = lab.pbsreset("--strategy", "wipe", "--archive-dir", archives, *cluster.named)
+
+    assert outcome.code == 3 and f"on {cluster.sister}, {archives} has no space" in outcome.err
+    assert (lab.daemon_pids(), cluster.mom_pid(cluster.sister)) == daemons
+
+
 def test_without_remote_access_jobs_are_deleted_through_the_server(cluster, lab):
     cluster.start_spanning_job(*cluster.others[:2], escapees=False)
     outcome = lab.pbsreset("--remote-command", "none", *cluster.named, "--json")
