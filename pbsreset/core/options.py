@@ -13,10 +13,10 @@ from pbsreset.core.model import EndState, Request
 from pbsreset.errors import UsageError
 
 _LONGEST_TIMEOUT = 7 * 24 * 3600
-_FLAGS = {
-    EndState.EMPTY: "--preserve-state",
-    EndState.DEFAULTS: "--no-preserve-state",
-    EndState.BASELINE: "--baseline",
+_AIMS = {
+    EndState.EMPTY: "keep the configuration (--preserve-state)",
+    EndState.DEFAULTS: "reach the defaults (--no-preserve-state)",
+    EndState.BASELINE: "return to a saved state (--baseline)",
 }
 
 
@@ -62,8 +62,8 @@ def with_end_state(request: Request, preserve_state: bool | None) -> Request:
         end_state = EndState.EMPTY if preserve_state else EndState.DEFAULTS
     if end_state not in reachable:
         raise UsageError(
-            f"--strategy {request.strategy} contradicts {_FLAGS[end_state]}; "
-            f"it goes with {' or '.join(_FLAGS[state] for state in reachable)}"
+            f"the strategy {request.strategy} cannot {_AIMS[end_state]}; "
+            f"it can only {' or '.join(_AIMS[state] for state in reachable)}"
         )
     if (request.user or request.only) and end_state is not EndState.EMPTY:
         flag = "--user" if request.user else "--only"

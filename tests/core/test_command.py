@@ -55,9 +55,9 @@ def test_the_version_is_printed(command):
     [
         ("--preserve-state --no-preserve-state", "not allowed with"),
         ("--baseline a --no-preserve-state", "not allowed with"),
-        ("--strategy wipe --preserve-state", "wipe contradicts --preserve-state"),
-        ("--strategy wipe --baseline a", "wipe contradicts --baseline"),
-        ("--strategy restore --preserve-state", "goes with --no-preserve-state or --baseline"),
+        ("--strategy wipe --preserve-state", "wipe cannot keep the configuration"),
+        ("--strategy wipe --baseline a", "wipe cannot return to a saved state"),
+        ("--strategy restore --preserve-state", "it can only reach the defaults"),
         ("--user root --no-preserve-state", "--user leaves the rest alone"),
         ("--user root --strategy wipe", "--user leaves the rest alone"),
         ("--only jobs --baseline a", "--only leaves the rest alone"),

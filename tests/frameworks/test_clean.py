@@ -54,7 +54,7 @@ def test_without_baselines_only_the_jobs_go(lab, monkeypatch):
 @pytest.mark.openpbs
 def test_a_refused_entry_leaves_nothing_behind(lab):
     baselines = pbsreset.list_baselines()
-    with pytest.raises(pbsreset.UsageError, match="contradicts"), CleanPbs("wipe"):
+    with pytest.raises(pbsreset.UsageError, match="wipe cannot"), CleanPbs("wipe"):
         pytest.fail("the block ran")
     assert pbsreset.list_baselines() == baselines
 

@@ -135,7 +135,8 @@ def test_the_marker_picks_the_strategy(suite, lab):
         f"""
         def start_trapping(name):
             begun = Path(SCRATCH, name + "-begun")
-            script = f"trap ': > {{SCRATCH}}/{{name}}; exit' TERM; : > {{begun}}; {{SLEEP}} & wait"
+            script = f"trap ': > {{SCRATCH}}/{{name}}; exit' TERM; : > {{begun}}; {{SLEEP}} &"
+            script += " while :; do wait; done"
             words = ["qsub", "-f", "-o", "/dev/null", "-e", "/dev/null", "-l", "ncpus=0"]
             pbs(*words, input=script, cwd=SCRATCH, user={lab.user!r} if os.geteuid() == 0 else None)
             wait_for(lambda: begun.exists() and pbs("qselect", "-s", "R"))
