@@ -70,7 +70,7 @@ class PrivatePool:
         self.config = self.root / "condor_config"
         self.environment = {"CONDOR_CONFIG": str(self.config)}
         self.folders = {name: self.root / "var" / place for name, place in FOLDERS.items()}
-        self._master, self._user = master, user
+        self._master, self.user = master, user
         release = Path(master).resolve().parent.parent
         libexec = [release / "libexec/condor", release / "libexec"]
         account = pwd.getpwnam(user) if user else pwd.getpwuid(os.geteuid())
@@ -88,7 +88,7 @@ class PrivatePool:
                 os.chown(folder, account.pw_uid, account.pw_gid)
 
     def run(self, *words: str, user: str | None = None, cwd: Path | None = None) -> str:
-        account = pwd.getpwnam(user or self._user or pwd.getpwuid(os.geteuid()).pw_name)
+        account = pwd.getpwnam(user or self.user or pwd.getpwuid(os.geteuid()).pw_name)
         other = account.pw_uid != os.geteuid()
         return subprocess.run(
             words,

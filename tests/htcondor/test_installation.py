@@ -11,6 +11,7 @@ import pytest
 import pbsreset
 from benchmark.htcondor_pool import PrivatePool
 from tests.contract.witness import everything
+from tests.labs.base import wait_until
 from tests.labs.htcondor import SETTINGS, HTCondorLab
 
 pytestmark = pytest.mark.real("htcondor")
@@ -49,6 +50,34 @@ def test_another_host_in_the_collector_raises_the_guard(lab):
     assert wipe.code == 3 and "does not support wipes of a pool with other hosts" in wipe.err
     assert lab.reset(*named)["uninspected_hosts"] == {}
     lab.assert_empty()
+
+
+@pytest.mark.parametrize("flocks", [False, True])
+def test_the_job_of_another_schedd_on_this_host_lives_on(lab, flocks):
+    collector = (lab.pool.folders["LOG"] / ".collector_address").read_text().split("?")[0][1:]
+    settings = "DAEMON_LIST = MASTER SCHEDD\nSCHEDD_NAME = second\nMASTER_NAME = second\n"
+    settings += f"COLLECTOR_HOST = {collector}\nSEC_USE_FAMILY_SESSION = false\n"
+    # Its ads would linger in the shared pool's collector.
+    lab.undo.callback(lab.pool.stop)
+    second = lab.undo.enter_context(closing(PrivatePool(1, settings)))
+    second.start()
+    description = lab.scratch / "guest.sub"
+    description.write_text(lab.description(lab.script(f"exec {lab.sleeper('guest')}")) + "queue\n")
+    second.run("condor_submit", str(description), user=lab.user, cwd=lab.scratch)
+    guest = wait_until(lambda: lab.processes("guest"), "the other schedd's job")
+    lab.start()
+    if flocks:
+        # A schedd that flocks is not in the collector of the pool that runs its jobs.
+        (schedd,) = [one for one in second.processes() if one.name() == "condor_schedd"]
+        schedd.suspend()
+        query = 'MyType = "Query"\nTargetType = "Scheduler"\nRequirements = regexp("^second", Name)'
+        lab.run("condor_advertise", "INVALIDATE_SCHEDD_ADS", stdin=query + "\n")
+
+    outcome = lab.pbsreset("--strategy", "fast-kill")
+
+    assert (outcome.code, len(lab.jobs())) == ((0, 0) if flocks else (3, 1)), outcome
+    assert flocks or "only one schedd" in outcome.err
+    assert lab.processes("guest") == guest
 
 
 def test_a_wipe_takes_only_what_is_htcondors(lab):

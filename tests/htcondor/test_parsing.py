@@ -61,17 +61,36 @@ def test_only_the_last_ancestor_ties_a_process_to_a_job():
 
 
 def test_a_scratch_directory_counts_only_for_our_pool_and_our_schedd(tmp_path):
-    for folder, schedd in [("ours/dir_1", "a@here"), ("ours/dir_2", "far"), ("not/dir_3", "here")]:
+    for folder, schedd in [("ours/dir_1", "Here"), ("ours/dir_2", "a@here"), ("not/dir_3", "here")]:
         (tmp_path / folder).mkdir(parents=True)
         ad = f'GlobalJobId = "{schedd}#7.1#99"\nOwner = "alice"\n'
         (tmp_path / folder / ".job.ad").write_text(ad)
-    scratch = jobs.Scratch([f"{tmp_path}/ours"], ["here"])
+    scratch = jobs.Scratch([f"{tmp_path}/ours"], "here")
 
     found = [
         scratch.job(f"{tmp_path}/{name}") for name in ("ours/dir_1", "ours/dir_2", "not/dir_3")
     ]
 
     assert found == [("7.1", "alice"), None, None]
+
+
+@pytest.mark.parametrize(
+    ("settings", "name"),
+    [
+        ("", "a.example"),
+        ("SCHEDD_NAME = A", "a.example"),
+        ("SCHEDD_NAME = Second", "second@a.example"),
+        ("SCHEDD_NAME = second@b", "second@b"),
+        ("SCHEDD_NAME = old\nSCHEDD_DAEMON_AD_FILE = {ad}", "running@a.example"),
+        ("SCHEDD_HOST = far.example\nSCHEDD_DAEMON_AD_FILE = {ad}", "far.example"),
+    ],
+)
+def test_the_schedd_is_known_by_its_whole_name(tmp_path, settings, name):
+    ad = tmp_path / "ad"
+    ad.write_text('JobName = "x"\nName = "running@a.example"\n')
+    places = "BIN = /bin\nSPOOL = /no/spool\nLOG = /no/log\nHOSTNAME = a\nFULL_HOSTNAME = a.example"
+
+    assert Config(f"{places}\n{settings.format(ad=ad)}\n").schedd == name
 
 
 def test_an_answer_that_is_cut_short_is_an_error_and_not_an_empty_queue():

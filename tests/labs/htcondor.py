@@ -55,6 +55,11 @@ class HTCondorLab(Lab):
         if self.daemon_pids().keys() != _DAEMONS:
             self.pool.start()
 
+    def run(self, *words, user=None, **options):
+        # Without a service account, HTCondor's tools do not let root use a personal pool.
+        owner = self.pool.user if str(words[0]).startswith("condor_") else None
+        return super().run(*words, user=user or owner, **options)
+
     def description(self, script, **commands):
         """A submit description without its queue statement."""
         commands = {"executable": "/bin/sh", "arguments": script, **commands}

@@ -21,7 +21,7 @@ class Census:
         self._config = config
         self._user = user
         self._everyone = processes.table()
-        self._scratch = jobs.Scratch(config.execute, config.schedd_hosts)
+        self._scratch = jobs.Scratch(config.execute, config.schedd)
 
     def daemon(self, name: str) -> Process | None:
         """The process for a name in DAEMON_LIST. The copies that it forks are younger."""

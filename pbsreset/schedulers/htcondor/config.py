@@ -8,6 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from pbsreset.onhost import processes
+from pbsreset.onhost.marks import user_name
 from pbsreset.plugin import Costs, Refused, Session, Site
 from pbsreset.schedulers.htcondor.jobs import JOB_VARIABLE
 from pbsreset.system.machine import is_this_host
@@ -16,6 +17,7 @@ _COSTS = Costs(
     cancel_running=0.04, cancel_queued=0.0013, force_running=0.04, force_queued=0.0009, rebuild=4.0
 )
 _ASSIGNMENT = re.compile(r"([\w.]+) (?:= ?(.*)|@=(\w+))")
+_NAME = re.compile(r'^Name = "(.*)"$', re.MULTILINE)
 _EXECUTE = re.compile(r"(SLOT\d+_|LOCAL_UNIV_)?EXECUTE")
 
 
@@ -51,9 +53,8 @@ class Config:
         self.execute = sorted(
             {path for name, path in self.values.items() if path and _EXECUTE.fullmatch(name)}
         )
-        names = [self["FULL_HOSTNAME"], self["SCHEDD_NAME"], self["SCHEDD_HOST"]]
-        self.schedd_hosts = [host_of(name) for name in names if name]
         self.owner = self._owner()
+        self.schedd = self._schedd_name().lower()
 
     def __getitem__(self, name: str) -> str:
         return self.values.get(name, "")
@@ -75,6 +76,21 @@ class Config:
         masters = [pid for pid, one in processes.table().items() if one.name == "condor_master"]
         ours = [pid for pid in masters if processes.link(pid, "cwd") == str(self.log)]
         return uid if uid in map(processes.owner, ours) else 0
+
+    def _schedd_name(self) -> str:
+        """How its jobs' GlobalJobId begins. Other schedds' jobs may run on this host too."""
+        with suppress(OSError):
+            own_ad = Path(self["SCHEDD_DAEMON_AD_FILE"]).read_text(errors="replace")
+            if not self["SCHEDD_HOST"] and (found := _NAME.search(own_ad)):
+                return found[1]
+        host = self["FULL_HOSTNAME"]
+        name = self["SCHEDD_HOST"] or self["SCHEDD_NAME"]
+        if "@" in name or self["SCHEDD_HOST"]:
+            return name
+        name = name or (user_name(self.owner) if self.owner else host)
+        return (
+            host if name.lower() in (host.lower(), self["HOSTNAME"].lower()) else f"{name}@{host}"
+        )
 
     def site(self) -> Site:
         schedds = [name for name in self.daemons if self[name].endswith("/condor_schedd")]

@@ -27,10 +27,10 @@ class Job(NamedTuple):
 class Scratch:
     """Tells from a scratch directory which job it is for, if that job is our schedd's."""
 
-    def __init__(self, execute: List[str], schedd_hosts: List[str]) -> None:
+    def __init__(self, execute: List[str], schedd: str) -> None:
         """Another host's `execute` folders are unknown: there, only the job's ad counts."""
         self._execute = {os.path.realpath(folder) for folder in execute}
-        self._schedd_hosts = schedd_hosts
+        self._schedd = schedd
         self._known: Dict[str, Optional[Job]] = {}
 
     def job(self, folder: str) -> Optional[Job]:
@@ -48,7 +48,7 @@ class Scratch:
         schedd, _, rest = ad.get("GlobalJobId", "").partition("#")
         if not rest:
             return Job(name, "") if self._execute else None
-        if schedd.rpartition("@")[2].lower() not in self._schedd_hosts:
+        if schedd.lower() != self._schedd:
             return None
         return Job(rest.partition("#")[0], ad.get("Owner", ""))
 
@@ -83,8 +83,8 @@ def starters(everyone: Dict[int, Process], scratch: Scratch) -> List[Tuple[Proce
     return found
 
 
-def marks(execute: List[str], schedd_hosts: List[str]) -> List[Mark]:
-    everyone, scratch = processes.table(), Scratch(execute, schedd_hosts)
+def marks(execute: List[str], schedd: str) -> List[Mark]:
+    everyone, scratch = processes.table(), Scratch(execute, schedd)
     job_of_starter = {starter.pid: job for starter, job in starters(everyone, scratch)}
     of_daemons: Set[str] = set()
     secrets: Dict[Job, Set[str]] = {}

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from pbsreset.errors import ResetFailed
 from pbsreset.onhost.marks import user_name
-from pbsreset.plugin import SchedulerError, Session, Site, Workload
+from pbsreset.plugin import Refused, SchedulerError, Session, Site, Workload
 from pbsreset.schedulers.htcondor.census import Census
 from pbsreset.schedulers.htcondor.config import Config, host_of
 
@@ -111,7 +111,7 @@ class Pool:
         ads, self._unused_ads = self._unused_ads, None
         self.require("COLLECTOR")
         return ads or parse_ads(
-            self.tool("condor_status", "-any", "-json", "-attributes", "MyType,Machine").out
+            self.tool("condor_status", "-any", "-json", "-attributes", "MyType,Machine,Name").out
         )
 
     def other_hosts(self) -> list[str]:
@@ -120,12 +120,20 @@ class Pool:
             if self.config["COLLECTOR_HOST"]:
                 self._unused_ads = self.advertised()
                 names |= {str(ad["Machine"]) for ad in self._unused_ads if ad.get("Machine")}
+        self._refuse_further_schedds(self._unused_ads or [])
         with suppress(ResetFailed):
             self.require("SCHEDD")
             # A job that flocked runs on a host of which our collector knows nothing.
             self._unused_jobs = self.jobs("true", "JobStatus", "RemoteHost")
             names |= {host_of(ad["RemoteHost"]) for ad in self._unused_jobs if ad.get("RemoteHost")}
         return sorted(name for name in names if not self.config.is_here(name))
+
+    def _refuse_further_schedds(self, ads: list[Ad]) -> None:
+        """Their jobs share this host's slots, and would not survive a wipe."""
+        here = ("Scheduler", self.config["FULL_HOSTNAME"])
+        names = sorted(ad["Name"] for ad in ads if (ad.get("MyType"), ad.get("Machine")) == here)
+        if len(names) > 1:
+            raise Refused(f"only one schedd can be reset, and this host has {', '.join(names)}")
 
     def _in_scope(self, constraint: str) -> str:
         user = self.session.request.user

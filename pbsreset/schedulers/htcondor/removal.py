@@ -92,7 +92,7 @@ class Removal:
             and site.privileged
             and site.server_is_here
             and not (session.request.user or session.hosts.others)
-            and not self._pool.jobs(f"{_HAS_SHADOW} && {_NEEDS_ITS_STARTER}")
+            and not self._pool.jobs(_NEEDS_ITS_STARTER)
         )
 
     def _kill_helpers(self, census: Census) -> list[str]:

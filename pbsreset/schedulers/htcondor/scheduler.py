@@ -48,7 +48,7 @@ class HTCondor:
             return {}
         hosts, config = self._session.hosts, self._config
         arguments = {
-            host: (config.execute if host == hosts.here else [], config.schedd_hosts)
+            host: (config.execute if host == hosts.here else [], config.schedd)
             for host in hosts.reachable()
         }
         return hosts.each(jobs.marks, arguments)
