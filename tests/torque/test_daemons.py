@@ -4,6 +4,7 @@ import os
 import signal
 import socket
 import subprocess
+from contextlib import suppress
 
 import pytest
 
@@ -81,9 +82,14 @@ def test_a_home_that_may_be_another_schedulers_is_not_wiped(lab):
 def test_a_wipe_is_refused_while_another_program_has_the_servers_port(lab):
     kill(lab, "pbs_server")
     database = (lab.home / "server_priv/serverdb").read_bytes()
-    daemons = lab.daemon_pids()
 
-    with socket.create_server(("", 15001)):
+    def listener():
+        # The killed server's threads let go of the port a moment after it has died.
+        with suppress(OSError):
+            return socket.create_server(("", 15001))
+
+    with wait_until(listener, "the port"):
+        daemons = lab.daemon_pids()
         outcome = lab.pbsreset("--strategy", "wipe")
 
     assert outcome.code == 3 and "another program has its port, 15001" in outcome.err

@@ -134,8 +134,11 @@ def reset_without_root(lab, *arguments):
 
 
 @pytest.mark.parametrize("strategy", ["qdel", pytest.param("fast-kill", marks=pytest.mark.long)])
-def test_an_owner_needs_no_root(lab, strategy):
-    lab.set_server("owner_purge", "True")
+@pytest.mark.parametrize(
+    "setting", [("owner_purge", "True"), ("keep_completed", "0"), ("operators", "alice@*")]
+)
+def test_an_owner_needs_no_root(lab, strategy, setting):
+    lab.set_server(*setting)
     users = TwoUsers(lab)
 
     outcome = reset_without_root(lab, "--strategy", strategy)

@@ -1,5 +1,6 @@
 """Counts the jobs in scope, and removes them."""
 
+import os
 import re
 import time
 from collections import Counter
@@ -8,6 +9,7 @@ from contextlib import suppress
 from functools import cached_property
 
 from pbsreset.errors import ResetFailed
+from pbsreset.onhost.marks import user_name
 from pbsreset.plugin import Mark, Session, Site, Workload
 from pbsreset.schedulers.torque.cluster import Cluster
 from pbsreset.schedulers.torque.onhost import daemons, jobs
@@ -62,7 +64,7 @@ class Removal:
             running=sum(state in _ON_A_HOST for state in states),
             history=states.count(_FINISHED),
             on_hosts=sum(map(len, held.values())),
-            obstacle=_MAY_NOT_PURGE if states and not self._may_purge else None,
+            obstacle=_MAY_NOT_PURGE if states and self._would_stay_listed else None,
         )
 
     def marks(self) -> dict[str, list[Mark]]:
@@ -83,15 +85,19 @@ class Removal:
         chosen = [job for job in going + outliving if self._deleted_at.get(job, due) <= due]
         self._server.delete(chosen)
         self._deleted_at |= dict.fromkeys(chosen, time.monotonic())
-        self._server.purge(sorted(set(newest_first(states)) - set(going)))
+        if self._may_purge:
+            self._server.purge(sorted(set(newest_first(states)) - set(going)))
 
     def force_cancel(self, kill: Callable[[], None]) -> None:
-        if self._user is None:
+        if not self._may_purge:
+            self.cancel()
+        elif self._user is None:
             # A job whose dependency is purged is aborted, with mail.
             self._session.remember({"server": {"mail_domain": self._mail_domain}})
             self._server.assign("mail_domain", "never")
             self._server.purge(["all"])
-        self._server.purge(newest_first(self._states()))
+        if self._may_purge:
+            self._server.purge(newest_first(self._states()))
         cleared = self._clear_from_moms() if self._site.privileged else {}
         # Only now: the server would treat a job that died as one that ended, one at a time.
         kill()
@@ -138,7 +144,15 @@ class Removal:
     def _may_purge(self) -> bool:
         if self._site.privileged:
             return True
-        return self._server.attributes("owner_purge").get("owner_purge") == "True"
+        about = self._server.attributes("owner_purge", "managers", "operators")
+        staff = re.findall(r"([^,@]+)@", f"{about.get('managers')},{about.get('operators')}")
+        return about.get("owner_purge") == "True" or user_name(os.geteuid()) in staff
+
+    @cached_property
+    def _would_stay_listed(self) -> bool:
+        if self._may_purge:
+            return False
+        return self._server.attributes("keep_completed").get("keep_completed") != "0"
 
     def _states(self) -> States:
         """Of each job and subjob. An array is listed only if none of its subjobs is."""
