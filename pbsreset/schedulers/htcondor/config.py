@@ -9,13 +9,10 @@ from pathlib import Path
 
 from pbsreset.onhost import processes
 from pbsreset.onhost.marks import user_name
-from pbsreset.plugin import Costs, Refused, Session, Site
+from pbsreset.plugin import Refused, Session, Site
 from pbsreset.schedulers.htcondor.jobs import JOB_VARIABLE
 from pbsreset.system.machine import is_this_host
 
-_COSTS = Costs(
-    cancel_running=0.04, cancel_queued=0.0013, force_running=0.04, force_queued=0.0009, rebuild=4.0
-)
 _ASSIGNMENT = re.compile(r"([\w.]+) (?:= ?(.*)|@=(\w+))")
 _NAME = re.compile(r'^Name = "(.*)"$', re.MULTILINE)
 _EXECUTE = re.compile(r"(SLOT\d+_|LOCAL_UNIV_)?EXECUTE")
@@ -108,7 +105,6 @@ class Config:
             privileged=os.geteuid() in (0, self.owner),
             job_variable=JOB_VARIABLE,
             failover="HAD" in self.daemons or bool(self["MASTER_HA_LIST"]),
-            costs=_COSTS,
         )
 
     def is_here(self, host: str) -> bool:

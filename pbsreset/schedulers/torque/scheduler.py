@@ -4,12 +4,7 @@ import os
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from pbsreset.plugin import Costs, Mark, Problem, Session, Settings, Site, Workload
-
-# Measured on two busy cores. Deleting another user's queued job is slow because it sends mail.
-_COSTS = Costs(
-    cancel_running=0.045, cancel_queued=0.12, force_running=0.055, force_queued=0.003, rebuild=1.4
-)
+from pbsreset.plugin import Mark, Problem, Session, Settings, Site, Workload
 
 
 def _home() -> str:
@@ -31,7 +26,6 @@ class Torque:
             privileged=os.geteuid() == 0,
             job_variable="PBS_JOBID",
             failover=len(found.servers) > 1,
-            costs=_COSTS,
         )
         self._session = session
         # Torque has no reservations.
