@@ -11,7 +11,7 @@ from pbsreset.system.machine import is_this_host
 
 # Beyond this many, the server's counters stand in for a listing. Emptiness is always listed.
 _MOST_LISTED = 200
-_FINISHED, _ON_A_HOST = "FMX", "RESU"
+_FINISHED, _ON_A_HOST, _WAITING = "FMX", "RESU", "QHW"
 _STARTING_OR_RUNNING = ("41", "42")
 
 
@@ -24,6 +24,7 @@ class Group:
     state: str
     substate: str
     subjobs_running: int
+    is_array: bool
 
     @property
     def finished(self) -> bool:
@@ -36,6 +37,11 @@ class Group:
     @property
     def plainly_running(self) -> bool:
         return self.state == "R" and self.substate in _STARTING_OR_RUNNING
+
+    @property
+    def plainly_waiting(self) -> bool:
+        """An array is not: the server has ways of its own to drop one."""
+        return self.state in _WAITING and not self.is_array
 
 
 def _counts(text: str) -> dict[str, int]:
@@ -69,7 +75,7 @@ class Inventory:
         )
         listed = [self._server.request("list jobs", "jobs", queue, extend) for queue in queues]
         groups = [
-            Group(ids, _user(owner), state, substate, _active(_counts(subjobs)))
+            Group(ids, _user(owner), state, substate, _active(_counts(subjobs)), bool(subjobs))
             for listing in listed
             for (owner, runs_as, state, substate, subjobs), ids in listing.items()
             if self._user in (None, runs_as or _user(owner))
@@ -77,6 +83,11 @@ class Inventory:
         if self._numbers is not None:
             self._numbers.update(jobs.number(job) for group in groups for job in group.ids)
         return groups
+
+    def waiting(self) -> int:
+        """Of all users, by the server's counters."""
+        counts = _counts(self._server.attributes("state_count").get("state_count", ""))
+        return sum(counts.get(state, 0) for state in ("Queued", "Held", "Waiting"))
 
     def reservations(self) -> dict[str, str]:
         """The owner of each. Deleting one deletes its jobs, so it may be out of a user's scope."""

@@ -1,0 +1,52 @@
+"""Requests that name many jobs do not crash the server, however those jobs end meanwhile."""
+
+import pytest
+
+import pbsreset
+from pbsreset.schedulers.openpbs import deleter, removal
+
+pytestmark = pytest.mark.openpbs
+
+_DURATIONS = [None, pytest.param("0", marks=pytest.mark.real("openpbs"))]
+
+
+def reset_while_the_last_job_goes(lab, strategy, last):
+    """Somebody else deletes it after it has been listed. Nothing else may change."""
+    before, waiting = (lab.daemon_pids(), lab.configuration()), [last]
+
+    def progress(text):
+        if text.startswith("deleting") and waiting:
+            lab.pbs("qdel", "-Wforce", waiting.pop())
+
+    report = pbsreset.reset(strategy, scheduler="openpbs", progress=progress)
+
+    lab.assert_empty()
+    assert (waiting, report.repaired) == ([], ())
+    assert (lab.daemon_pids(), lab.configuration()) == before
+
+
+@pytest.mark.parametrize("duration", _DURATIONS)
+@pytest.mark.parametrize(("strategy", "state"), [("qdel", "running"), ("fast-kill", "held")])
+def test_the_last_job_of_a_list_may_go(lab, monkeypatch, strategy, state, duration):
+    monkeypatch.setattr(removal, "_LISTS_FROM", 1)
+    if duration:
+        lab.keep_history()
+        lab.set_server("job_history_duration", duration)
+    jobs = lab.start(count=3) if state == "running" else lab.submit(count=3, state=state)
+
+    reset_while_the_last_job_goes(lab, strategy, jobs[-1])
+
+
+@pytest.mark.parametrize("history", [False, True])
+def test_jobs_that_take_their_dependents_along_may_be_in_lists(lab, monkeypatch, history):
+    monkeypatch.setattr(removal, "_LISTS_FROM", 1)
+    monkeypatch.setattr(deleter, "_IDS_PER_REQUEST", 3)
+    if history:
+        lab.keep_history()
+    for first in (*lab.start(), *lab.submit(state="queued"), *lab.submit(state="held")):
+        chain = [first]
+        for _ in range(4):
+            chain += lab.submit(flags=["-W", f"depend=afterok:{chain[-1]}"])
+    lab.submit(array=3, state="queued")
+
+    reset_while_the_last_job_goes(lab, "fast-kill", *lab.submit(state="held"))
