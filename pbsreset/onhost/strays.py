@@ -58,9 +58,12 @@ def _lifetimes(
                 if job in jobs:
                     second = time.mktime(time.strptime(when, "%m/%d/%Y %H:%M:%S"))
                     _extend(lives.setdefault(job, []), bool(line.group("begins")), second)
-    for job, spans in lives.items():
-        if spans and os.path.exists(f"{mom_home}/aux/{job}"):
-            spans[-1][1] = time.time()
+    # A job's node file lasts as long as the job, even if the MoM died before it logged the start.
+    with suppress(FileNotFoundError):
+        for job in jobs.intersection(os.listdir(f"{mom_home}/aux")):
+            with suppress(FileNotFoundError):
+                made = os.path.getmtime(f"{mom_home}/aux/{job}")
+                lives.setdefault(job, [[made - 2, 0]])[-1][1] = time.time()
     return lives
 
 

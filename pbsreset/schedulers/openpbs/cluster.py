@@ -144,9 +144,8 @@ class Cluster:
             if dead and not dead[0].passing:
                 raise ResetFailed(f"the server ended while starting: {dead[0]}")
 
-    @contextmanager
-    def without_moms(self, kill: Callable[[], None]) -> Iterator[None]:
-        """A MoM scans every process for each job that ends. A new, empty one is quicker."""
+    def stop_moms(self, kill: Callable[[], None]) -> None:
+        """End them, then their jobs, and return once the server has missed them."""
         session, hosts = self._session, self._session.hosts
         session.remember({STOPPED: {"pbs_mom": "running"}})
         hosts.everywhere(daemons.stop, ["pbs_mom"], session.deadline.remaining())
@@ -154,9 +153,13 @@ class Cluster:
         hosts.everywhere(jobs.discard_all)
         with suppress(TimedOut), session.deadline.limited(_START_SECONDS):
             for _ in session.deadline.poll("the server to miss its MoMs"):
-                if all(
-                    "down" in node_states(node) for node in self.nodes().values() if "jobs" in node
-                ):
+                busy = [node for node in self.nodes().values() if "jobs" in node]
+                if all("down" in node_states(node) for node in busy):
                     break
+
+    @contextmanager
+    def starting_moms(self) -> Iterator[None]:
+        """A new MoM takes a second or two to greet the server, which the block can use."""
+        self._session.hosts.everywhere(daemons.revive, self._start_seconds())
         yield
-        self.revive()
+        self._hurry_mom()

@@ -12,7 +12,7 @@ from pbsreset.system.machine import is_this_host
 # Beyond this many, the server's counters stand in for a listing. Emptiness is always listed.
 _MOST_LISTED = 200
 _FINISHED, _ON_A_HOST, _WAITING = "FMX", "RESU", "QHW"
-_STARTING_OR_RUNNING = ("41", "42")
+_STARTING, _RUNNING = "41", "42"
 
 
 @dataclass(frozen=True)
@@ -36,7 +36,12 @@ class Group:
 
     @property
     def plainly_running(self) -> bool:
-        return self.state == "R" and self.substate in _STARTING_OR_RUNNING
+        return self.state == "R" and self.substate in (_STARTING, _RUNNING)
+
+    @property
+    def known_to_run(self) -> bool:
+        """Whether its MoM has reported its start."""
+        return self.state == "R" and self.substate == _RUNNING
 
     @property
     def plainly_waiting(self) -> bool:

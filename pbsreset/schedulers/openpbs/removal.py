@@ -23,6 +23,8 @@ _LASTING_HISTORY = {"job_history_enable": "True", "job_history_duration": None}
 _UNSYNCED_FROM = 200
 _LISTS_FROM = 500
 _MOM_RESTART_FROM = 300
+# So many are deleted in the second that a new MoM needs at least.
+_MOST_BEFORE_GREETING = 1500
 
 
 class Removal:
@@ -90,13 +92,22 @@ class Removal:
     ) -> None:
         running = sum(len(group.ids) * max(1, group.subjobs_running) for group in active)
         if shortcuts and running >= _MOM_RESTART_FROM and not self._session.hosts.uninspected:
-            with self._cluster.without_moms(kill):
-                for group in active:
-                    self._delete.singly(group.owner, group.ids, FORCE)
+            # A MoM scans every process for each job that ends. A new, empty one is quicker.
+            self._cluster.stop_moms(kill)
+            # Should it greet early, it denies knowing the jobs that are left. The server then drops
+            # a running one without an end record, and keeps asking about any other for a minute.
+            last = [one for one in active if one.known_to_run and running <= _MOST_BEFORE_GREETING]
+            self._force_as_owners([group for group in active if group not in last])
+            with self._cluster.starting_moms():
+                self._force_as_owners(last)
         else:
             kill()
             # Only a manager's forced delete does not wait for the MoM.
             self._delete.singly("root", [job for group in active for job in group.ids], FORCE)
+
+    def _force_as_owners(self, groups: list[Group]) -> None:
+        for group in groups:
+            self._delete.singly(group.owner, group.ids, FORCE)
 
     def _delete_reservations(self) -> None:
         """Only after their jobs: otherwise the server looks again in 30 seconds."""

@@ -38,7 +38,7 @@ _COSTS = Costs(
     cancel_running=0.01,
     cancel_queued=0.0007,
     force_running=0.003,
-    force_queued=0.0003,
+    force_queued=0.0002,
     restore=4.2,
     rebuild=15,
 )

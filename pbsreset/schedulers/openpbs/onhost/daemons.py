@@ -148,6 +148,10 @@ def stop(names: Optional[Sequence[str]], seconds: float, with_children: bool = T
     settings, end = conf.load(), time.monotonic() + seconds
     census = Census(settings)
     names = census.names() if names is None else names
+    mom = census.main("pbs_mom") if "pbs_mom" in names else None
+    if mom and processes.send(mom, signal.SIGSTOP):
+        # It may have been starting jobs, and a fork that is missed would go on to run one.
+        census = Census(settings)
     doomed = [member for name in names if name != "datastore" for member in census.members(name)]
     helpers = [
         child

@@ -7,13 +7,13 @@ import subprocess
 from contextlib import suppress
 from typing import Dict, List, Optional
 
-from pbsreset.onhost import files, strays
+from pbsreset.onhost import files, killing, strays
 from pbsreset.onhost.marks import Mark, user_name
 from pbsreset.schedulers.openpbs.onhost import conf, hook_runs, job_helpers
 from pbsreset.schedulers.openpbs.onhost.census import Census, is_owner
 
 _FILES_PER_CALL = 2000
-_PRINTJOB_SECONDS = 30
+_PRINTJOB_SECONDS = _KILL_SECONDS = 30
 # A task's file is written just after its session starts, by a clock that lags a tick or two.
 _CLOCK_SLACK_SECONDS = 0.03
 _LOGGED = re.compile(
@@ -29,14 +29,18 @@ _RUNNING_TASK = re.compile(
 def marks(with_hook_runs: bool) -> List[Mark]:
     settings = conf.load()
     recorded = _recorded(settings) if is_owner(settings) else []
-    known = {mark.job for mark in recorded if mark.secrets}
     census = Census(settings)
     return [
         *recorded,
-        *strays.marks(settings.mom_home, known, _LOGGED, census.everyone),
+        *_strays(settings, recorded, census),
         *job_helpers.marks(settings, census, {mark.job: mark.user for mark in recorded}),
         *(hook_runs.lingering(census) if with_hook_runs else []),
     ]
+
+
+def _strays(settings: conf.Conf, recorded: List[Mark], census: Census) -> List[Mark]:
+    known = {mark.job for mark in recorded if mark.secrets}
+    return strays.marks(settings.mom_home, known, _LOGGED, census.everyone)
 
 
 def number(job: str) -> str:
@@ -115,13 +119,16 @@ def discard_all() -> None:
     """Remove what a MoM would have removed when its jobs ended. The MoM must be dead."""
     settings = conf.load()
     home, options = settings.mom_home, _mom_options(settings)
-    for mark in _recorded(settings):
-        for folder in (options.get("$jobdir_root"), os.path.expanduser("~" + mark.user)):
-            sandboxes = glob.escape(f"{folder}/pbs.{mark.job}.") + "???"
-            for path in glob.glob(sandboxes) if folder else []:
-                files.remove(path)
-        for name in ("spool/%s.OU", "spool/%s.ER", "aux/%s", "checkpoint/%s.CK"):
-            files.remove(f"{home}/{name % mark.job}")
+    recorded = _recorded(settings)
+    # These files are the only evidence for a job that began in the MoM's last moments.
+    killing.kill_jobs([*recorded, *_strays(settings, recorded, Census(settings))], _KILL_SECONDS)
+    ids = {mark.job for mark in recorded}
+    users_homes = [os.path.expanduser("~" + user) for user in {mark.user for mark in recorded}]
+    for root in filter(None, [options.get("$jobdir_root"), *users_homes]):
+        sandboxes = glob.glob(f"{glob.escape(root)}/pbs.*.???")
+        files.remove(*(path for path in sandboxes if os.path.basename(path)[4:-4] in ids))
+    for name in ("spool/%s.OU", "spool/%s.ER", "aux/%s", "checkpoint/%s.CK"):
+        files.remove(*(f"{home}/{name % job}" for job in ids))
     # Job numbers start again with a new home, and a job whose tmpdir exists already is held.
     server = re.escape(settings.server.partition(".")[0])
     tmpdir_name = re.compile(rf"pbs\.\d+(\[\d*\])?\.{server}(\.[\w.-]+)?$", re.IGNORECASE)

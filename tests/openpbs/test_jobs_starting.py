@@ -1,0 +1,52 @@
+"""Resets that end the MoM while it is starting one job after another."""
+
+from pathlib import Path
+
+import pytest
+
+import pbsreset
+from pbsreset.schedulers.openpbs import removal
+from tests.labs.base import wait_until
+
+pytestmark = pytest.mark.real("openpbs")
+
+
+@pytest.mark.parametrize("rounds", [2, pytest.param(25, marks=pytest.mark.long)])
+@pytest.mark.parametrize("strategy", ["fast-kill", pytest.param("restore", marks=pytest.mark.long)])
+def test_a_job_that_begins_in_the_moms_last_moments_goes(lab, monkeypatch, strategy, rounds):
+    monkeypatch.setattr(removal, "_MOM_RESTART_FROM", 1)
+    monkeypatch.setenv("PBSRESET_STATE_DIR", str(lab.scratch / "state"))
+    pbsreset.save_baseline("saved", cold_copy=strategy == "restore", scheduler="openpbs")
+    for _ in range(rounds):
+        lab.set_server("scheduling", "False")
+        lab.submit(f"(setsid {lab.sleep} &)\nexec {lab.sleep}", count=80)
+        lab.qmgr("set server scheduling=True")
+        wait_until(lab.processes, "the first job")
+
+        report = pbsreset.reset(strategy, baseline="saved", scheduler="openpbs")
+
+        lab.assert_empty()
+        assert report.suspects == ()
+    lab.assert_runs_a_job()
+
+
+def test_a_new_mom_may_greet_before_the_jobs_are_deleted(lab, monkeypatch):
+    monkeypatch.setattr(removal, "_MOM_RESTART_FROM", 1)
+    lab.start(count=5, flags=["-W", "sandbox=PRIVATE"])
+    wait_until(lambda: lab.pbs("qstat", "-f").out.count("substate = 42") == 5, "the MoM's report")
+    lab.start(array=3)
+    lab.start()
+    sandboxes = Path(f"~{lab.user}").expanduser()
+    assert len(list(sandboxes.glob("pbs.*"))) >= 5
+    mom, server = (lab.daemon_pids()[name] for name in ("pbs_mom", "pbs_server"))
+
+    def progress(text):
+        if text.startswith("deleting") and "pbs_mom" in lab.daemon_pids():
+            wait_until(lambda: "down" not in lab.pbs("pbsnodes", "-a").out, "the greeting")
+
+    pbsreset.reset("fast-kill", scheduler="openpbs", progress=progress, timeout=40)
+
+    lab.assert_empty()
+    assert lab.daemon_pids()["pbs_mom"] != mom and lab.daemon_pids()["pbs_server"] == server
+    assert list(sandboxes.glob("pbs.*")) == []
+    lab.assert_runs_a_job()
