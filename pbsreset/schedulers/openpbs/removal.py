@@ -22,7 +22,7 @@ _LASTING_HISTORY = {"job_history_enable": "True", "job_history_duration": None}
 # The counts from which the shortcuts pay for themselves: see docs/benchmark.md.
 _UNSYNCED_FROM = 200
 _LISTS_FROM = 500
-_MOM_RESTART_FROM = 300
+_MOM_RESTART_FROM = 400
 # So many are deleted in the second that a new MoM needs at least.
 _MOST_BEFORE_GREETING = 1500
 
