@@ -88,19 +88,6 @@ def test_awkward_values_survive_exactly(site):
     site.assert_shows(saved)
 
 
-def test_a_link_that_leads_nowhere_is_drift_and_comes_back(site):
-    prologue, epilogue = site.home / "mom_priv/prologue", site.home / "mom_priv/epilogue"
-    nowhere = site.lab.scratch / "nowhere"
-    epilogue.symlink_to(nowhere)
-    site.save()
-    epilogue.rename(prologue)
-
-    assert len(site.reset().drift) == 2
-
-    assert epilogue.readlink() == nowhere
-    assert not (prologue.is_symlink() or nowhere.exists())
-
-
 @pytest.mark.standin
 def test_a_link_that_replaced_a_file_is_not_written_through(site):
     site.append("mom_priv/prologue", "#!/bin/sh\n", 0o755)

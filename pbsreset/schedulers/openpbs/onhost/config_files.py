@@ -2,7 +2,6 @@
 
 A name is 'pbs.conf', a path inside the home, or an absolute path; a folder's ends with a slash.
 A record has mode and owner, a file's also content, and a symbolic link's also link.
-A link that leads nowhere has only link.
 """
 
 import errno
@@ -54,8 +53,7 @@ def read(scheduler_folders: List[str]) -> Dict[str, Record]:
 
 def _record(name: str, path: str) -> Optional[Record]:
     if not (os.path.isdir if name.endswith("/") else os.path.isfile)(path):
-        dangles = os.path.islink(path) and not os.path.exists(path) and not name.endswith("/")
-        return {"link": os.readlink(path)} if dangles and not is_usage(name) else None
+        return None
     status = os.stat(path)
     record = {
         "mode": f"{stat.S_IMODE(status.st_mode):04o}",
@@ -114,8 +112,7 @@ def write(records: Dict[str, Optional[Record]]) -> None:
                 files.remove(path)
                 os.symlink(record["link"], path)
                 path = os.path.realpath(path)
-            if "content" in record:
-                _replace(path, record["content"].encode("utf-8", "surrogateescape"), record)
+            _replace(path, record["content"].encode("utf-8", "surrogateescape"), record)
 
 
 def _retire(folder: str, settings: conf.Conf) -> None:
@@ -157,8 +154,7 @@ def reload(names: List[str], mom_preamble: str, seconds: float) -> None:
     census, path = Census(settings), _path(settings, MOM_CONFIG)
     config = _record(MOM_CONFIG, path) if mom_preamble else None
     if mom_preamble:
-        absent = {"content": "", "mode": "0644", "owner": "-1:-1"}
-        interim = config if config and "content" in config else absent
+        interim = config or {"content": "", "mode": "0644", "owner": "-1:-1"}
         write({MOM_CONFIG: {**interim, "content": mom_preamble + interim["content"]}})
     try:
         for name in names:
