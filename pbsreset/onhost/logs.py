@@ -36,7 +36,7 @@ def bytes_to_copy(paths: List[str], destination: str) -> int:
 
 def objection(paths: List[str], archive: str) -> Optional[str]:
     """Why these files could not be moved to this new folder, if they could not."""
-    existing = next(str(folder) for folder in Path(archive).parents if folder.exists())
+    existing = next(str(folder) for folder in Path(archive).parents if os.path.lexists(folder))
     if not os.path.isdir(existing) or not os.access(existing, os.W_OK | os.X_OK):
         return f"archives cannot be written under {existing}"
     needed = _ROOM_FOR_MANIFEST + bytes_to_copy(paths, existing)

@@ -63,7 +63,7 @@ def _lifetimes(
         for job in jobs.intersection(os.listdir(f"{mom_home}/aux")):
             with suppress(FileNotFoundError):
                 made = os.path.getmtime(f"{mom_home}/aux/{job}")
-                lives.setdefault(job, [[made - 2, 0]])[-1][1] = time.time()
+                lives.setdefault(job, []).append([made - 2, time.time()])
     return lives
 
 

@@ -115,3 +115,10 @@ def test_the_last_lines_come_from_the_newest_file(tmp_path):
     os.utime(tmp_path / "old", (0, 0))
     assert logs.last_lines(str(tmp_path), 2) == ["bad \ufffd", "end"]
     assert logs.last_lines(str(tmp_path / "missing")) == []
+
+
+def test_an_archive_behind_a_link_that_leads_nowhere_is_objected_to(tmp_path):
+    (tmp_path / "link").symlink_to(tmp_path / "nowhere")
+
+    assert "cannot be written" in logs.objection([], f"{tmp_path}/link/archive")
+    assert logs.objection([], f"{tmp_path}/new/archive") is None

@@ -92,16 +92,20 @@ def test_under_qdel_epilogues_and_end_hooks_run_for_every_job(lab):
 
 
 @pytest.mark.real("openpbs")
-def test_fast_kill_sends_no_mail_and_leaves_mail_working(lab):
+@pytest.mark.parametrize("running", [True, False])
+def test_fast_kill_sends_no_mail_and_leaves_mail_working(lab, running):
     mailbox = lab.scratch / "mailbox"
     mailbox.touch()
     lab.qmgr(
         f"set server mailer={lab.script(f'#!/bin/sh{chr(10)}exec cat >> {mailbox}')}",
         undo="set server mailer=/usr/sbin/sendmail",
     )
-    lab.start(count=3, flags=["-m", "ae"])
-    lab.start(array=2, flags=["-m", "aej"])
-    lab.submit(count=3, state="queued", flags=["-m", "ae"])
+    if running:
+        lab.start(count=3, flags=["-m", "ae"])
+        lab.start(array=2, flags=["-m", "aej"])
+    chain = lab.submit(state="queued", flags=["-m", "ae"])
+    for _ in range(2):
+        chain = lab.submit(flags=["-m", "ae", "-W", f"depend=afterok:{chain[0]}"])
     lab.submit(state="held", user=lab.other_user, flags=["-m", "ae"])
 
     lab.reset("--strategy", "fast-kill")

@@ -1,4 +1,4 @@
-"""Requests that name many jobs do not crash the server, however those jobs end meanwhile."""
+"""Requests that name many jobs do not crash the server, though those jobs end meanwhile."""
 
 import pytest
 
@@ -50,3 +50,26 @@ def test_jobs_that_take_their_dependents_along_may_be_in_lists(lab, monkeypatch,
     lab.submit(array=3, state="queued")
 
     reset_while_the_last_job_goes(lab, "fast-kill", *lab.submit(state="held"))
+
+
+@pytest.mark.real("openpbs")
+@pytest.mark.parametrize("one_runs", [True, False])
+def test_a_runone_group_does_not_crash_the_server(lab, monkeypatch, one_runs):
+    monkeypatch.setattr(removal, "_LISTS_FROM", 1)
+    daemons = lab.daemon_pids()
+    for _ in range(3):
+        lab.set_server("scheduling", "False")
+        group = lab.submit(state="queued")
+        for earlier, state in [
+            (0, "running" if one_runs else "queued"),
+            (1, "queued"),
+            (0, "queued"),
+        ]:
+            group += lab.submit(state=state, flags=["-W", f"depend=runone:{group[earlier]}"])
+        lab.qmgr("set server scheduling=True")
+        lab.wait_for_state(group[1:2], "running" if one_runs else "queued")
+
+        report = pbsreset.reset("fast-kill", scheduler="openpbs")
+
+        lab.assert_empty()
+        assert (report.repaired, lab.daemon_pids()) == ((), daemons)

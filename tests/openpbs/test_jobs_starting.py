@@ -1,12 +1,14 @@
 """Resets that end the MoM while it is starting one job after another."""
 
+import os
+import signal
 from pathlib import Path
 
 import pytest
 
 import pbsreset
 from pbsreset.schedulers.openpbs import removal
-from tests.labs.base import wait_until
+from tests.labs.base import is_alive, wait_until
 
 pytestmark = pytest.mark.real("openpbs")
 
@@ -49,4 +51,49 @@ def test_a_new_mom_may_greet_before_the_jobs_are_deleted(lab, monkeypatch):
     lab.assert_empty()
     assert lab.daemon_pids()["pbs_mom"] != mom and lab.daemon_pids()["pbs_server"] == server
     assert list(sandboxes.glob("pbs.*")) == []
+    lab.assert_runs_a_job()
+
+
+@pytest.mark.parametrize("strategy", ["qdel", pytest.param("auto", marks=pytest.mark.long)])
+def test_a_starting_job_that_its_mom_has_lost_goes(lab, strategy):
+    lab.start(count=3)
+    mom = lab.daemon_pids()["pbs_mom"]
+    os.kill(mom, signal.SIGKILL)
+    wait_until(lambda: not is_alive(mom), "the MoM to die")
+    if "substate = 41" not in lab.pbs("qstat", "-f").out:
+        pytest.skip("the MoM had already reported the starts")
+    lab.kill_processes(lab.tag)
+    lab.run("find", lab.home / "mom_priv/jobs", lab.home / "aux", "-mindepth", "1", "-delete")
+    lab.run(lab.bin.parent / "sbin/pbs_mom")
+    wait_until(lambda: "down" not in lab.pbs("pbsnodes", "-a").out, "the new MoM")
+
+    lab.reset("--strategy", strategy, "--timeout", "40")
+
+    lab.assert_empty()
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
+@pytest.mark.parametrize("after", ["daemons.stop", "jobs.discard_all", "daemons.start"])
+def test_a_plain_reset_finishes_an_interrupted_change_of_moms(lab, after, number):
+    lab.start(count=3)
+    lab.start(array=2)
+    configuration = lab.configuration()
+    interrupt = f"""if True:
+        import os, pbsreset
+        from pbsreset.schedulers.openpbs import removal
+        from pbsreset.schedulers.openpbs.onhost import daemons, jobs
+        removal._MOM_RESTART_FROM, original, signals = 1, {after}, [{int(number)}]
+        def then_signal(*arguments, **options):
+            original(*arguments, **options)
+            if signals:
+                os.kill(os.getpid(), signals.pop())
+        {after} = then_signal
+        pbsreset.reset("fast-kill", scheduler="openpbs")"""
+    assert lab.run(lab.command()[0], "-c", interrupt, check=False).code == -number
+
+    lab.reset("--timeout", "40")
+
+    lab.assert_empty()
+    assert lab.configuration() == configuration
     lab.assert_runs_a_job()

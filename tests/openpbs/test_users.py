@@ -7,6 +7,7 @@ import pytest
 
 from tests.contract.two_users import TwoUsers
 from tests.contract.witness import everything
+from tests.labs.base import wait_until
 
 pytestmark = pytest.mark.real("openpbs")
 
@@ -38,6 +39,19 @@ def test_a_user_resets_her_own_jobs(lab, without_root, strategy):
 
     assert outcome.code == 0, outcome
     users.assert_only_the_others_are_left()
+
+
+def test_a_user_needs_no_line_in_the_moms_log_for_her_jobs_start(lab, without_root):
+    (job,) = lab.start(f"(setsid {lab.sleeper('job/escapee')} &)\nexec {lab.sleep}")
+    wait_until(lambda: lab.processes("job/escapee"), "the escape")
+    for log in lab.home.glob("mom_logs/*"):
+        log.write_text("")
+    lab.pbs("qsig", "-s", "CONT", job)
+
+    outcome = without_root("--user", lab.user)
+
+    assert outcome.code == 0, outcome
+    lab.assert_empty()
 
 
 def test_a_user_may_look_but_not_reset_more(lab, without_root):

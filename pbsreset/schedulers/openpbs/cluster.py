@@ -150,7 +150,6 @@ class Cluster:
         session.remember({STOPPED: {"pbs_mom": "running"}})
         hosts.everywhere(daemons.stop, ["pbs_mom"], session.deadline.remaining())
         kill()
-        hosts.everywhere(jobs.discard_all)
         with suppress(TimedOut), session.deadline.limited(_START_SECONDS):
             for _ in session.deadline.poll("the server to miss its MoMs"):
                 busy = [node for node in self.nodes().values() if "jobs" in node]
@@ -158,8 +157,9 @@ class Cluster:
                     break
 
     @contextmanager
-    def starting_moms(self) -> Iterator[None]:
+    def starting_empty_moms(self) -> Iterator[None]:
         """A new MoM takes a second or two to greet the server, which the block can use."""
+        self._session.hosts.everywhere(jobs.discard_all)
         self._session.hosts.everywhere(daemons.revive, self._start_seconds())
         yield
         self._hurry_mom()

@@ -12,7 +12,7 @@ from pbsreset.system.machine import is_this_host
 # Beyond this many, the server's counters stand in for a listing. Emptiness is always listed.
 _MOST_LISTED = 200
 _FINISHED, _ON_A_HOST, _WAITING = "FMX", "RESU", "QHW"
-_STARTING, _RUNNING = "41", "42"
+_HELD_BY_DEPENDENCY, _STARTING, _RUNNING = "22", "41", "42"
 
 
 @dataclass(frozen=True)
@@ -42,6 +42,10 @@ class Group:
     def known_to_run(self) -> bool:
         """Whether its MoM has reported its start."""
         return self.state == "R" and self.substate == _RUNNING
+
+    @property
+    def awaits_another(self) -> bool:
+        return self.substate == _HELD_BY_DEPENDENCY and not self.on_a_host
 
     @property
     def plainly_waiting(self) -> bool:
@@ -151,6 +155,15 @@ class Inventory:
             host: [Mark(*row) for row in rows if self._covers(row[0])]
             for host, rows in found.items()
         }
+
+    def missing_on_hosts(self, groups: list[Group]) -> set[str]:
+        """The jobs that the server takes to be starting, though no MoM has them."""
+        starting = {job for group in groups if group.substate == _STARTING for job in group.ids}
+        if not starting:
+            return set()
+        hosts = self._session.hosts
+        held = hosts.everywhere(jobs.held, self._user)
+        return set() if hosts.uninspected else starting.difference(*held.values())
 
     def deserted(self) -> list[str]:
         """The jobs that a MoM takes to be running, though their sessions have no process left."""

@@ -38,6 +38,7 @@ class Removal:
         self._cluster = cluster
         self._delete = Deleter(session, server)
         self._signal_after: dict[str, float] = {}
+        self._missing: set[str] = set()
 
     def close(self) -> None:
         self._delete.close()
@@ -52,6 +53,9 @@ class Removal:
             return
         if self._signal_after:
             self._wake_moms()
+        # A request for a job that its MoM has lost hangs. One that is on its way gets a round.
+        missed_before, self._missing = self._missing, self._inventory.missing_on_hosts(groups)
+        self._delete.singly("root", sorted(self._missing & missed_before), FORCE)
         due = any(self._to_signal(group) for group in groups if group.plainly_running)
         if due and (self._site.privileged or not self._differing(_LASTING_HISTORY)):
             # Singly, each running job would wait for its MoM's answer.
@@ -78,32 +82,40 @@ class Removal:
             groups = self._inventory.groups()
             if shortcuts and sum(len(group.ids) for group in groups) >= _UNSYNCED_FROM:
                 stack.enter_context(datastore.unsynced_commits(self._session))
-            if active := [group for group in groups if group.on_a_host]:
+            if groups:
                 stack.enter_context(self._changed({"mailer": "/bin/true"}))
-            self._force_off_hosts(active, kill, shortcuts)
-            for group in filter(lambda group: not group.on_a_host, groups):
-                together = in_lists and group.plainly_waiting
-                delete = self._delete.together if together else self._delete.singly
-                delete(group.owner, group.ids, "forcedeletehist")
+            # With history on, forcing out a job that holds back a runone group crashes the server.
+            self._force_waiting([group for group in groups if group.awaits_another], in_lists)
+            self._force_off_hosts([group for group in groups if group.on_a_host], kill, shortcuts)
+            rest = [group for group in groups if not (group.on_a_host or group.awaits_another)]
+            self._force_waiting(rest, in_lists)
         self._delete_reservations()
+
+    def _force_waiting(self, groups: list[Group], in_lists: bool) -> None:
+        for group in groups:
+            together = in_lists and group.plainly_waiting
+            delete = self._delete.together if together else self._delete.singly
+            delete(group.owner, group.ids, "forcedeletehist")
 
     def _force_off_hosts(
         self, active: list[Group], kill: Callable[[], None], shortcuts: bool
     ) -> None:
         running = sum(len(group.ids) * max(1, group.subjobs_running) for group in active)
-        if shortcuts and running >= _MOM_RESTART_FROM and not self._session.hosts.uninspected:
-            # A MoM scans every process for each job that ends. A new, empty one is quicker.
-            self._cluster.stop_moms(kill)
-            # Should it greet early, it denies knowing the jobs that are left. The server then drops
-            # a running one without an end record, and keeps asking about any other for a minute.
-            last = [one for one in active if one.known_to_run and running <= _MOST_BEFORE_GREETING]
-            self._force_as_owners([group for group in active if group not in last])
-            with self._cluster.starting_moms():
-                self._force_as_owners(last)
-        else:
+        if not shortcuts or running < _MOM_RESTART_FROM or self._session.hosts.uninspected:
             kill()
             # Only a manager's forced delete does not wait for the MoM.
             self._delete.singly("root", [job for group in active for job in group.ids], FORCE)
+            return
+        # A MoM scans every process for each job that ends. A new, empty one is quicker.
+        self._cluster.stop_moms(kill)
+        # A scheduling cycle may have started more.
+        active = [group for group in self._inventory.groups() if group.on_a_host]
+        # Should the new MoM greet early, it denies knowing the jobs that are left. The server then
+        # drops a running one without an end record, and keeps asking about any other for a minute.
+        last = [one for one in active if one.known_to_run and running <= _MOST_BEFORE_GREETING]
+        self._force_as_owners([group for group in active if group not in last])
+        with self._cluster.starting_empty_moms():
+            self._force_as_owners(last)
 
     def _force_as_owners(self, groups: list[Group]) -> None:
         for group in groups:
@@ -125,7 +137,8 @@ class Removal:
 
     def _to_signal(self, group: Group) -> list[str]:
         """Each delete signals the job again, so one that was accepted is seldom repeated."""
-        return [job for job in group.ids if self._signal_after.get(job, 0) < time.monotonic()]
+        due = [job for job in group.ids if self._signal_after.get(job, 0) < time.monotonic()]
+        return [job for job in due if job not in self._missing]
 
     def _signal(
         self, group: Group, delete: Callable[[str, list[str], str], Refusals], extend: str
