@@ -159,10 +159,11 @@ class Inventory:
     def missing_on_hosts(self, groups: list[Group]) -> set[str]:
         """The jobs that the server takes to be starting, though no MoM has them."""
         starting = {job for group in groups if group.substate == _STARTING for job in group.ids}
-        if not starting:
+        # An ordinary user cannot see every job that a MoM has.
+        if not (starting and self._site.privileged):
             return set()
         hosts = self._session.hosts
-        held = hosts.everywhere(jobs.held, self._user)
+        held = hosts.everywhere(jobs.held, None)
         return set() if hosts.uninspected else starting.difference(*held.values())
 
     def deserted(self) -> list[str]:
