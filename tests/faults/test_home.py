@@ -172,3 +172,18 @@ def test_saving_a_baseline_leaves_a_datastore_behind_a_link_alone(scene):
     assert refusal.code == 3 and "no cold copy" in refusal.err
     assert (datastore / "postmaster.pid").exists()
     assert [job.id for job in lab.jobs()] == [held]
+
+
+@pytest.mark.standin
+def test_a_wipe_outlasts_one_failure_to_create_the_datastore(scene):
+    scene.prepare("wipe")
+    scene.load("wipe")
+    habitat = scene.lab.bin.parent / "libexec/pbs_habitat"
+    working = habitat.rename(habitat.with_name("working"))
+    habitat.write_text(f"#!/bin/sh\nmv {working} {habitat}\nexit 1\n")
+    habitat.chmod(0o755)
+
+    scene.lab.reset("--strategy", "wipe")
+
+    assert not working.exists()
+    scene.assert_reached()

@@ -3,6 +3,7 @@
 import glob
 import os
 import re
+import time
 from typing import Dict, List, Optional
 
 from pbsreset.onhost import daemons as launcher
@@ -94,7 +95,17 @@ def rebuild(datastore_user: Optional[str], seconds: float) -> None:
     environment = {**daemons.environment(settings), _BUILDING: settings.home}
     if datastore_user:
         environment["PBS_DATA_SERVICE_USER"] = datastore_user
-    launcher.launch({"habitat": [f"{settings.exec_dir}/libexec/pbs_habitat"]}, environment, seconds)
+    habitat = {"habitat": [f"{settings.exec_dir}/libexec/pbs_habitat"]}
+    began = time.monotonic()
+    try:
+        launcher.launch(habitat, environment, seconds)
+    except OSError:
+        # On a busy host it may use PostgreSQL too soon. It then removes the datastore and gives up.
+        seconds -= time.monotonic() - began
+        if seconds <= 0 or os.path.exists(f"{settings.home}/datastore"):
+            raise
+        daemons.stop(None, seconds)
+        launcher.launch(habitat, environment, seconds)
     # Habitat starts a server to make the default queue, and does not wait for it to end.
     processes.wait_for(
         lambda: not Census(settings).members("pbs_server"), seconds, lambda: "habitat's server"
