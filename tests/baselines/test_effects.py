@@ -142,3 +142,29 @@ def test_a_frozen_second_scheduler_is_named_and_woken(site, lab):
     assert status.code == 1 and "pbs_sched second: frozen" in status.out
     assert "woke pbs_sched second" in " ".join(report["repaired"])
     assert second.status() != "stopped"
+
+
+@pytest.mark.parametrize("stale_in_baseline", [False, True])
+@pytest.mark.parametrize(
+    ("agreeing", "stale"),
+    [
+        ("set server scheduling=False", ["unset server scheduling"]),
+        ("set sched job_run_wait=execjob_hook", ["unset sched throughput_mode"]),
+        (
+            "set sched job_run_wait=runjob_hook",
+            ["set sched job_run_wait=execjob_hook", "unset sched job_run_wait"],
+        ),
+    ],
+)
+def test_an_attribute_that_no_longer_mirrors_another_is_drift(
+    site, agreeing, stale, stale_in_baseline
+):
+    site.qmgr(agreeing, *(stale if stale_in_baseline else []))
+    site.save()
+    saved = site.shown()
+    assert site.diff() == []
+    site.qmgr(*([agreeing] if stale_in_baseline else stale))
+
+    assert len(site.reset().drift) == 1
+
+    site.assert_shows(saved)

@@ -60,6 +60,7 @@ class Convergence:
         self._do(planner.switching, *sections.HOOKS)
         self._moms.await_hooks()
         self._do(planner.switching, "sched")
+        self._do(planner.mirroring)
 
     def _plan_reloads(self, found: Configuration) -> dict[str, Reload]:
         wanted, folders = self._wanted, reading.scheduler_folders(self._wanted)

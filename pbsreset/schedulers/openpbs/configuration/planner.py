@@ -9,6 +9,7 @@ from collections.abc import Collection, Iterable, Mapping
 from typing import NamedTuple
 
 from pbsreset.plugin import Configuration
+from pbsreset.schedulers.openpbs.configuration.mirrors import RUN_WAIT, THROUGHPUT, is_mirror
 from pbsreset.schedulers.openpbs.configuration.sections import (
     CPUS,
     HOOK_TEXTS,
@@ -106,8 +107,12 @@ def _in_the_way(
         elif key in _NAMES_RESOURCES:
             needs = {f"resource {name}" for name in value.split(",")}
         conflicts = key not in was or key in _ENTANGLED or _target(section, key, value)
-        if key != "state" and (needs & doomed or (key in changed and conflicts)):
+        if _is_plain(section, key) and (needs & doomed or (key in changed and conflicts)):
             yield key
+
+
+def _is_plain(section: str, key: str) -> bool:
+    return key != "state" and not is_mirror(section, key)
 
 
 def _target(section: str, key: str, value: str) -> str | None:
@@ -175,7 +180,7 @@ def setting(wanted: Configuration, present: Configuration) -> list[Operation]:
         was = wanted[section]
         keys = differing(section, was, present.get(section, {}))
         pointers = [key for key in keys if _target(section, key, was.get(key, ""))]
-        plain = [key for key in keys if key not in (*pointers, "scheduling", "state")]
+        plain = [key for key in keys if key not in (*pointers, "scheduling", "state", THROUGHPUT)]
         # A routing queue cannot be enabled before it has destinations.
         direct.append(_order("set", section, was, sorted(plain, key=lambda key: key == "enabled")))
         indirect.append(_order("set", section, was, pointers))
@@ -192,3 +197,27 @@ def switching(wanted: Configuration, present: Configuration, *kinds: str) -> lis
         for key in ["scheduling" if kind_of(section) == "sched" else "enabled"]
         if key in wanted[section] and wanted[section][key] != present.get(section, {}).get(key)
     ]
+
+
+def mirroring(wanted: Configuration, present: Configuration) -> list[Operation]:
+    """Only unsetting makes a pair of mirrors differ."""
+    operations = []
+    for section in of_kind(wanted, "sched"):
+        was = wanted[section]
+        if was.get(THROUGHPUT) == present.get(section, {}).get(THROUGHPUT):
+            continue
+        if was.get(THROUGHPUT) == "False":
+            operations += [
+                _order("set", section, was, [THROUGHPUT]),
+                *_unsetting({(section, RUN_WAIT)}),
+            ]
+        elif THROUGHPUT in was:
+            operations += _unsetting({(section, THROUGHPUT)})
+        else:
+            operations.append(_order("set", section, was, [RUN_WAIT]))
+    should_differ, differs = ("scheduling" in one.get("server", ()) for one in (wanted, present))
+    if should_differ and not differs:
+        operations += _unsetting({("server", "scheduling")})
+    elif differs and not should_differ:
+        operations.append(_order("set", "sched default", wanted["sched default"], ["scheduling"]))
+    return operations

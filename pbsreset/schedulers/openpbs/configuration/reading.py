@@ -7,18 +7,16 @@ from contextlib import suppress
 from pathlib import Path
 
 from pbsreset.plugin import Configuration, Session
-from pbsreset.schedulers.openpbs.configuration import sections
+from pbsreset.schedulers.openpbs.configuration import mirrors, sections
 from pbsreset.schedulers.openpbs.onhost import conf, config_files, daemons
 from pbsreset.schedulers.openpbs.server import Objects, Server, node_states
 
 _COUNTS = {"total_jobs", "state_count", "resources_assigned", "pbs_version"}
 _NOT_CONFIGURATION = {
-    # The server's `scheduling` mirrors the default scheduler's.
     "server": _COUNTS
-    | {"server_state", "server_host", "license_count", "scheduling"}
+    | {"server_state", "server_host", "license_count"}
     | {"power_provisioning", "provision_enable"},
-    # `throughput_mode` mirrors `job_run_wait`.
-    "sched": {"state", "pbs_version", "throughput_mode"},
+    "sched": {"state", "pbs_version"},
     "queue": _COUNTS | {"hasnodes"},
     "node": _COUNTS
     | {"state", "ntype", "pcpus", "jobs", "resv", "maintenance_jobs", "topology_info"}
@@ -59,7 +57,7 @@ def objects(server: Server, kinds: Iterable[str] = sections.OBJECTS) -> Configur
             if kind == "node" and _COMMENT_BY_THE_SERVER.match(values.get("comment", "")):
                 del values["comment"]
             found["server" if kind == "server" else f"{kind} {name}"] = values
-    return found
+    return mirrors.without_agreeing(found)
 
 
 def _listed(server: Server, kind: str) -> Objects:
