@@ -12,6 +12,9 @@ def test_both_routes_return_to_a_random_baseline(site, seed):
     random, count = Random(seed), 20 if site.lab.real else 4
     changes.make(site, random, count)
     site.save(copy=True)
+    # The server may since have withdrawn a MoM's copy, to send it anew.
+    if site.lab.real:
+        site.await_hook_copies()
     saved = site.shown()
     assert site.diff() == []
     for strategy in ("qdel", "restore"):
