@@ -3,6 +3,7 @@
 import re
 import shlex
 
+import psutil
 import pytest
 
 from tests.contract.witness import everything, files_under
@@ -61,6 +62,21 @@ def test_a_folder_that_is_no_pbs_home_is_not_wiped(lab, refusal):
 
     assert str(folder) in message and "PBS_HOME" in message
     assert [file.read_text() for file in files_under(folder)] == ["years of work"]
+
+
+@pytest.mark.parametrize(
+    "library", [psutil._psutil_linux.__file__, __file__], ids=["too old", "damaged"]
+)
+def test_nothing_is_begun_with_a_client_library_that_cannot_be_used(lab, refusal, library):
+    other = lab.scratch / "exec"
+    (other / "lib").mkdir(parents=True)
+    (other / "lib/libpbs.so.0").symlink_to(library)
+    for folder in ("bin", "sbin", "libexec"):
+        (other / folder).symlink_to(lab.bin.parent / folder)
+    environment = lab.conf_with(PBS_EXEC=other)
+
+    for strategy in ("auto", "wipe"):
+        assert "libpbs.so.0" in refusal("--strategy", strategy, environment=environment)
 
 
 def test_a_wipe_needs_a_safe_place_for_the_logs(lab, refusal):

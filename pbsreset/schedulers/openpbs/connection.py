@@ -9,7 +9,7 @@ import sys
 from contextlib import suppress
 from typing import Any
 
-from pbsreset.plugin import SchedulerError, Session
+from pbsreset.plugin import Refused, SchedulerError, Session
 from pbsreset.schedulers.openpbs import worker
 from pbsreset.schedulers.openpbs.onhost import conf, daemons
 
@@ -62,6 +62,12 @@ class Connection:
             raise
         if code is None:
             return result
+        if code == worker.UNUSABLE_LIBRARY:
+            # Taken for a silent server, this would let a wipe begin that cannot be verified.
+            self.close()
+            raise Refused(
+                f"cannot use PBS's client library ({result}); OpenPBS 22 or later is needed"
+            )
         if worker.is_lost(code):
             self.close()
             raise SchedulerError(f"no answer from the server when trying to {purpose}: {result}")

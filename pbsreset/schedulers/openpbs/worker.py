@@ -12,6 +12,7 @@ import sys
 _SET_PARENT_DEATH_SIGNAL, _SIGKILL = 1, 9
 # Errors that mean the connection is lost: the system's own, then protocol, no server, going down.
 _FIRST_PBS_ERROR, _LOST = 15000, (15031, 15034, 15060)
+UNUSABLE_LIBRARY = -1
 _JOB_ATTRIBUTES = ["Job_Owner", "euser", "job_state", "substate", "array_state_count"]
 
 
@@ -24,7 +25,10 @@ class Worker:
         # The stand-in has a Library written in Python where PBS has its shared object.
         imitation = f"{pbs_exec}/lib/libpbs.py"
         sys.path.append(os.path.dirname(imitation if os.path.exists(imitation) else __file__))
-        self.library = __import__("libpbs").Library(f"{pbs_exec}/lib/libpbs.so.0")
+        try:
+            self.library = __import__("libpbs").Library(f"{pbs_exec}/lib/libpbs.so.0")
+        except (OSError, AttributeError) as error:
+            raise ImportError(str(error)) from None
 
     def status(self, *arguments: object) -> object:
         return dict(self.library.status(*arguments))
@@ -84,6 +88,8 @@ def serve(pbs_exec: str, *identity: str) -> None:
             reply = (None, getattr(worker, method)(*arguments))
         except EOFError:
             return
+        except ImportError as error:
+            reply = (UNUSABLE_LIBRARY, str(error))
         except OSError as error:
             reply = ((error.errno or 0) if worker else 0, error.strerror or str(error))
         message = marshal.dumps(reply)  # type: ignore[arg-type]
