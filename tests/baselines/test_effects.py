@@ -149,6 +149,7 @@ def test_a_frozen_second_scheduler_is_named_and_woken(site, lab):
     ("agreeing", "stale"),
     [
         ("set server scheduling=False", ["unset server scheduling"]),
+        ("set server scheduling=True", ["set server scheduling=False", "unset sched scheduling"]),
         ("set sched job_run_wait=execjob_hook", ["unset sched throughput_mode"]),
         (
             "set sched job_run_wait=runjob_hook",
@@ -168,3 +169,17 @@ def test_an_attribute_that_no_longer_mirrors_another_is_drift(
     assert len(site.reset().drift) == 1
 
     site.assert_shows(saved)
+
+
+@pytest.mark.parametrize("unset", ["server", "sched"])
+def test_a_reset_that_preserves_state_keeps_a_stale_scheduling_switch(site, lab, unset):
+    site.qmgr("set server scheduling=False", f"unset {unset} scheduling")
+    site.save()
+    saved = site.shown()
+    lab.submit(state="held")
+
+    lab.reset()
+
+    lab.assert_empty()
+    site.assert_shows(saved)
+    assert site.diff() == []

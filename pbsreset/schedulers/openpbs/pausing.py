@@ -5,7 +5,7 @@ from pbsreset.schedulers.openpbs import datastore
 from pbsreset.schedulers.openpbs.connection import Rejected
 from pbsreset.schedulers.openpbs.onhost import conf, hook_runs
 from pbsreset.schedulers.openpbs.onhost.census import Census
-from pbsreset.schedulers.openpbs.server import Server
+from pbsreset.schedulers.openpbs.server import Objects, Server
 
 _PERIODIC = {"periodic", "exechost_periodic"}
 # A hook that also takes part in ending a job has to stay on.
@@ -24,6 +24,9 @@ def pause(session: Session, server: Server) -> None:
     earlier: Settings = {f"hook {name}": {"enabled": "true"} for name in hooks}
     for name, values in scheduling.items():
         earlier[f"sched {name}"] = {"scheduling": values.get("scheduling", "False")}
+    if _only_scheduler_says_on(server, scheduling):
+        # Setting it again would switch the server's copy on too.
+        earlier["sched default"] = {"scheduling": None}
     session.remember(earlier)
     for name in hooks:
         server.assign(f"hook {name}", {"enabled": "false"})
@@ -36,12 +39,22 @@ def pause(session: Session, server: Server) -> None:
             server.assign(f"sched {name}", {"scheduling": "False"})
 
 
+def _only_scheduler_says_on(server: Server, schedulers: Objects) -> bool:
+    is_on = schedulers.get("default", {}).get("scheduling") == "True"
+    return is_on and server.attributes("scheduling").get("scheduling") == "False"
+
+
 def put_back(server: Server, earlier: Settings) -> None:
     # Scheduling comes last, so that the first cycle finds everything else as it was.
     for section in sorted(earlier, key=lambda section: section.startswith("sched ")):
         kind, _, name = section.partition(" ")
         if kind == datastore.SECTION:
             datastore.write_settings(earlier[section][datastore.SETTINGS_FILE] or "")
+            continue
+        # Even an unchanged value would overwrite the server's copy.
+        if kind == "sched" and earlier[section] == server.status(kind, "", ["scheduling"]).get(
+            name
+        ):
             continue
         try:
             server.assign(section, earlier[section])

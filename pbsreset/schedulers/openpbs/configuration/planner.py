@@ -217,7 +217,11 @@ def mirroring(wanted: Configuration, present: Configuration) -> list[Operation]:
             operations.append(_order("set", section, was, [RUN_WAIT]))
     should_differ, differs = ("scheduling" in one.get("server", ()) for one in (wanted, present))
     if should_differ and not differs:
-        operations += _unsetting({("server", "scheduling")})
+        if wanted["server"]["scheduling"] == "False":
+            operations.append(_order("set", "server", wanted["server"], ["scheduling"]))
+            operations += _unsetting({("sched default", "scheduling")})
+        else:
+            operations += _unsetting({("server", "scheduling")})
     elif differs and not should_differ:
         operations.append(_order("set", "sched default", wanted["sched default"], ["scheduling"]))
     return operations
