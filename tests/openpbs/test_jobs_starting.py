@@ -1,9 +1,10 @@
 """Resets that end the MoM while it is starting one job after another."""
 
-import os
 import signal
+from contextlib import suppress
 from pathlib import Path
 
+import psutil
 import pytest
 
 import pbsreset
@@ -11,6 +12,13 @@ from pbsreset.schedulers.openpbs import removal
 from tests.labs.base import is_alive, wait_until
 
 pytestmark = pytest.mark.real("openpbs")
+
+# The MoM reports a job's start only after its launch hook.
+_LINGER_ONCE = """import os, time
+if not os.path.exists("{0}"):
+    open("{0}", "w").close()
+    time.sleep(100)
+"""
 
 
 @pytest.mark.parametrize("rounds", [2, pytest.param(25, marks=pytest.mark.long)])
@@ -54,15 +62,20 @@ def test_a_new_mom_may_greet_before_the_jobs_are_deleted(lab, monkeypatch):
     lab.assert_runs_a_job()
 
 
+@pytest.mark.parametrize("load", [{"count": 3}, {"array": 3}], ids=["jobs", "subjobs"])
 @pytest.mark.parametrize("strategy", ["qdel", pytest.param("auto", marks=pytest.mark.long)])
-def test_a_starting_job_that_its_mom_has_lost_goes(lab, strategy):
-    lab.start(count=3)
-    mom = lab.daemon_pids()["pbs_mom"]
-    os.kill(mom, signal.SIGKILL)
-    wait_until(lambda: not is_alive(mom), "the MoM to die")
-    if "substate = 41" not in lab.pbs("qstat", "-f").out:
-        pytest.skip("the MoM had already reported the starts")
-    lab.kill_processes(lab.tag)
+def test_a_starting_job_that_its_mom_has_lost_goes(lab, strategy, load):
+    flag = lab.scratch / "lingered"
+    lab.hook("linger", "execjob_launch", _LINGER_ONCE.format(flag), alarm=120)
+    lab.submit(**load)
+    wait_until(flag.exists, "the hook to run")
+    mom = psutil.Process(lab.daemon_pids()["pbs_mom"])
+    mom.suspend()
+    for process in [*mom.children(recursive=True), mom]:
+        with suppress(psutil.NoSuchProcess):
+            process.kill()
+    wait_until(lambda: not is_alive(mom.pid), "the MoM to die")
+    assert "substate = 41" in lab.pbs("qstat", "-ft").out
     lab.run("find", lab.home / "mom_priv/jobs", lab.home / "aux", "-mindepth", "1", "-delete")
     lab.run(lab.bin.parent / "sbin/pbs_mom")
     wait_until(lambda: "down" not in lab.pbs("pbsnodes", "-a").out, "the new MoM")

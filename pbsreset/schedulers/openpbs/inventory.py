@@ -1,10 +1,13 @@
 """Lists and counts the jobs and reservations that are in scope."""
 
 import re
+from collections import Counter
+from contextlib import suppress
 from dataclasses import dataclass
 
 from pbsreset.onhost import processes
 from pbsreset.plugin import Mark, Session, Site, Workload
+from pbsreset.schedulers.openpbs.connection import Rejected
 from pbsreset.schedulers.openpbs.onhost import jobs
 from pbsreset.schedulers.openpbs.server import Server
 from pbsreset.system.machine import is_this_host
@@ -157,14 +160,25 @@ class Inventory:
         }
 
     def missing_on_hosts(self, groups: list[Group]) -> set[str]:
-        """The jobs that the server takes to be starting, though no MoM has them."""
+        """The jobs and subjobs that the server takes to be starting, though no MoM has them."""
         starting = {job for group in groups if group.substate == _STARTING for job in group.ids}
+        arrays = {
+            job: one.subjobs_running for one in groups if one.subjobs_running for job in one.ids
+        }
         # An ordinary user cannot see every job that a MoM has.
-        if not (starting and self._site.privileged):
+        if not ((starting or arrays) and self._site.privileged):
             return set()
         hosts = self._session.hosts
-        held = hosts.everywhere(jobs.held, None)
-        return set() if hosts.uninspected else starting.difference(*held.values())
+        held = {job for found in hosts.everywhere(jobs.held, None).values() for job in found}
+        if hosts.uninspected:
+            return set()
+        # Listing an array's subjobs is slow, so it is done only if the MoMs have too few.
+        present = Counter(map(jobs.number, held))
+        for array in (job for job in arrays if present[jobs.number(job)] < arrays[job]):
+            with suppress(Rejected):
+                listed = self._server.status("job", array, ["substate"], "t")
+                starting |= {job for job in listed if listed[job].get("substate") == _STARTING}
+        return starting - held
 
     def deserted(self) -> list[str]:
         """The jobs that a MoM takes to be running, though their sessions have no process left."""

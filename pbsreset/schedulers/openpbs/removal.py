@@ -14,6 +14,7 @@ from pbsreset.schedulers.openpbs.cluster import Cluster
 from pbsreset.schedulers.openpbs.connection import Rejected
 from pbsreset.schedulers.openpbs.deleter import Deleter, Refusals
 from pbsreset.schedulers.openpbs.inventory import Group, Inventory
+from pbsreset.schedulers.openpbs.onhost import jobs
 from pbsreset.schedulers.openpbs.server import FORCE, Server
 
 _RESIGNAL_SECONDS = 20.0
@@ -138,7 +139,8 @@ class Removal:
     def _to_signal(self, group: Group) -> list[str]:
         """Each delete signals the job again, so one that was accepted is seldom repeated."""
         due = [job for job in group.ids if self._signal_after.get(job, 0) < time.monotonic()]
-        return [job for job in due if job not in self._missing]
+        missing = set(map(jobs.number, self._missing))
+        return [job for job in due if jobs.number(job) not in missing]
 
     def _signal(
         self, group: Group, delete: Callable[[str, list[str], str], Refusals], extend: str
