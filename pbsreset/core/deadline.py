@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 
 from pbsreset.errors import TimedOut
 
@@ -10,6 +10,8 @@ _FIRST_PAUSE = 0.002
 _LONGEST_PAUSE = 0.5
 # A pause is this share of the time already waited, which bounds the time lost to polling.
 _PAUSE_SHARE = 0.05
+# Putting things back gets this long, even when the time allowed for the run is up.
+TIDYING_SECONDS = 15.0
 
 
 class Deadline:
@@ -47,6 +49,10 @@ class Deadline:
             yield
         finally:
             self._end = outer
+
+    def tidying(self) -> AbstractContextManager[None]:
+        """Within the block there is time to tidy up, even if time was already up."""
+        return self.replaced(max(TIDYING_SECONDS, self.remaining()))
 
     def extend(self, seconds: float) -> None:
         self._end += seconds

@@ -5,6 +5,7 @@ from contextlib import suppress
 from pbsreset.core import guards, signals
 from pbsreset.core.archive import Archive
 from pbsreset.core.baselines import DEFAULTS
+from pbsreset.core.deadline import TIDYING_SECONDS
 from pbsreset.core.installation import Installation, readable_errors
 from pbsreset.core.model import EndState, Workload, counted
 from pbsreset.core.run import Run
@@ -12,8 +13,6 @@ from pbsreset.core.scheduler import Canary, Configure, Rebuild, Repair
 from pbsreset.core.strategy import Plan, Situation, Step
 from pbsreset.errors import HostsUninspected, PbsResetError, Refused, ResetFailed, SchedulerError
 
-# Putting things back gets this long, even when the time allowed for the reset is up.
-_GRACE_SECONDS = 15.0
 _MOST_REPAIRS = 3
 
 
@@ -246,7 +245,7 @@ class Procedure:
             self._session.warn("the home is half replaced; run pbsreset again to finish")
             return
         try:
-            with signals.postponed(), self._session.deadline.replaced(_GRACE_SECONDS):
+            with signals.postponed(), self._session.deadline.replaced(TIDYING_SECONDS):
                 if self.plan.cold and isinstance(scheduler, Rebuild):
                     scheduler.start()
                 self._resume()

@@ -48,7 +48,8 @@ def run(pool: Pool) -> None:
     except TimedOut:
         raise Unhealthy(f"the canary job of user {user} did not finish in time") from None
     finally:
-        for _ in deadline.poll("the canary job to go"):
-            pool.act("condor_rm", it, everyone=True)
-            if not find():
-                break
+        with deadline.tidying():
+            for _ in deadline.poll("the canary job to go"):
+                pool.act("condor_rm", it, everyone=True)
+                if not find():
+                    break

@@ -43,11 +43,13 @@ def run(session: Session, server: Server) -> None:
             said = result.err.strip() or f"exit status {result.code}"
             raise Unhealthy(f"the canary job of user {user} failed: {said}")
     except TimedOut:
-        comments = [about.get("comment", "no comment") for about in mine().values()]
+        with session.deadline.tidying():
+            comments = [about.get("comment", "no comment") for about in mine().values()]
         raise Unhealthy(f"the canary job of user {user} did not finish: {comments}") from None
     finally:
-        for waited in session.deadline.poll("the canary job to go"):
-            if not (left := list(mine())):
-                break
-            for extend in [FORCE, "deletehist"] if waited > _GRACE_SECONDS else ["deletehist"]:
-                server.request("delete the canary job", "delete_each", "job", left, extend)
+        with session.deadline.tidying():
+            for waited in session.deadline.poll("the canary job to go"):
+                if not (left := list(mine())):
+                    break
+                for extend in [FORCE, "deletehist"] if waited > _GRACE_SECONDS else ["deletehist"]:
+                    server.request("delete the canary job", "delete_each", "job", left, extend)

@@ -45,14 +45,15 @@ def run(session: Session, installation: Installation, server: Server) -> None:
     except TimedOut:
         raise Unhealthy(f"{failure} did not finish: {about.get('comment', 'no comment')}") from None
     finally:
-        server.delete([] if about.get("job_state") == "C" else [job])
-        for _ in deadline.poll("the canary job to go"):
-            held = session.hosts.everywhere(jobs.held, installation.home, user)
-            if not any(f"{job}.JB" in names for names in held.values()):
-                break
-        # An ordinary user may not be allowed to purge.
-        with suppress(SchedulerError):
-            server.purge([job])
+        with deadline.tidying():
+            server.delete([] if about.get("job_state") == "C" else [job])
+            for _ in deadline.poll("the canary job to go"):
+                held = session.hosts.everywhere(jobs.held, installation.home, user)
+                if not any(f"{job}.JB" in names for names in held.values()):
+                    break
+            # An ordinary user may not be allowed to purge.
+            with suppress(SchedulerError):
+                server.purge([job])
     status = about.get("exit_status") or _accounted_status(installation.home, job)
     if status != _PROOF:
         raise Unhealthy(f"{failure} failed: its exit status is {status}")
