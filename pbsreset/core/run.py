@@ -8,7 +8,7 @@ from pbsreset.core.installation import Installation
 from pbsreset.core.model import Workload
 from pbsreset.core.scheduler import Rebuild
 from pbsreset.core.strategy import Situation
-from pbsreset.errors import ResetFailed
+from pbsreset.errors import ResetFailed, TimedOut
 
 Capability = TypeVar("Capability")
 
@@ -34,6 +34,7 @@ class Run:
         self._health = installation.health
         self._archive = archive
         self._has_fallback = has_fallback
+        self._left = Workload()
 
     def capability(self, kind: Callable[..., Capability]) -> Capability:
         """The scheduler, seen as one of the optional protocols."""
@@ -51,10 +52,21 @@ class Run:
     def repeat_until_empty(self, remove: Callable[[], object]) -> None:
         """Call `remove`, and wait for the jobs to go. Call it again whenever they stop going."""
         remove()
-        left, fewest, progress_at = Workload(), None, 0.0
+        try:
+            self._await_empty(remove)
+        except TimedOut:
+            # Time may run out within some request, which says nothing of the cause.
+            if not self._left.total:
+                raise
+            with self._session.deadline.replaced(_PATIENCE_SECONDS):
+                awaited = [f"{self._left} to go", *map(str, self._health.problems())]
+            raise self._session.deadline.expired("\n  ".join(awaited)) from None
+
+    def _await_empty(self, remove: Callable[[], object]) -> None:
+        fewest, progress_at = None, 0.0
         interval = repeat_at = _FIRST_REPEAT_SECONDS
-        for waited in self._session.deadline.poll(lambda: self._awaited(left)):  # noqa: B023
-            left = self.scheduler.look()
+        for waited in self._session.deadline.poll("the jobs to go"):
+            left = self._left = self.scheduler.look()
             if not left.total:
                 return
             self._session.progress(f"waiting for {left} to go")
@@ -74,10 +86,6 @@ class Run:
                 remove()
                 interval *= 1.5
                 repeat_at = waited + interval
-
-    def _awaited(self, left: Workload) -> str:
-        with self._session.deadline.replaced(_PATIENCE_SECONDS):
-            return "\n  ".join([f"{left} to go", *map(str, self._health.problems())])
 
     def archive_configuration(self) -> None:
         self._archive.add_configuration(self.capability(Rebuild).describe())
