@@ -136,15 +136,14 @@ def test_an_error_on_this_host_is_raised(login):
 
 def test_a_hanging_host_does_not_hold_up_the_others(login, tmp_path):
     prefix = login(f"{WRITE_NAME}; [ $HOST = a ] || {{ echo $$ > pid; exec sleep 60; }}")
-    hosts = hosts_behind(prefix, "a", "b", seconds=6)
+    hosts = hosts_behind(prefix, "a", "b", seconds=16)
     assert ask_names(hosts) == {"a": ["I am a"]}
-    assert hosts.uninspected == {"b": "no answer within 3 s"}
+    assert hosts.uninspected == {"b": "no answer within 8 s"}
     assert not is_alive(int((tmp_path / "pid").read_text()))
 
 
 def test_hosts_that_wait_for_their_turn_share_the_time_limit(login, tmp_path, monkeypatch):
     monkeypatch.setattr(remote, "_FANOUT", 2)
-    monkeypatch.setattr(remote, "_LEAST_SECONDS", 0.5)
     hosts = hosts_behind(login("echo $HOST >> calls; exec sleep 60"), *"abcdef", seconds=1)
     assert ask_names(hosts) == {} and list(hosts.uninspected) == hosts.others
     assert ask_names(hosts_behind(login(WRITE_NAME), "z")) == {"z": ["I am z"]}

@@ -73,3 +73,20 @@ def test_a_runone_group_does_not_crash_the_server(lab, monkeypatch, one_runs):
 
         lab.assert_empty()
         assert (report.repaired, lab.daemon_pids()) == ((), daemons)
+
+
+@pytest.mark.real("openpbs")
+@pytest.mark.parametrize("strategy", ["qdel", "fast-kill"])
+def test_the_connections_do_not_grow_with_the_jobs(lab, strategy):
+    def connections():
+        logs = (lab.home / "server_logs").iterdir()
+        return sum(log.read_bytes().count(b";Type 0 request received") for log in logs)
+
+    lab.start(count=10)
+    lab.submit(count=30, state="held")
+    before = connections()
+
+    lab.reset("--strategy", strategy)
+
+    assert 1 <= connections() - before <= 6
+    lab.assert_empty()

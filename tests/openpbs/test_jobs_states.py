@@ -69,7 +69,7 @@ def test_jobs_in_every_state_and_reservations_go(lab, strategy):
     witness = Witness(lab, strategy)
     lab.keep_history()
     configuration = lab.configuration()
-    in_reservation = lab.submit(flags=["-q", lab.reserve(4)])
+    in_reservation = lab.submit(flags=["-q", lab.reserve(10)])
     lab.submit(flags=["-q", lab.reserve(_HOUR)])
     lab.submit(flags=["-q", lab.reserve(2 * _HOUR, "-r", "FREQ=DAILY;COUNT=3")])
     lab.wait_for_state(in_reservation, "running")
