@@ -70,8 +70,10 @@ class Run:
             if not left.total:
                 return
             self._session.progress(f"waiting for {left} to go")
-            if fewest is None or left.total < fewest:
-                fewest, progress_at, repeat_at = left.total, waited, waited + interval
+            # A job that enters the history leaves the total as it was, and is progress too.
+            size = left.total, left.jobs
+            if fewest is None or size < fewest:
+                fewest, progress_at, repeat_at = size, waited, waited + interval
             elif self._has_fallback and waited - progress_at > _PATIENCE_SECONDS:
                 raise ResetFailed(f"{left} stopped going away")
             # Jobs that have ended since may have entered the history, or freed a reservation.

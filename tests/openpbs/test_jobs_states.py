@@ -68,6 +68,7 @@ def get_a_job_stuck_exiting(lab, pipe):
 def test_jobs_in_every_state_and_reservations_go(lab, strategy):
     witness = Witness(lab, strategy)
     lab.keep_history()
+    lab.set_kill_delay(1)
     configuration = lab.configuration()
     in_reservation = lab.submit(flags=["-q", lab.reserve(10)])
     lab.submit(flags=["-q", lab.reserve(_HOUR)])
