@@ -36,19 +36,22 @@ class Procedure:
 
     def check(self) -> None:
         """Raise Refused if the plan cannot be carried out safely."""
+        self._check(self.plan)
+
+    def _check(self, plan: Plan) -> None:
         situation, scheduler = self.situation, self._scheduler
         if situation.workload and situation.workload.obstacle:
             raise Refused(situation.workload.obstacle)
         if situation.request.canary:
             situation.require(Canary)
-        if self.plan.cold:
+        if plan.cold:
             situation.require(Rebuild)
             assert isinstance(scheduler, Rebuild)
             guards.check_home_may_be_replaced(situation.site)
             if not self._session.journal.unfinished:
                 scheduler.check_rebuild(self.archive.kept)
             self.archive.check(scheduler.log_files())
-            if situation.baseline and self.plan.uses_copy:
+            if situation.baseline and plan.uses_copy:
                 situation.baseline.check_copy()
         elif situation.request.end_state is not EndState.EMPTY and not situation.baseline:
             situation.require(Configure)
@@ -84,6 +87,7 @@ class Procedure:
 
     def execute(self) -> None:
         self._installation.health.accept_events(self.situation.problems)
+        self._session.forecast = self._give_way_to_a_quicker_copy
         repairs = 0
         try:
             while True:
@@ -212,6 +216,16 @@ class Procedure:
         assert self.situation.baseline
         if drift := run.capability(Configure).drift(self.situation.baseline.configuration):
             raise ResetFailed("\n  ".join(["the configuration still differs:", *drift]))
+
+    def _give_way_to_a_quicker_copy(self, seconds_left: float) -> None:
+        """A job costs several times as much on one machine as on another, and a copy does not."""
+        cold = self.plan.fallback
+        if not cold or not cold.uses_copy or self.situation.uninspected_hosts:
+            return
+        if seconds_left > cold.seconds:
+            with suppress(Refused):
+                self._check(cold)
+                raise ResetFailed(f"removing the rest would take about {seconds_left:.0f} s")
 
     def _repaired_after(self, failure: ResetFailed) -> bool:
         """A daemon can die under a live route. Once it is back, the route may be tried again."""

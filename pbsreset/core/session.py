@@ -21,6 +21,8 @@ class Session:
         self.journal = Journal()
         self.warnings: list[str] = []
         self.progress: Callable[[str], None] = progress or (lambda text: None)
+        self.forecast: Callable[[float], None] = lambda seconds_left: None
+        """Told how long a removal has yet to run, it raises if another route is quicker."""
 
     def warn(self, text: str) -> None:
         if text not in self.warnings:

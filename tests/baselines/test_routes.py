@@ -8,6 +8,7 @@ import pytest
 
 import pbsreset
 from pbsreset.errors import ResetFailed
+from pbsreset.plugin import Costs
 from pbsreset.schedulers.openpbs.onhost import config_files
 from tests.labs.base import is_alive, wait_until
 
@@ -161,6 +162,28 @@ def test_auto_falls_back_to_restore_when_the_live_route_cannot_get_there(site):
         site.reset()
     report = site.reset("auto")
     assert report.strategy == "restore" and "gave way" in report.reason
+    site.assert_shows(saved)
+
+
+@pytest.mark.parametrize(("copy", "route"), [("whole", "restore"), ("damaged", "fast-kill")])
+def test_auto_gives_up_slow_deletes_only_for_a_usable_copy(site, monkeypatch, copy, route):
+    site.save(copy=True)
+    saved = site.shown()
+    if copy == "damaged":
+        [file] = site.state.glob("baselines/*.copy")
+        file.write_bytes(bytes(file.stat().st_size))
+    site.lab.submit(count=5, state="held")
+    site.qmgr("set server log_events=2047")
+    # By these estimates the deletes are free, and by any real pace they take longer than restore.
+    costs = Costs(force_running=0, force_queued=0, restore=1e-9)
+    monkeypatch.setattr("pbsreset.schedulers.openpbs.scheduler._COSTS", costs)
+    monkeypatch.setattr("pbsreset.schedulers.openpbs.deleter._IDS_PER_REQUEST", 2)
+
+    report = site.reset("auto")
+
+    assert (report.strategy, report.jobs_removed, report.warnings) == (route, 5, ())
+    assert ("gave way" in report.reason) == (route == "restore")
+    site.lab.assert_empty()
     site.assert_shows(saved)
 
 

@@ -6,6 +6,7 @@ turned back.
 
 import os
 import pwd
+import time
 from collections.abc import Iterator
 
 from pbsreset.plugin import SchedulerError, Session
@@ -53,7 +54,10 @@ class Deleter:
         return others | self.singly("root", denied, extend, kind)
 
     def _batches(self, names: list[str]) -> Iterator[list[str]]:
+        began = time.monotonic()
         for start in range(0, len(names), _IDS_PER_REQUEST):
+            if start:
+                self._session.forecast((time.monotonic() - began) / start * (len(names) - start))
             self._session.progress(f"deleting: {start:,} of {len(names):,} done")
             yield names[start : start + _IDS_PER_REQUEST]
 
