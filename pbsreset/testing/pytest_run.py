@@ -26,6 +26,8 @@ class Run:
         self._is_used = self._was_asked = False
         self._is_clean = False
         """Whether nothing has run since the last reset, so that the next test needs none."""
+        self._suspects: tuple[str, ...] = ()
+        """As of the last reset. They are left alone, and so are no later test's doing."""
         self._account = _new_account()
 
     def guard(self, item: pytest.Item) -> CleanPbs:
@@ -111,8 +113,9 @@ class Run:
         return CleanPbs(strategy, baseline=baseline, **self._target)
 
     def _clean_up(self, state: CleanPbs, strategy: str | None) -> None:
+        earlier_suspects = self._suspects
         with _plain_failure():
-            self._account["leaks"] += _leaks(self._reset(state, strategy))
+            self._account["leaks"] += _leaks(self._reset(state, strategy), earlier_suspects)
 
     def _end_clean(self, state: CleanPbs) -> None:
         if self._is_used and not self._is_clean:
@@ -124,7 +127,7 @@ class Run:
         self._account["resets"] += 1
         with self._timed():
             report = state.reset(strategy)
-        self._is_clean = True
+        self._is_clean, self._suspects = True, report.suspects
         self._account["warnings"] += report.warnings
         return report
 
@@ -163,11 +166,12 @@ def _marked_strategy(item: pytest.Item) -> str | None:
     return given[0]
 
 
-def _leaks(report: Report) -> list[str]:
+def _leaks(report: Report, earlier_suspects: tuple[str, ...]) -> list[str]:
     numbers = {
         "job": report.jobs_removed,
         "reservation": report.reservations_removed,
         "process": report.processes_killed,
     }
     things = ", ".join(counted(number, noun) for noun, number in numbers.items() if number)
-    return [line for line in (things, *report.drift, *report.repaired, *report.suspects) if line]
+    suspects = [suspect for suspect in report.suspects if suspect not in earlier_suspects]
+    return [line for line in (things, *report.drift, *report.repaired, *suspects) if line]

@@ -20,6 +20,11 @@ def _dedent(source):
     return re.sub(r"(?m)^ {8}", "", source)
 
 
+def leaks(result, lab):
+    found = re.findall(r"(?m)^test_it.py::(\w+) left:\n((?:  (?!and ).*\n)+)", result.stdout.str())
+    return {name: own for name, text in found if (own := lab.own(text.splitlines()))}
+
+
 def test_does_nothing_and_imports_little_until_asked(suite, lab):
     (job,) = lab.submit(state="held")
     result = run(
@@ -81,9 +86,34 @@ def test_each_test_starts_as_the_run_began_and_leaks_are_named(suite, lab):
             "  *server*",
         ]
     )
-    assert result.stdout.str().count(" left:") == 1
+    assert leaks(result, lab).keys() == {"test_leaky"}
     lab.assert_empty()
     assert (lab.configuration(), pbsreset.list_baselines()) == (before, baselines)
+
+
+@pytest.mark.thorough
+def test_a_process_that_is_left_alone_is_laid_only_to_the_test_that_started_it(suite, lab):
+    (job,) = lab.submit(state="held")
+    lab.bystander(environment={"PBS_JOBID": job})
+    command = ["env", f"PBS_JOBID={job}", *lab.sleeper("lookalike").split()]
+    result = run(
+        suite,
+        f"""
+        import subprocess
+
+        def test_first(clean_pbs):
+            pass
+
+        def test_starter(clean_pbs):
+            subprocess.Popen({command}, start_new_session=True)
+
+        def test_later(clean_pbs):
+            pass
+        """,
+    )
+    (lookalike,) = lab.processes("lookalike")
+    ((name, (line,)),) = leaks(result, lab).items()
+    assert name == "test_starter" and f"pid {lookalike} " in line
 
 
 def test_a_setting_covers_the_suite_and_names_a_baseline(suite, lab):

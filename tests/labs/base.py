@@ -145,6 +145,10 @@ class Lab(ABC):
         """What an empty scheduler has none of, besides jobs: reservations, job files on a host."""
         return []
 
+    def own(self, lines) -> list[str]:
+        """Without the lines that report a job process of another installation on this machine."""
+        return list(lines)
+
     def close(self):
         with ExitStack() as stack:
             stack.callback(shutil.rmtree, self.scratch)

@@ -25,6 +25,9 @@ class StandInLab(OpenPBSCommands):
     def qmgr(self, directive, undo=None, **options):
         return super().qmgr(directive, **options)
 
+    def own(self, lines):
+        return [line for line in lines if "PBS_JOBID=" not in line or self.standin.server in line]
+
     def remove_jobs(self):
         """They go with the stand-in."""
 
