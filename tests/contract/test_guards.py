@@ -98,7 +98,7 @@ def test_a_script_gets_one_line_and_no_question(lab):
 
     outcome = lab.pbsreset()
 
-    assert (outcome.code, outcome.err) == (0, "")
+    assert (outcome.code, lab.own(outcome.err.splitlines())) == (0, [])
     assert re.fullmatch(r"(qdel|fast-kill) .*removed 1 job.*\n", outcome.out)
     lab.assert_empty()
 

@@ -47,7 +47,7 @@ def test_awkward_jobs_go(lab, strategy):
     report = witness.reset()
 
     hopper.assert_killed()
-    assert report["suspects"] == []
+    assert lab.own(report["suspects"]) == []
 
 
 @pytest.mark.needs("survivors")

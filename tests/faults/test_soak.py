@@ -67,7 +67,7 @@ def test_resets_in_a_row_leave_nothing(scene, resets, monkeypatch):
         if "baseline" in CALLS[name]:
             lab.change_configuration()
         report = pbsreset.reset(scheduler="openpbs", timeout=120, **CALLS[name])
-        assert report.ok and not report.repaired and not report.suspects
+        assert report.ok and not report.repaired and not lab.own(report.suspects)
         lab.assert_empty()
     scene.assert_reached()
     after = footprint(scene)

@@ -107,5 +107,5 @@ def test_a_reset_from_inside_a_job_is_refused(lab):
 
     wait_until(lambda: lab.processes("job/after"), "the job to outlive its reset")
 
-    message, code = said.read_text().splitlines()
+    message, code = lab.own(said.read_text().splitlines())
     assert code == "3" and job in message

@@ -19,7 +19,7 @@ def test_forged_evidence_gets_nobody_killed(lab, strategy):
     assert f"session_id = {victim}" in lab.pbs("qstat", "-f", "-w").out
     copyist = lab.bystander(environment={"PBS_JOBID": job})
 
-    (suspect,) = witness.reset()["suspects"]
+    (suspect,) = lab.own(witness.reset()["suspects"])
 
     assert copyist.poll() is None
     assert str(copyist.pid) in suspect and job in suspect

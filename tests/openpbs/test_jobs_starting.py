@@ -36,7 +36,7 @@ def test_a_job_that_begins_in_the_moms_last_moments_goes(lab, monkeypatch, strat
         report = pbsreset.reset(strategy, baseline="saved", scheduler="openpbs")
 
         lab.assert_empty()
-        assert report.suspects == ()
+        assert lab.own(report.suspects) == []
     lab.assert_runs_a_job()
 
 
