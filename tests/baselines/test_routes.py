@@ -35,6 +35,7 @@ def test_diff_says_what_differs_and_exits_with_1(site):
     ]
 
 
+@pytest.mark.thorough
 def test_jobs_and_reservations_are_left_alone_by_a_save_and_never_come_back(site):
     lab = site.lab
     lab.start(), lab.submit(state="held"), lab.reserve(3600)

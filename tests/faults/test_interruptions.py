@@ -98,6 +98,7 @@ def test_sigterm_puts_scheduling_and_hooks_back_at_once(scene):
     assert scene.lab.configuration() == scene.expected
 
 
+@pytest.mark.thorough
 def test_a_wipe_that_was_killed_before_it_destroyed_anything_is_not_finished(scene):
     scene.prepare("qdel")
     scene.load()
@@ -106,6 +107,7 @@ def test_a_wipe_that_was_killed_before_it_destroyed_anything_is_not_finished(sce
     scene.assert_reached()
 
 
+@pytest.mark.thorough
 def test_two_kills_in_a_row_do_not_make_the_paused_state_the_earlier_one(scene):
     scene.prepare("fast-kill")
     scene.load()
@@ -122,6 +124,7 @@ def test_two_kills_in_a_row_do_not_make_the_paused_state_the_earlier_one(scene):
     ("route", "rounds"),
     [("to-baseline", 2), *(pytest.param(route, 9, marks=LONG) for route in ROUTES)],
 )
+@pytest.mark.thorough
 def test_signals_at_random_moments(scene, route, rounds):
     lab, dice = scene.lab, random.Random(f"{route} {rounds}")
     arguments = [*ROUTES[route], *scene.archive_elsewhere()]

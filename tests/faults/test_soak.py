@@ -46,6 +46,7 @@ def footprint(scene):
 
 
 @pytest.mark.parametrize("resets", [6, pytest.param(200, marks=pytest.mark.long)])
+@pytest.mark.thorough
 def test_resets_in_a_row_leave_nothing(scene, resets, monkeypatch):
     lab, dice = scene.lab, random.Random(resets)
     monkeypatch.setattr(tempfile, "tempdir", str(lab.scratch))
