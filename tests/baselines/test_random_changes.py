@@ -8,6 +8,7 @@ SEEDS = [1, *(pytest.param(seed, marks=pytest.mark.long) for seed in range(2, 41
 
 
 @pytest.mark.parametrize("seed", SEEDS)
+@pytest.mark.thorough
 def test_both_routes_return_to_a_random_baseline(site, seed):
     random, count = Random(seed), 20 if site.lab.real else 4
     changes.make(site, random, count)

@@ -63,7 +63,12 @@ def get_a_job_stuck_exiting(lab, pipe):
 
 
 @pytest.mark.parametrize(
-    "strategy", ["qdel", "fast-kill", "wipe", pytest.param("auto", marks=pytest.mark.long)]
+    "strategy",
+    [
+        "qdel",
+        "fast-kill",
+        *(pytest.param(name, marks=pytest.mark.long) for name in ("wipe", "auto")),
+    ],
 )
 def test_jobs_in_every_state_and_reservations_go(lab, strategy):
     witness = Witness(lab, strategy)
