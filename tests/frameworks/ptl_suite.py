@@ -39,6 +39,8 @@ def view(test):
     ]
     names = ("mom_priv/config", "sched_priv/sched_config", "sched_priv/dedicated_time")
     files = [test.du.cat(filename=f"{server.pbs_conf['PBS_HOME']}/{n}")["out"] for n in names]
+    # The init script adds this line whenever PTL restarts the MoM, as it does to drop vnodes.
+    files = [[line for line in file if "$restrict_user_maxsysid" not in line] for file in files]
     # PTL makes the node anew each time, which changes these.
     lines = [line for text in printed for line in text if "_time = " not in line]
     return remembered, sorted(lines), files, server.status(JOB), server.status(RESV)
