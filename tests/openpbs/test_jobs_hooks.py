@@ -32,7 +32,6 @@ def number(job):
 @pytest.mark.parametrize(
     "strategy", ["qdel", "fast-kill", pytest.param("wipe", marks=pytest.mark.long)]
 )
-@pytest.mark.thorough
 def test_a_periodic_hook_in_mid_run_is_stopped(lab, strategy):
     witness, pid_file = Witness(lab, strategy), lab.scratch / "hook.pid"
     code = (_SUBMIT + _ONE_LONG_RUN).format(
