@@ -24,7 +24,7 @@ def draw(records: Records, file: Path) -> None:
     figure = Figure(figsize=(9, 4.2), layout="constrained", facecolor="white")
     figure.suptitle("Time to reset OpenPBS to a baseline, by strategy (lower is better)")
     panels = figure.subplots(1, len(ladders), sharey=True, squeeze=False)[0]
-    for panel, (kind, ladder) in zip(panels, ladders.items(), strict=True):
+    for panel, (kind, ladder) in zip(panels, ladders.items()):
         for contender, (label, colour, marker) in _LINES.items():
             points = [
                 (record.size[kind], time)

@@ -1,5 +1,7 @@
 """Times pbsreset beside `condor_rm -all` on a large DAG, in a private pool on loopback."""
 
+from __future__ import annotations
+
 import argparse
 import json
 import os
@@ -9,7 +11,7 @@ import subprocess
 import sys
 from contextlib import closing, suppress
 from dataclasses import replace
-from datetime import UTC, datetime
+from datetime import datetime, timezone
 from pathlib import Path
 
 import psutil
@@ -135,7 +137,7 @@ def parser() -> argparse.ArgumentParser:
 def measure(options: argparse.Namespace, user: str) -> bool:
     full = {"nodes": _NODES, "idle": _IDLE, "running": _RUNNING}
     size = {name: max(1, round(count * options.scale)) for name, count in full.items()}
-    sitting, all_met = datetime.now(UTC).isoformat(timespec="seconds"), True
+    sitting, all_met = datetime.now(timezone.utc).isoformat(timespec="seconds"), True
     if options.results:
         results.read(options.results)
     with closing(PrivatePool(size["running"])) as pool:

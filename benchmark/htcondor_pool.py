@@ -1,5 +1,7 @@
 """A private HTCondor pool on loopback, for the benchmark and the tests. Uses no product code."""
 
+from __future__ import annotations
+
 import os
 import pwd
 import shutil

@@ -1,5 +1,7 @@
 """What was measured, its statistics, and the file that keeps it."""
 
+from __future__ import annotations
+
 import json
 import os
 import platform

@@ -1,5 +1,7 @@
 """Runs a program so that it neither outlives its time nor delays the clock."""
 
+from __future__ import annotations
+
 import os
 import select
 import signal

@@ -1,5 +1,7 @@
 """What pbsreset is meant to achieve, judged from the results."""
 
+from __future__ import annotations
+
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 

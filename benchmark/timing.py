@@ -1,5 +1,7 @@
 """Times contenders in turn, each from the same state. Knows no scheduler."""
 
+from __future__ import annotations
+
 import signal
 import subprocess
 import time
@@ -9,7 +11,7 @@ from dataclasses import dataclass, field
 
 from benchmark.results import Notes, Run
 
-Observer = Callable[[], str | None]
+Observer = Callable[[], "str | None"]
 """Says what is still wrong, or None when the system is clean and healthy."""
 
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.005, 0.5
@@ -27,13 +29,13 @@ class Contender:
     act: Callable[[], Notes | None]
     """The timed part. The note `own_seconds`, if returned, replaces the time that the call took."""
     how: str = "command"
-    prepare: Callable[[], None] = field(default=lambda: None, kw_only=True)
+    prepare: Callable[[], None] = field(default=lambda: None)
     """Not timed, and called before the load."""
-    most_runs: int | None = field(default=None, kw_only=True)
+    most_runs: int | None = field(default=None)
     """For a contender too slow to repeat as often as the others."""
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class Case:
     name: str
     title: str

@@ -25,18 +25,16 @@ if TYPE_CHECKING:
         strategies,
         wait,
     )
-    from pbsreset.core.model import Problem, Workload
-    from pbsreset.core.report import Report, Status
+    from pbsreset.results import Problem, Report, Status, Workload
 else:
 
     def __getattr__(name: str) -> object:
-        # Every pytest run imports this package for its plugin, and should not pay for the rest.
+        # Import on first use, since every pytest run loads this package for its plugin.
         if name not in __all__:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        from pbsreset import api
-        from pbsreset.core import model
+        from pbsreset import api, results
 
-        return getattr(api if hasattr(api, name) else model, name)
+        return getattr(api if hasattr(api, name) else results, name)
 
 
 __all__ = [

@@ -1,17 +1,22 @@
 """The library's functions. docs/library.md describes them."""
 
+from __future__ import annotations
+
 import os
 from collections.abc import Callable
 from pathlib import Path
-from typing import Literal, Unpack
+from typing import TYPE_CHECKING, Literal
 from warnings import warn
 
 from pbsreset.core import archive, engine, inspection, registry
 from pbsreset.core.baselines import checked_name
 from pbsreset.core.installation import opened
 from pbsreset.core.options import Target, request_for, with_end_state
-from pbsreset.core.report import Report, Status
 from pbsreset.errors import Refused, UsageError
+from pbsreset.results import Report, Status
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
 
 
 def reset(

@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from pbsreset.core.report import Report
+    from pbsreset.results import Report
 
 
 class PbsResetError(Exception):

@@ -1,21 +1,21 @@
 """The steps that wipe and restore share."""
 
-from pbsreset.plugin import Rebuild, Run, Step
+from pbsreset.plugin import Rebuild, Step, StepContext
 
 
 def around(replacement: Step) -> tuple[Step, ...]:
     return (
-        Step("archive the configuration", Run.archive_configuration),
-        Step("note each job's processes", Run.note_processes),
-        Step("stop the daemons", lambda run: run.capability(Rebuild).stop()),
+        Step("archive the configuration", StepContext.archive_configuration),
+        Step("record each job's processes", StepContext.record_processes),
+        Step("stop the daemons", lambda context: context.capability(Rebuild).stop()),
         Step("kill the jobs' processes", _kill),
-        Step("archive the logs", Run.archive_logs),
+        Step("archive the logs", StepContext.archive_logs),
         replacement,
-        Step("start the daemons", lambda run: run.capability(Rebuild).start()),
+        Step("start the daemons", lambda context: context.capability(Rebuild).start()),
     )
 
 
-def _kill(run: Run) -> None:
-    # Jobs went on starting until the daemons stopped.
-    run.note_processes()
-    run.kill_processes()
+def _kill(context: StepContext) -> None:
+    # Record the processes again, since jobs could start until the daemons had stopped.
+    context.record_processes()
+    context.kill_processes()

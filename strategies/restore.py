@@ -1,6 +1,6 @@
 """Back to a baseline or the defaults, by swapping in a cold copy of the home."""
 
-from pbsreset.plugin import EndState, Plan, Refused, Restore, Situation, Step
+from pbsreset.plugin import EndState, ObservedSituation, Plan, Refused, Restore, Step
 
 from . import cold
 
@@ -8,8 +8,9 @@ from . import cold
 class RestoreCopy:
     destroys = "jobs, history, reservations and all changes since the baseline; logs are archived"
     end_states = (EndState.DEFAULTS, EndState.BASELINE)
+    may_be_chosen = True
 
-    def plan(self, situation: Situation) -> Plan:
+    def plan(self, situation: ObservedSituation) -> Plan:
         situation.require(Restore)
         baseline = situation.baseline
         if baseline is None:
@@ -20,7 +21,7 @@ class RestoreCopy:
             raise Refused(f"baseline {baseline.name} has no cold copy")
         swap = Step(
             "replace the home with the saved copy",
-            lambda run: run.capability(Restore).restore_copy(copy, baseline.configuration),
+            lambda context: context.capability(Restore).restore_copy(copy, baseline.configuration),
             replaces_home=True,
         )
         return Plan(

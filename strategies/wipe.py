@@ -1,6 +1,6 @@
 """Back to the defaults, by having the scheduler build a new home."""
 
-from pbsreset.plugin import EndState, Plan, Rebuild, Situation, Step
+from pbsreset.plugin import EndState, ObservedSituation, Plan, Rebuild, Step
 
 from . import cold
 
@@ -8,12 +8,13 @@ from . import cold
 class Wipe:
     destroys = "jobs, history, reservations and all configuration; logs are archived"
     end_states = (EndState.DEFAULTS,)
+    may_be_chosen = True
 
-    def plan(self, situation: Situation) -> Plan:
+    def plan(self, situation: ObservedSituation) -> Plan:
         situation.require(Rebuild)
         rebuild = Step(
             "replace the home with a new one",
-            lambda run: run.capability(Rebuild).rebuild(),
+            lambda context: context.capability(Rebuild).rebuild(),
             replaces_home=True,
         )
         return Plan(

@@ -1,19 +1,18 @@
 """Options, markers and fixtures for all tests. Only --real lets one reach a real scheduler."""
 
 import os
-import signal
 from importlib import import_module
 
 import pytest
 
-pytest.register_assert_rewrite("tests.labs", "tests.contract")
+pytest.register_assert_rewrite("tests.labs", "pbsreset.testing.contract")
+
+from pbsreset.testing.contract.running import ContractPlugin  # noqa: E402
 
 _MARKERS = [
     "openpbs: needs OpenPBS or its stand-in",
     "real(*names): needs --real, with one of these schedulers if any are named",
-    "thorough: runs under --real, but on the stand-in only with --long",
     "standin: skipped under --real",
-    "needs(*features): needs a lab with these features (see tests/labs/base.py)",
 ]
 _SCHEDULER_VARIABLES = ("PBS_", "PBSRESET_", "TORQUE", "CONDOR_", "_CONDOR_", "_condor_")
 _LOCATIONS = ("PBS_CONF_FILE", "PBS_SERVER_HOME", "CONDOR_CONFIG")
@@ -31,16 +30,16 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     if config.getoption("--real") and config.getoption("numprocesses", None):
         raise pytest.UsageError("tests of one real scheduler cannot run side by side; drop -n")
-    # A shell's background job ignores SIGINT, and so would the commands that tests interrupt.
-    signal.signal(signal.SIGINT, signal.default_int_handler)
+    module = f"tests.labs.{config.getoption('--real') or 'standin'}"
+    plugin = ContractPlugin(lambda: import_module(module).LAB(), config.getoption("--long"))
+    config.pluginmanager.register(plugin)
     for marker in _MARKERS:
         config.addinivalue_line("markers", marker)
 
 
 def _reason_to_skip(item):
     real = item.config.getoption("--real")
-    is_long = item.get_closest_marker("long") or (item.get_closest_marker("thorough") and not real)
-    if is_long and not item.config.getoption("--long"):
+    if item.get_closest_marker("thorough") and not (real or item.config.getoption("--long")):
         return "needs --long"
     if item.get_closest_marker("standin") and real:
         return "runs only without --real"
@@ -67,18 +66,3 @@ def _real_schedulers_out_of_reach(request, tmp_path_factory):
             for name in _LOCATIONS:
                 patch.setenv(name, str(tmp_path_factory.getbasetemp() / "no-scheduler"))
         yield
-
-
-@pytest.fixture
-def lab(request, monkeypatch):
-    """An empty, healthy scheduler: a fresh stand-in, or the real one under --real."""
-    lab = import_module(f"tests.labs.{request.config.getoption('--real') or 'standin'}").LAB()
-    try:
-        for marker in request.node.iter_markers("needs"):
-            lab.require(*marker.args)
-        lab.open()
-        for name, value in lab.environment.items():
-            monkeypatch.setenv(name, value)
-        yield lab
-    finally:
-        lab.close()

@@ -1,5 +1,7 @@
 """pbsreset, and the other ways to reset OpenPBS, each as an expert would write it."""
 
+from __future__ import annotations
+
 import json
 import sys
 import time

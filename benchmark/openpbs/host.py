@@ -1,5 +1,7 @@
 """The installation that is given up to the benchmark: its files, daemons and processes."""
 
+from __future__ import annotations
+
 import os
 import pwd
 import signal

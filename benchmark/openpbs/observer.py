@@ -1,5 +1,7 @@
 """Judges whether the system is clean and healthy, by /proc, files and qmgr alone."""
 
+from __future__ import annotations
+
 import os
 import time
 from pathlib import Path

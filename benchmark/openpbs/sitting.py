@@ -6,7 +6,7 @@ from argparse import Namespace
 from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import replace
-from datetime import UTC, datetime
+from datetime import datetime, timezone
 from importlib.metadata import version
 from pathlib import Path
 
@@ -72,7 +72,7 @@ class _Sitting:
     def __init__(self, host: Host, options: Namespace) -> None:
         self._host = host
         self._options = options
-        self._began = f"{datetime.now(UTC):%Y-%m-%dT%H:%M:%SZ}"
+        self._began = f"{datetime.now(timezone.utc):%Y-%m-%dT%H:%M:%SZ}"
         self._machine = results.machine(
             pbsreset=version("pbsreset"), OpenPBS=run("qstat", "--version").split()[-1]
         )

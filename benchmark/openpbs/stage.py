@@ -1,5 +1,7 @@
 """Sets the scene for a run. Each state is built once, and kept as a cold copy of the home."""
 
+from __future__ import annotations
+
 import os
 import shutil
 import sys

@@ -4,8 +4,8 @@ import argparse
 from argparse import SUPPRESS, ArgumentParser
 from typing import Any, NoReturn
 
-from pbsreset.core.model import DEFAULT_TIMEOUT
 from pbsreset.errors import UsageError
+from pbsreset.plugin.model import DEFAULT_TIMEOUT
 
 _DESCRIPTION = """\
 Put a test batch scheduler back to a known state, then verify that no job or
@@ -38,19 +38,22 @@ class _Parser(ArgumentParser):
 
 
 def _folder(text: str) -> str:
-    """An unset shell variable must not come to mean the current folder."""
+    """Reject an empty path, or an unset shell variable would mean the current folder."""
     if not text:
         raise argparse.ArgumentTypeError("it is empty")
     return text
 
 
-def _add_json(parser: ArgumentParser) -> ArgumentParser:
+def _add_output(parser: ArgumentParser) -> ArgumentParser:
     parser.add_argument("--json", action="store_true", help="print one JSON object, on failure too")
+    parser.add_argument(
+        "--verbose", "-v", action="store_true", help="show each command, request and wait"
+    )
     return parser
 
 
 def _add_target(parser: ArgumentParser) -> ArgumentParser:
-    add = _add_json(parser).add_argument
+    add = _add_output(parser).add_argument
     add("--scheduler", metavar="NAME", help="needed only when several are installed")
     add("--server", metavar="NAME", help="name the server, to allow what may be production")
     add(
@@ -103,7 +106,7 @@ def parse(words: list[str]) -> dict[str, Any]:
     _add_target(command(commands, "status", "what is there, what is unhealthy, and why"))
     wait = _add_target(command(commands, "wait", "block until healthy"))
     wait.add_argument("--canary", action="store_true", help="and until a real job has run")
-    _add_json(command(commands, "strategies", "the installed strategies, and what each destroys"))
+    _add_output(command(commands, "strategies", "the installed strategies, and what each destroys"))
     baseline = command(commands, "baseline", "save, diff, delete or list baselines")
     actions = baseline.add_subparsers(dest="action", required=True)
     for action, purpose in {

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import pbsreset
 from pbsreset.cli import terminal
-from pbsreset.core.model import counted
+from pbsreset.results import counted
 
 
 class Output(NamedTuple):

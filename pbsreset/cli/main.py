@@ -1,7 +1,10 @@
 """Runs one command, prints its result, and gives the exit code."""
 
+from __future__ import annotations
+
 import gc
 import json
+import logging
 import signal
 import sys
 import traceback
@@ -11,8 +14,8 @@ from dataclasses import asdict
 from pbsreset.cli import arguments, commands, terminal
 from pbsreset.cli.commands import Output
 from pbsreset.core.engine import INTERRUPTED
-from pbsreset.core.report import Report
 from pbsreset.errors import PbsResetError, Refused, ResetFailed, UsageError
+from pbsreset.results import Report
 
 
 def main(words: list[str] | None = None) -> int:
@@ -24,7 +27,7 @@ def main(words: list[str] | None = None) -> int:
     as_json = "--json" in words
     failure: PbsResetError | None = None
     try:
-        # Whatever else prints, such as a plugin, must not spoil the JSON.
+        # Send what a plugin prints to stderr, where it cannot spoil the JSON.
         with redirect_stdout(sys.stderr if as_json else sys.stdout):
             output = _dispatch(words)
     except PbsResetError as error:
@@ -33,14 +36,16 @@ def main(words: list[str] | None = None) -> int:
         failure = ResetFailed(INTERRUPTED)
         failure.report = vars(interrupt).get("report")
     except Exception as error:
+        logging.getLogger(__name__).debug("a bug", exc_info=True)
         place = traceback.extract_tb(error.__traceback__)[-1]
         failure = ResetFailed(
             f"a bug in {place.filename}, line {place.lineno}: {type(error).__name__}: {error}"
+            "; --verbose shows the traceback"
         )
     if failure:
         output = Output(asdict(failure.report or Report(error=str(failure))), [])
     _show(output, failure, as_json)
-    # The last collection of garbage would be a tenth of an idle reset's time.
+    # Skip Python's last collection of garbage, which would be a tenth of an idle reset's time.
     gc.freeze()
     return failure.exit_code if failure else int(not output.fields["ok"])
 
@@ -48,6 +53,8 @@ def main(words: list[str] | None = None) -> int:
 def _dispatch(words: list[str]) -> Output:
     options = arguments.parse(words)
     options.pop("json", None)
+    if options.pop("verbose", False):
+        terminal.show_log()
     if options.pop("version", False):
         return commands.version()
     if (name := options.pop("command", None)) is None:
@@ -70,6 +77,6 @@ def _show(output: Output, failure: PbsResetError | None, as_json: bool) -> None:
         terminal.say(
             f"pbsreset: {'refused' if isinstance(failure, Refused) else 'error'}: {failure}"
         )
-    # From here on nothing is at stake, so a reader that leaves early may end the process.
+    # Let a reader that leaves early end the process: the work is done by now.
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)
     terminal.show([json.dumps(output.fields)] if as_json else output.lines)

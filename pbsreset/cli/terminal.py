@@ -1,5 +1,8 @@
 """Results on stdout; questions, progress and messages on stderr."""
 
+from __future__ import annotations
+
+import logging
 import os
 import sys
 import threading
@@ -13,14 +16,14 @@ _ERASE_LINE = "\r\x1b[K"
 
 
 def printable(text: str) -> str:
-    """Log lines and values come from users, and must not drive the terminal."""
+    """Escape control characters: log lines and values come from users."""
     return "".join(
         letter if letter.isprintable() or letter == "\n" else ascii(letter)[1:-1] for letter in text
     )
 
 
 def replace_closed_streams() -> None:
-    """Otherwise the next file or pipe to be opened would get a standard stream's number."""
+    """Point closed standard streams at /dev/null, or the next open file would get their number."""
     while (descriptor := os.open(os.devnull, os.O_RDWR)) <= 2:
         os.set_inheritable(descriptor, True)
         name = ("stdin", "stdout", "stderr")[descriptor]
@@ -33,8 +36,19 @@ def say(text: str) -> None:
         _write(sys.stderr, [text])
 
 
+class _LogOnStderr(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        say(f"pbsreset: {record.relativeCreated / 1000:.3f} s: {self.format(record)}")
+
+
+def show_log() -> None:
+    logger = logging.getLogger("pbsreset")
+    logger.setLevel(logging.DEBUG)
+    logger.addHandler(_LogOnStderr())
+
+
 def show(lines: list[str]) -> None:
-    """The exit code stays that of the work, which is done by now."""
+    """Print the result. A failure to do so is a warning, and leaves the exit code alone."""
     try:
         _write(sys.stdout, lines)
     except OSError as error:
@@ -46,7 +60,7 @@ def _write(stream: TextIO, lines: list[str]) -> None:
         stream.writelines(printable(line) + "\n" for line in lines)
         stream.flush()
     except OSError:
-        # Python flushes again as it exits, and would change the exit code.
+        # Drop the rest: Python flushes again as it exits, and would change the exit code.
         os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
         raise
 

@@ -1,31 +1,33 @@
 """The folder that takes the logs before a home is replaced."""
 
+from __future__ import annotations
+
 import shutil
-from datetime import UTC, datetime
+from datetime import datetime, timezone
 from pathlib import Path
 from typing import Any
 
-from pbsreset.core.model import Site
-from pbsreset.core.session import Session
 from pbsreset.core.store import make_private, read_document, state_directory, write_document
 from pbsreset.errors import Refused
-from pbsreset.onhost import logs
-from pbsreset.onhost.files import would_be_lost
+from pbsreset.plugin.context import SchedulerContext
+from pbsreset.plugin.model import SiteFacts
+from pbsreset.toolkit.onhost import logs
+from pbsreset.toolkit.onhost.files import would_be_lost, write
 
 _FORMAT = 1
 _MANIFEST = "manifest.json"
 
 
-def archive_root(site: Site, chosen: Path | None) -> Path:
+def archive_root(site: SiteFacts, chosen: Path | None) -> Path:
     return (chosen or state_directory(site.home) / "archives").resolve()
 
 
 class Archive:
-    def __init__(self, session: Session, site: Site) -> None:
-        self._session = session
+    def __init__(self, context: SchedulerContext, site: SiteFacts) -> None:
+        self._context = context
         self._site = site
-        self._created = datetime.now(UTC)
-        root = archive_root(site, session.request.archive_dir)
+        self._created = datetime.now(timezone.utc)
+        root = archive_root(site, context.request.archive_dir)
         self.path = root / f"{self._created:%Y%m%dT%H%M%S.%fZ}"
         self.kept = [str(root), str(state_directory(site.home))]
         """What must outlive the home."""
@@ -34,7 +36,7 @@ class Archive:
         """Refuse while the daemons still run, if the logs could not be kept."""
         if objection := would_be_lost(self.kept, str(self._site.home)):
             raise Refused(objection)
-        hosts = self._session.hosts
+        hosts = self._context.hosts
         asked = {host: (list(files.get(host, {})), str(self.path)) for host in hosts.reachable()}
         for host, objection in hosts.each(logs.objection, asked).items():
             if objection:
@@ -42,14 +44,12 @@ class Archive:
 
     def add_configuration(self, text: str) -> None:
         self._write_manifest(None)
-        file = self.path / "configuration.txt"
-        file.touch(mode=0o600)
-        file.write_text(text, encoding="utf-8", errors="surrogateescape")
+        write(str(self.path / "configuration.txt"), text.encode(errors="surrogateescape"), 0o600)
 
     def add_logs(self, files: dict[str, dict[str, str]]) -> None:
         self._write_manifest(None)
         arguments = {host: (paths, str(self.path), host) for host, paths in files.items()}
-        self._write_manifest(self._session.hosts.each(logs.move_to_archive, arguments))
+        self._write_manifest(self._context.hosts.each(logs.move_to_archive, arguments))
 
     def _write_manifest(self, moved: dict[str, Any] | None) -> None:
         make_private(self.path)
@@ -58,8 +58,8 @@ class Archive:
             "server": self._site.server,
             "version": self._site.version,
             "home": str(self._site.home),
-            "host": self._session.hosts.here,
-            "complete": moved is not None and not self._session.hosts.uninspected,
+            "host": self._context.hosts.here,
+            "complete": moved is not None and not self._context.hosts.uninspected,
             "files": moved or {},
         }
         write_document(self.path / _MANIFEST, _FORMAT, content)

@@ -1,18 +1,19 @@
 """Saved states: a JSON document, and beside it the cold copy that the document names."""
 
+from __future__ import annotations
+
 import hashlib
 import json
 import os
 import re
 import socket
 import time
-from dataclasses import dataclass
 from pathlib import Path
 
-from pbsreset.core.model import Configuration, Site
-from pbsreset.core.scheduler import Restore, Scheduler
 from pbsreset.core.store import make_private, read_document, state_directory, write_document
 from pbsreset.errors import Refused, UsageError
+from pbsreset.plugin.model import Baseline, Configuration, SiteFacts
+from pbsreset.plugin.scheduler import Restore, Scheduler
 
 DEFAULTS = "_defaults"
 """What the first wipe records. Users' names cannot start with an underscore."""
@@ -28,22 +29,14 @@ _KEYS = {
     "other_hosts": list,
     "configuration": dict,
     "configuration_sha256": str,
-    "copy": dict | None,
+    "copy": (dict, type(None)),
 }
 _REMEDY = "save the baseline again"
 
 
-@dataclass(frozen=True)
-class Baseline:
-    name: str
-    configuration: Configuration
-    other_hosts: list[str]
-    copy: Path | None = None
-    copy_sha256: str = ""
-
-    def check_copy(self) -> None:
-        if self.copy and _file_digest(self.copy) != self.copy_sha256:
-            raise Refused(f"{self.copy} is damaged (wrong checksum); {_REMEDY}")
+def check_copy(baseline: Baseline) -> None:
+    if baseline.copy and _file_digest(baseline.copy) != baseline.copy_sha256:
+        raise Refused(f"{baseline.copy} is damaged (wrong checksum); {_REMEDY}")
 
 
 def checked_name(name: str) -> str:
@@ -56,7 +49,7 @@ def checked_name(name: str) -> str:
 
 
 class Baselines:
-    def __init__(self, site: Site) -> None:
+    def __init__(self, site: SiteFacts) -> None:
         self._site = site
         self._directory = state_directory(site.home) / "baselines"
 
@@ -158,5 +151,8 @@ def _digest(configuration: Configuration) -> str:
 
 
 def _file_digest(path: Path) -> str:
+    digest = hashlib.sha256()
     with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
+        while block := file.read(1 << 18):
+            digest.update(block)
+    return digest.hexdigest()

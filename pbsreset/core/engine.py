@@ -1,18 +1,21 @@
 """One reset: guard, lock, look, choose, run the steps, resume, report."""
 
+from __future__ import annotations
+
 import os
 import time
 from collections.abc import Callable
 from dataclasses import replace
 
 from pbsreset.core import guards, registry
-from pbsreset.core.installation import Installation, opened
-from pbsreset.core.model import EndState, Request
-from pbsreset.core.procedure import Procedure
-from pbsreset.core.report import Report
-from pbsreset.core.scheduler import Configure
-from pbsreset.core.strategy import Situation
+from pbsreset.core.installation import OpenInstallation, opened
+from pbsreset.core.route import Route
+from pbsreset.core.routing import Router
 from pbsreset.errors import PbsResetError, Refused
+from pbsreset.plugin.model import EndState, Request
+from pbsreset.plugin.scheduler import Configure
+from pbsreset.plugin.strategy import ObservedSituation
+from pbsreset.results import Report
 
 Confirm = Callable[[str], bool]
 
@@ -24,10 +27,10 @@ def reset(
 ) -> Report:
     began = time.monotonic()
     report = Report(end_state=request.end_state, dry_run=request.dry_run)
-    installation, procedures = None, list[Procedure]()
+    installation, routes = None, list[Route]()
 
     def final_report(error: str | None) -> Report:
-        summary = _summarise(report, installation, procedures) if installation else report
+        summary = _summarise(report, installation, routes) if installation else report
         return replace(summary, ok=error is None, error=error, seconds=time.monotonic() - began)
 
     try:
@@ -35,29 +38,29 @@ def reset(
             guards.check_privilege(installation.site, request)
             guards.check_not_production(installation.site, request)
             with installation.locked():
-                procedures += _prepare(installation, request)
+                routes += _prepare(installation, request)
                 if not request.dry_run:
-                    _ask(confirm, installation, procedures)
-                    for procedure in procedures:
-                        procedure.execute()
+                    _ask(confirm, installation, routes)
+                    for route in routes:
+                        Router(installation, route).run()
     except PbsResetError as error:
         error.report = final_report(str(error))
         raise
     except KeyboardInterrupt as interrupt:
-        # The command prints this, since its warnings say what could not be put back.
+        # Attach the report for the command to print: its warnings say what could not be put back.
         vars(interrupt)["report"] = final_report(INTERRUPTED)
         raise
     return final_report(None)
 
 
-def _prepare(installation: Installation, request: Request) -> list[Procedure]:
-    """The procedure asked for, after one that finishes a half-replaced home if there is one."""
-    procedures = [_choose(installation, request)]
-    journal, seen = installation.session.journal, procedures[0].situation
+def _prepare(installation: OpenInstallation, request: Request) -> list[Route]:
+    """The route asked for, after one that finishes a half-replaced home if there is one."""
+    routes = [_planned(installation, request)]
+    journal, seen = installation.journal, routes[0].situation
     if journal.unfinished and seen.workload and not seen.problems:
-        # Someone has mended the home since, and may have configured it.
+        # Do not finish it: someone has mended the home since, and may have configured it.
         journal.unfinished = None
-    if (unfinished := journal.unfinished) and not procedures[0].plan.cold:
+    if (unfinished := journal.unfinished) and not routes[0].plan.cold:
         if request.user or request.only:
             raise Refused(
                 "an earlier reset of everything is unfinished; run pbsreset once by itself"
@@ -69,20 +72,20 @@ def _prepare(installation: Installation, request: Request) -> list[Procedure]:
             baseline=unfinished["baseline"],
             canary=False,
         )
-        installation.session.warn(f"finishing an interrupted {earlier.strategy} first")
-        procedures.insert(0, _choose(installation, earlier))
-    return procedures
+        installation.context.warn(f"finishing an interrupted {earlier.strategy} first")
+        routes.insert(0, _planned(installation, earlier))
+    return routes
 
 
-def _choose(installation: Installation, request: Request) -> Procedure:
+def _planned(installation: OpenInstallation, request: Request) -> Route:
     situation = _look(installation, request)
-    strategy = registry.strategy(request.strategy, installation.session.warn)
-    procedure = Procedure(installation, situation, strategy.plan(situation))
-    procedure.check()
-    return procedure
+    strategy = registry.strategy(request.strategy, installation.context.warn)
+    route = Route(installation, situation, strategy.plan(situation))
+    route.check(route.plan)
+    return route
 
 
-def _look(installation: Installation, request: Request) -> Situation:
+def _look(installation: OpenInstallation, request: Request) -> ObservedSituation:
     scheduler, baseline, drift = installation.scheduler, None, list[str]()
     if request.baseline is not None:
         installation.require(Configure)
@@ -99,7 +102,7 @@ def _look(installation: Installation, request: Request) -> Situation:
         raise Refused(f"pbsreset is running inside job {job} and would end itself; run it outside")
     with installation.impatient():
         problems = installation.health.problems()
-    return Situation(
+    return ObservedSituation(
         request=request,
         scheduler=installation.name,
         site=installation.site,
@@ -107,40 +110,40 @@ def _look(installation: Installation, request: Request) -> Situation:
         workload=workload,
         job_processes=len(installation.processes.alive),
         problems=problems,
-        uninspected_hosts=tuple(installation.session.hosts.uninspected),
+        uninspected_hosts=tuple(installation.context.hosts.uninspected),
         baseline=baseline,
         drift=tuple(drift),
     )
 
 
-def _ask(confirm: Confirm | None, installation: Installation, procedures: list[Procedure]) -> None:
-    if confirm is None or not any(procedure.steps() for procedure in procedures):
+def _ask(confirm: Confirm | None, installation: OpenInstallation, routes: list[Route]) -> None:
+    if confirm is None or not any(route.steps() for route in routes):
         return
     asked_at = time.monotonic()
-    if not confirm("\n".join(procedure.consequences() for procedure in procedures)):
+    if not confirm("\n".join(route.consequences() for route in routes)):
         raise Refused("not confirmed; nothing was changed")
-    installation.session.deadline.extend(time.monotonic() - asked_at)
+    installation.context.deadline.extend(time.monotonic() - asked_at)
 
 
-def _summarise(report: Report, installation: Installation, procedures: list[Procedure]) -> Report:
+def _summarise(report: Report, installation: OpenInstallation, routes: list[Route]) -> Report:
     report = replace(
         report,
         scheduler=installation.name,
         processes_killed=installation.processes.killed,
         repaired=tuple(installation.health.repaired),
         suspects=tuple(installation.processes.suspects),
-        uninspected_hosts=dict(installation.session.hosts.uninspected),
-        warnings=tuple(installation.session.warnings),
+        uninspected_hosts=dict(installation.context.hosts.uninspected),
+        warnings=tuple(installation.context.warnings),
     )
-    if not procedures:
+    if not routes:
         return report
-    last = procedures[-1]
-    removed = max((one.removed for one in procedures), key=lambda workload: workload.total)
-    archives = [str(one.archive.path) for one in procedures if os.path.exists(one.archive.path)]
+    last = routes[-1]
+    removed = max((one.removed for one in routes), key=lambda workload: workload.total)
+    archives = [str(one.archive.path) for one in routes if os.path.exists(one.archive.path)]
     if report.dry_run:
-        steps = [step.name for procedure in procedures for step in procedure.steps()]
+        steps = [step.name for route in routes for step in route.steps()]
     else:
-        steps = [name for procedure in procedures for name in procedure.steps_begun]
+        steps = [name for route in routes for name in route.steps_begun]
     return replace(
         report,
         strategy=last.strategy,

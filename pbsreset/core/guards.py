@@ -4,11 +4,11 @@ import os
 import pwd
 from collections.abc import Sequence
 
-from pbsreset.core.model import Request, Site
 from pbsreset.errors import Refused
+from pbsreset.plugin.model import Request, SiteFacts
 
 
-def check_privilege(site: Site, request: Request) -> None:
+def check_privilege(site: SiteFacts, request: Request) -> None:
     if site.privileged:
         return
     me = pwd.getpwuid(os.geteuid()).pw_name
@@ -16,12 +16,14 @@ def check_privilege(site: Site, request: Request) -> None:
         raise Refused(f"this needs root; to remove only your own jobs, run: pbsreset --user {me}")
 
 
-def check_named_server(site: Site, request: Request) -> None:
+def check_named_server(site: SiteFacts, request: Request) -> None:
     if request.server is not None and not _same_host(request.server, site.server):
         raise Refused(f"--server names {request.server}, but the server here is {site.server}")
 
 
-def check_not_production(site: Site, request: Request, other_hosts: Sequence[str] = ()) -> None:
+def check_not_production(
+    site: SiteFacts, request: Request, other_hosts: Sequence[str] = ()
+) -> None:
     signs = {
         "its server runs on another host": not site.server_is_here,
         "it is a failover pair": site.failover,
@@ -35,7 +37,7 @@ def check_not_production(site: Site, request: Request, other_hosts: Sequence[str
         )
 
 
-def check_home_may_be_replaced(site: Site) -> None:
+def check_home_may_be_replaced(site: SiteFacts) -> None:
     if site.failover:
         raise Refused("the home of a failover pair is never replaced; use qdel or fast-kill")
     if not site.server_is_here:
@@ -48,5 +50,5 @@ def _same_host(one: str, other: str) -> bool:
     return shorter == longer or (shorter == longer.partition(".")[0] and not shorter.isdigit())
 
 
-def _some(names: Sequence[str]) -> str:
-    return ", ".join([*names[:5], "..."] if len(names) > 5 else names)
+def _some(names: Sequence[str], most: int = 5) -> str:
+    return ", ".join([*names[:most], "..."] if len(names) > most else names)

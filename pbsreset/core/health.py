@@ -3,19 +3,19 @@
 import os
 from collections.abc import Sequence
 
-from pbsreset.core.model import Problem
-from pbsreset.core.scheduler import Repair, Scheduler
-from pbsreset.core.session import Session
 from pbsreset.core.store import make_private, state_directory
 from pbsreset.errors import TimedOut, Unhealthy
+from pbsreset.plugin.context import SchedulerContext
+from pbsreset.plugin.scheduler import Repair, Scheduler
+from pbsreset.results import Problem
 
-# A node that has not come up this long after its daemons is not going to.
+# Stop waiting for a node that has not come up this long after its daemons.
 _SETTLING_SECONDS = 60.0
 
 
 class Health:
-    def __init__(self, session: Session, scheduler: Scheduler) -> None:
-        self._session = session
+    def __init__(self, context: SchedulerContext, scheduler: Scheduler) -> None:
+        self._context = context
         self._scheduler = scheduler
         self._stamp = state_directory(scheduler.site.home) / "events-accepted"
         self._accepted_until = os.path.getmtime(self._stamp) if os.path.exists(self._stamp) else 0.0
@@ -29,12 +29,13 @@ class Health:
         )
 
     def accept_events(self, problems: Sequence[Problem]) -> None:
-        """A crash before this reset is worth a warning. Only one during it is a failure."""
+        """Turn crashes from before this reset into warnings. Only one during it is a failure."""
         for problem in problems:
             if problem.happened_at is not None:
-                self._session.warn(f"from before this reset: {problem}")
+                self._context.warn(f"from before this reset: {problem}")
+                # Add a millisecond, since the stamp's time is rounded when it is stored.
                 self._accepted_until = max(self._accepted_until, problem.happened_at + 0.001)
-                if self._scheduler.site.privileged and not self._session.request.dry_run:
+                if self._scheduler.site.privileged and not self._context.request.dry_run:
                     make_private(self._stamp.parent)
                     self._stamp.touch()
                     os.utime(self._stamp, (self._accepted_until, self._accepted_until))
@@ -49,7 +50,7 @@ class Health:
 
     def settle(self) -> None:
         """Return once healthy. Give up at once on what neither time nor one repair will cure."""
-        deadline, may_repair = self._session.deadline, True
+        deadline, may_repair = self._context.deadline, True
         problems: tuple[Problem, ...] = ()
         try:
             with deadline.limited(_SETTLING_SECONDS):
@@ -57,7 +58,7 @@ class Health:
                     problems = self.problems()
                     if not problems:
                         return
-                    self._session.progress(f"waiting for {problems[0].part}")
+                    self._context.progress(f"waiting for {problems[0].part}")
                     if not all(problem.passing for problem in problems):
                         if not (may_repair and self.repair()):
                             break

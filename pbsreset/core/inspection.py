@@ -4,25 +4,24 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from pbsreset.core.health import unhealthy
-from pbsreset.core.installation import Installation
+from pbsreset.core.installation import OpenInstallation
 from pbsreset.core.journal import Journal
-from pbsreset.core.model import Problem
-from pbsreset.core.report import Status
-from pbsreset.core.scheduler import Canary, Configure
 from pbsreset.errors import Refused, TimedOut
+from pbsreset.plugin.scheduler import Canary, Configure
+from pbsreset.results import Problem, Status
 
 
-def status(installation: Installation) -> Status:
-    session, site = installation.session, installation.site
+def status(installation: OpenInstallation) -> Status:
+    context, site = installation.context, installation.site
     installation.find_hosts()
     workload = installation.workload_if_known()
     with installation.impatient():
         problems = installation.health.problems()
     installation.processes.survey()
     if Journal.exists(site.home):
-        session.warn("a reset is under way, or was cut off and may have left scheduling off")
+        context.warn("a reset is under way, or was cut off and may have left scheduling off")
     return Status(
-        ok=workload is not None and not problems and not session.hosts.uninspected,
+        ok=workload is not None and not problems and not context.hosts.uninspected,
         scheduler=installation.name,
         version=site.version,
         server=site.server,
@@ -31,36 +30,36 @@ def status(installation: Installation) -> Status:
         job_processes=len(installation.processes.alive),
         problems=problems,
         suspects=tuple(installation.processes.suspects),
-        uninspected_hosts=dict(session.hosts.uninspected),
-        warnings=tuple(session.warnings),
+        uninspected_hosts=dict(context.hosts.uninspected),
+        warnings=tuple(context.warnings),
     )
 
 
-def wait(installation: Installation) -> Status:
-    session, scheduler = installation.session, installation.scheduler
-    if session.request.canary:
+def wait(installation: OpenInstallation) -> Status:
+    context, scheduler = installation.context, installation.scheduler
+    if context.request.canary:
         installation.require(Canary)
     problems: tuple[Problem, ...] = ()
     try:
-        for _ in session.deadline.poll("health"):
+        for _ in context.deadline.poll("health"):
             installation.find_hosts()
             problems = installation.health.problems()
             if all(problem.happened_at for problem in problems):
                 break
-            session.progress(f"waiting for {problems[0].part}")
+            context.progress(f"waiting for {problems[0].part}")
     except TimedOut as error:
         raise TimedOut(f"timed out; {unhealthy(problems)}" if problems else str(error)) from None
     if problems:
         raise unhealthy(problems)
     installation.require_all_hosts()
-    if session.request.canary and isinstance(scheduler, Canary):
+    if context.request.canary and isinstance(scheduler, Canary):
         with installation.locked():
             scheduler.run_canary()
     return status(installation)
 
 
 @contextmanager
-def configurable(installation: Installation) -> Iterator[Configure]:
+def configurable(installation: OpenInstallation) -> Iterator[Configure]:
     """The scheduler, at a moment when no reset has anything switched off."""
     installation.require(Configure)
     assert isinstance(installation.scheduler, Configure)
@@ -69,21 +68,21 @@ def configurable(installation: Installation) -> Iterator[Configure]:
         yield installation.scheduler
 
 
-def require_privilege(installation: Installation) -> None:
+def require_privilege(installation: OpenInstallation) -> None:
     if not installation.site.privileged:
         raise Refused("baselines hold hooks and private files, so this needs root")
 
 
-def save_baseline(installation: Installation, name: str, cold_copy: bool) -> None:
+def save_baseline(installation: OpenInstallation, name: str, cold_copy: bool) -> None:
     with configurable(installation):
-        journal = installation.session.journal
+        journal = installation.journal
         if journal.settings or journal.unfinished:
             raise Refused("an earlier reset was interrupted; run pbsreset to finish it, then save")
         installation.find_hosts()
         installation.save_baseline(name, cold_copy)
 
 
-def diff_baseline(installation: Installation, name: str) -> list[str]:
+def diff_baseline(installation: OpenInstallation, name: str) -> list[str]:
     with configurable(installation) as scheduler:
         baseline = installation.baselines.load(name)
         installation.find_hosts(also=baseline.other_hosts)

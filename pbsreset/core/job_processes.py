@@ -1,17 +1,22 @@
 """Keeps track of the jobs' processes on every host, and kills them."""
 
 import time
+from collections.abc import Callable
 from itertools import islice
 
-from pbsreset.core.scheduler import Scheduler
-from pbsreset.core.session import Session
-from pbsreset.onhost import killing, marks
-from pbsreset.onhost.marks import Mark
+from pbsreset.core.journal import Journal
+from pbsreset.plugin.context import SchedulerContext
+from pbsreset.plugin.scheduler import Scheduler
+from pbsreset.toolkit.onhost import killing, marks
+from pbsreset.toolkit.onhost.marks import Mark
 
 
 class JobProcesses:
-    def __init__(self, session: Session, scheduler: Scheduler) -> None:
-        self._session = session
+    def __init__(
+        self, context: SchedulerContext, scheduler: Scheduler, journal: Callable[[], Journal]
+    ) -> None:
+        self._journal = journal
+        self._context = context
         self._scheduler = scheduler
         self.killed = 0
         self.alive: list[str] = []
@@ -21,38 +26,38 @@ class JobProcesses:
         self._marks: dict[str, list[Mark]] = {}
 
     def survey(self) -> None:
-        """Find the processes that belong to jobs now, or that did when they were last noted."""
-        hosts, user = self._session.hosts, self._session.request.user
-        known, fresh = self._session.journal.marks, self._scheduler.job_marks()
+        """Find the processes that belong to jobs now, or that did when they were last recorded."""
+        hosts, user = self._context.hosts, self._context.request.user
+        known, fresh = self._journal().marks, self._scheduler.job_marks()
         variable = self._scheduler.site.job_variable
         arguments = {
             host: ([*known.get(host, []), *fresh.get(host, [])], variable, user)
             for host in hosts.reachable()
         }
         self._marks, self.alive, self.suspects = {}, [], []
-        for host, (pinned, alive, suspects, own_job) in hosts.each(marks.survey, arguments).items():
-            self._marks[host] = [Mark(*row) for row in pinned]
-            self.alive += [f"{process} on {host}" for process in alive]
-            if self._session.request.only != "reservations":
-                self.suspects += [f"{process} on {host}" for process in suspects]
-            self.own_job = self.own_job or own_job
+        for host, found in hosts.each(marks.survey, arguments).items():
+            self._marks[host] = found.marks
+            self.alive += [f"{process} on {host}" for process in found.alive]
+            if self._context.request.only != "reservations":
+                self.suspects += [f"{process} on {host}" for process in found.suspects]
+            self.own_job = self.own_job or found.own_job
 
-    def note(self) -> None:
+    def record(self) -> None:
         """Journal the evidence, which the scheduler destroys along with each job."""
         self.survey()
-        journal = self._session.journal
+        journal = self._journal()
         journal.marks |= {host: found for host, found in self._marks.items() if found}
         journal.save()
 
     def kill(self) -> None:
         jobs = [(host, mark) for host, found in self._marks.items() for mark in found]
-        rate = self._session.request.kill_rate
+        rate = self._context.request.kill_rate
         if rate is None:
             self._kill(jobs)
             return
         waiting = iter([(host, mark) for host, mark in jobs if mark.processes])
         began, done = time.monotonic(), 0
-        for _ in self._session.deadline.poll(f"the jobs to be killed at {rate:g} a second"):
+        for _ in self._context.deadline.poll(f"the jobs to be killed at {rate:g} a second"):
             due = int((time.monotonic() - began) * rate) + 1 - done
             batch = list(islice(waiting, due))
             self._kill(batch)
@@ -62,17 +67,17 @@ class JobProcesses:
 
     def forget(self) -> None:
         """Drop the evidence for hosts that were seen clean. Other users' evidence is kept."""
-        journal = self._session.journal
-        for host in self._session.hosts.reachable():
+        journal = self._journal()
+        for host in self._context.hosts.reachable():
             surveyed = {mark.job for mark in self._marks.get(host, [])}
             others = [mark for mark in journal.marks.pop(host, []) if mark.job not in surveyed]
-            if others and self._session.request.spares_jobs:
+            if others and self._context.request.spares_jobs:
                 journal.marks[host] = others
 
     def _kill(self, jobs: list[tuple[str, Mark]]) -> None:
         by_host: dict[str, list[Mark]] = {}
         for host, mark in jobs:
             by_host.setdefault(host, []).append(mark)
-        seconds = self._session.deadline.remaining()
+        seconds = self._context.deadline.remaining()
         arguments = {host: (found, seconds) for host, found in by_host.items()}
-        self.killed += sum(self._session.hosts.each(killing.kill_jobs, arguments).values())
+        self.killed += sum(self._context.hosts.each(killing.kill_jobs, arguments).values())

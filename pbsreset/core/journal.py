@@ -1,14 +1,16 @@
 """What the next run needs in order to finish this one, written before each change."""
 
+from __future__ import annotations
+
 import os
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from pbsreset.core.model import Settings
 from pbsreset.core.store import read_document, state_directory, write_document
 from pbsreset.errors import Refused
-from pbsreset.onhost.marks import Mark
+from pbsreset.plugin.context import PluginJournal
+from pbsreset.toolkit.onhost.marks import Mark
 
 _NAME, _FORMAT = "journal.json", 1
 _KEYS = {
@@ -17,27 +19,25 @@ _KEYS = {
     "marks": dict,
     "hosts": list,
     "notes": dict,
-    "unfinished": dict | None,
+    "unfinished": (dict, type(None)),
 }
 
 
 @dataclass
-class Journal:
+class Journal(PluginJournal):
     path: Path | None = None
     """None keeps it in memory, for runs that change no setting."""
     home: str = ""
-    settings: Settings = field(default_factory=dict)
     marks: dict[str, list[Mark]] = field(default_factory=dict)
     hosts: list[str] = field(default_factory=list)
-    notes: dict[str, Any] = field(default_factory=dict)
     unfinished: dict[str, Any] | None = None
     """The strategy, end state and baseline of a run that began to replace the home."""
 
     @classmethod
-    def open(cls, home: Path) -> "Journal":
+    def open(cls, home: Path) -> Journal:
         path, ours = state_directory(home) / _NAME, str(home.resolve())
         if not path.exists():
-            return cls(path, ours)
+            return cls(path=path, home=ours)
         remedy = "check by hand that scheduling and hooks are as you want them, then delete it"
         content = read_document(path, _FORMAT, _KEYS, remedy)
         if content["home"] != ours:
@@ -45,9 +45,15 @@ class Journal:
                 f"{path} is about {content['home']}, not {ours}; "
                 "give each installation a PBSRESET_STATE_DIR of its own"
             )
-        journal = cls(path, **{key: content[key] for key in _KEYS})
-        journal.marks = {host: [Mark(*row) for row in rows] for host, rows in journal.marks.items()}
-        return journal
+        return cls(
+            path=path,
+            home=ours,
+            settings=content["settings"],
+            marks={host: [Mark(*row) for row in rows] for host, rows in content["marks"].items()},
+            hosts=content["hosts"],
+            facts=content["notes"],
+            unfinished=content["unfinished"],
+        )
 
     @staticmethod
     def exists(home: Path) -> bool:
@@ -55,10 +61,11 @@ class Journal:
 
     @property
     def pending(self) -> bool:
-        return bool(self.settings or self.marks or self.notes or self.unfinished)
+        return bool(self.settings or self.marks or self.facts or self.unfinished)
 
     def save(self) -> None:
         if self.path and self.pending:
-            write_document(self.path, _FORMAT, {key: getattr(self, key) for key in _KEYS})
+            fields = {**vars(self), "notes": self.facts}
+            write_document(self.path, _FORMAT, {key: fields[key] for key in _KEYS})
         elif self.path:
             self.path.unlink(missing_ok=True)

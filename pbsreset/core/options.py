@@ -1,5 +1,7 @@
 """Turns a caller's arguments into a Request, or says what is wrong with them."""
 
+from __future__ import annotations
+
 import math
 import os
 import pwd
@@ -9,8 +11,8 @@ from typing import Any, TypedDict
 
 from pbsreset.core import registry
 from pbsreset.core.baselines import checked_name
-from pbsreset.core.model import EndState, Request
 from pbsreset.errors import UsageError
+from pbsreset.plugin.model import EndState, Request
 
 _LONGEST_TIMEOUT = 7 * 24 * 3600
 _AIMS = {

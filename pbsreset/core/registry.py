@@ -1,38 +1,51 @@
 """Finds plugins through their entry points, and checks each as it loads."""
 
+from __future__ import annotations
+
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import cache, partial
-from importlib.metadata import EntryPoint, entry_points
+from importlib.metadata import EntryPoint, distributions
+from types import ModuleType
 from typing import Any
 
 from stevedore import ExtensionManager
 
-from pbsreset.core.model import EndState
-from pbsreset.core.scheduler import Scheduler
-from pbsreset.core.strategy import Plan, Situation, Step, Strategy
 from pbsreset.errors import PbsResetError, Refused, ResetFailed, UsageError
+from pbsreset.plugin import EndState, ObservedSituation, Plan, Scheduler, Step, Strategy
+from pbsreset.plugin.scheduler import CAPABILITIES
 
 Warn = Callable[[str], None]
 _Accept = Callable[[EntryPoint, Any], Any]
 
 
-# Each call reads the metadata of every installed package.
-_installed = cache(entry_points)
+@cache
+def _entry_points() -> list[EntryPoint]:
+    """Read the packages' metadata afresh, since stevedore's cache on disk can miss a reinstall."""
+    found = {
+        (entry.group, entry.name, entry.value): entry
+        for package in distributions()
+        for entry in package.entry_points
+        if entry.group.startswith("pbsreset.")
+    }
+    # Ours come first, so that no other package can change what a built-in name destroys.
+    return sorted(found.values(), key=lambda entry: not _is_ours(entry))
 
 
-class _Manager(ExtensionManager[Any]):
+class _OnePlugin(ExtensionManager):  # type: ignore[type-arg]
+    """Loads a single plugin, so that one that exits as it is imported cannot stop the others."""
+
+    def __init__(self, entry: EntryPoint) -> None:
+        self._entry = entry
+        super().__init__(entry.group, on_load_failure_callback=self._fail)
+
     def list_entry_points(self) -> list[EntryPoint]:
-        # stevedore's own list comes from a cache on disk, which can miss a reinstall.
-        return list(_installed().select(group=self.namespace))
+        return [self._entry]
 
-    def _load_one_plugin(self, *arguments: Any, **options: Any) -> Any:
-        try:
-            return super()._load_one_plugin(*arguments, **options)
-        except (AssertionError, SystemExit) as error:
-            # stevedore lets these through, and one plugin would stop all the others.
-            raise ImportError(_described(error)) from error
+    @staticmethod
+    def _fail(_manager: object, _entry: EntryPoint, error: BaseException) -> None:
+        raise error
 
 
 class _Foreign:
@@ -41,10 +54,11 @@ class _Foreign:
     def __init__(self, name: str, strategy: Strategy) -> None:
         self.destroys = strategy.destroys
         self.end_states = strategy.end_states
+        self.may_be_chosen = getattr(strategy, "may_be_chosen", False)
         self._name = name
         self._strategy = strategy
 
-    def plan(self, situation: Situation) -> Plan:
+    def plan(self, situation: ObservedSituation) -> Plan:
         with self._blamed(Refused, "could not plan"):
             return self._guarded(self._strategy.plan(situation))
 
@@ -77,19 +91,13 @@ def _load(group: str, accept: _Accept) -> tuple[dict[str, Any], dict[str, str]]:
     """The usable plugins of a group, and what is wrong with each of the others."""
     usable: dict[str, Any] = {}
     broken: dict[str, str] = {}
-
-    def reject(_manager: object, entry: EntryPoint, error: BaseException) -> None:
-        broken[entry.name] = f"{entry.value}: {_described(error)}"
-
-    manager = _Manager(group, on_load_failure_callback=reject)
-    # Ours come first, so that no other package can change what a built-in name destroys.
-    for extension in sorted(manager, key=lambda found: not _is_ours(found.entry_point)):
+    for entry in (entry for entry in _entry_points() if entry.group == group):
         try:
-            if extension.name in usable:
+            if entry.name in usable:
                 raise ValueError("another plugin has this name")
-            usable[extension.name] = accept(extension.entry_point, extension.plugin)
-        except Exception as error:
-            reject(manager, extension.entry_point, error)
+            usable[entry.name] = accept(entry, _OnePlugin(entry).extensions[0].plugin)
+        except (Exception, SystemExit) as error:
+            broken[entry.name] = f"{entry.value}: {_described(error)}"
     return usable, broken
 
 
@@ -97,9 +105,16 @@ def _is_ours(entry: EntryPoint) -> bool:
     return entry.module.partition(".")[0] in ("pbsreset", "pbsreset_strategies")
 
 
+def _methods(protocol: type) -> list[str]:
+    return [name for name in vars(protocol) if not name.startswith("_")]
+
+
+def _missing(plugin: object, protocol: type) -> list[str]:
+    return [name for name in _methods(protocol) if not callable(getattr(plugin, name, None))]
+
+
 def _require_methods(plugin: object, protocol: type) -> None:
-    methods = [name for name in vars(protocol) if not name.startswith("_")]
-    if missing := [name for name in methods if not callable(getattr(plugin, name, None))]:
+    if missing := _missing(plugin, protocol):
         raise TypeError(f"it lacks the method {', '.join(missing)}")
 
 
@@ -109,14 +124,37 @@ def _accept_strategy(entry: EntryPoint, plugin: Any) -> Any:
     if not isinstance(getattr(strategy, "destroys", None), str):
         raise TypeError("its `destroys` must be a string")
     end_states = getattr(strategy, "end_states", None)
-    if not isinstance(end_states, tuple | list) or set(map(type, end_states)) != {EndState}:
+    if not isinstance(end_states, (tuple, list)) or set(map(type, end_states)) != {EndState}:
         raise TypeError("its `end_states` must be a tuple of EndState values")
     return strategy if _is_ours(entry) else _Foreign(entry.name, strategy)
 
 
 def _accept_scheduler(_entry: EntryPoint, plugin: Any) -> Any:
-    _require_methods(plugin, Scheduler)
+    if not callable(getattr(plugin, "detect", None)):
+        raise TypeError("it lacks the method detect")
+    if not _is_loader(plugin):
+        _require_methods(plugin, Scheduler)
     return plugin
+
+
+def _is_loader(plugin: object) -> bool:
+    """Whether it is a module with `detect` and `load`, which imports its class only if chosen."""
+    return isinstance(plugin, ModuleType) and hasattr(plugin, "load")
+
+
+def _scheduler_class(name: str, plugin: Any, warn: Warn) -> type[Scheduler]:
+    try:
+        loaded: type[Scheduler] = plugin.load() if _is_loader(plugin) else plugin
+        _require_methods(loaded, Scheduler)
+    except Exception as error:
+        raise _broken("scheduler", name, _described(error)) from error
+    for capability, purpose in CAPABILITIES.items():
+        if 0 < len(missing := _missing(loaded, capability)) < len(_methods(capability)):
+            warn(
+                f"the scheduler plugin {name} has only a part of {capability.__name__}, so it "
+                f"does not support {purpose}: it lacks the method {', '.join(missing)}"
+            )
+    return loaded
 
 
 _KINDS: dict[str, tuple[str, _Accept]] = {
@@ -132,17 +170,21 @@ def _plugins(kind: str, warn: Warn) -> dict[str, Any]:
     return usable
 
 
+def _broken(kind: str, name: str, reason: str) -> Refused:
+    return Refused(f"the {kind} plugin {name} is broken ({reason}); mend or reinstall it")
+
+
 def _pick(kind: str, name: str, plugins: dict[str, Any]) -> Any:
     if name in plugins:
         return plugins[name]
     if reason := _load(*_KINDS[kind])[1].get(name):
-        raise Refused(f"the {kind} plugin {name} is broken ({reason}); mend or reinstall it")
+        raise _broken(kind, name, reason)
     raise UsageError(f"there is no {kind} {name!r}; choose from {', '.join(sorted(plugins))}")
 
 
-def _detected(name: str, plugin: type[Scheduler], warn: Warn) -> bool:
+def _detected(name: str, plugin: Any, warn: Warn) -> bool:
     try:
-        return plugin.detect()
+        return bool(plugin.detect())
     except Exception as error:
         warn(f"ignoring the scheduler plugin {name} ({_described(error)})")
         return False
@@ -169,4 +211,4 @@ def scheduler(name: str | None, warn: Warn) -> tuple[str, type[Scheduler]]:
         if len(present) > 1:
             raise UsageError(f"found {' and '.join(present)}; choose one with --scheduler")
         name = present[0]
-    return name, _pick("scheduler", name, plugins)
+    return name, _scheduler_class(name, _pick("scheduler", name, plugins), warn)

@@ -6,10 +6,11 @@ from pathlib import Path
 from typing import Any
 
 from pbsreset.errors import Refused
+from pbsreset.toolkit.onhost import files
 
 
 def state_directory(home: Path) -> Path:
-    """Beside the home: it outlives a wipe, and logs usually get there by a mere rename."""
+    """By default beside the home, where it outlives a wipe and logs get there by a rename."""
     chosen = os.environ.get("PBSRESET_STATE_DIR")
     return Path(chosen or f"{home.resolve()}.pbsreset").resolve()
 
@@ -21,7 +22,7 @@ def make_private(directory: Path) -> None:
 
 
 def check_trusted(path: Path) -> None:
-    """What these files say gets processes killed and hooks installed, as root."""
+    """Refuse a file that others can change: as root, its content gets processes killed."""
     status = path.stat()
     if status.st_uid not in (0, os.geteuid()) or status.st_mode & 0o022:
         raise Refused(f"{path} can be changed by other users; fix its owner and mode, or remove it")
@@ -29,16 +30,8 @@ def check_trusted(path: Path) -> None:
 
 def write_document(path: Path, version: int, content: dict[str, Any]) -> None:
     make_private(path.parent)
-    draft = path.with_name(f".{path.name}.draft")
-    flags = os.O_WRONLY | os.O_CREAT | os.O_TRUNC | os.O_NOFOLLOW
-    try:
-        with open(os.open(draft, flags, 0o600), "w", encoding="ascii") as file:
-            file.write(json.dumps({"format": version, **content}) + "\n")
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)
+    text = json.dumps({"format": version, **content}) + "\n"
+    files.write(str(path), text.encode(), 0o600, durable=True)
 
 
 def read_document(path: Path, version: int, keys: dict[str, Any], remedy: str) -> dict[str, Any]:

@@ -31,7 +31,7 @@ def qmgr(server: Library, words: list[str]) -> int:
         name, _, rest = rest.strip().partition(" ")
     try:
         if verb == "list":
-            for found, row in server.status(kind, name, rest.replace(",", " ").split(), ""):
+            for found, row in server.statuses(kind, name, rest.replace(",", " ").split(), ""):
                 show(f"{kind.replace('pbs', '').title()} {found}", row)
         elif verb == "print":
             for each in ("resource", "queue", "server") if kind == "server" else (kind,):
@@ -52,7 +52,7 @@ def qmgr(server: Library, words: list[str]) -> int:
 
 
 def _print(server: Library, kind: str, asked: str) -> None:
-    for name, row in server.status(kind, asked, [], ""):
+    for name, row in server.statuses(kind, asked, [], ""):
         if kind == "resource" and name in BUILT_IN_RESOURCES:
             continue
         target = kind if kind == "server" else f"{kind} {name}"
@@ -76,7 +76,7 @@ def pbsnodes(server: Library, words: list[str]) -> int:
     operator = {"-o": "+=", "-r": "-="}.get(pairs[0][0] if pairs else "")
     try:
         for asked in names or [""]:
-            for name, row in server.status("node", asked, [], ""):
+            for name, row in server.statuses("node", asked, [], ""):
                 if operator:
                     server.manage("set", "node", name, [("state", operator, "offline")], "")
                 else:

@@ -1,5 +1,7 @@
 """What the daemons have in common, and the two that do next to nothing."""
 
+from __future__ import annotations
+
 import fcntl
 import os
 import signal

@@ -1,5 +1,7 @@
 """The server's tables, kept as a journal of rows, and the programs that pass for PostgreSQL's."""
 
+from __future__ import annotations
+
 import json
 import re
 import shlex

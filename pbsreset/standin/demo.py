@@ -6,12 +6,12 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import pbsreset
-from pbsreset.core import signals
-from pbsreset.core.deadline import Deadline
 from pbsreset.core.installation import readable_errors
-from pbsreset.core.model import counted
 from pbsreset.errors import ResetFailed
+from pbsreset.results import counted
 from pbsreset.standin.installation import StandIn
+from pbsreset.system import signals
+from pbsreset.system.deadline import Deadline
 
 _SECONDS = 120
 _SLEEP = f"exec sleep {_SECONDS}"
@@ -56,11 +56,13 @@ def _aimed_at(pbs: StandIn) -> Iterator[None]:
     """Any other PBS_ variable would override the stand-in's pbs.conf."""
     names = [name for name in os.environ if name.startswith(("PBS_", "PBSRESET_"))]
     callers = {name: os.environ.pop(name) for name in names}
-    os.environ["PBS_CONF_FILE"] = str(pbs.conf)
+    ours = {name: value for name, value in pbs.environment.items() if name != "PATH"}
+    os.environ.update(ours)
     try:
         yield
     finally:
-        del os.environ["PBS_CONF_FILE"]
+        for name in ours:
+            del os.environ[name]
         os.environ.update(callers)
 
 

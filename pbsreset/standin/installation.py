@@ -1,5 +1,7 @@
 """Makes a stand-in in a temporary directory, and takes it away again."""
 
+from __future__ import annotations
+
 import os
 import pwd
 import shlex
@@ -9,12 +11,11 @@ import subprocess
 import sys
 import tempfile
 from pathlib import Path
-from typing import Self
 
-from pbsreset.core import signals
 from pbsreset.errors import SchedulerError
 from pbsreset.standin import tags
 from pbsreset.standin.layout import VERSION
+from pbsreset.system import signals
 
 _JOB_COMMANDS = ("qsub", "qselect", "qstat", "qdel", "qsig", "pbs_rsub", "pbs_rstat", "pbs_rdel")
 _PROGRAMS = {
@@ -27,6 +28,7 @@ _PROGRAMS = {
     "sbin/pbs_sched": "daemons sched",
     "sbin/pbs_comm": "daemons comm",
     "libexec/pbs_habitat": "service habitat",
+    "libexec/worker_python": "library worker",
     "libexec/pbs_init.d": "service init",
     "pgsql/postgres": "datastore postgres",
     "pgsql/pg_resetwal": "datastore pg_resetwal",
@@ -54,11 +56,15 @@ class StandIn:
         self.bin = self.exec_dir / "bin"
         folders = [f"{self.exec_dir}/{name}" for name in ("bin", "sbin", "libexec")]
         path = ":".join([*folders, "/usr/bin", "/bin"])
-        self.environment = {"PBS_CONF_FILE": str(self.conf), "PATH": path}
+        self.environment = {
+            "PBS_CONF_FILE": str(self.conf),
+            "PBSRESET_WORKER_PYTHON": f"{self.exec_dir}/libexec/worker_python",
+            "PATH": path,
+        }
         self._lifetime = lifetime
         self._keeper: subprocess.Popen[bytes] | None = None
 
-    def __enter__(self) -> Self:
+    def __enter__(self) -> StandIn:
         try:
             self._install()
             keep = [_ENTER.format("keep"), f"{self.exec_dir}/lib", str(self._lifetime)]
@@ -131,7 +137,7 @@ class StandIn:
         files = {
             "pbs.conf": "".join(lines),
             "mail": "",
-            "exec/lib/libpbs.py": "from pbsreset.standin.library import Library\n",
+            "exec/lib/libpbs.so.0": "",
             "exec/lib/pbsreset/__init__.py": "",
             "exec/sbin/sendmail": f"#!/bin/sh\ncat >> {shlex.quote(f'{self.root}/mail')}\n",
             **{f"exec/{path}": self._script(entry) for path, entry in _PROGRAMS.items()},
@@ -140,9 +146,9 @@ class StandIn:
             (self.root / name).parent.mkdir(parents=True, exist_ok=True)
             (self.root / name).write_text(text)
         (self.root / "tmp").mkdir()
-        # A copy, since other users may not be able to read the installed package.
-        for package in ("standin", "onhost"):
-            source = Path(__file__).parent.with_name(package)
+        # Copy the code, since other users may not be able to read the installed package.
+        for package in ("standin", "toolkit/onhost"):
+            source = Path(__file__).parents[1] / package
             half_written = shutil.ignore_patterns("*.pyc.*")
             shutil.copytree(source, self.exec_dir / "lib/pbsreset" / package, ignore=half_written)
         for path in self.root.rglob("*"):

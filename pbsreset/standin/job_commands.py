@@ -66,7 +66,7 @@ def qselect(server: Library, words: list[str]) -> int:
     options = dict(getopt(words, "xTs:u:N:")[0])
     extend = "x" * ("-x" in options) + "t" * ("-T" in options)
     try:
-        jobs = dict(server.status("job", "", [], extend))
+        jobs = dict(server.statuses("job", "", [], extend))
     except OSError as error:
         if error.errno != NO_HISTORY:
             raise
@@ -94,7 +94,7 @@ def qstat(server: Library, words: list[str]) -> int:
     kind, heading = ("server", "Server") if "B" in flags else ("job", "Job Id")
     newline = "\\n" if "w" in flags else "\n"
     for asked in list(map(_full, names)) or [""]:
-        for name, row in server.status(kind, asked, [], flags):
+        for name, row in server.statuses(kind, asked, [], flags):
             show(f"{heading}: {name}", {key: row[key].replace("\n", newline) for key in row})
     return 0
 
@@ -130,7 +130,7 @@ def pbs_rsub(server: Library, words: list[str]) -> int:
 
 
 def pbs_rstat(server: Library, words: list[str]) -> int:
-    for name, row in server.status("reservation", "", [], ""):
+    for name, row in server.statuses("reservation", "", [], ""):
         show(f"Resv ID: {name}", row, indent="")
     return 0
 

@@ -1,5 +1,7 @@
 """The life of a job in the server. Keys that start with an underscore are never shown."""
 
+from __future__ import annotations
+
 import subprocess
 import time
 from collections import Counter

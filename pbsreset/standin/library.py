@@ -2,7 +2,9 @@
 
 import json
 import os
+import runpy
 import socket
+import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -40,12 +42,12 @@ class Library:
             self._socket.sendall(json.dumps([method, arguments]).encode() + b"\n")
             code, result = json.loads(self._replies.readline())
         except (OSError, ValueError):
-            raise OSError(LOST, "Protocol error") from None
+            raise ConnectionError(LOST, "Protocol error") from None
         if code:
             raise OSError(code, result)
         return result
 
-    def status(
+    def statuses(
         self, kind: str, name: str, wanted: list[str], extend: str
     ) -> Iterator[tuple[str, Attributes]]:
         yield from self.request("status", kind, name, wanted, extend).items()
@@ -63,3 +65,14 @@ class Library:
 
     def delete_list(self, jobs: list[str], extend: str) -> dict[str, int]:
         return {name: code for name, code, _ in self.request("delete_list", jobs, extend)}
+
+
+def worker(words: list[str]) -> None:
+    """Takes Python's place for pbsreset's worker, and gives it this class in place of libpbs."""
+    _flags, program, *arguments = words
+    if arguments[-1].startswith(f"{ROOT}/"):
+        sys.modules["pbsreset"].__path__.append(arguments[0])
+        libpbs: Any = __import__("pbsreset.schedulers.openpbs.libpbs", fromlist=["Library"])
+        libpbs.Library = type("Library", (Library, libpbs.Library), {})
+    sys.argv = [program, *arguments]
+    runpy.run_path(program, run_name="__main__")

@@ -12,10 +12,10 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from pbsreset.onhost import processes
 from pbsreset.standin import daemons, tags
 from pbsreset.standin.layout import EXEC, HOME, HOST, ROOT, TMPDIR, log
 from pbsreset.standin.library import Attributes, Library
+from pbsreset.toolkit.onhost import processes
 
 _JOBS = HOME / "mom_priv" / "jobs"
 _STARTS_PER_EXCHANGE = 10

@@ -1,5 +1,7 @@
 """Where each of the stand-in's programs begins."""
 
+from __future__ import annotations
+
 import os
 import select
 import sys

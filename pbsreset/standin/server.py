@@ -1,5 +1,7 @@
 """pbs_server: answers one request at a time, on a socket in the stand-in's directory."""
 
+from __future__ import annotations
+
 import json
 import os
 import pwd

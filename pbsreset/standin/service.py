@@ -6,10 +6,10 @@ import signal
 import sys
 from contextlib import suppress
 
-from pbsreset.onhost import processes
 from pbsreset.standin import daemons, datastore, mom, objects, server
 from pbsreset.standin.layout import HOME, HOST, VERSION
 from pbsreset.standin.library import Library
+from pbsreset.toolkit.onhost import processes
 
 _FOLDERS = {
     0o755: "aux comm_logs mom_logs sched_logs server_logs server_priv/accounting",
@@ -69,7 +69,7 @@ def _start() -> None:
 
     def connected() -> bool:
         with suppress(OSError):
-            about = [*library.status("sched", "", [], ""), *library.status("node", "", [], "")]
+            about = [*library.statuses("sched", "", [], ""), *library.statuses("node", "", [], "")]
             here = [row for _, row in about if HOST in (row.get("Mom"), row.get("sched_host"))]
             return not any("down" in row.get("state", "") for row in here)
         return True

@@ -11,7 +11,7 @@ import signal
 from contextlib import suppress
 from pathlib import Path
 
-from pbsreset.onhost import processes
+from pbsreset.toolkit.onhost import processes
 
 PREFIX = "pbsreset-standin"
 PROGRAM, JOB = 0, 1

@@ -1,1 +1,1 @@
-"""Commands, this machine and other hosts: the only users of sh, psutil and ClusterShell."""
+"""Deadlines, signals, commands, this machine and other hosts. It knows no scheduler."""

@@ -1,14 +1,24 @@
 """Runs programs on this host, through sh."""
 
+from __future__ import annotations
+
+import logging
 import os
-import pwd
 import shlex
+import warnings
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 
-from pbsreset.core.deadline import Deadline
 from pbsreset.errors import SchedulerError
+from pbsreset.system.deadline import Deadline
+from pbsreset.toolkit.onhost import users
+
+_WORDS_SHOWN = 6
+# Every exit status, and every signal, which sh gives as a negative number.
+_ANY_ENDING = list(range(-64, 256))
+
+_log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -26,36 +36,39 @@ def run(
     environment: Mapping[str, str],
     check: bool,
 ) -> Result:
-    import sh  # 30 ms or more, and many resets run no program.
+    import sh  # Imported late: it takes 30 ms or more, and many resets run no program.
 
-    shown = shlex.join(words[:6]) + (" ..." if len(words) > 6 else "")
+    shown = shlex.join(words[:_WORDS_SHOWN]) + (" ..." if len(words) > _WORDS_SHOWN else "")
     if not deadline.remaining():
         raise deadline.expired(shown)
     try:
         program = sh.Command(words[0])
     except sh.CommandNotFound:
         raise SchedulerError(f"cannot run {words[0]}: no such program") from None
-    uid = os.geteuid() if user is None else pwd.getpwnam(user).pw_uid
-    running = program(
-        *words[1:],
-        _in=stdin.encode(errors="surrogateescape") or iter(()),
-        _env={**os.environ, **environment},
-        _cwd="/",
-        _preexec_fn=None if uid == os.geteuid() else lambda: _become(uid),
-        _ok_code=list(range(-64, 256)),
-        _tty_out=False,
-        _out_bufsize=1 << 16,
-        _new_session=True,
-        _bg=True,
-        _bg_exc=False,
-        _return_cmd=True,
-    )
+    _log.debug("running %s%s", shlex.join(words), f" as {user}" if user else "")
+    with warnings.catch_warnings():
+        # Silence Python's warning about a fork beside threads: sh's child only sets up and execs.
+        warnings.filterwarnings("ignore", ".*multi-threaded.*fork", DeprecationWarning)
+        running = program(
+            *words[1:],
+            _in=stdin.encode(errors="surrogateescape") or iter(()),
+            _env={**os.environ, **environment},
+            _cwd="/",
+            _preexec_fn=users.switch_to(user),
+            _ok_code=_ANY_ENDING,
+            _tty_out=False,
+            _out_bufsize=1 << 16,
+            _new_session=True,
+            _bg=True,
+            _bg_exc=False,
+            _return_cmd=True,
+        )
     try:
         for _ in deadline.poll(shown):
             if not running.is_alive():
                 break
     except BaseException:
-        # The whole group: sh's own timeout would leave grandchildren alive.
+        # Kill the whole group, since sh's own timeout would leave grandchildren alive.
         with suppress(ProcessLookupError):
             running.kill_group()
         raise
@@ -65,10 +78,3 @@ def run(
     if check and running.exit_code:
         raise SchedulerError(f"{shown} exited with {running.exit_code}: {(err or out).strip()}")
     return Result(running.exit_code, out, err)
-
-
-def _become(uid: int) -> None:
-    account = pwd.getpwuid(uid)
-    os.initgroups(account.pw_name, account.pw_gid)
-    os.setgid(account.pw_gid)
-    os.setuid(uid)

@@ -1,10 +1,16 @@
 """Calls an `onhost` function on this host and on the other execution hosts."""
 
+from __future__ import annotations
+
 import socket
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
-from pbsreset.core.deadline import Deadline
+from pbsreset.system.deadline import Deadline
+
+Result = TypeVar("Result")
+Call = tuple[Callable[..., Any], Sequence[Any]]
+"""A function or class, and its arguments."""
 
 NO_REMOTE_ACCESS = "none"
 
@@ -26,20 +32,27 @@ class Hosts:
     def reachable(self) -> list[str]:
         return [self.here, *(host for host in self.others if host not in self.uninspected)]
 
-    def everywhere(self, function: Callable[..., Any], *arguments: Any) -> dict[str, Any]:
+    def everywhere(self, function: Callable[..., Result], *arguments: Any) -> dict[str, Result]:
         return self.each(function, dict.fromkeys(self.reachable(), arguments))
 
     def each(
-        self, function: Callable[..., Any], arguments: Mapping[str, Sequence[Any]]
-    ) -> dict[str, Any]:
+        self, function: Callable[..., Result], arguments: Mapping[str, Sequence[Any]]
+    ) -> dict[str, Result]:
         """Each host's result. A failure here is raised; one elsewhere goes to `uninspected`."""
-        results = {}
-        if self.here in arguments:
-            results[self.here] = function(*arguments[self.here])
-        if far := {host: arguments[host] for host in self.reachable()[1:] if host in arguments}:
-            from pbsreset.system import remote  # Most installations have a single host.
+        return self.chain({host: [(function, given)] for host, given in arguments.items()})
 
-            answers, failures = remote.call(function, far, self._remote_command, self._deadline)
+    def chain(self, calls: Mapping[str, Sequence[Call]]) -> dict[str, Any]:
+        """Like `each`, with several calls: each result is the next call's first argument."""
+        results = {}
+        if self.here in calls:
+            carried: list[Any] = []
+            for function, arguments in calls[self.here]:
+                carried = [function(*carried, *arguments)]
+            results[self.here] = carried[0]
+        if far := {host: calls[host] for host in self.reachable()[1:] if host in calls}:
+            from pbsreset.system import remote  # Imported late: most sites have a single host.
+
+            answers, failures = remote.call(far, self._remote_command, self._deadline)
             results |= answers
             self.uninspected |= failures
         return results

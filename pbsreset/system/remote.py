@@ -1,6 +1,9 @@
 """Sends an `onhost` function to other hosts' Python, through ClusterShell."""
 
+from __future__ import annotations
+
 import json
+import logging
 import re
 import shlex
 import sys
@@ -8,37 +11,39 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Any, get_type_hints
 
 from ClusterShell.Task import Task, task_self, task_terminate
 from ClusterShell.Task import TimeoutError as TaskTimeout
 
-from pbsreset import onhost
-from pbsreset.core.deadline import Deadline
+from pbsreset.system.deadline import Deadline
+from pbsreset.system.shapes import conform
+from pbsreset.toolkit.onhost import receiver
 
 _FANOUT = 32
 _CONNECT_SECONDS = 10
-# A sound host is not written off just because it was asked at the end of some wait.
+# Every host gets this long, so that a sound one is not written off at the end of some short wait.
 _LEAST_SECONDS = 3.0
+# ssh's exit status when it could not connect, and ClusterShell's when it could not run ssh.
 _NOT_STARTED = 255
 _HOST_NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.-]*")
-# In the C locale, Python 3.6 takes file names for ASCII. With -S it starts sooner.
+# Force UTF-8, since in the C locale Python 3.6 takes file names for ASCII. -S starts it sooner.
 _PYTHON = ["env", "LC_ALL=C.UTF-8", "python3", "-I", "-S", "-"]
 # Login scripts may print too, so the answer has a line of its own that starts with this.
 _ANSWER = b"pbsreset-answer "
 
+_Calls = Sequence[tuple[Callable[..., Any], Sequence[Any]]]
+_log = logging.getLogger(__name__)
+
 
 def call(
-    function: Callable[..., Any],
-    arguments: Mapping[str, Sequence[Any]],
-    prefix: str | None,
-    deadline: Deadline,
+    calls: Mapping[str, _Calls], prefix: str | None, deadline: Deadline
 ) -> tuple[dict[str, Any], dict[str, str]]:
     """Return the result from each host that gave one, and the reason for each that did not."""
-    # Hosts that hang, however many, must leave time to finish the work on the others.
+    # Wait half of the time left, so that hosts that hang leave time for the work on the others.
     seconds = max(deadline.remaining() / 2, _LEAST_SECONDS)
-    failures = {host: "not a host name" for host in arguments if not _HOST_NAME.fullmatch(host)}
-    asked = [host for host in arguments if host not in failures]
+    failures = {host: "not a host name" for host in calls if not _HOST_NAME.fullmatch(host)}
+    asked = [host for host in calls if host not in failures]
     results = {}
     task: Task = task_self()
     try:
@@ -50,14 +55,15 @@ def call(
                 worker = task.shell(shlex.join(_PYTHON), nodes=host, tree=False)
             else:
                 worker = task.shell("exec " + _prefixed(prefix, host), key=host)
-            worker.write(_program(function, arguments[host]))
+            _log.debug("calling %s on %s", calls[host][-1][0].__name__, host)
+            worker.write(_program(calls[host]))
             worker.set_write_eof()
         with suppress(TaskTimeout):
             task.resume(timeout=seconds)
         for host in asked:
             answer = _answer(task.key_buffer(host))
             if "result" in answer:
-                results[host] = answer["result"]
+                results[host] = _typed(answer["result"], calls[host][-1][0])
             else:
                 failures[host] = answer.get("error") or _why_silent(task, host, seconds)
     finally:
@@ -91,19 +97,26 @@ def _prefixed(prefix: str, host: str) -> str:
     return shlex.join([word.replace("{host}", host) for word in words] + _PYTHON)
 
 
+def _typed(result: Any, function: Callable[..., Any]) -> Any:
+    """As the function's annotation says. Without one that fits, it stays plain JSON."""
+    with suppress(TypeError, NameError, KeyError):
+        return conform(result, get_type_hints(function)["return"])
+    return result
+
+
 @cache
-def _sources(module: str) -> dict[str, str]:
-    """The text of the shared `onhost` package, and of the one that holds this module."""
-    packages = {onhost.__name__, module.rpartition(".")[0]}
+def _sources(package: str) -> dict[str, str]:
     return {
         f"{package}.{file.stem}": file.read_text(encoding="utf-8")
-        for package in packages
         for file in Path(sys.modules[package].__path__[0]).glob("[a-z]*.py")
     }
 
 
-def _program(function: Callable[..., Any], arguments: Sequence[Any]) -> bytes:
-    sources = _sources(function.__module__)
-    order = json.dumps([sources, function.__module__, function.__name__, arguments])
-    receiver = sources[f"{onhost.__name__}.receiver"]
-    return f"{receiver}\nserve({order!r}, {_ANSWER.decode()!r})\n".encode()
+def _program(calls: _Calls) -> bytes:
+    """Send the functions' own packages, and each `onhost` package that they may have imported."""
+    packages = {function.__module__.rpartition(".")[0] for function, _ in calls}
+    packages.update(name for name in list(sys.modules) if name.endswith(".onhost"))
+    sources = {name: text for package in packages for name, text in _sources(package).items()}
+    named = [(function.__module__, function.__name__, arguments) for function, arguments in calls]
+    order = json.dumps([sources, named])
+    return f"{sources[receiver.__name__]}\nserve({order!r}, {_ANSWER.decode()!r})\n".encode()

@@ -6,15 +6,15 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from pbsreset.core.model import Site
 from pbsreset.core.store import make_private, state_directory
 from pbsreset.errors import Refused
+from pbsreset.plugin.model import SiteFacts
 
 _held: set[Path] = set()
 
 
 @contextmanager
-def claimed(site: Site) -> Iterator[bool]:
+def claimed(site: SiteFacts) -> Iterator[bool]:
     """Yields whether this is the outermost claim of this process."""
     if not site.privileged:
         raise Refused("resetting the scheduler between tests needs root")

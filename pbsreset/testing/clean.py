@@ -1,21 +1,25 @@
 """The state that tests return to, as a context manager and as a unittest mixin."""
 
+from __future__ import annotations
+
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from typing import TYPE_CHECKING, Any, ClassVar, Self, Unpack
+from typing import TYPE_CHECKING, Any, ClassVar
 from warnings import warn
 
 from pbsreset import api
 from pbsreset.core.installation import opened, readable_errors
 from pbsreset.core.options import Target, request_for
-from pbsreset.core.report import Report
-from pbsreset.core.scheduler import Configure
 from pbsreset.errors import UsageError
+from pbsreset.plugin.scheduler import Configure
+from pbsreset.results import Report
 from pbsreset.testing.claim import claimed
 
 if TYPE_CHECKING:
     from unittest import TestCase as _Base
+
+    from typing_extensions import Self, Unpack
 else:
     _Base = object
 
@@ -111,7 +115,8 @@ class CleanPbsMixin(_Base):
 
     @classmethod
     def setUpClass(cls) -> None:
-        cls.clean_pbs = cls.enterClassContext(CleanPbs(**cls.pbsreset_options))
+        cls.clean_pbs = CleanPbs(**cls.pbsreset_options).__enter__()
+        cls.addClassCleanup(cls.clean_pbs.__exit__)
         super().setUpClass()
 
     def setUp(self) -> None:

@@ -9,7 +9,7 @@ from typing import BinaryIO
 from pbsreset.core.archive import archive_root
 from pbsreset.core.installation import opened
 from pbsreset.core.options import Target, request_for
-from pbsreset.core.scheduler import Rebuild
+from pbsreset.plugin.scheduler import Rebuild
 
 MOST_LINES = 100
 _MOST_BYTES = 32_768
@@ -46,7 +46,7 @@ class Bookmark:
     def _survey(self) -> tuple[list[tuple[str, Path]], set[Path]]:
         """The live logs with their names, and this host's folder in each archive."""
         with opened(self._request) as installation:
-            scheduler, here = installation.scheduler, installation.session.hosts.here
+            scheduler, here = installation.scheduler, installation.context.hosts.here
             files = scheduler.log_files().get(here, {}) if isinstance(scheduler, Rebuild) else {}
             archives = set(archive_root(installation.site, None).glob(f"*/{here}"))
         return [

@@ -8,8 +8,8 @@ from typing import Any, Literal
 
 from pbsreset import api
 from pbsreset.core.options import Target
-from pbsreset.core.report import Status
 from pbsreset.errors import PbsResetError, Refused
+from pbsreset.results import Status
 
 _BASELINE = "ptl-drop-in"
 # PTL deletes by force too. And a named strategy never gives way to one that would move the logs.

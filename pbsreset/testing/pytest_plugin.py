@@ -6,7 +6,7 @@ import pytest
 
 if TYPE_CHECKING:
     from pbsreset.testing.clean import CleanPbs
-    from pbsreset.testing.pytest_run import Run
+    from pbsreset.testing.pytest_run import PytestResets
 
 _SETTINGS = {
     "baseline": "the baseline that tests start from (default: the state that the run began with)",
@@ -16,7 +16,7 @@ _SETTINGS = {
     "remote_command": "how to reach other execution hosts (default: ssh)",
     "timeout": "the seconds allowed for each reset",
 }
-_RUN = pytest.StashKey["Run"]()
+_RUN = pytest.StashKey["PytestResets"]()
 _MOST_LINES_PER_TEST = 10
 
 
@@ -95,12 +95,14 @@ def _for_every_test(config: pytest.Config) -> bool:
         raise pytest.UsageError(f"the setting pbsreset takes true or false: {error}") from None
 
 
-def _run(session: pytest.Session) -> "Run":
+def _run(session: pytest.Session) -> "PytestResets":
     config = session.config
     if _RUN not in config.stash:
-        from pbsreset.testing.pytest_run import Run
+        from pbsreset.testing.pytest_run import PytestResets
 
-        config.stash[_RUN] = Run(session, {name: _setting(config, name) for name in _SETTINGS})
+        config.stash[_RUN] = PytestResets(
+            session, {name: _setting(config, name) for name in _SETTINGS}
+        )
         config.pluginmanager.register(config.stash[_RUN])
     return config.stash[_RUN]
 

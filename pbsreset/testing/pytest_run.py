@@ -1,5 +1,7 @@
 """The resets of one pytest run. Loaded only once a test has asked for them."""
 
+from __future__ import annotations
+
 import time
 from collections.abc import Generator, Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -7,17 +9,16 @@ from typing import Any, cast
 
 import pytest
 
-from pbsreset.core.model import counted
 from pbsreset.core.options import Target
-from pbsreset.core.report import Report
 from pbsreset.errors import PbsResetError, UsageError
+from pbsreset.results import Report, counted
 from pbsreset.testing.clean import CleanPbs
 from pbsreset.testing.daemon_logs import Bookmark
 
 _BOOKMARK = pytest.StashKey[Bookmark]()
 
 
-class Run:
+class PytestResets:
     def __init__(self, session: pytest.Session, settings: dict[str, str]) -> None:
         self._session = session
         self._settings = {name: value for name, value in settings.items() if value}
@@ -52,13 +53,13 @@ class Run:
         return state
 
     @pytest.hookimpl(tryfirst=True)
-    def pytest_fixture_setup(self, fixturedef: "pytest.FixtureDef[Any]") -> None:
+    def pytest_fixture_setup(self, fixturedef: pytest.FixtureDef[Any]) -> None:
         # Session fixtures may be what starts the server. All others come after the beginning.
         if fixturedef.scope != "session":
             self._opened()
         self._note_activity(fixturedef)
 
-    def pytest_fixture_post_finalizer(self, fixturedef: "pytest.FixtureDef[Any]") -> None:
+    def pytest_fixture_post_finalizer(self, fixturedef: pytest.FixtureDef[Any]) -> None:
         self._note_activity(fixturedef)
 
     @pytest.hookimpl(wrapper=True)
@@ -80,7 +81,7 @@ class Run:
                 del item.stash[_BOOKMARK]
         return report
 
-    def _note_activity(self, fixturedef: "pytest.FixtureDef[Any]") -> None:
+    def _note_activity(self, fixturedef: pytest.FixtureDef[Any]) -> None:
         if fixturedef.scope != "function":
             self._is_clean = False
 

@@ -2,7 +2,7 @@
 
 import shutil
 
-from tests.labs.base import wait_until
+from pbsreset.testing.contract.lab import wait_until
 
 AWKWARD = ["'a, b \"c\"'", '"it\'s, so"', "007", "'delete queue workq'"]
 QUEUES, RESOURCES, HOOKS = ["workq", "qa", "qb"], ["ra", "rb"], ["ha", "hb"]

@@ -10,7 +10,7 @@ from contextlib import suppress
 import psutil
 
 import pbsreset
-from tests.labs.base import wait_until
+from pbsreset.testing.contract.lab import wait_until
 
 _FILES = [
     "pbs_environment",

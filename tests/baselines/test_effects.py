@@ -6,7 +6,7 @@ import re
 import psutil
 import pytest
 
-from tests.labs.base import wait_until
+from pbsreset.testing.contract.lab import wait_until
 
 pytestmark = pytest.mark.real("openpbs")
 

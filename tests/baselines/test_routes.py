@@ -10,7 +10,7 @@ import pbsreset
 from pbsreset.errors import ResetFailed
 from pbsreset.plugin import Costs
 from pbsreset.schedulers.openpbs.onhost import config_files
-from tests.labs.base import is_alive, wait_until
+from pbsreset.testing.contract.lab import is_alive, wait_until
 
 
 def kill(site, daemon):

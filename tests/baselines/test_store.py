@@ -7,9 +7,11 @@ import pytest
 
 import pbsreset
 from pbsreset.core.baselines import Baselines
-from pbsreset.core.model import Site
 from pbsreset.errors import Refused, UsageError
-from pbsreset.schedulers.openpbs.configuration import planner, text
+from pbsreset.plugin.model import SiteFacts
+from pbsreset.schedulers.openpbs.configuration import planner
+from pbsreset.schedulers.openpbs.configuration.sections import differing
+from pbsreset.toolkit.configuration import differences
 
 FORMAT_1 = Path(__file__).with_name("format-1.json")
 
@@ -92,7 +94,7 @@ def test_format_1_still_loads(tmp_path, monkeypatch):
     (tmp_path / "baselines").mkdir()
     shutil.copy(FORMAT_1, tmp_path / "baselines/old.json")
     (tmp_path / "baselines/old.json").chmod(0o600)
-    site = Site(
+    site = SiteFacts(
         version="23.06.06",
         server="head",
         home=Path("/nonexistent/pbs"),
@@ -104,7 +106,7 @@ def test_format_1_still_loads(tmp_path, monkeypatch):
     assert wanted["server"]["comment"] == 'a, "b"\n007 Zürich \udcff'
     imports = [one for one in planner.furnishing_hooks(wanted, {}) if one.command == "import"]
     assert [one.changes[0][0] for one in imports] == ["script", "configuration"]
-    assert "sched_priv/usage on head: removed" in text.differences(wanted, {})
+    assert "sched_priv/usage on head: removed" in differences(wanted, {}, differing)
 
 
 @pytest.mark.standin

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.labs.base import Outcome
+from pbsreset.testing.contract.lab import Outcome
 
 
 class Playground:

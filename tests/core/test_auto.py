@@ -6,11 +6,19 @@ from pathlib import Path
 
 import pytest
 
-from pbsreset.core.baselines import Baseline
-from pbsreset.core.model import Request
-from pbsreset.core.scheduler import CAPABILITIES
-from pbsreset.plugin import Costs, EndState, Force, Rebuild, Refused, Site, Situation, Workload
-from pbsreset_strategies.auto import DEFAULT_THRESHOLD, Auto
+from pbsreset.core.routing import DEFAULT_THRESHOLD, Auto
+from pbsreset.plugin import (
+    Costs,
+    EndState,
+    Force,
+    ObservedSituation,
+    Rebuild,
+    Refused,
+    SiteFacts,
+    Workload,
+)
+from pbsreset.plugin.model import Baseline, Request
+from pbsreset.plugin.scheduler import CAPABILITIES
 
 
 def random_situation(draw):
@@ -20,14 +28,14 @@ def random_situation(draw):
     recorded = end_state is EndState.BASELINE or (
         end_state is EndState.DEFAULTS and draw.random() < 0.7
     )
-    return Situation(
+    return ObservedSituation(
         request=Request(
             end_state=end_state,
             threshold=draw.choice([None, None, 0, jobs, max(0, jobs - 1)]),
             kill_rate=draw.choice([None, None, None, 5.0]),
         ),
         scheduler="some",
-        site=Site(
+        site=SiteFacts(
             version="1",
             server="head",
             home=Path("/home"),

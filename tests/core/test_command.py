@@ -12,7 +12,7 @@ import pytest
 
 from pbsreset.cli import arguments
 from pbsreset.cli.main import main
-from tests.labs.base import Outcome, wait_until
+from pbsreset.testing.contract.lab import Outcome, wait_until
 
 PROMISED = {"ok", "strategy", "reason", "jobs_removed", "processes_killed", "seconds", "archive"}
 

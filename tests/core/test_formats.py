@@ -8,8 +8,8 @@ import pytest
 from pbsreset import Refused
 from pbsreset.core.archive import Archive
 from pbsreset.core.journal import Journal
-from pbsreset.core.model import Request, Site
-from pbsreset.core.session import Session
+from pbsreset.plugin.context import SchedulerContext
+from pbsreset.plugin.model import Request, SiteFacts
 
 SAMPLES = Path(__file__).with_name("samples")
 JOURNAL = json.loads((SAMPLES / "journal-1.json").read_text())
@@ -74,9 +74,12 @@ def test_an_unreadable_journal_is_refused_and_kept(tmp_path, open_journal, conte
 
 
 def test_a_new_manifest_has_every_field_of_format_1(tmp_path):
-    session, log = Session(Request(archive_dir=tmp_path / "archives")), put(tmp_path / "log", "abc")
+    session, log = (
+        SchedulerContext(Request(archive_dir=tmp_path / "archives")),
+        put(tmp_path / "log", "abc"),
+    )
     facts = {"version": "1", "server": "s", "job_variable": "J", "home": tmp_path / "home"}
-    archive = Archive(session, Site(server_is_here=True, privileged=True, **facts))
+    archive = Archive(session, SiteFacts(server_is_here=True, privileged=True, **facts))
     archive.add_logs({session.hosts.here: {str(log): "logs/today"}})
     written = json.loads((archive.path / "manifest.json").read_text())
     assert {key: type(written[key]) for key in MANIFEST} == {

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from pbsreset.onhost import logs
+from pbsreset.toolkit.onhost import logs
 
 CONTENT = {"a_logs/day 1": b"one\n\xff\n", "a_logs/deep/day2": b"two\n", "b_logs/day 1": b"three\n"}
 

@@ -3,8 +3,8 @@
 import os
 import random
 
-from pbsreset.onhost.marks import user_name
 from pbsreset.schedulers.openpbs.onhost.jobs import parse_printjob
+from pbsreset.toolkit.onhost.marks import user_name
 
 RULE = "-" * 51
 JOB = (

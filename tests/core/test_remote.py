@@ -7,11 +7,11 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from pbsreset.core.deadline import Deadline
-from pbsreset.onhost import logs, marks, processes
 from pbsreset.system import remote
+from pbsreset.system.deadline import Deadline
 from pbsreset.system.hosts import Hosts
-from tests.labs.base import is_alive
+from pbsreset.testing.contract.lab import is_alive
+from pbsreset.toolkit.onhost import logs, marks, processes
 
 
 @pytest.fixture

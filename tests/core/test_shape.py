@@ -88,7 +88,7 @@ def test_every_package_is_listed_for_the_wheel():
 def test_code_for_other_hosts_imports_only_what_is_sent_along():
     assert ON_HOST
     for path in ON_HOST:
-        sent = ("pbsreset.onhost.", package_of(path) + ".")
+        sent = ("pbsreset.toolkit.onhost.", package_of(path) + ".")
         for name in imports(path):
             assert name.startswith(sent) or name.partition(".")[0] in sys.stdlib_module_names, path
 

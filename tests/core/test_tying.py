@@ -10,9 +10,9 @@ from uuid import uuid4
 import psutil
 import pytest
 
-from pbsreset.onhost import killing, marks, processes
-from pbsreset.onhost.marks import Mark
-from tests.labs.base import is_alive, wait_until
+from pbsreset.testing.contract.lab import is_alive, wait_until
+from pbsreset.toolkit.onhost import killing, marks, processes
+from pbsreset.toolkit.onhost.marks import Mark
 
 ME = pwd.getpwuid(os.geteuid()).pw_name
 LOOKS_LIKE_A_JOB = "TYING_TEST_JOB"

@@ -11,8 +11,8 @@ from pathlib import Path
 
 import psutil
 
-from tests.contract.witness import files_under, whole_lines
-from tests.labs.base import is_alive, wait_until
+from pbsreset.testing.contract.lab import is_alive, wait_until
+from pbsreset.testing.contract.witness import files_under, whole_lines
 from tests.labs.openpbs import LOCKS
 
 DAEMONS = [*LOCKS, "datastore"]

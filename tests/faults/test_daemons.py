@@ -5,8 +5,8 @@ from itertools import product
 
 import pytest
 
+from pbsreset.testing.contract.lab import wait_until
 from tests.faults.scene import DAEMONS, PID_FILES, ROUTES
-from tests.labs.base import wait_until
 
 LONG = pytest.mark.long
 QUICK = [

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.contract.witness import everything, files_under
+from pbsreset.testing.contract.witness import everything, files_under
 from tests.faults.scene import DAEMONS, ROUTES
 
 LONG = pytest.mark.long

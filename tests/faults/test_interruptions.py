@@ -63,9 +63,9 @@ def kill_while_replacing(scene):
     """Leaves the home as empty as it is in the middle of a restore."""
     kill = """if True:
         import os, pbsreset
-        from pbsreset.schedulers.openpbs.onhost import home
+        from pbsreset.toolkit.onhost import home
         clear = home.clear
-        home.clear = lambda: (clear(), os.kill(os.getpid(), 9))
+        home.clear = lambda layout: (clear(layout), os.kill(os.getpid(), 9))
         pbsreset.reset("restore", baseline="saved", scheduler="openpbs")"""
     scene.lab.run(scene.lab.command()[0], "-c", kill, check=False)
     assert list(scene.lab.home.iterdir()) == []
@@ -94,7 +94,7 @@ def test_a_half_replaced_home_is_finished_even_by_a_run_that_preserves_state(sce
 def test_sigterm_puts_scheduling_and_hooks_back_at_once(scene):
     scene.prepare("qdel")
     scene.load()
-    interrupt_at(scene, "qdel", signal.SIGTERM, "note each job's processes")
+    interrupt_at(scene, "qdel", signal.SIGTERM, "record each job's processes")
     assert scene.lab.configuration() == scene.expected
 
 
@@ -112,7 +112,7 @@ def test_two_kills_in_a_row_do_not_make_the_paused_state_the_earlier_one(scene):
     scene.prepare("fast-kill")
     scene.load()
     for _ in range(2):
-        interrupt_at(scene, "fast-kill", signal.SIGKILL, "note each job's processes")
+        interrupt_at(scene, "fast-kill", signal.SIGKILL, "record each job's processes")
     assert scene.lab.configuration() != scene.expected
     assert "cut off" in scene.lab.pbsreset("status").err
     assert scene.lab.pbsreset("baseline", "save", "paused").code == 3

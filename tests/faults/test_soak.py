@@ -10,7 +10,7 @@ import psutil
 import pytest
 
 import pbsreset
-from tests.contract.witness import files_under
+from pbsreset.testing.contract.witness import files_under
 
 CALLS = {
     "auto": {},

@@ -5,7 +5,7 @@ import unittest
 import pytest
 
 import pbsreset
-from pbsreset.core.scheduler import CAPABILITIES, Configure
+from pbsreset.plugin.scheduler import CAPABILITIES, Configure
 from pbsreset.testing import CleanPbs, CleanPbsMixin
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 import pbsreset
-from tests.labs.base import wait_until
+from pbsreset.testing.contract.lab import wait_until
 
 pytestmark = pytest.mark.openpbs
 

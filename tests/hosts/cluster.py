@@ -4,7 +4,7 @@ import re
 import shlex
 import shutil
 
-from tests.labs.base import LIFETIME_SECONDS, wait_until
+from pbsreset.testing.contract.lab import LIFETIME_SECONDS, wait_until
 
 
 class Cluster:

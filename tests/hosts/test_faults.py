@@ -5,7 +5,7 @@ from signal import SIGKILL
 
 import pytest
 
-from tests.labs.base import wait_until
+from pbsreset.testing.contract.lab import wait_until
 
 
 @pytest.mark.parametrize("signal", ["KILL", "STOP"])

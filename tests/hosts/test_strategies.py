@@ -7,7 +7,7 @@ import pytest
 
 import pbsreset
 from pbsreset.schedulers.openpbs import removal
-from tests.labs.base import wait_until
+from pbsreset.testing.contract.lab import wait_until
 
 
 def load(cluster):

@@ -4,7 +4,7 @@ import time
 
 import pytest
 
-from tests.labs.base import wait_until
+from pbsreset.testing.contract.lab import wait_until
 
 pytestmark = pytest.mark.real("htcondor")
 

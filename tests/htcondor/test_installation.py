@@ -10,8 +10,8 @@ import pytest
 
 import pbsreset
 from benchmark.htcondor_pool import PrivatePool
-from tests.contract.witness import everything
-from tests.labs.base import wait_until
+from pbsreset.testing.contract.lab import wait_until
+from pbsreset.testing.contract.witness import everything
 from tests.labs.htcondor import SETTINGS, HTCondorLab
 
 pytestmark = pytest.mark.real("htcondor")

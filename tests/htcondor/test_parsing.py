@@ -5,10 +5,10 @@ import random
 import pytest
 
 from pbsreset.errors import Refused, SchedulerError
-from pbsreset.schedulers.htcondor import dags, jobs, spool
+from pbsreset.schedulers.htcondor import dags, detect, spool
 from pbsreset.schedulers.htcondor.config import Config, host_of, parse
+from pbsreset.schedulers.htcondor.onhost import jobs
 from pbsreset.schedulers.htcondor.pool import parse_ads
-from pbsreset.schedulers.htcondor.scheduler import HTCondor
 
 
 def test_a_dump_gives_each_value_under_its_name_in_capitals():
@@ -101,9 +101,9 @@ def test_an_answer_that_is_cut_short_is_an_error_and_not_an_empty_queue():
 
 def test_it_is_detected_by_a_configuration_that_exists(tmp_path, monkeypatch):
     monkeypatch.setenv("CONDOR_CONFIG", str(tmp_path / "config"))
-    assert not HTCondor.detect()
+    assert not detect()
     (tmp_path / "config").touch()
-    assert HTCondor.detect()
+    assert detect()
 
 
 def installation(root, *files):

@@ -5,7 +5,7 @@ import signal
 import psutil
 import pytest
 
-from tests.labs.base import wait_until
+from pbsreset.testing.contract.lab import wait_until
 
 pytestmark = pytest.mark.real("htcondor")
 _STRATEGIES = ["fast-kill", pytest.param("qdel", marks=pytest.mark.long)]

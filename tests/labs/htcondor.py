@@ -12,7 +12,7 @@ from pathlib import Path
 import psutil
 
 from benchmark.htcondor_pool import PrivatePool
-from tests.labs.base import Job, Lab, wait_until
+from pbsreset.testing.contract.lab import Job, Lab, wait_until
 
 _STATES = {1: "queued", 2: "running", 3: "exiting", 4: "finished", 5: "held", 7: "suspended"}
 _TO_STAY = {"running": "", "queued": "requirements = false", "held": "hold = true"}

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.labs.base import FEATURES, Job, Lab, is_alive, wait_until
+from pbsreset.testing.contract.lab import FEATURES, Job, Lab, is_alive, wait_until
 
 LOCKS = {
     "pbs_server": "server_priv/server.lock",

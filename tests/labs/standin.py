@@ -4,7 +4,7 @@ import os
 import pwd
 from pathlib import Path
 
-from tests.labs.base import FEATURES
+from pbsreset.testing.contract.lab import FEATURES
 from tests.labs.openpbs import OpenPBSCommands
 
 

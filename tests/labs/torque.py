@@ -10,7 +10,7 @@ from pathlib import Path
 
 import psutil
 
-from tests.labs.base import Job, Lab, wait_until
+from pbsreset.testing.contract.lab import Job, Lab, wait_until
 
 DAEMONS = ["trqauthd", "pbs_server", "pbs_sched", "pbs_mom"]
 _STATES = {

@@ -6,8 +6,8 @@ import shlex
 import psutil
 import pytest
 
-from tests.contract.witness import everything, files_under
-from tests.labs.base import wait_until
+from pbsreset.testing.contract.lab import wait_until
+from pbsreset.testing.contract.witness import everything, files_under
 
 pytestmark = pytest.mark.openpbs
 

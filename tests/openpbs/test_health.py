@@ -7,8 +7,8 @@ import subprocess
 
 import pytest
 
-from tests.contract.witness import everything, whole_lines
-from tests.labs.base import is_alive, wait_until
+from pbsreset.testing.contract.lab import is_alive, wait_until
+from pbsreset.testing.contract.witness import everything, whole_lines
 
 pytestmark = pytest.mark.openpbs
 

@@ -2,8 +2,8 @@
 
 import pytest
 
-from tests.contract.witness import Witness
-from tests.labs.base import is_alive, wait_until
+from pbsreset.testing.contract.lab import is_alive, wait_until
+from pbsreset.testing.contract.witness import Witness
 
 pytestmark = pytest.mark.openpbs
 

@@ -9,7 +9,7 @@ import pytest
 
 import pbsreset
 from pbsreset.schedulers.openpbs import removal
-from tests.labs.base import is_alive, wait_until
+from pbsreset.testing.contract.lab import is_alive, wait_until
 
 pytestmark = pytest.mark.real("openpbs")
 
@@ -87,7 +87,7 @@ def test_a_starting_job_that_its_mom_has_lost_goes(lab, strategy, load):
 
 @pytest.mark.long
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
-@pytest.mark.parametrize("after", ["daemons.stop", "jobs.discard_all", "daemons.start"])
+@pytest.mark.parametrize("after", ["supervisor.stop", "jobs.discard_all", "supervisor.start"])
 def test_a_plain_reset_finishes_an_interrupted_change_of_moms(lab, after, number):
     lab.start(count=3)
     lab.start(array=2)
@@ -95,7 +95,8 @@ def test_a_plain_reset_finishes_an_interrupted_change_of_moms(lab, after, number
     interrupt = f"""if True:
         import os, pbsreset
         from pbsreset.schedulers.openpbs import removal
-        from pbsreset.schedulers.openpbs.onhost import daemons, jobs
+        from pbsreset.schedulers.openpbs.onhost import jobs
+        from pbsreset.toolkit.onhost import supervisor
         removal._MOM_RESTART_FROM, original, signals = 1, {after}, [{int(number)}]
         def then_signal(*arguments, **options):
             original(*arguments, **options)

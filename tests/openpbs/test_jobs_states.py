@@ -7,8 +7,8 @@ import signal
 
 import pytest
 
-from tests.contract.witness import Witness
-from tests.labs.base import wait_until
+from pbsreset.testing.contract.lab import wait_until
+from pbsreset.testing.contract.witness import Witness
 from tests.labs.openpbs import clock
 
 pytestmark = pytest.mark.real("openpbs")

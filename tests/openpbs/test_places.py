@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.contract.witness import everything, files_under
+from pbsreset.testing.contract.witness import everything, files_under
 
 pytestmark = pytest.mark.openpbs
 

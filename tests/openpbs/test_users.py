@@ -5,9 +5,9 @@ import sys
 
 import pytest
 
-from tests.contract.two_users import TwoUsers
-from tests.contract.witness import everything
-from tests.labs.base import wait_until
+from pbsreset.testing.contract.lab import wait_until
+from pbsreset.testing.contract.two_users import TwoUsers
+from pbsreset.testing.contract.witness import everything
 
 pytestmark = pytest.mark.real("openpbs")
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.contract.witness import Witness, files_under
+from pbsreset.testing.contract.witness import Witness, files_under
 
 pytestmark = pytest.mark.openpbs
 

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 import pbsreset
-from tests.labs.base import wait_until
+from pbsreset.testing.contract.lab import wait_until
 
 SLEEP = "exec sleep 60"
 needs_root = pytest.mark.skipif(os.geteuid() != 0, reason="acts as other users")

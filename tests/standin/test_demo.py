@@ -10,7 +10,7 @@ import pytest
 
 import pbsreset
 from pbsreset.standin import demo, tags
-from tests.labs.base import is_alive
+from pbsreset.testing.contract.lab import is_alive
 from tests.standin.driving import daemons, select, sleeping, start
 
 

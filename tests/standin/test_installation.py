@@ -10,7 +10,7 @@ import pytest
 import pbsreset
 from pbsreset.standin import tags
 from pbsreset.standin.installation import StandIn
-from tests.labs.base import is_alive, wait_until
+from pbsreset.testing.contract.lab import is_alive, wait_until
 from tests.standin.driving import SLEEP, daemons, qmgr, reset, select, sleeping, start, submit
 
 UNTRACEABLE = f"(env -i setsid sleep 60 &); {SLEEP}"

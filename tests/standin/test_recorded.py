@@ -9,7 +9,7 @@ import pytest
 
 from pbsreset.standin.installation import StandIn
 from pbsreset.standin.layout import HOST
-from tests.labs.base import is_alive, wait_until
+from pbsreset.testing.contract.lab import is_alive, wait_until
 from tests.standin.driving import daemons, needs_root, qmgr, start, submit
 
 RECORDED = Path(__file__).parents[1] / "data" / "recorded"

@@ -8,8 +8,8 @@ from contextlib import suppress
 
 import pytest
 
-from tests.contract.witness import everything, files_under, whole_lines
-from tests.labs.base import is_alive, wait_until
+from pbsreset.testing.contract.lab import is_alive, wait_until
+from pbsreset.testing.contract.witness import everything, files_under, whole_lines
 from tests.labs.torque import DAEMONS
 
 pytestmark = pytest.mark.real("torque")

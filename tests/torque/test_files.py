@@ -8,12 +8,13 @@ from xml.sax.saxutils import escape
 
 import pytest
 
+from pbsreset.schedulers.torque import detect
 from pbsreset.schedulers.torque.cluster import parse_nodes
-from pbsreset.schedulers.torque.installation import parse_server_name
-from pbsreset.schedulers.torque.onhost import home as torque_home
+from pbsreset.schedulers.torque.onhost import defaults
 from pbsreset.schedulers.torque.onhost.jobs import parse_job_file
+from pbsreset.schedulers.torque.onhost.layout import TorqueLayout
+from pbsreset.schedulers.torque.programs import parse_server_name
 from pbsreset.schedulers.torque.removal import newest_first
-from pbsreset.schedulers.torque.scheduler import Torque
 
 _JOB_FILE = """<?xml version="1.0"?>
 <job>
@@ -98,7 +99,7 @@ def test_clearing_keeps_the_folders_and_the_way_to_the_server(home, tmp_path):
     (home / "spool/link").symlink_to(tmp_path / "tmp")
 
     for _ in range(2):
-        torque_home.clear(str(home), str(tmp_path))
+        defaults.reinstall(TorqueLayout(str(home), str(tmp_path), []))
         assert contents(home) == fresh | {"mom_priv/config"}
         assert (home / "mom_priv/config").read_text() == "$pbsserver head\n"
     assert contents(tmp_path / "tmp") == {"not-a-job"}
@@ -119,7 +120,7 @@ def test_a_doubtful_home_is_not_cleared(home, spoil, cause):
     before = contents(home)
 
     with pytest.raises(OSError, match=cause):
-        torque_home.clear(str(home), str(home.parent))
+        defaults.reinstall(TorqueLayout(str(home), str(home.parent), []))
 
     assert contents(home) == before
 
@@ -130,9 +131,9 @@ def pbsreset(*arguments):
 
 
 def test_it_is_detected_by_its_home(home):
-    assert Torque.detect()
+    assert detect()
     (home / "server_name").unlink()
-    assert not Torque.detect()
+    assert not detect()
 
 
 def test_beside_openpbs_the_user_must_choose(home, tmp_path, monkeypatch):

@@ -7,9 +7,9 @@ import site
 
 import pytest
 
-from tests.contract.two_users import TwoUsers
-from tests.contract.witness import LIVE, everything
-from tests.labs.base import wait_until
+from pbsreset.testing.contract.lab import wait_until
+from pbsreset.testing.contract.two_users import TwoUsers
+from pbsreset.testing.contract.witness import LIVE, everything
 
 pytestmark = pytest.mark.real("torque")
 

@@ -7,11 +7,12 @@ import shutil
 from contextlib import suppress
 from pathlib import Path
 
-from pbsreset.onhost import processes
-from pbsreset.onhost.marks import user_name
-from pbsreset.plugin import Refused, Session, Site
-from pbsreset.schedulers.htcondor.jobs import JOB_VARIABLE
-from pbsreset.system.machine import is_this_host
+import psutil
+
+from pbsreset.plugin import Refused, SchedulerContext, SiteFacts
+from pbsreset.schedulers.htcondor.onhost.jobs import JOB_VARIABLE
+from pbsreset.toolkit.machine import is_this_host
+from pbsreset.toolkit.onhost.users import user_name
 
 _ASSIGNMENT = re.compile(r"([\w.]+) (?:= ?(.*)|@=(\w+))")
 _NAME = re.compile(r'^Name = "(.*)"$', re.MULTILINE)
@@ -51,6 +52,9 @@ class Config:
             {path for name, path in self.values.items() if path and _EXECUTE.fullmatch(name)}
         )
         self.owner = self._owner()
+        self.privileged = os.geteuid() in (0, self.owner)
+        self.acting_user = user_name(self.owner) if os.geteuid() == 0 and self.owner else None
+        """As whom root acts on a personal pool, which need not trust root."""
         self.schedd = self._schedd_name().lower()
 
     def __getitem__(self, name: str) -> str:
@@ -58,6 +62,10 @@ class Config:
 
     def words(self, name: str) -> list[str]:
         return self[name].replace(",", " ").split()
+
+    def program(self, name: str) -> str:
+        path = os.path.join(self["BIN"], name)
+        return path if os.path.exists(path) else os.path.join(self["SBIN"], name)
 
     def _owner(self) -> int:
         """Who runs the daemons. A spool of HTCondor's service account usually means root."""
@@ -70,9 +78,15 @@ class Config:
             service = service or str(pwd.getpwnam("condor").pw_uid)
         if str(uid) != service:
             return uid
-        masters = [pid for pid, one in processes.table().items() if one.name == "condor_master"]
-        ours = [pid for pid in masters if processes.link(pid, "cwd") == str(self.log)]
-        return uid if uid in map(processes.owner, ours) else 0
+        masters = [
+            one for one in psutil.process_iter(["name"]) if one.info["name"] == "condor_master"
+        ]
+        seen = [one.as_dict(["cwd", "uids"]) for one in masters if one.is_running()]
+        return (
+            uid
+            if any(one["cwd"] == str(self.log) and one["uids"].real == uid for one in seen)
+            else 0
+        )
 
     def _schedd_name(self) -> str:
         """How its jobs' GlobalJobId begins. Other schedds' jobs may run on this host too."""
@@ -89,7 +103,7 @@ class Config:
             host if name.lower() in (host.lower(), self["HOSTNAME"].lower()) else f"{name}@{host}"
         )
 
-    def site(self) -> Site:
+    def site(self) -> SiteFacts:
         schedds = [name for name in self.daemons if self[name].endswith("/condor_schedd")]
         if len(schedds) > 1:
             raise Refused(f"only one schedd can be reset, and this host has {', '.join(schedds)}")
@@ -97,12 +111,12 @@ class Config:
             raise Refused("DAEMON_LIST has no SCHEDD; run pbsreset on the host that has the queue")
         servers = map(host_of, [*self.words("SCHEDD_HOST"), *self.words("COLLECTOR_HOST")])
         elsewhere = [host for host in servers if not self.is_here(host)]
-        return Site(
+        return SiteFacts(
             version=self["CONDOR_VERSION"],
             server=elsewhere[0] if elsewhere else self["FULL_HOSTNAME"],
             home=self.spool,
             server_is_here=not elsewhere,
-            privileged=os.geteuid() in (0, self.owner),
+            privileged=self.privileged,
             job_variable=JOB_VARIABLE,
             failover="HAD" in self.daemons or bool(self["MASTER_HA_LIST"]),
         )
@@ -111,11 +125,11 @@ class Config:
         return host.lower() == self["FULL_HOSTNAME"].lower() or is_this_host(host)
 
 
-def load(session: Session) -> Config:
+def load(context: SchedulerContext) -> Config:
     tool = shutil.which("condor_config_val")
     if tool is None:
         raise Refused("cannot find condor_config_val; add HTCondor's bin folder to PATH")
-    result = session.command(tool, "-dump", "-expand", check=False)
+    result = context.command(tool, "-dump", "-expand", check=False)
     if result.code:
         raise Refused(f"cannot read HTCondor's configuration: {(result.err or result.out).strip()}")
     return Config(result.out)

@@ -4,14 +4,15 @@ import glob
 import os
 import re
 from contextlib import suppress
-from itertools import pairwise
 
-from pbsreset.errors import ResetFailed
-from pbsreset.onhost import processes
+import psutil
+
+from pbsreset.plugin import ResetFailed
 from pbsreset.schedulers.htcondor.pool import Pool
 
+DAGMAN = "condor_dagman"
 IS_DAGMAN = 'JobUniverse =?= 7 && regexp("(^|/)condor_dagman$", Cmd) =?= true'
-_NOTE = "htcondor-dags"
+FACT = "htcondor-dags"
 _WORD = re.compile(r"(?:'(?:[^']|'')*'|[^\s'])+")
 _QUOTED = re.compile(r"'((?:[^']|'')*)'")
 
@@ -26,7 +27,7 @@ def split_arguments(text: str) -> list[str]:
 
 def files_of(folder: str, arguments: list[str]) -> dict[str, str]:
     """From DAGMan's command line: the start of its rescue files' names, and its lock file."""
-    options = [(option.lower(), value) for option, value in pairwise(arguments)]
+    options = [(option.lower(), value) for option, value in zip(arguments, arguments[1:])]
     dags = [value for option, value in options if option == "-dag"]
     if not dags:
         return {}
@@ -51,28 +52,18 @@ def leftovers(dags: dict[str, str]) -> list[str]:
     return found
 
 
-class Dags:
-    def __init__(self, pool: Pool) -> None:
-        self._pool = pool
-        self._session = pool.session
-
-    def note(self) -> bool:
-        """Journal the DAGs before they go, nested ones included. Say if there are any."""
-        found: dict[str, str] = {}
-        census = self._pool.census()
-        for dagman in census.dagmen():
-            folder = processes.link(dagman.pid, "cwd") or ""
-            found |= files_of(folder, processes.arguments(dagman.pid))
-        with suppress(ResetFailed):
-            self._pool.require("SCHEDD", census)
-            for ad in self._pool.jobs(IS_DAGMAN, "Iwd", "Arguments"):
-                found |= files_of(str(ad.get("Iwd")), split_arguments(str(ad.get("Arguments"))))
-        earlier = self._session.noted(_NOTE) or {}
-        if found.keys() - earlier.keys():
-            self._session.note(_NOTE, earlier | found)
-        return bool(found)
-
-    def report(self) -> None:
-        """Call it once the DAGs have gone."""
-        for text in leftovers(self._session.noted(_NOTE) or {}):
-            self._session.warn(text)
+def record(pool: Pool) -> bool:
+    """Journal the DAGs before they go, nested ones included. Say if there are any."""
+    found: dict[str, str] = {}
+    for dagman in pool.serving_jobs(DAGMAN):
+        with suppress(psutil.Error):
+            process = psutil.Process(dagman.pid)
+            found |= files_of(process.cwd(), process.cmdline())
+    with suppress(ResetFailed):
+        pool.require("schedd")
+        for ad in pool.jobs(IS_DAGMAN, "Iwd", "Arguments"):
+            found |= files_of(str(ad.get("Iwd")), split_arguments(str(ad.get("Arguments"))))
+    earlier = pool.context.fact(FACT) or {}
+    if found.keys() - earlier.keys():
+        pool.context.keep_fact(FACT, earlier | found)
+    return bool(found)

@@ -1,24 +1,44 @@
 """Asks the schedd and the collector, through HTCondor's own tools."""
 
+from __future__ import annotations
+
 import json
 import os
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from pbsreset.errors import ResetFailed
-from pbsreset.onhost.marks import user_name
-from pbsreset.plugin import Refused, SchedulerError, Session, Site, Workload
-from pbsreset.schedulers.htcondor.census import Census
+from pbsreset.plugin import (
+    Problem,
+    Refused,
+    ResetFailed,
+    SchedulerContext,
+    SchedulerError,
+    Workload,
+)
 from pbsreset.schedulers.htcondor.config import Config, host_of
-
-if TYPE_CHECKING:
-    from pbsreset.system.commands import Result
+from pbsreset.schedulers.htcondor.layout import STARTER, CondorLayout
+from pbsreset.schedulers.htcondor.onhost import jobs
+from pbsreset.toolkit.cluster import Cluster
+from pbsreset.toolkit.onhost import files, processes
+from pbsreset.toolkit.onhost.census import Census
 
 Ad = dict[str, Any]
 
 RUNNING, REMOVED, COMPLETED, HELD, TRANSFERRING, SUSPENDED = range(2, 8)
 # What condor_rm and its kin say, with exit code 1, if no job matched.
 _NO_MATCH = ("Couldn't find", "Failed to set attribute")
+# Until the collector has these ads, no job is matched.
+_ADS = {"schedd": "Scheduler", "startd": "Machine", "negotiator": "Negotiator"}
+_ENVIRONMENT = "htcondor-environment"
+_MASTER_VARIABLES = (
+    "CONDOR_CONFIG=",
+    "CONDOR_IDS=",
+    "_CONDOR_",
+    "PATH=",
+    "LD_LIBRARY_PATH=",
+    "TZ=",
+)
 
 
 def literal(text: str) -> str:
@@ -39,65 +59,99 @@ def job_id(ad: Ad) -> str:
     return f"{ad['ClusterId']}.{ad['ProcId']}"
 
 
-class Pool:
-    def __init__(self, session: Session, config: Config, site: Site) -> None:
-        self.session = session
+def _for_the_master(entries: Iterable[str]) -> list[str]:
+    return [entry for entry in entries if entry.upper().startswith(_MASTER_VARIABLES)]
+
+
+class Pool(Cluster[CondorLayout]):
+    layout = CondorLayout
+    server_daemons = ("schedd", "master")
+    start_seconds = 60.0
+
+    def __init__(self, context: SchedulerContext, config: Config) -> None:
+        super().__init__(context)
         self.config = config
-        self.site = site
-        self.owner = user_name(config.owner) if os.geteuid() == 0 and config.owner else None
-        """As whom root acts on a personal pool, which need not trust root."""
-        # Every run asks for the other hosts, and straight afterwards for the jobs and the health.
-        # So each of these answers serves once more, unless it is empty.
+        # Reuse the answers from `other_hosts` once: the jobs and the health are asked for next.
         self._unused_jobs: list[Ad] | None = None
         self._unused_ads: list[Ad] | None = None
-        # The health is always asked for just after the jobs.
         self._schedd_has_answered = False
 
-    def census(self) -> Census:
-        return Census(self.config, self.session.request.user)
+    def layout_arguments(self, host: str) -> Sequence[object] | None:
+        ours = _for_the_master(map("=".join, os.environ.items()))
+        environment = dict(one.split("=", 1) for one in self.context.fact(_ENVIRONMENT) or ours)
+        return (self.config, environment) if host == self.context.hosts.here else None
 
-    def tool(self, name: str, *arguments: str, check: bool = True) -> "Result":
-        program = os.path.join(self.config["BIN"], name)
-        if not os.path.exists(program):
-            program = os.path.join(self.config["SBIN"], name)
-        return self.session.command(program, *arguments, user=self.owner, check=check)
+    def stop(self, names: Sequence[str] | None = None) -> None:
+        if master := Census(self.here).main("master"):
+            entries = os.fsdecode(processes.raw_environment(master.pid)).split("\0")
+            self.context.keep_fact(_ENVIRONMENT, _for_the_master(entries))
+        super().stop(names)
 
-    def require(self, daemon: str, census: Census | None = None) -> None:
-        """A tool would take 20 s or more to give up on a frozen daemon."""
-        visible = self.site.privileged and daemon in self.config.daemons
-        if visible and (ailment := (census or self.census()).ailment(daemon)):
-            raise SchedulerError(f"the {daemon.lower()} {ailment}")
+    def serving_jobs(self, name: str) -> list[processes.Process]:
+        """The starters or DAGMen of the jobs in scope."""
+        scratch, user = self.here.scratch, self.context.request.user
+        found = [(one, jobs.job_of(one, scratch)) for one in processes.scan() if one.name == name]
+        return [process for process, job in found if job and user in (None, job.user)]
+
+    def tool(self, name: str, *arguments: str, tolerated: Sequence[str] = ()) -> str:
+        """Its output. A failure is raised, unless its message has one of the `tolerated` texts."""
+        program, user = self.config.program(name), self.config.acting_user
+        result = self.context.command(program, *arguments, user=user, check=False)
+        said = (result.err + result.out).strip()
+        if result.code and not any(words in said for words in tolerated):
+            raise SchedulerError(f"{name} exited with {result.code}: {said}")
+        return result.out
+
+    def require(self, *daemons: str) -> None:
+        """Fail at once if one is dead or frozen. A tool would take 20 s or more to give up."""
+        for name, trouble in Census(self.here).troubles().items():
+            if name in daemons:
+                raise SchedulerError(f"the {name} is {trouble}")
+
+    def ping(self) -> None:
+        self.require(*map(str.lower, self.config.daemons))
+        self.jobs("false")
+
+    def problems_seen_by_server(self) -> Iterator[Problem]:
+        config, census, asked = self.config, Census(self.here), "schedd"
+        try:
+            if not self._schedd_has_answered:
+                self.jobs("false")
+            self._schedd_has_answered, asked = False, "startd"
+            if census.troubles():
+                return
+            if "STARTD" in config.daemons:
+                address = files.text(config["STARTD_ADDRESS_FILE"]).partition("\n")[0]
+                self.tool("condor_status", "-direct", address, "-limit", "1", "-af", "Name")
+            asked = "collector"
+            ads = {(ad.get("MyType"), ad.get("Machine")) for ad in self.advertised()}
+        except (SchedulerError, OSError) as error:
+            yield self.passing(asked, f"does not answer: {error}")
+            return
+        for name, kind in _ADS.items() if config["COLLECTOR_HOST"] else ():
+            if name.upper() in config.daemons and (kind, config["FULL_HOSTNAME"]) not in ads:
+                yield self.passing(name, "is not known to the collector")
 
     def jobs(self, constraint: str, *attributes: str, factories: bool = False) -> list[Ad]:
         """The jobs in scope that match."""
         options = ["-allusers", "-constraint", self._in_scope(constraint), "-json", "-attributes"]
         options.append(",".join(["ClusterId", "ProcId", *attributes]))
         self._schedd_has_answered = False
-        ads = parse_ads(self.tool("condor_q", *["-factory"] * factories, *options).out)
+        ads = parse_ads(self.tool("condor_q", *["-factory"] * factories, *options))
         self._schedd_has_answered = True
         return ads
-
-    def ping_schedd(self) -> None:
-        """Raise unless the schedd has answered since the last ping, or does now."""
-        if not self._schedd_has_answered:
-            self.jobs("false")
-        self._schedd_has_answered = False
 
     def act(self, tool: str, constraint: str, *arguments: str, everyone: bool = False) -> None:
         """Apply a tool to the jobs in scope that match, if there are any."""
         constraint = constraint if everyone else self._in_scope(constraint)
-        result = self.tool(tool, "-constraint", constraint, *arguments, check=False)
-        said = (result.err + result.out).strip()
-        if result.code and not any(words in said for words in _NO_MATCH):
-            raise SchedulerError(f"{tool} exited with {result.code}: {said}")
+        self.tool(tool, "-constraint", constraint, *arguments, tolerated=_NO_MATCH)
 
     def workload(self) -> Workload:
         ads, self._unused_jobs = self._unused_jobs, None
-        census = self.census()
-        self.require("SCHEDD", census)
+        self.require("schedd")
         states = [ad.get("JobStatus") for ad in ads or self.jobs("true", "JobStatus")]
-        starters = len(census.starters())
-        # A factory makes jobs as room comes free, and may have none in the queue just now.
+        starters = len(self.serving_jobs(STARTER))
+        # With an empty queue, count the factories, which make jobs as room comes free.
         factories = 0 if states or starters else len(self.jobs("true", factories=True))
         return Workload(
             jobs=len(states) - states.count(COMPLETED) + factories,
@@ -109,32 +163,32 @@ class Pool:
     def advertised(self) -> list[Ad]:
         """What the collector knows."""
         ads, self._unused_ads = self._unused_ads, None
-        self.require("COLLECTOR")
-        return ads or parse_ads(
-            self.tool("condor_status", "-any", "-json", "-attributes", "MyType,Machine,Name").out
-        )
+        if ads or not self.config["COLLECTOR_HOST"]:
+            return ads or []
+        self.require("collector")
+        wanted = ("-json", "-attributes", "MyType,Machine,Name")
+        return parse_ads(self.tool("condor_status", "-any", *wanted))
 
     def other_hosts(self) -> list[str]:
         names, self._unused_jobs, self._unused_ads = set(), None, None
         with suppress(ResetFailed):
-            if self.config["COLLECTOR_HOST"]:
-                self._unused_ads = self.advertised()
-                names |= {str(ad["Machine"]) for ad in self._unused_ads if ad.get("Machine")}
+            self._unused_ads = self.advertised()
+            names |= {str(ad["Machine"]) for ad in self._unused_ads if ad.get("Machine")}
         self._refuse_further_schedds(self._unused_ads or [])
         with suppress(ResetFailed):
-            self.require("SCHEDD")
-            # A job that flocked runs on a host of which our collector knows nothing.
+            self.require("schedd")
+            # Add the jobs' hosts: our collector knows nothing of one that a job has flocked to.
             self._unused_jobs = self.jobs("true", "JobStatus", "RemoteHost")
             names |= {host_of(ad["RemoteHost"]) for ad in self._unused_jobs if ad.get("RemoteHost")}
         return sorted(name for name in names if not self.config.is_here(name))
 
     def _refuse_further_schedds(self, ads: list[Ad]) -> None:
-        """Their jobs share this host's slots, and would not survive a wipe."""
+        """Refuse, since their jobs share this host's slots and would not survive a wipe."""
         here = ("Scheduler", self.config["FULL_HOSTNAME"])
         names = sorted(ad["Name"] for ad in ads if (ad.get("MyType"), ad.get("Machine")) == here)
         if len(names) > 1:
             raise Refused(f"only one schedd can be reset, and this host has {', '.join(names)}")
 
     def _in_scope(self, constraint: str) -> str:
-        user = self.session.request.user
+        user = self.context.request.user
         return constraint if user is None else f"Owner =?= {literal(user)} && ({constraint})"

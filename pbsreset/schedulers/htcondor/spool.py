@@ -4,13 +4,15 @@ HTCondor's folders can lie anywhere, and the packages set LOCAL_DIR to /var. So 
 emptied: only files with the names that HTCondor gives its own are touched.
 """
 
+from __future__ import annotations
+
 import os
 import re
 from pathlib import Path
 
-from pbsreset.onhost import files
 from pbsreset.plugin import Refused
 from pbsreset.schedulers.htcondor.config import Config
+from pbsreset.toolkit.onhost import files
 
 _STATE = re.compile(
     r"job_queue\.log.*|Accountant(new)?\.log.*|spool_version.*|OfflineLog.*|\.schedd_.*"
@@ -18,14 +20,14 @@ _STATE = re.compile(
 )
 _SCRATCH = re.compile(r"dir_\d+(_\d+)?(\..*)?")
 _LOG_SETTING = re.compile(r"(?!JOB_QUEUE_LOG$).*(_LOG|HISTORY)")
-# These are followed wherever they lead. Other settings default to files in /tmp.
+# Take these logs wherever they are. Others count only in LOG and SPOOL: some default to /tmp.
 _MAIN_LOGS = ("EVENT_LOG", "HISTORY", "JOB_EPOCH_HISTORY", "STARTD_HISTORY")
 _MAIN_PROGRAMS = ("SHADOW", "STARTER", "PROCD", "SHARED_PORT")
 _ROTATED = r"(\.(old|\d+|\d{8}T\d{6}|slot[\d_]*|testing|boinc|leaving-for-.*))*"
 
 
 def _entries(folder: str | Path) -> list[Path]:
-    return sorted(Path(folder).iterdir()) if os.path.isdir(folder) else []
+    return [Path(folder, name) for name in files.names(str(folder))]
 
 
 def check(config: Config, kept: list[str]) -> None:
@@ -46,7 +48,7 @@ def check(config: Config, kept: list[str]) -> None:
             f"{spool} holds files that are not HTCondor's ({', '.join(foreign[:5])}); "
             "check SPOOL, move them away, or list them in VALID_SPOOL_FILES"
         )
-    # The daemons empty these themselves when they start, whatever is in them.
+    # Check EXECUTE too, since the daemons empty it when they start, whatever is in it.
     for entry in (entry for folder in config.execute for entry in _entries(folder)):
         known = entry.name == "lost+found" or str(entry) in config.execute
         if not (known or _SCRATCH.fullmatch(entry.name)):

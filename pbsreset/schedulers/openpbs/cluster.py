@@ -1,4 +1,6 @@
-"""The daemons and nodes of all hosts: who they are, how they are, and bringing them back."""
+"""The hosts and nodes of an OpenPBS cluster, and what its server says of their health."""
+
+from __future__ import annotations
 
 import os
 import signal
@@ -6,47 +8,54 @@ import socket
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 
-from pbsreset.errors import ResetFailed, TimedOut
-from pbsreset.plugin import Problem, SchedulerError, Session, Site
-from pbsreset.schedulers.openpbs.onhost import conf, daemons, jobs
-from pbsreset.schedulers.openpbs.server import Objects, Server, node_states
-from pbsreset.system import machine
+from pbsreset.plugin import Problem, ResetFailed, SchedulerContext, TimedOut
+from pbsreset.schedulers.openpbs.onhost import conf, jobs
+from pbsreset.schedulers.openpbs.onhost.layout import PbsLayout
+from pbsreset.schedulers.openpbs.server import Server
+from pbsreset.schedulers.pbs_family.server import Objects, is_retired, is_unusable, node_states
+from pbsreset.toolkit import machine
+from pbsreset.toolkit.cluster import Cluster
+from pbsreset.toolkit.onhost import supervisor
 
 STOPPED = "stopped daemons"
 """The journal's section for daemons that a live route has stopped."""
 
-_UNUSABLE = {"down", "state-unknown", "unknown", "stale", "unresolvable", "initializing"}
-# A server whose datastore is broken goes on trying for ever.
-_START_SECONDS = 30.0
 _GREETING_SECONDS = 3.0
 
 
-class Cluster:
-    def __init__(self, session: Session, site: Site, server: Server) -> None:
-        self._session = session
-        self._site = site
-        self._server = server
+class PbsCluster(Cluster[PbsLayout]):
+    layout = PbsLayout
+    server_daemons = ("pbs_server", "datastore")
+
+    def __init__(self, context: SchedulerContext) -> None:
+        super().__init__(context)
+        self.server = Server(context, self.server_trouble)
         self.other_nodes: Objects = {}
         """The first vnode of each other host, with what it takes to create it again."""
 
+    def ping(self) -> None:
+        self.server.attribute("server_state")
+
+    def disconnect(self) -> None:
+        self.server.close()
+
     def nodes(self) -> Objects:
-        return self._server.status("node", attributes=["Mom", "Port", "state", "jobs", "comment"])
+        return self.server.status("node", attributes=["Mom", "Port", "state", "jobs", "comment"])
 
     def other_hosts(self) -> list[str]:
+        settings, hosts = conf.load(), self.context.hosts
         try:
             nodes = self.nodes()
         except ResetFailed:
             nodes = {}
             with suppress(OSError):
-                names = os.listdir(self._site.home / "server_priv" / "topology")
+                names = os.listdir(f"{settings.home}/server_priv/topology")
                 nodes = {name: {"Mom": name} for name in names if machine.addresses(name)}
         by_host: dict[str, str] = {}
         for name, node in nodes.items():
-            retired = node_states(node) >= {"offline", "down"} and "jobs" not in node
-            for host in [] if retired else filter(None, node.get("Mom", "").split(",")):
+            for host in [] if is_retired(node) else filter(None, node.get("Mom", "").split(",")):
                 by_host.setdefault(host, name)
         others = {host: name for host, name in by_host.items() if not machine.is_this_host(host)}
-        settings, hosts = conf.load(), self._session.hosts
         is_client = not (settings.starts("MOM") or os.path.isdir(f"{settings.mom_home}/mom_priv"))
         if is_client and len(others) < len(by_host):
             hosts.uninspected[hosts.here] = f"it runs jobs, but {settings.path} is a client's"
@@ -56,110 +65,56 @@ class Cluster:
         }
         return sorted(others)
 
-    def health(self) -> list[Problem]:
-        problems, hosts = [], self._session.hosts
-        for host, ailments in hosts.everywhere(daemons.ailments).items():
-            where = "" if host == hosts.here else f" on {host}"
-            for part, message, log, when in ailments:
-                problems.append(Problem(part + where, message, tuple(log), happened_at=when))
-        ailing = {problem.part for problem in problems}
-        if ailing & {"pbs_server", "pbs_comm", "pbs_mom"} and (cause := self.address_problem()):
-            problems.insert(0, Problem("host name", cause))
-        if ailing & {"pbs_server", "datastore"}:
-            return problems
-        try:
-            return problems + self._problems_seen_by_server()
-        except ResetFailed as error:
-            return [*problems, self._passing("pbs_server", "pbs_server", str(error))]
-
-    def _problems_seen_by_server(self) -> list[Problem]:
-        problems = []
-        for name, about in self._server.status("sched", attributes=["state", "scheduling"]).items():
+    def problems_seen_by_server(self) -> Iterator[Problem]:
+        for name, about in self.server.status("sched", attributes=["state", "scheduling"]).items():
             if about.get("state") != "down":
                 continue
             if name == "default" and conf.load().starts("SCHED"):
-                problems.append(
-                    self._passing("pbs_sched", "pbs_sched", "not connected to the server")
-                )
+                yield self.passing("pbs_sched", "not connected to the server")
             elif about.get("scheduling") == "True":
-                self._session.warn(f"scheduler {name}, which pbs.conf does not start, is down")
-        for name, node in self._unusable_nodes().items():
-            message = f"{node['state']} ({node.get('comment', 'its pbs_mom does not answer')})"
-            daemon = "pbs_server" if name in self.other_nodes else "pbs_mom"
-            problems.append(self._passing(f"node {name}", daemon, message))
-        return problems
+                self.context.warn(f"scheduler {name}, which pbs.conf does not start, is down")
+        for name, node in self.nodes().items():
+            if is_unusable(node):
+                message = f"{node['state']} ({node.get('comment', 'its pbs_mom does not answer')})"
+                daemon = "pbs_server" if name in self.other_nodes else "pbs_mom"
+                yield self.passing(f"node {name}", message, daemon)
 
-    def _passing(self, part: str, daemon: str, message: str) -> Problem:
-        return Problem(part, message, tuple(daemons.log_tail(daemon)), passing=True)
-
-    def address_problem(self) -> str | None:
+    def start_obstacle(self) -> str | None:
         names = conf.load().values.get("PBS_LEAF_NAME") or socket.gethostname()
         found = {
             one for name in names.split(",") for one in machine.addresses(name.partition(":")[0])
         }
-        if all(map(machine.is_loopback, found)):
-            return (
-                f"{names} resolves {'only to loopback' if found else 'to no address'}, and PBS's "
-                "daemons need a real address; correct /etc/hosts"
-            )
-        return None
+        if not all(map(machine.is_loopback, found)):
+            return None
+        return (
+            f"{names} resolves {'only to loopback' if found else 'to no address'}, and PBS's "
+            "daemons need a real address; correct /etc/hosts"
+        )
 
-    def revive(self) -> list[str]:
-        try:
-            done = self._session.hosts.everywhere(daemons.revive, self._start_seconds())
-            lines = [f"{line} on {host}" for host, found in done.items() for line in found]
-            if lines:
-                self._await_server()
-                self._hurry_mom()
-        except (OSError, ResetFailed) as error:
-            causes = filter(None, [self.address_problem(), str(error)])
-            raise ResetFailed("\n  ".join(causes)) from None
-        return lines
-
-    def _hurry_mom(self) -> None:
-        """A new MoM may greet the server again within two seconds, but only if it is woken."""
-        with suppress(TimedOut), self._session.deadline.limited(_GREETING_SECONDS):
-            for _ in self._session.deadline.poll("the nodes"):
-                if not self._unusable_nodes():
+    def after_start(self) -> None:
+        """Keep waking a new MoM until its node is up: asleep, it would greet the server later."""
+        with suppress(TimedOut), self.context.deadline.limited(_GREETING_SECONDS):
+            for _ in self.context.deadline.poll("the nodes"):
+                if not any(map(is_unusable, self.nodes().values())):
                     return
-                daemons.send(["pbs_mom"], signal.SIGCHLD)
-
-    def _unusable_nodes(self) -> Objects:
-        return {
-            name: node
-            for name, node in self.nodes().items()
-            if node_states(node) & _UNUSABLE and "offline" not in node_states(node)
-        }
-
-    def _start_seconds(self) -> float:
-        return min(_START_SECONDS, self._session.deadline.remaining() * 0.8)
-
-    def _await_server(self) -> None:
-        self._server.close()
-        for _ in self._session.deadline.poll("the server to answer"):
-            with suppress(SchedulerError):
-                self._server.attributes("server_state")
-                return
-            dead = [problem for problem in self.health() if problem.part == "pbs_server"]
-            if dead and not dead[0].passing:
-                raise ResetFailed(f"the server ended while starting: {dead[0]}")
+                supervisor.send(self.here, ["pbs_mom"], signal.SIGCHLD)
 
     def stop_moms(self, kill: Callable[[], None]) -> None:
         """End them, then their jobs, and return once the server has missed them."""
-        session, hosts = self._session, self._session.hosts
-        session.remember({STOPPED: {"pbs_mom": "running"}})
-        hosts.everywhere(daemons.stop, ["pbs_mom"], session.deadline.remaining())
+        self.context.remember({STOPPED: {"pbs_mom": "running"}})
+        self.stop(["pbs_mom"])
         kill()
-        with suppress(TimedOut), session.deadline.limited(_START_SECONDS):
-            for _ in session.deadline.poll("the server to miss its MoMs"):
-                busy = [node for node in self.nodes().values() if "jobs" in node]
-                if all("down" in node_states(node) for node in busy):
+        with suppress(TimedOut), self.context.deadline.limited(self.start_seconds):
+            for _ in self.context.deadline.poll("the server to miss its MoMs"):
+                if all(
+                    "down" in node_states(one) for one in self.nodes().values() if "jobs" in one
+                ):
                     break
 
     @contextmanager
     def starting_empty_moms(self) -> Iterator[None]:
-        """A new MoM takes a second or two to greet the server, which the block can use."""
-        self._session.hosts.everywhere(jobs.discard_all)
-        self._session.hosts.everywhere(daemons.revive, self._start_seconds())
+        """Run the block in the second or two that new MoMs take to greet the server."""
+        self.context.hosts.everywhere(jobs.discard_all)
+        self.everywhere(supervisor.revive, self.context.deadline.allowance(self.start_seconds))
         yield
-        self._hurry_mom()
+        self.after_start()

@@ -9,7 +9,8 @@ import pwd
 import time
 from collections.abc import Iterator
 
-from pbsreset.plugin import SchedulerError, Session
+from pbsreset.plugin import SchedulerError
+from pbsreset.schedulers.openpbs.cluster import PbsCluster
 from pbsreset.schedulers.openpbs.server import Server
 
 Refusals = dict[str, int]
@@ -17,26 +18,24 @@ Refusals = dict[str, int]
 
 _NOT_PERMITTED = 15007
 _IDS_PER_REQUEST = 1000
-# Each owner costs a connection. The jobs of the others are deleted by root.
+# Connect as at most this many owners. Root deletes the jobs of the rest.
 _MOST_OWNERS = 16
 
 
 class Deleter:
-    def __init__(self, session: Session, server: Server) -> None:
-        self._session = session
-        self._server = server
+    def __init__(self, cluster: PbsCluster) -> None:
+        self._context, self._server = cluster.context, cluster.server
+        self._trouble = cluster.server_trouble
         self._owners: dict[str, Server] = {}
 
     def close(self) -> None:
-        for connection in self._owners.values():
-            if connection is not self._server:
-                connection.close()
+        for connection in set(self._owners.values()) - {self._server}:
+            connection.close()
 
     def singly(self, owner: str, names: list[str], extend: str, kind: str = "job") -> Refusals:
         refusals: Refusals = {}
         for batch in self._batches(names):
-            asked = ("delete_each", kind, batch, extend)
-            refusals |= self._as(owner).request(f"delete {kind}s", *asked)
+            refusals |= self._as(owner).delete(batch, extend, kind)
         return self._retry_as_root(owner, refusals, extend, kind)
 
     def together(self, owner: str, ids: list[str], extend: str) -> Refusals:
@@ -56,9 +55,10 @@ class Deleter:
     def _batches(self, names: list[str]) -> Iterator[list[str]]:
         began = time.monotonic()
         for start in range(0, len(names), _IDS_PER_REQUEST):
-            if start:
-                self._session.forecast((time.monotonic() - began) / start * (len(names) - start))
-            self._session.progress(f"deleting: {start:,} of {len(names):,} done")
+            seconds_left = (time.monotonic() - began) / start * (len(names) - start) if start else 0
+            if self._context.should_give_way(seconds_left):
+                return
+            self._context.progress(f"deleting: {start:,} of {len(names):,} done")
             yield names[start : start + _IDS_PER_REQUEST]
 
     def _as(self, owner: str) -> Server:
@@ -66,7 +66,7 @@ class Deleter:
             self._owners[owner] = self._server
             if os.geteuid() == 0 and owner != "root" and len(self._owners) <= _MOST_OWNERS:
                 try:
-                    connection = Server(self._session, pwd.getpwnam(owner))
+                    connection = Server(self._context, self._trouble, pwd.getpwnam(owner))
                     connection.attributes("server_state")
                     self._owners[owner] = connection
                 except KeyError:

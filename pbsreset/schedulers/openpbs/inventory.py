@@ -5,14 +5,14 @@ from collections import Counter
 from contextlib import suppress
 from dataclasses import dataclass
 
-from pbsreset.onhost import processes
-from pbsreset.plugin import Mark, Session, Site, Workload
-from pbsreset.schedulers.openpbs.connection import Rejected
-from pbsreset.schedulers.openpbs.onhost import jobs
-from pbsreset.schedulers.openpbs.server import Server
-from pbsreset.system.machine import is_this_host
+from pbsreset.plugin import Mark, SiteFacts, Workload
+from pbsreset.schedulers.openpbs.cluster import PbsCluster
+from pbsreset.schedulers.openpbs.onhost import jobs, scripts
+from pbsreset.toolkit.machine import is_this_host
+from pbsreset.toolkit.onhost import processes
+from pbsreset.toolkit.worker import Rejected
 
-# Beyond this many, the server's counters stand in for a listing. Emptiness is always listed.
+# Count more jobs than this by the server's counters. Fewer, and so none, are always listed.
 _MOST_LISTED = 200
 _FINISHED, _ON_A_HOST, _WAITING = "FMX", "RESU", "QHW"
 _HELD_BY_DEPENDENCY, _STARTING, _RUNNING = "22", "41", "42"
@@ -52,7 +52,7 @@ class Group:
 
     @property
     def plainly_waiting(self) -> bool:
-        """An array is not: the server has ways of its own to drop one."""
+        """Whether it can be deleted in a list. An array cannot: the server may drop it first."""
         return self.state in _WAITING and not self.is_array
 
 
@@ -69,22 +69,17 @@ def _user(address: str) -> str:
 
 
 class Inventory:
-    def __init__(self, session: Session, site: Site, server: Server) -> None:
-        self._session = session
-        self._site = site
-        self._server = server
-        self._user = session.request.user
-        self._only = session.request.only
+    def __init__(self, cluster: PbsCluster, site: SiteFacts) -> None:
+        self._cluster, self._site = cluster, site
+        self._context, self._server = cluster.context, cluster.server
+        self._user, self._only = self._context.request.user, self._context.request.only
         self._numbers: set[str] | None = set() if self._only == "reservations" else None
         """The numbers of the jobs seen in reservations, when no other job is in scope."""
 
     def groups(self) -> list[Group]:
-        extend = "x" if self._server.keeps_history() else ""
-        queues = (
-            [""]
-            if self._numbers is None
-            else [name.partition(".")[0] for name in self.reservations()]
-        )
+        extend, queues = self._server.with_history(), [""]
+        if self._numbers is not None:
+            queues = [name.partition(".")[0] for name in self.reservations()]
         listed = [self._server.request("list jobs", "jobs", queue, extend) for queue in queues]
         groups = [
             Group(ids, _user(owner), state, substate, _active(_counts(subjobs)), bool(subjobs))
@@ -98,7 +93,7 @@ class Inventory:
 
     def waiting(self) -> int:
         """Of all users, by the server's counters."""
-        counts = _counts(self._server.attributes("state_count").get("state_count", ""))
+        counts = _counts(self._server.attribute("state_count") or "")
         return sum(counts.get(state, 0) for state in ("Queued", "Held", "Waiting"))
 
     def reservations(self) -> dict[str, str]:
@@ -106,14 +101,13 @@ class Inventory:
         found: dict[str, str] = {}
         if self._only == "jobs":
             return found
-        for name, about in self._server.status(
-            "reservation", "", ["Reserve_Owner", "queue"]
-        ).items():
+        listed = self._server.status("reservation", "", ["Reserve_Owner", "queue"])
+        for name, about in listed.items():
             owner = _user(about.get("Reserve_Owner", ""))
             if self._user not in (None, owner):
                 continue
             if self._user and self._has_others_jobs(about.get("queue", "")):
-                self._session.warn(f"reservation {name} stays, since it holds other users' jobs")
+                self._context.warn(f"reservation {name} stays, since it holds other users' jobs")
             else:
                 found[name] = owner
         return found
@@ -125,9 +119,9 @@ class Inventory:
     def workload(self) -> Workload:
         about = self._server.attributes("total_jobs", "state_count", "query_other_jobs")
         if not (self._site.privileged or self._user or about.get("query_other_jobs") == "True"):
-            self._session.warn("the server may hide other users' jobs from you (query_other_jobs)")
+            self._context.warn("the server may hide other users' jobs from you (query_other_jobs)")
         total = int(about.get("total_jobs", 0))
-        if total > _MOST_LISTED and not self._session.request.spares_jobs:
+        if total > _MOST_LISTED and not self._context.request.spares_jobs:
             counts = _counts(about["state_count"])
             live, running = sum(counts.values()), _active(counts)
             history = max(0, total - live)
@@ -139,8 +133,8 @@ class Inventory:
                 else:
                     live += len(group.ids) * (1 + group.subjobs_running)
                     running += len(group.ids) * (group.subjobs_running or group.on_a_host)
-        # Asking other hosts is slow, and they matter only once the server has let go.
-        held = {} if live else self._session.hosts.everywhere(jobs.held, self._user)
+        # Ask the MoMs only once the server has no job left, since asking other hosts is slow.
+        held = {} if live else self._context.hosts.everywhere(jobs.held, self._user)
         return Workload(
             jobs=live,
             running=running,
@@ -150,14 +144,10 @@ class Inventory:
         )
 
     def marks(self) -> dict[str, list[Mark]]:
-        hosts = self._session.hosts
-        found = hosts.everywhere(jobs.marks, not self._session.request.spares_jobs)
+        found = self._cluster.everywhere(scripts.marks, not self._context.request.spares_jobs)
         if self._user and not self._site.privileged:
-            found[hosts.here] += self._own_sessions()
-        return {
-            host: [Mark(*row) for row in rows if self._covers(row[0])]
-            for host, rows in found.items()
-        }
+            found[self._context.hosts.here] += self._own_sessions()
+        return {host: [one for one in found[host] if self._covers(one.job)] for host in found}
 
     def missing_on_hosts(self, groups: list[Group]) -> set[str]:
         """The jobs and subjobs that the server takes to be starting, though no MoM has them."""
@@ -165,14 +155,14 @@ class Inventory:
         arrays = {
             job: one.subjobs_running for one in groups if one.subjobs_running for job in one.ids
         }
-        # An ordinary user cannot see every job that a MoM has.
+        # Say none without root, which it takes to see every job that a MoM has.
         if not ((starting or arrays) and self._site.privileged):
             return set()
-        hosts = self._session.hosts
+        hosts = self._context.hosts
         held = {job for found in hosts.everywhere(jobs.held, None).values() for job in found}
         if hosts.uninspected:
             return set()
-        # Listing an array's subjobs is slow, so it is done only if the MoMs have too few.
+        # List an array's subjobs, which is slow, only if the MoMs have too few of them.
         present = Counter(map(jobs.number, held))
         for array in (job for job in arrays if present[jobs.number(job)] < arrays[job]):
             with suppress(Rejected):
@@ -183,7 +173,7 @@ class Inventory:
     def deserted(self) -> list[str]:
         """The jobs that a MoM takes to be running, though their sessions have no process left."""
         marks = self.marks()
-        live = self._session.hosts.everywhere(processes.sessions)
+        live = self._context.hosts.everywhere(processes.sessions)
         return [
             mark.job
             for host, sessions in live.items()

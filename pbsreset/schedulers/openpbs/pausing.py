@@ -1,18 +1,19 @@
 """Switches off what starts or submits jobs, and puts settings back."""
 
-from pbsreset.plugin import Session, Settings
+from pbsreset.plugin import Settings
 from pbsreset.schedulers.openpbs import datastore
-from pbsreset.schedulers.openpbs.connection import Rejected
-from pbsreset.schedulers.openpbs.onhost import conf, hook_runs
-from pbsreset.schedulers.openpbs.onhost.census import Census
-from pbsreset.schedulers.openpbs.server import Objects, Server
+from pbsreset.schedulers.openpbs.cluster import STOPPED, PbsCluster
+from pbsreset.schedulers.openpbs.onhost import scripts
+from pbsreset.toolkit.onhost.census import Census
+from pbsreset.toolkit.worker import Rejected
 
 _PERIODIC = {"periodic", "exechost_periodic"}
 # A hook that also takes part in ending a job has to stay on.
 _AT_JOB_END = {"execjob_preterm", "execjob_epilogue", "execjob_end", "jobobit"}
 
 
-def pause(session: Session, server: Server) -> None:
+def pause(cluster: PbsCluster) -> None:
+    context, server = cluster.context, cluster.server
     hooks = [
         name
         for name, hook in server.status("hook").items()
@@ -24,40 +25,39 @@ def pause(session: Session, server: Server) -> None:
     earlier: Settings = {f"hook {name}": {"enabled": "true"} for name in hooks}
     for name, values in scheduling.items():
         earlier[f"sched {name}"] = {"scheduling": values.get("scheduling", "False")}
-    if _only_scheduler_says_on(server, scheduling):
-        # Setting it again would switch the server's copy on too.
+    is_on = scheduling.get("default", {}).get("scheduling") == "True"
+    if is_on and server.attribute("scheduling") == "False":
+        # Unset it afterwards, which means on. Setting it would switch the server's copy on too.
         earlier["sched default"] = {"scheduling": None}
-    session.remember(earlier)
+    context.remember(earlier)
     for name in hooks:
         server.assign(f"hook {name}", {"enabled": "false"})
-    if not session.request.spares_jobs and (hooks or hook_runs.lingering(Census(conf.load()))):
-        session.hosts.everywhere(hook_runs.kill, hooks, session.deadline.remaining())
-        # With its last breath, a hook may have turned scheduling on.
+    if not context.request.spares_jobs and (hooks or scripts.hook_runs(Census(cluster.here))):
+        cluster.everywhere(scripts.kill_hook_runs, hooks, context.deadline.remaining())
+        # Look again, since a hook may have turned scheduling on just before it was killed.
         scheduling = server.status("sched", attributes=["scheduling"])
     for name, values in scheduling.items():
         if values.get("scheduling") == "True":
             server.assign(f"sched {name}", {"scheduling": "False"})
 
 
-def _only_scheduler_says_on(server: Server, schedulers: Objects) -> bool:
-    is_on = schedulers.get("default", {}).get("scheduling") == "True"
-    return is_on and server.attributes("scheduling").get("scheduling") == "False"
-
-
-def put_back(server: Server, earlier: Settings) -> None:
-    # Scheduling comes last, so that the first cycle finds everything else as it was.
-    for section in sorted(earlier, key=lambda section: section.startswith("sched ")):
-        kind, _, name = section.partition(" ")
+def put_back(cluster: PbsCluster, earlier: Settings) -> None:
+    server = cluster.server
+    if STOPPED in earlier:
+        cluster.revive()
+    # Put scheduling back last, so that the first cycle finds everything else as it was.
+    for section in sorted(
+        earlier.keys() - {STOPPED}, key=lambda one: (one.startswith("sched "), one)
+    ):
+        (kind, _, name), values = section.partition(" "), earlier[section]
         if kind == datastore.SECTION:
-            datastore.write_settings(earlier[section][datastore.SETTINGS_FILE] or "")
+            datastore.write_settings(cluster, values[datastore.SETTINGS_FILE] or "")
             continue
-        # Even an unchanged value would overwrite the server's copy.
-        if kind == "sched" and earlier[section] == server.status(kind, "", ["scheduling"]).get(
-            name
-        ):
+        # Skip a switch that is right already: setting it would overwrite the server's copy.
+        if kind == "sched" and values == server.status(kind, "", ["scheduling"]).get(name):
             continue
         try:
-            server.assign(section, earlier[section])
+            server.assign(section, values)
         except Rejected:
             if kind == "server" or name in server.status(kind):
                 raise

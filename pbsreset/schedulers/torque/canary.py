@@ -1,67 +1,61 @@
-"""Runs one real job as an ordinary user."""
+"""Torque's canary job."""
 
-import pwd
+from __future__ import annotations
+
 from contextlib import suppress
 
-from pbsreset.errors import TimedOut
-from pbsreset.onhost import logs
-from pbsreset.plugin import SchedulerError, Session, Unhealthy
-from pbsreset.schedulers.torque.installation import Installation
+from pbsreset.plugin import SchedulerError
+from pbsreset.schedulers.torque.cluster import TorqueCluster
 from pbsreset.schedulers.torque.onhost import jobs
-from pbsreset.schedulers.torque.server import Server
-from pbsreset.system.machine import ordinary_user
+from pbsreset.schedulers.torque.removal import PURGE
+from pbsreset.toolkit.canary import PROOF, CanaryJob
+from pbsreset.toolkit.onhost import logs
 
-_SECONDS = 60.0
-# None of Torque's own failures gives this exit status.
-_PROOF = "42"
 # With -m p, not even an abort sends mail.
-_OPTIONS = ["-N", "pbsreset-canary", "-m", "p", "-o", "/dev/null", "-e", "/dev/null"]
-_WANTED = ["job_state", "exit_status", "comment"]
+_OPTIONS = ["-m", "p", "-o", "/dev/null", "-e", "/dev/null"]
+_ACCOUNTING_LINES = 100
 
 
-def run(session: Session, installation: Installation, server: Server) -> None:
-    user, deadline = ordinary_user(), session.deadline
-    failure = f"the canary job of user {user}"
-    if server.attributes("scheduling").get("scheduling") != "True":
-        raise Unhealthy(f"{failure} cannot run, because scheduling is off")
-    submitted = session.command(
-        installation.program("bin/qsub"),
-        *_OPTIONS,
-        stdin=f"exit {_PROOF}\n",
-        user=user,
-        environment=installation.environment | {"HOME": pwd.getpwnam(user).pw_dir},
-        check=False,
-    )
-    if submitted.code:
-        raise Unhealthy(f"{failure} was not accepted: {submitted.err.strip()}")
-    job, about = submitted.out.strip(), dict[str, str]()
+class TorqueCanary(CanaryJob):
+    def __init__(self, cluster: TorqueCluster) -> None:
+        super().__init__(cluster.context)
+        self._server, self._programs = cluster.server, cluster.programs
+        self._job, self._about = "", dict[str, str]()
 
-    try:
-        with deadline.limited(min(_SECONDS, deadline.remaining() * 0.8)):
-            for _ in deadline.poll("the canary job"):
-                about = server.status("job", _WANTED, job).get(job, {})
-                if about.get("job_state", "C") == "C":
-                    break
-    except TimedOut:
-        raise Unhealthy(f"{failure} did not finish: {about.get('comment', 'no comment')}") from None
-    finally:
-        with deadline.tidying():
-            server.delete([] if about.get("job_state") == "C" else [job])
-            for _ in deadline.poll("the canary job to go"):
-                held = session.hosts.everywhere(jobs.held, installation.home, user)
-                if not any(f"{job}.JB" in names for names in held.values()):
-                    break
-            # An ordinary user may not be allowed to purge.
-            with suppress(SchedulerError):
-                server.purge([job])
-    status = about.get("exit_status") or _accounted_status(installation.home, job)
-    if status != _PROOF:
-        raise Unhealthy(f"{failure} failed: its exit status is {status}")
+    def obstacle(self) -> str | None:
+        return self._server.why_no_job_starts()
 
+    def submit(self) -> None:
+        qsub = [self._programs.program("bin/qsub"), "-N", self.name, *_OPTIONS]
+        self._job = self.command(qsub, f"exit {PROOF}\n", self._programs.environment).out.strip()
 
-def _accounted_status(home: str, job: str) -> str:
-    """A server whose keep_completed is 0 forgets a job as it ends."""
-    for line in logs.last_lines(f"{home}/server_priv/accounting", 100):
-        if f";E;{job};" in line:
-            return line.partition(" Exit_status=")[2].partition(" ")[0]
-    return "unknown, since the server keeps no completed jobs"
+    def outcome(self) -> object:
+        wanted = ["job_state", "exit_status", "comment"]
+        self._about = self._server.status("job", self._job, wanted).get(self._job, {})
+        if self._about:
+            return (
+                self._about.get("exit_status", "unknown")
+                if self._about["job_state"] == "C"
+                else None
+            )
+        # Read the accounting log: a server whose keep_completed is 0 forgets a job as it ends.
+        for line in logs.last_lines(
+            f"{self._programs.home}/server_priv/accounting", _ACCOUNTING_LINES
+        ):
+            if f";E;{self._job};" in line:
+                return line.partition(" Exit_status=")[2].partition(" ")[0]
+        return "its exit status is unknown, since the server keeps no completed jobs"
+
+    def why_waiting(self) -> str:
+        return self._about.get("comment", "no comment")
+
+    def remove(self, waited: float) -> bool:
+        if self._job and self._about.get("job_state") != "C":
+            self._server.delete([self._job])
+            self._about = {"job_state": "C"}
+        held = self.context.hosts.everywhere(jobs.held, self._programs.home, self.user)
+        if any(f"{self._job}.JB" in names for names in held.values()):
+            return False
+        with suppress(SchedulerError):  # An ordinary user may not be allowed to purge.
+            self._server.delete([self._job] if self._job else [], PURGE)
+        return True

@@ -1,21 +1,23 @@
-"""The daemons and nodes of all hosts: who they are, how they are, and bringing them back."""
+"""The hosts and nodes of a Torque cluster, and what its server says of their health."""
 
+from __future__ import annotations
+
+import os
 import re
-from collections.abc import Callable
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from functools import cached_property
-from pathlib import Path
-from typing import Any
 
-from pbsreset.errors import ResetFailed
-from pbsreset.plugin import Problem, SchedulerError, Session, Site
-from pbsreset.schedulers.torque.installation import Installation
-from pbsreset.schedulers.torque.onhost import daemons
-from pbsreset.schedulers.torque.server import Server
-from pbsreset.system.machine import is_this_host
+from pbsreset.plugin import Problem, ResetFailed, SchedulerContext, SiteFacts
+from pbsreset.schedulers.pbs_family.server import Server, is_retired, is_unusable
+from pbsreset.schedulers.torque.onhost.layout import TorqueLayout
+from pbsreset.schedulers.torque.programs import Programs
+from pbsreset.toolkit import machine
+from pbsreset.toolkit.cluster import Cluster
+from pbsreset.toolkit.onhost import files
+from pbsreset.toolkit.onhost.census import Census
 
-_UNUSABLE = {"down", "state-unknown", "unknown", "mom-list-not-sent"}
-_START_SECONDS = 30.0
+_NO_SUCH_JOB, _NO_NODES = 15001, 15066
+_SERVER_PORT = 15001
 _MOM_SECONDS = 5.0
 
 
@@ -32,115 +34,74 @@ def parse_nodes(text: str) -> list[str]:
     return names
 
 
-def _states(node: dict[str, str]) -> set[str]:
-    return set(node.get("state", "").lower().split(","))
+class TorqueCluster(Cluster[TorqueLayout]):
+    layout = TorqueLayout
+    server_daemons = ("pbs_server", "trqauthd")
+    # A MoM whose first report fails is slow to try again.
+    server_starts_first = True
 
-
-class Cluster:
-    def __init__(
-        self, session: Session, site: Site, installation: Installation, server: Server
-    ) -> None:
-        self._session = session
-        self._site = site
-        self.installation = installation
-        self._server = server
-
-    @cached_property
-    def nodes(self) -> dict[str, bool]:
-        """Each node that is in use, and whether it is this host."""
-        # A wipe that was interrupted has emptied the server's own list.
-        names = self._session.noted("nodes") or self._listed_nodes()
-        return {name: is_this_host(name) for name in names}
-
-    def _listed_nodes(self) -> list[str]:
-        try:
-            listed = self._server.status("node", ["state", "jobs"])
-        except ResetFailed:
-            with suppress(OSError):
-                nodes_file = Path(self.installation.home, "server_priv", "nodes")
-                return parse_nodes(nodes_file.read_text(errors="replace"))
-            return []
-        return [
-            name
-            for name, node in listed.items()
-            if node.get("jobs") or not _states(node) >= {"offline", "down"}
-        ]
+    def __init__(self, context: SchedulerContext, site: SiteFacts, programs: Programs) -> None:
+        super().__init__(context)
+        self.site, self.programs, self._sbin = site, programs, f"{programs.prefix}/sbin"
+        self.server = Server(
+            context,
+            f"{__package__}.libtorque:Library",
+            [programs.library, ",".join(programs.servers)],
+            lambda: os.environ | programs.environment,
+            self.server_trouble,
+        )
+        self.server.none_found = (_NO_SUCH_JOB, _NO_NODES)
+        self.nodes: dict[str, bool] = {}
+        """Each node that is in use, and whether it is this host. `other_hosts` fills it in."""
 
     def other_hosts(self) -> list[str]:
+        # Prefer the journal's list, since a wipe that was interrupted has emptied the server's.
+        names = self.context.fact("nodes") or self.nodes or self._listed_nodes()
+        self.nodes = {name: machine.is_this_host(name) for name in names}
         return sorted(name for name, is_here in self.nodes.items() if not is_here)
 
-    def on_each_host(self, function: Callable[..., Any], *rest: Any) -> dict[str, Any]:
-        """Call `function` with the home, the folder of daemons, and the daemons of that host."""
-        hosts, found = self._session.hosts, self.installation
-        here = ["trqauthd"]
-        here += ["pbs_server", "pbs_sched"] if self._site.server_is_here else []
-        here += ["pbs_mom"] if any(self.nodes.values()) else []
-        roles = {host: ["trqauthd", "pbs_mom"] for host in hosts.reachable()} | {hosts.here: here}
-        return hosts.each(
-            function, {host: (found.home, found.sbin, roles[host], *rest) for host in roles}
-        )
+    def _listed_nodes(self) -> list[str]:
+        with suppress(ResetFailed):
+            listed = self.server.status("node", attributes=["state", "jobs"])
+            return [name for name, node in listed.items() if not is_retired(node)]
+        with suppress(OSError):
+            return parse_nodes(files.text(f"{self.programs.home}/server_priv/nodes"))
+        return []
 
-    def health(self) -> list[Problem]:
-        problems = []
-        for host, ailments in self.on_each_host(daemons.ailments).items():
-            where = "" if host == self._session.hosts.here else f" on {host}"
-            for part, message, log, when in ailments:
-                problems.append(Problem(part + where, message, tuple(log), happened_at=when))
-        ailing = {problem.part for problem in problems}
-        if "pbs_mom" not in ailing and self._site.privileged:
-            for name in [name for name, is_here in self.nodes.items() if is_here]:
-                if cause := self._ask_mom(name):
-                    problems.append(self._passing("pbs_mom", "pbs_mom", f"no answer: {cause}"))
-        if ailing & {"trqauthd", "pbs_server"}:
-            return problems
-        try:
-            nodes = self._server.status("node", ["state", "note"])
-        except ResetFailed as error:
-            return [*problems, self._passing("pbs_server", "pbs_server", str(error))]
-        for name, node in nodes.items():
-            if _states(node) & _UNUSABLE and "offline" not in _states(node):
+    def layout_arguments(self, host: str) -> Sequence[object]:
+        is_here, roles = host == self.context.hosts.here, ["trqauthd"]
+        roles += ["pbs_server", "pbs_sched"] if is_here and self.site.server_is_here else []
+        roles += ["pbs_mom"] if not is_here or any(self.nodes.values()) else []
+        return self.programs.home, self._sbin, roles
+
+    def ping(self) -> None:
+        self.server.attribute("server_state")
+
+    def disconnect(self) -> None:
+        self.server.close()
+
+    def problems_seen_by_server(self) -> Iterator[Problem]:
+        for name, node in self.server.status("node", attributes=["state", "note"]).items():
+            if is_unusable(node):
                 message = f"{node['state']} ({node.get('note', 'its pbs_mom has not reported')})"
                 daemon = "pbs_mom" if self.nodes.get(name) else "pbs_server"
-                problems.append(self._passing(f"node {name}", daemon, message))
-        return problems
+                yield self.passing(f"node {name}", message, daemon)
+            elif self.nodes.get(name) and self.site.privileged:
+                yield from self._ask_mom(name)
 
-    def revive(self) -> list[str]:
-        hosts, found = self._session.hosts, self.installation
-        seconds = min(_START_SECONDS, self._session.deadline.remaining() * 0.8)
-        # The server comes first: a MoM whose first report fails is slow to try again.
-        first = ["trqauthd", *(["pbs_server"] if self._site.server_is_here else [])]
-        early = daemons.revive(found.home, found.sbin, first, seconds)
-        if early:
-            self.await_server()
-        done = self.on_each_host(daemons.revive, seconds)
-        done[hosts.here] = early + done[hosts.here]
-        return [f"{line} on {host}" for host, lines in done.items() for line in lines]
-
-    def await_server(self) -> None:
-        self._server.close()
-        found, deadline, cause = self.installation, self._session.deadline, ""
-        with deadline.limited(_START_SECONDS):
-            for _ in deadline.poll(lambda: f"the server to answer ({cause})"):  # noqa: B023
-                try:
-                    self._server.attributes("server_state")
-                    return
-                except SchedulerError as error:
-                    cause = str(error)
-                here = self._site.server_is_here
-                if here and daemons.troubles(found.home, found.sbin, ["pbs_server"]):
-                    log = daemons.log_tail(found.home, "pbs_server")
-                    raise ResetFailed("\n    ".join(["the server ended while starting", *log]))
-
-    def _ask_mom(self, node: str) -> str | None:
-        """Why it did not answer, if it did not."""
+    def _ask_mom(self, node: str) -> Iterator[Problem]:
+        """Ask a running MoM directly, since the server takes minutes to miss one that hangs."""
         try:
-            with self._session.deadline.limited(_MOM_SECONDS):
-                momctl = self.installation.program("sbin/momctl")
-                self._session.command(momctl, "-h", node, "-q", "version")
+            if "pbs_mom" not in Census(self.here).troubles():
+                with self.context.deadline.limited(_MOM_SECONDS):
+                    momctl = self.programs.program("sbin/momctl")
+                    self.context.command(momctl, "-h", node, "-q", "version")
         except ResetFailed as error:
-            return str(error)
-        return None
+            yield self.passing("pbs_mom", f"no answer: {error}")
 
-    def _passing(self, part: str, daemon: str, message: str) -> Problem:
-        log = daemons.log_tail(self.installation.home, daemon)
-        return Problem(part, message, tuple(log), passing=True)
+    def start_obstacle(self) -> str | None:
+        host, _, port = self.programs.servers[0].partition(":")
+        is_dead = self.site.server_is_here and not Census(self.here).main("pbs_server")
+        if is_dead and machine.is_listened_on(int(port or _SERVER_PORT)):
+            return f"another program has the server's port, {port or _SERVER_PORT}"
+        return None if machine.addresses(host) else f"{host} has no address"

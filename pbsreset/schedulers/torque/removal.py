@@ -8,17 +8,18 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import cached_property
 
-from pbsreset.errors import ResetFailed
-from pbsreset.onhost.marks import user_name
-from pbsreset.plugin import Mark, Session, Site, Workload
-from pbsreset.schedulers.torque.cluster import Cluster
-from pbsreset.schedulers.torque.onhost import daemons, jobs
-from pbsreset.schedulers.torque.server import Server
+from pbsreset.plugin import Mark, ResetFailed, Settings, Workload
+from pbsreset.schedulers.torque.cluster import TorqueCluster
+from pbsreset.schedulers.torque.onhost import jobs
+from pbsreset.toolkit.onhost import supervisor
+from pbsreset.toolkit.onhost.users import user_name
 
+PURGE = "delpurge=1"
+"""With this option the server forgets a job, and tells no MoM."""
 _FINISHED, _ON_A_HOST = "C", ("R", "E", "S")
-# Each deletion of another user's job sends mail, so a job gets this long before the next one.
+# Wait this long before deleting a job again, since each deletion by another user sends mail.
 _REPEAT_SECONDS = 5.0
-# Each of a MoM's replies repeats all the earlier ones of that connection.
+# Use a new connection after this many, since each of a MoM's replies repeats all earlier ones.
 _CLEARED_AT_ONCE = 50
 _CLEAR_SECONDS = 10.0
 _MAY_NOT_PURGE = (
@@ -36,29 +37,29 @@ def array_of(job: str) -> str:
 
 def newest_first(states: States) -> list[str]:
     """Jobs and whole arrays. A job that depends on another is newer, and so is not set off."""
-    return sorted(set(map(array_of, states)), key=_number, reverse=True)
-
-
-def _number(job: str) -> int:
-    digits = re.match(r"\d+", job)
-    return int(digits.group()) if digits else 0
+    jobs_and_arrays = set(map(array_of, states))
+    return sorted(jobs_and_arrays, key=lambda job: -int(re.sub(r"\D.*", "", job) or 0))
 
 
 class Removal:
-    def __init__(self, session: Session, site: Site, server: Server, cluster: Cluster) -> None:
-        self._session = session
-        self._site = site
-        self._server = server
-        self._cluster = cluster
-        self._home = cluster.installation.home
-        self._sbin = cluster.installation.sbin
-        self._user = session.request.user
+    def __init__(self, cluster: TorqueCluster) -> None:
+        self._cluster, self._context, self._server = cluster, cluster.context, cluster.server
+        self._site, self._home = cluster.site, cluster.programs.home
+        self._user = self._context.request.user
         self._deleted_at: dict[str, float] = {}
         self._marks: dict[str, list[Mark]] = {}
 
-    def workload(self) -> Workload:
+    def pause(self) -> None:
+        if self._server.attribute("scheduling") == "True":
+            self._context.remember({"server": {"scheduling": "True"}})
+            self._server.assign("server", {"scheduling": "False"})
+
+    def resume(self, earlier: Settings) -> None:
+        self._server.assign("server", dict(sorted(earlier["server"].items())))
+
+    def look(self) -> Workload:
         states = list(self._states().values())
-        held = self._session.hosts.everywhere(jobs.held, self._home, self._user)
+        held = self._context.hosts.everywhere(jobs.held, self._home, self._user)
         return Workload(
             jobs=len(states) - states.count(_FINISHED),
             running=sum(state in _ON_A_HOST for state in states),
@@ -67,14 +68,14 @@ class Removal:
             obstacle=_MAY_NOT_PURGE if states and self._would_stay_listed else None,
         )
 
-    def marks(self) -> dict[str, list[Mark]]:
-        self._marks = self._session.hosts.everywhere(jobs.marks, self._home)
+    def job_marks(self) -> dict[str, list[Mark]]:
+        self._marks = self._context.hosts.everywhere(jobs.marks, self._home)
         return self._marks
 
     def cancel(self) -> None:
         states = self._states()
         unfinished = {job: state for job, state in states.items() if state != _FINISHED}
-        # Deleting an array only sends SIGTERM. SIGKILL follows if a subjob is deleted by itself.
+        # Delete subjobs that outlive their array's deletion one by one: only that sends SIGKILL.
         outliving = [
             job
             for job, state in unfinished.items()
@@ -86,59 +87,50 @@ class Removal:
         self._server.delete(chosen)
         self._deleted_at |= dict.fromkeys(chosen, time.monotonic())
         if self._may_purge:
-            self._server.purge(sorted(set(newest_first(states)) - set(going)))
+            self._server.delete(sorted(set(newest_first(states)) - set(going)), PURGE)
 
     def force_cancel(self, kill: Callable[[], None]) -> None:
         if not self._may_purge:
             self.cancel()
         elif self._user is None:
-            # A job whose dependency is purged is aborted, with mail.
-            self._session.remember({"server": {"mail_domain": self._mail_domain}})
-            self._server.assign("mail_domain", "never")
-            self._server.purge(["all"])
+            # Switch mail off, since a job whose dependency is purged is aborted with one.
+            self._context.remember(
+                {"server": {"mail_domain": self._server.attribute("mail_domain")}}
+            )
+            self._server.assign("server", {"mail_domain": "never"})
+            self._server.delete(["all"], PURGE)
         if self._may_purge:
-            self._server.purge(newest_first(self._states()))
+            self._server.delete(newest_first(self._states()), PURGE)
         cleared = self._clear_from_moms() if self._site.privileged else {}
-        # Only now: the server would treat a job that died as one that ended, one at a time.
+        # Kill only after the purge, or the server would see the jobs to their end one at a time.
         kill()
-        hosts = self._session.hosts
         if self._user is None:
-            # An epilogue or a copy that was under way would now be nobody's.
-            arguments = (self._home, self._sbin, ["pbs_mom"], self._session.deadline.remaining())
-            hosts.each(daemons.kill_forks, dict.fromkeys(cleared, arguments))
-        hosts.each(jobs.discard_output, {host: (self._home, ids) for host, ids in cleared.items()})
+            # Kill the epilogues and copies that were under way, whose jobs the MoM has forgotten.
+            arguments = ("pbs_mom", self._context.deadline.remaining())
+            self._cluster.each(supervisor.kill_forks, dict.fromkeys(cleared, arguments))
+        spooled = {host: (self._home, ids) for host, ids in cleared.items()}
+        self._context.hosts.each(jobs.discard_output, spooled)
 
     def _clear_from_moms(self) -> dict[str, list[str]]:
-        """Have the MoMs drop the jobs whose processes have been noted, and return those jobs.
+        """Have the MoMs drop the jobs whose processes have been recorded, and return those jobs.
 
         Left alone, a MoM would run epilogues, copy output, and report all the deaths at once,
         which uses up a small server's threads and stalls both daemons for 10 s.
         """
-        marks = {host: [Mark(*row) for row in rows] for host, rows in self._marks.items()}
-        hosts_of = Counter(mark.job for found in marks.values() for mark in found)
-        # A job that is still starting, or that other MoMs take part in, has to end the usual way.
-        chosen = {
-            host: [
-                mark.job
-                for mark in found
-                if mark.sessions and hosts_of[mark.job] == 1 and self._user in (None, mark.user)
-            ]
-            for host, found in marks.items()
-        }
+        hosts_of = Counter(mark.job for found in self._marks.values() for mark in found)
         cleared: dict[str, list[str]] = {}
-        for host, ids in chosen.items():
-            # A MoM that does not answer is repaired later, and ends its jobs the usual way.
+        for host, marks in self._marks.items():
+            # Leave a job that is still starting, or that other MoMs share, to end the usual way.
+            alone = [mark for mark in marks if mark.sessions and hosts_of[mark.job] == 1]
+            ids = [mark.job for mark in alone if self._user in (None, mark.user)]
+            # Skip a MoM that does not answer. It is repaired later, and ends its jobs itself.
             with suppress(ResetFailed):
                 for start in range(0, len(ids), _CLEARED_AT_ONCE):
                     batch = ids[start : start + _CLEARED_AT_ONCE]
-                    with self._session.deadline.limited(_CLEAR_SECONDS):
-                        self._server.clear_from_mom(host, batch)
+                    with self._context.deadline.limited(_CLEAR_SECONDS):
+                        self._server.request("clear jobs from a MoM", "clear_from_mom", host, batch)
                     cleared.setdefault(host, []).extend(batch)
         return cleared
-
-    @cached_property
-    def _mail_domain(self) -> str | None:
-        return self._server.attributes("mail_domain").get("mail_domain")
 
     @cached_property
     def _may_purge(self) -> bool:
@@ -150,9 +142,7 @@ class Removal:
 
     @cached_property
     def _would_stay_listed(self) -> bool:
-        if self._may_purge:
-            return False
-        return self._server.attributes("keep_completed").get("keep_completed") != "0"
+        return not self._may_purge and self._server.attribute("keep_completed") != "0"
 
     def _states(self) -> States:
         """Of each job and subjob. An array is listed only if none of its subjobs is."""
@@ -164,7 +154,7 @@ class Removal:
         return states
 
     def _listed(self, extend: str) -> States:
-        listed = self._server.status("job", ["Job_Owner", "job_state"], extend=extend)
+        listed = self._server.status("job", "", ["Job_Owner", "job_state"], extend)
         return {
             job: about.get("job_state", "")
             for job, about in listed.items()

@@ -1,24 +1,33 @@
-"""The plugin for Torque. It only joins up the parts."""
+"""Joins up the parts of the Torque plugin, and gives a wiped server its queue and nodes."""
 
 import os
-from collections.abc import Callable, Sequence
+from contextlib import suppress
 from pathlib import Path
 
-from pbsreset.plugin import Mark, Problem, Session, Settings, Site, Workload
+from pbsreset.plugin import ResetFailed, SchedulerContext, SiteFacts
+from pbsreset.schedulers.torque import home, programs
+from pbsreset.schedulers.torque.canary import TorqueCanary
+from pbsreset.schedulers.torque.cluster import TorqueCluster
+from pbsreset.schedulers.torque.onhost import defaults
+from pbsreset.schedulers.torque.removal import Removal
+from pbsreset.toolkit.configuration import dump, file_sections
+from pbsreset.toolkit.machine import is_this_host
+from pbsreset.toolkit.onhost import files, launching, supervisor
+from pbsreset.toolkit.scheduler import DescribedScheduler
+
+# The same as the script torque.setup gives a new server.
+_QUEUE = {"queue_type": "Execution", "started": "True", "enabled": "True"}
+_QUEUE |= {"resources_default.walltime": "1:00:00", "resources_default.nodes": "1"}
+_SERVER = {"default_queue": "batch", "keep_completed": "300", "scheduling": "True"}
+_DESCRIBE_SECONDS = 5.0
 
 
-def _home() -> str:
-    return os.environ.get("PBS_SERVER_HOME") or "/var/spool/torque"
+class Torque(DescribedScheduler):
+    cluster: TorqueCluster
 
-
-class Torque:
-    def __init__(self, session: Session) -> None:
-        # Late, since this module is loaded on hosts without Torque too.
-        from pbsreset.schedulers.torque import cluster, cold, installation, removal, server
-        from pbsreset.system.machine import is_this_host
-
-        found = self._installation = installation.find(session, _home())
-        self.site = Site(
+    def __init__(self, context: SchedulerContext) -> None:
+        found = programs.find(context, home())
+        site = SiteFacts(
             version=found.version,
             server=found.server_host,
             home=Path(found.home),
@@ -27,72 +36,36 @@ class Torque:
             job_variable="PBS_JOBID",
             failover=len(found.servers) > 1,
         )
-        self._session = session
-        # Torque has no reservations.
-        self._wants_jobs = session.request.only != "reservations"
-        self._server = server.Server(session, self.site, found)
-        self._cluster = cluster.Cluster(session, self.site, found, self._server)
-        self._removal = removal.Removal(session, self.site, self._server, self._cluster)
-        self._wipe = cold.Wipe(session, found, self._server, self._cluster)
+        cluster = TorqueCluster(context, site, found)
+        super().__init__(site, cluster, Removal(cluster))
 
-    @staticmethod
-    def detect() -> bool:
-        return os.path.exists(f"{_home()}/server_name")
-
-    def close(self) -> None:
-        self._server.close()
-
-    def other_hosts(self) -> Sequence[str]:
-        return self._cluster.other_hosts()
-
-    def look(self) -> Workload:
-        return self._removal.workload() if self._wants_jobs else Workload()
-
-    def job_marks(self) -> dict[str, list[Mark]]:
-        return self._removal.marks() if self._wants_jobs else {}
-
-    def health(self) -> Sequence[Problem]:
-        return self._cluster.health()
-
-    def pause(self) -> None:
-        if self._wants_jobs and self._server.attributes("scheduling").get("scheduling") == "True":
-            self._session.remember({"server": {"scheduling": "True"}})
-            self._server.assign("scheduling", "False")
-
-    def resume(self, earlier: Settings) -> None:
-        for name, value in sorted(earlier["server"].items()):
-            self._server.assign(name, value)
-
-    def cancel(self) -> None:
-        if self._wants_jobs:
-            self._removal.cancel()
-
-    def force_cancel(self, kill: Callable[[], None]) -> None:
-        if self._wants_jobs:
-            self._removal.force_cancel(kill)
-
-    def repair(self) -> Sequence[str]:
-        return self._cluster.revive()
-
-    def run_canary(self) -> None:
-        from pbsreset.schedulers.torque import canary
-
-        canary.run(self._session, self._installation, self._server)
-
-    def check_rebuild(self, kept: Sequence[str]) -> None:
-        self._wipe.check(list(kept))
+    def canary(self) -> TorqueCanary:
+        return TorqueCanary(self.cluster)
 
     def describe(self) -> str:
-        return self._wipe.describe()
-
-    def stop(self) -> None:
-        self._wipe.stop()
-
-    def log_files(self) -> dict[str, dict[str, str]]:
-        return self._wipe.log_files()
+        printed, found = "# The server did not answer.\n", self.cluster.programs
+        with suppress(ResetFailed, OSError), self.context.deadline.limited(_DESCRIBE_SECONDS):
+            self.cluster.ping()
+            qmgr = [found.program("bin/qmgr"), "-c", "print server"]
+            printed = self.context.command(*qmgr, environment=found.environment).out
+        return printed + dump(file_sections(self.cluster.everywhere(defaults.configuration)))
 
     def rebuild(self) -> None:
-        self._wipe.rebuild()
-
-    def start(self) -> None:
-        self._cluster.revive()
+        cluster, here, left = self.cluster, self.context.hosts.here, self.context.deadline.remaining
+        cluster.nodes = cluster.nodes or {here: True}
+        self.context.keep_fact("nodes", list(cluster.nodes))
+        processors, layout = cluster.everywhere(defaults.reinstall), cluster.here
+        supervisor.start(layout, ["trqauthd"], left())
+        create = [*layout.daemon("pbs_server").command, "-f", "-t", "create"]
+        launching.launch({"pbs_server": create}, layout.environment, left())
+        cluster.await_server()
+        cluster.server.create("queue", "batch", _QUEUE)
+        cluster.server.assign("server", _SERVER)
+        cluster.disconnect()
+        supervisor.stop(layout, ["pbs_server"], left())
+        # Write the nodes into the file: one added to a running server is unusable for 15 s.
+        lines = [
+            f"{name} np={processors.get(here if is_here else name, 1)}\n"
+            for name, is_here in cluster.nodes.items()
+        ]
+        files.write(f"{layout.home}/server_priv/nodes", "".join(lines).encode(), 0o644)

@@ -1,37 +1,37 @@
 """Waits for what the server and the MoMs tell each other in their own time."""
 
+from __future__ import annotations
+
 from collections.abc import Callable, Collection, Mapping
 
-from pbsreset.plugin import Configuration, Session
-from pbsreset.schedulers.openpbs.cluster import Cluster
+from pbsreset.plugin import Configuration
+from pbsreset.schedulers.openpbs.cluster import PbsCluster
 from pbsreset.schedulers.openpbs.configuration import sections
 from pbsreset.schedulers.openpbs.configuration.reloading import MOM
 from pbsreset.schedulers.openpbs.configuration.sections import ARCH, Pair
-from pbsreset.schedulers.openpbs.onhost import config_files, daemons
-from pbsreset.schedulers.openpbs.server import Server, node_states
-from pbsreset.system.machine import is_this_host
+from pbsreset.schedulers.openpbs.onhost import config_files
+from pbsreset.schedulers.pbs_family.server import node_states
+from pbsreset.toolkit.machine import is_this_host
+from pbsreset.toolkit.onhost import supervisor
 
 _SILENT = {"down", "state-unknown", "initializing"}
-# A MoM that has lost its server calls ever more rarely. A new one calls within two seconds, and
-# is then sent whatever it has missed.
+# Restart a MoM that is this late. One that has lost its server calls ever more rarely, while a
+# new one calls within two seconds, and is then sent whatever it has missed.
 _RESTART_AFTER_SECONDS = 5.0
 _LONGEST_WAIT_SECONDS = 30.0
 
 
 class Moms:
-    def __init__(
-        self, session: Session, server: Server, cluster: Cluster, wanted: Configuration
-    ) -> None:
-        self._session = session
-        self._server = server
-        self._cluster = cluster
+    def __init__(self, cluster: PbsCluster, wanted: Configuration) -> None:
+        context = cluster.context
+        self._cluster, self._context, self._server = cluster, context, cluster.server
         self._wanted = wanted
         self._hooks: set[str] = set()
         self.vnodes: dict[str, list[str]] = {}
         """The wanted vnodes of each host that is within reach, its own first."""
         for mom, vnodes in sections.vnodes_by_mom(wanted).items():
-            if mom in session.hosts.others or is_this_host(mom):
-                host = mom if mom in session.hosts.others else session.hosts.here
+            if mom in context.hosts.others or is_this_host(mom):
+                host = mom if mom in context.hosts.others else context.hosts.here
                 self.vnodes.setdefault(host, []).extend(vnodes)
 
     def _nodes(self) -> Configuration:
@@ -47,7 +47,7 @@ class Moms:
 
     def _await(self, what: str, find_late: Callable[[], list[str]]) -> bool:
         """Whether it took a wait."""
-        hosts, deadline = self._session.hosts, self._session.deadline
+        hosts, deadline = self._context.hosts, self._context.deadline
         late: list[str] = []
         may_restart, had_to_wait = True, False
         with deadline.limited(_LONGEST_WAIT_SECONDS):
@@ -57,7 +57,9 @@ class Moms:
                 had_to_wait = True
                 if may_restart and waited > _RESTART_AFTER_SECONDS:
                     may_restart = False
-                    hosts.each(daemons.stop, dict.fromkeys(late, ([MOM], deadline.remaining())))
+                    self._cluster.each(
+                        supervisor.stop, dict.fromkeys(late, ([MOM], deadline.remaining()))
+                    )
                     self._cluster.revive()
         return had_to_wait
 
@@ -75,20 +77,20 @@ class Moms:
         if own not in nodes or node_states(nodes[own]) & _SILENT:
             if "state" not in self._wanted[own]:
                 return True
-            # An offline host need not run a MoM at all.
-            return MOM in self._session.hosts.each(daemons.running, {host: ()}).get(host, ())
+            # Wait for an offline host only if it runs a MoM.
+            return MOM in self._cluster.each(supervisor.running, {host: ()}).get(host, ())
         if (own, ARCH) in released and ARCH not in nodes[own]:
             return True
         return any(node_states(nodes.get(vnode, {})) == {"down"} for vnode in further)
 
-    def note_hook(
+    def watch_hook(
         self, name: str, wanted: Mapping[str, str] | None, present: Mapping[str, str] | None
     ) -> None:
         if _runs_on_moms(wanted) or _runs_on_moms(present):
             self._hooks.add(name)
 
     def await_hooks(self) -> None:
-        """Until the MoMs that are up have the server's version of each hook that was noted."""
+        """Until the MoMs that are up have the server's version of each hook that is watched."""
         names, self._hooks = sorted(self._hooks), set()
         if not names:
             return
@@ -96,11 +98,11 @@ class Moms:
 
         def find_late() -> list[str]:
             hooks = self._server.status("hook") | self._server.status("pbshook")
-            # The server keeps a deleted hook's files until the MoMs have confirmed.
+            # Include deleted hooks: the server keeps their files until the MoMs have confirmed.
             shared = [name for name in names if name not in hooks or _runs_on_moms(hooks[name])]
-            originals = config_files.hook_checksums("server_priv", shared)
+            originals = config_files.hook_checksums(self._cluster.here, "server_priv", shared)
             lingers = any(file.rpartition(".")[0] not in hooks for file in originals)
-            copies = self._session.hosts.each(config_files.hook_checksums, asked)
+            copies = self._cluster.each(config_files.hook_checksums, asked)
             return [host for host in copies if lingers or copies[host] != originals]
 
         self._await(f"take the changes to hook {', '.join(names)}", find_late)

@@ -4,20 +4,24 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
-from pbsreset.schedulers.openpbs.configuration import reading, sections
+from pbsreset.schedulers.openpbs.configuration import reading
 from pbsreset.schedulers.openpbs.configuration.planner import Operation
-from pbsreset.schedulers.openpbs.connection import Rejected
-from pbsreset.schedulers.openpbs.server import Server
+from pbsreset.schedulers.pbs_family.server import Server
+from pbsreset.toolkit.configuration import (
+    kind_of,
+    name_of,
+)
+from pbsreset.toolkit.worker import Rejected
 
 _CONTENT_TYPES = {"script": "application/x-python", "configuration": "application/x-config"}
-# With no suffix to go by, the server takes a hook's configuration as it is.
+# The name has no suffix, so that the server does not check a hook's configuration by its type.
 _IMPORTED = "pbsreset_import"
 _SET_BUT_OF_NO_USE_TO_THIS_TYPE = 15026
 
 
 def send(server: Server, operation: Operation) -> None:
     command, section, changes = operation
-    kind, values = sections.kind_of(section), {key: value for key, _, value in changes}
+    kind, values = kind_of(section), {key: value for key, _, value in changes}
     with ExitStack() as stack:
         if command == "import":
             ((key, text),) = values.items()
@@ -31,7 +35,7 @@ def send(server: Server, operation: Operation) -> None:
             file = reading.hooks_folder().with_name("sched_formula")
             stack.enter_context(_holding(file, values["job_sort_formula"] + "\n"))
         try:
-            server.manage(command, kind, sections.name_of(section), changes)
+            server.manage(command, kind, name_of(section), changes)
         except Rejected as rejection:
             if (kind, rejection.code) != ("queue", _SET_BUT_OF_NO_USE_TO_THIS_TYPE):
                 raise

@@ -5,6 +5,8 @@ wanted configuration, so the rest can be added with no conflict: things before r
 Each stage takes the configuration that the stages before it have left.
 """
 
+from __future__ import annotations
+
 from collections.abc import Collection, Iterable, Mapping
 from typing import NamedTuple
 
@@ -17,12 +19,14 @@ from pbsreset.schedulers.openpbs.configuration.sections import (
     Pair,
     differing,
     events,
+    vnodes_by_mom,
+)
+from pbsreset.schedulers.pbs_family.server import Change
+from pbsreset.toolkit.configuration import (
     kind_of,
     name_of,
     of_kind,
-    vnodes_by_mom,
 )
-from pbsreset.schedulers.openpbs.server import Change
 
 _HOST, _VNODE = "resources_available.host", "resources_available.vnode"
 _GIVEN_AT_CREATION = {
@@ -64,7 +68,7 @@ def clearing(
     return [
         *_deleting(of_kind(present, "hook"), doomed),
         *_unsetting(pointers),
-        # Unsetting brings back the MoM's count of CPUs, but leaves the number of job slots.
+        # Set the CPUs before unsetting them, which alone would leave the number of job slots.
         *(
             _order("set", section, wanted[section], [key])
             for section, key in sorted(dropped & {*released})
@@ -81,10 +85,10 @@ def _doomed(wanted: Configuration, present: Configuration) -> set[str]:
         was, now, kind = wanted.get(section), present[section], kind_of(section)
         fixed = list(_GIVEN_AT_CREATION.get(kind, ()))
         if kind == "node" and was is not None and CPUS not in was:
-            # Unsetting anything on a vnode, this too, gives it a count of CPUs.
+            # Make it anew to take its CPUs away: unsetting anything on a vnode gives it some.
             fixed.append(CPUS)
         if kind == "hook" and was is not None:
-            # A text cannot be taken from a hook, and a periodic one ignores a new order.
+            # Make it anew to take a text away, or to give a periodic one another order.
             fixed = [key for key in HOOK_TEXTS if key not in was]
             fixed += ["order"] if "periodic" in events(now) else []
         if was is None or any(was.get(key) != now.get(key) for key in fixed):
@@ -142,12 +146,12 @@ def creating(wanted: Configuration, present: Configuration, *kinds: str) -> list
     for section in of_kind(wanted, *kinds):
         if section not in present:
             values, kind = dict(wanted[section]), kind_of(section)
-            # Left to the server, these two can still be defined by the MoM.
+            # Leave usual values of these two to the server, so that the MoM can still define them.
             usual = {_HOST: values.get("Mom", "").partition(".")[0], _VNODE: name_of(section)}
             keys = [key for key in _GIVEN_AT_CREATION.get(kind, ()) if key in values]
             keys = [key for key in keys if values[key] != usual.get(key)]
             if kind == "node":
-                # Once a report has made it stale, its state can no longer be set.
+                # Give the state at creation: it cannot be set once a report has made it stale.
                 keys.append("state")
             if kind == "hook" and "script" in values:
                 values, keys = {"enabled": "false"}, ["enabled"]
@@ -162,7 +166,7 @@ def furnishing_hooks(wanted: Configuration, present: Configuration) -> list[Oper
         keys = [key for key in differing(section, was, present.get(section, {})) if key in was]
         if "event" in keys:
             keys += [key for key, reset in _RESET_BY_EVENT.items() if was.get(key) != reset]
-        # The MoMs may be about to restart, and must then find their start-up hooks enabled.
+        # Enable start-up hooks now, since the MoMs may be about to restart.
         early = was.get("enabled") == "false" or "exechost_startup" in events(was)
         plain = sorted({*keys} - {"enabled", *HOOK_TEXTS}, key=lambda key: (key != "order", key))
         operations += [
@@ -181,7 +185,7 @@ def setting(wanted: Configuration, present: Configuration) -> list[Operation]:
         keys = differing(section, was, present.get(section, {}))
         pointers = [key for key in keys if _target(section, key, was.get(key, ""))]
         plain = [key for key in keys if key not in (*pointers, "scheduling", "state", THROUGHPUT)]
-        # A routing queue cannot be enabled before it has destinations.
+        # Set `enabled` last: a routing queue needs its destinations first.
         direct.append(_order("set", section, was, sorted(plain, key=lambda key: key == "enabled")))
         indirect.append(_order("set", section, was, pointers))
         if "state" in keys:
@@ -200,7 +204,7 @@ def switching(wanted: Configuration, present: Configuration, *kinds: str) -> lis
 
 
 def mirroring(wanted: Configuration, present: Configuration) -> list[Operation]:
-    """Only unsetting makes a pair of mirrors differ."""
+    """Make each pair of mirrors agree by setting one, or differ by unsetting one."""
     operations = []
     for section in of_kind(wanted, "sched"):
         was = wanted[section]

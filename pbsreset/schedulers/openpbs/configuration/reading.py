@@ -6,10 +6,17 @@ from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
-from pbsreset.plugin import Configuration, Session
+from pbsreset.plugin import Configuration
+from pbsreset.schedulers.openpbs.cluster import PbsCluster
 from pbsreset.schedulers.openpbs.configuration import mirrors, sections
-from pbsreset.schedulers.openpbs.onhost import conf, config_files, daemons
-from pbsreset.schedulers.openpbs.server import Objects, Server, node_states
+from pbsreset.schedulers.openpbs.onhost import conf, config_files
+from pbsreset.schedulers.pbs_family.server import Objects, Server, node_states
+from pbsreset.toolkit.configuration import (
+    file_sections,
+    name_of,
+    of_kind,
+)
+from pbsreset.toolkit.onhost import supervisor
 
 _COUNTS = {"total_jobs", "state_count", "resources_assigned", "pbs_version"}
 _NOT_CONFIGURATION = {
@@ -71,28 +78,23 @@ def _listed(server: Server, kind: str) -> Objects:
 def scheduler_folders(configuration: Configuration) -> dict[str, str]:
     """For each scheduler's daemon, the name that its folder has among the files."""
     home, folders = conf.load().home, {"pbs_sched": "sched_priv"}
-    for section in sections.of_kind(configuration, "sched"):
+    for section in of_kind(configuration, "sched"):
         if section != "sched default" and "sched_priv" in configuration[section]:
             path = os.path.realpath(configuration[section]["sched_priv"])
-            folders[f"pbs_sched {sections.name_of(section)}"] = path.removeprefix(f"{home}/")
+            folders[f"pbs_sched {name_of(section)}"] = path.removeprefix(f"{home}/")
     return folders
 
 
-def files(session: Session, hosts: Iterable[str], schedulers: Configuration) -> Configuration:
+def files(cluster: PbsCluster, hosts: Iterable[str], schedulers: Configuration) -> Configuration:
     """The hosts' files, with those in the folders of these schedulers."""
     folders = list(scheduler_folders(schedulers).values())
-    found = session.hosts.each(config_files.read, dict.fromkeys(hosts, (folders,)))
-    return {
-        f"file {host} {name}": record
-        for host, records in found.items()
-        for name, record in records.items()
-    }
+    return file_sections(cluster.each(config_files.read, dict.fromkeys(hosts, (folders,))))
 
 
-def further_schedulers(session: Session, hosts: Iterable[str]) -> Configuration:
-    """Which run. pbs.conf says so for every other daemon."""
+def further_schedulers(cluster: PbsCluster, hosts: Iterable[str]) -> Configuration:
+    """Which further schedulers run. For every other daemon, pbs.conf says whether it should."""
     found = {
         f"daemons {host}": {name: "running" for name in names if name.startswith("pbs_sched ")}
-        for host, names in session.hosts.each(daemons.running, dict.fromkeys(hosts, ())).items()
+        for host, names in cluster.each(supervisor.running, dict.fromkeys(hosts, ())).items()
     }
     return {section: running for section, running in found.items() if running}

@@ -1,5 +1,7 @@
 """Decides what each host's daemons need in order to act on the wanted configuration."""
 
+from __future__ import annotations
+
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -7,12 +9,13 @@ from dataclasses import dataclass, field
 from pbsreset.plugin import Configuration
 from pbsreset.schedulers.openpbs.configuration import sections
 from pbsreset.schedulers.openpbs.configuration.sections import ARCH, CPUS
-from pbsreset.schedulers.openpbs.onhost.config_files import (
-    DEFINITIONS,
-    FORGET_VNODES,
-    MOM_CONFIG,
-    Record,
+from pbsreset.schedulers.openpbs.onhost.config_files import DEFINITIONS, FORGET_VNODES, MOM_CONFIG
+from pbsreset.toolkit.configuration import (
+    files_of,
+    name_of,
+    of_kind,
 )
+from pbsreset.toolkit.onhost.file_records import Record
 
 MOM = "pbs_mom"
 _MEMORY = "resources_available.mem"
@@ -53,9 +56,9 @@ def plan(
     vnodes: list[str],
     scheduler_folders: Mapping[str, str],
 ) -> Reload:
-    was, now = sections.files_of(wanted, host), sections.files_of(present, host)
+    was, now = files_of(wanted, host), files_of(present, host)
     reload = Reload({name: was.get(name) for name in was | now if was.get(name) != now.get(name)})
-    # A daemon has no use for a file's mode or owner once it has read it.
+    # Reload only for changed content. A file's mode and owner do not matter once it is read.
     texts = {name: (_content(was, name), _content(now, name)) for name in reload.files}
     edited = {name for name, (old, new) in texts.items() if old != new}
     running = present.get(f"daemons {host}", {}).keys()
@@ -63,7 +66,7 @@ def plan(
     if any(name == "pbs.conf" or name.endswith("pbs_environment") for name in edited):
         reload.stop |= _STANDARD_DAEMONS | running
     for daemon, folder in scheduler_folders.items():
-        section = f"sched {sections.name_of(daemon)}"
+        section = f"sched {name_of(daemon)}"
         places = [side.get(section, {}).get("sched_priv") for side in (wanted, present)]
         if daemon in running and places[0] != places[1]:
             reload.stop.add(daemon)
@@ -71,7 +74,7 @@ def plan(
             reload.signal.add(daemon)
     if MOM_CONFIG in edited:
         _plan_mom_options(reload, *texts[MOM_CONFIG])
-    # Left to itself, a MoM never forgets a vnode, whether a file or a hook told it of one.
+    # Restart the MoM, or tell it to forget: it keeps every vnode that a file or hook gave it.
     if _startup_differs(wanted, present):
         reload.stop.add(MOM)
     elif any(name.startswith(DEFINITIONS) for name in edited):
@@ -94,8 +97,8 @@ def _content(files: Configuration, name: str) -> str:
 def _needs_only_its_own_vnode(
     wanted: Configuration, files: Configuration, vnodes: list[str]
 ) -> bool:
-    """Then the MoM may forget all others, which saves the two seconds of a restart."""
-    hooks = [wanted[section] for section in sections.of_kind(wanted, *sections.HOOKS)]
+    """If so, the MoM can be told to forget all others, which is two seconds less than a restart."""
+    hooks = [wanted[section] for section in of_kind(wanted, *sections.HOOKS)]
     return not (
         len(vnodes) != 1
         or any(name.startswith(DEFINITIONS) for name in files)
@@ -108,7 +111,7 @@ def _needs_only_its_own_vnode(
 
 
 def _startup_differs(wanted: Configuration, present: Configuration) -> bool:
-    for section in sections.of_kind(wanted | present, *sections.HOOKS):
+    for section in of_kind(wanted | present, *sections.HOOKS):
         was, now = wanted.get(section, {}), present.get(section, {})
         keys = sections.differing(section, was, now)
         may_be_paused = keys == ["enabled"] and any(
@@ -155,16 +158,16 @@ def _plan_vnodes(
         for key in sections.differing(section, wanted[section], present.get(section, {}))
     }
     if set(vnodes) - present.keys():
-        # A new vnode is unusable until its MoM reports, which a lost one does once a minute.
+        # Restart the MoM so that it reports now. A new vnode is unusable for a minute otherwise.
         reload.stop.add(MOM)
     if changed & defined:
         reload.signal.add(MOM)
-    # Unset, this one goes back to the MoM's count even without a report.
+    # Unset the CPUs too, which goes back to the MoM's count even without a report.
     reload.released = {
         (section, key)
         for section, key in changed & (defined | {(vnodes[0], CPUS)})
         if key not in ("state", "sharing") and CPUS in wanted[section]
     }
     if MOM in reload.stop | reload.signal and ARCH in wanted[vnodes[0]]:
-        # Every report fills this in, which shows when the server has had one.
+        # Unset the arch as a signal: it is back once the server has had the MoM's report.
         reload.released.add((vnodes[0], ARCH))

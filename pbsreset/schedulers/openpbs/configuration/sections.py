@@ -1,12 +1,9 @@
-"""The names of a configuration's sections, and when two of their values are the same.
-
-A section is 'server', 'KIND NAME', 'file HOST NAME' or 'daemons HOST'. Baselines store these
-names and their keys, so neither may change.
-"""
+"""What OpenPBS's sections hold, and when two of their values are the same."""
 
 from collections.abc import Mapping
 
 from pbsreset.plugin import Configuration
+from pbsreset.toolkit.configuration import kind_of, of_kind
 
 Pair = tuple[str, str]
 """A section and one of its keys."""
@@ -43,39 +40,12 @@ _DEFAULTS = {
 }
 
 
-def kind_of(section: str) -> str:
-    return section.partition(" ")[0]
-
-
-def name_of(section: str) -> str:
-    return section.partition(" ")[2]
-
-
-def of_kind(configuration: Configuration, *kinds: str) -> list[str]:
-    """In the order of `kinds`, and within one kind in the server's order."""
-    return [section for kind in kinds for section in configuration if kind_of(section) == kind]
-
-
-def host_of(section: str) -> str | None:
-    """None for what the server holds."""
-    return section.split(" ")[1] if kind_of(section) in ("file", "daemons") else None
-
-
-def files_of(configuration: Configuration, host: str) -> Configuration:
-    prefix = f"file {host} "
-    return {
-        section.removeprefix(prefix): record
-        for section, record in configuration.items()
-        if section.startswith(prefix)
-    }
-
-
 def differing(section: str, wanted: Mapping[str, str], present: Mapping[str, str]) -> list[str]:
     if wanted == present:
         return []
     defaults = _DEFAULTS.get(kind_of(section), {})
     if ARCH in present and ARCH not in wanted and kind_of(section) == "node":
-        # The MoM's next report fills it in.
+        # Accept any arch that the baseline lacks, since the MoM's next report fills it in.
         defaults = defaults | {ARCH: present[ARCH]}
     return [
         key
@@ -92,7 +62,6 @@ def vnodes_by_mom(configuration: Configuration) -> dict[str, list[str]]:
     """The first of each is the host's own, which PBS creates first and deletes last."""
     found: dict[str, list[str]] = {}
     for section in of_kind(configuration, "node"):
-        found.setdefault(configuration[section].get("Mom", "").partition(",")[0], []).append(
-            section
-        )
+        mom = configuration[section].get("Mom", "").partition(",")[0]
+        found.setdefault(mom, []).append(section)
     return found

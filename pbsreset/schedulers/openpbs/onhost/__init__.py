@@ -1,1 +1,1 @@
-"""What is done on each OpenPBS host. The rules of pbsreset.onhost apply."""
+"""What is done on each OpenPBS host. The rules of pbsreset.toolkit.onhost apply."""

@@ -3,13 +3,15 @@
 import os
 import re
 import shlex
-from typing import Dict, List, NamedTuple, Optional, Set
+from typing import Dict, NamedTuple, Optional, Set
+
+from pbsreset.toolkit.onhost import files
 
 _LARGEST_BYTES = 1 << 20
 _ASSIGNMENT = re.compile(r"(?:export\s+)?(PBS_\w+)\s*=\s*(.*)", re.IGNORECASE | re.ASCII)
 _OLD_SERVER = "PBS_DEFAULT"
 _REQUIRED = ("PBS_EXEC", "PBS_HOME", "PBS_SERVER")
-# Shell syntax in any other setting is PBS's own business.
+# The settings that pbsreset reads. Shell syntax in any other is no error.
 _USED = re.compile(
     "PBS_(EXEC|HOME|MOM_HOME|SERVER|SERVER_HOST_NAME|PRIMARY|SECONDARY|START_.*|TMPDIR|LEAF_NAME)$"
 )
@@ -35,12 +37,17 @@ class Conf(NamedTuple):
         return os.path.realpath(self.values.get("PBS_MOM_HOME") or self.values["PBS_HOME"])
 
     @property
-    def homes(self) -> List[str]:
-        return sorted({self.home, self.mom_home})
-
-    @property
     def server(self) -> str:
         return self.values["PBS_SERVER"].partition(":")[0]
+
+    @property
+    def server_host(self) -> str:
+        return self.values.get("PBS_SERVER_HOST_NAME") or self.server
+
+    def is_owner(self) -> bool:
+        """Whether we are root, or the ordinary user who owns a private installation."""
+        place = self.home if os.path.exists(self.home) else self.path
+        return os.geteuid() in (0, os.stat(place).st_uid)
 
     def starts(self, daemon: str) -> bool:
         """For SERVER, SCHED, COMM or MOM."""
@@ -50,12 +57,8 @@ class Conf(NamedTuple):
         return {"PATH": _SYSTEM_PATH, "PBS_CONF_FILE": self.path, **self.overrides}
 
 
-def location() -> str:
-    return os.path.abspath(os.environ.get("PBS_CONF_FILE") or "/etc/pbs.conf")
-
-
 def load() -> Conf:
-    path = location()
+    path = os.path.abspath(os.environ.get("PBS_CONF_FILE") or "/etc/pbs.conf")
     with open(path, "rb") as file:
         content = file.read(_LARGEST_BYTES + 1)
     if len(content) > _LARGEST_BYTES or b"\0" in content:
@@ -118,10 +121,7 @@ def _unquoted(raw: str) -> Optional[str]:
 
 
 def version(settings: Conf) -> str:
-    """From a script's text, which is quicker than starting a command."""
-    try:
-        with open(f"{settings.exec_dir}/libexec/pbs_habitat", "rb") as script:
-            found = re.search(rb"^PBS_VERSION=['\"]?([\w.+-]+)", script.read(), re.MULTILINE)
-    except FileNotFoundError:
-        found = None
-    return found.group(1).decode() if found else "unknown"
+    """Read from a script's text, which is quicker than starting a command."""
+    script = files.text(f"{settings.exec_dir}/libexec/pbs_habitat")
+    found = re.search(r"^PBS_VERSION=['\"]?([\w.+-]+)", script, re.MULTILINE)
+    return found.group(1) if found else "unknown"

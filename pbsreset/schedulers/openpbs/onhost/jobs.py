@@ -1,16 +1,16 @@
 """What this host's MoM knows of its jobs, read from files so that it works with the MoM dead."""
 
-import glob
 import os
 import re
 import subprocess
 from contextlib import suppress
 from typing import Dict, List, Optional
 
-from pbsreset.onhost import files, killing, strays
-from pbsreset.onhost.marks import Mark, user_name
-from pbsreset.schedulers.openpbs.onhost import conf, hook_runs, job_helpers
-from pbsreset.schedulers.openpbs.onhost.census import Census, is_owner
+from pbsreset.schedulers.openpbs.onhost import conf
+from pbsreset.schedulers.pbs_family.onhost import strays
+from pbsreset.toolkit.onhost import files, killing, processes
+from pbsreset.toolkit.onhost.marks import Mark
+from pbsreset.toolkit.onhost.users import user_name
 
 _FILES_PER_CALL = 2000
 _PRINTJOB_SECONDS = _KILL_SECONDS = 30
@@ -26,21 +26,9 @@ _RUNNING_TASK = re.compile(
 )
 
 
-def marks(with_hook_runs: bool) -> List[Mark]:
-    settings = conf.load()
-    recorded = _recorded(settings) if is_owner(settings) else []
-    census = Census(settings)
-    return [
-        *recorded,
-        *_strays(settings, recorded, census),
-        *job_helpers.marks(settings, census, {mark.job: mark.user for mark in recorded}),
-        *(hook_runs.lingering(census) if with_hook_runs else []),
-    ]
-
-
-def _strays(settings: conf.Conf, recorded: List[Mark], census: Census) -> List[Mark]:
-    known = {mark.job for mark in recorded if mark.secrets}
-    return strays.marks(settings.mom_home, known, _LOGGED, census.everyone)
+def marks(settings: conf.Conf, everyone: Dict[int, processes.Process]) -> List[Mark]:
+    recorded = _recorded(settings) if settings.is_owner() else []
+    return strays.added_to(recorded, settings.mom_home, _LOGGED, everyone)
 
 
 def number(job: str) -> str:
@@ -51,13 +39,13 @@ def number(job: str) -> str:
 def held(user: Optional[str]) -> List[str]:
     """The jobs that the MoM still holds."""
     settings = conf.load()
-    if is_owner(settings) and user is None:
+    if settings.is_owner() and user is None:
         return [os.path.basename(path)[: -len(".JB")] for path in _job_files(settings)]
-    if is_owner(settings):
+    if settings.is_owner():
         return [mark.job for mark in _recorded(settings) if mark.user == user]
-    # An ordinary user can see only the files that go when the MoM lets go of a job.
+    # Go by the node files and output files, the only ones that an ordinary user can see.
     found = []
-    for job in map(os.path.basename, glob.glob(f"{glob.escape(settings.mom_home)}/aux/*")):
+    for job in map(os.path.basename, files.matching(settings.mom_home, ["aux/*"])):
         with suppress(FileNotFoundError):
             if user in (None, user_name(os.stat(f"{settings.mom_home}/spool/{job}.OU").st_uid)):
                 found.append(job)
@@ -66,10 +54,7 @@ def held(user: Optional[str]) -> List[str]:
 
 def _job_files(settings: conf.Conf) -> List[str]:
     folder = f"{settings.mom_home}/mom_priv/jobs"
-    try:
-        return [f"{folder}/{name}" for name in os.listdir(folder) if name.endswith(".JB")]
-    except FileNotFoundError:
-        return []
+    return [f"{folder}/{name}" for name in files.names(folder) if name.endswith(".JB")]
 
 
 def _recorded(settings: conf.Conf) -> List[Mark]:
@@ -77,8 +62,8 @@ def _recorded(settings: conf.Conf) -> List[Mark]:
     waiting = _job_files(settings)
     while waiting:
         batch, waiting = waiting[:_FILES_PER_CALL], waiting[_FILES_PER_CALL:]
-        # With -a it prints no attribute, and so no text that a user wrote. The script around
-        # the binary would execute pbs.conf.
+        # Run the binary, since the script around it would execute pbs.conf. With -a it prints no
+        # attribute, and so no text that a user wrote.
         try:
             printed = subprocess.run(
                 [f"{settings.exec_dir}/bin/printjob.bin", "-a", *batch],
@@ -92,7 +77,7 @@ def _recorded(settings: conf.Conf) -> List[Mark]:
         read = parse_printjob(os.fsdecode(printed.stdout), f"{settings.mom_home}/mom_priv/jobs")
         found += read.values()
         if printed.returncode:
-            # It stops at a file that has gone or is damaged. Go on after that one.
+            # Go on after the file at which it stopped, which has gone or is damaged.
             waiting = [path for path in batch if path not in read][1:] + waiting
     return found
 
@@ -118,29 +103,22 @@ def parse_printjob(text: str, folder: str) -> Dict[str, Mark]:
 def discard_all() -> None:
     """Remove what a MoM would have removed when its jobs ended. The MoM must be dead."""
     settings = conf.load()
-    home, options = settings.mom_home, _mom_options(settings)
+    home = settings.mom_home
+    options = dict(re.findall(r"^\s*(\S+)[ \t]+(\S+)", files.text(f"{home}/mom_priv/config"), re.M))
     recorded = _recorded(settings)
-    # These files are the only evidence for a job that began in the MoM's last moments.
-    killing.kill_jobs([*recorded, *_strays(settings, recorded, Census(settings))], _KILL_SECONDS)
+    # Kill first: these files are the only evidence for a job begun in the MoM's last moments.
+    killing.kill_jobs(strays.added_to(recorded, home, _LOGGED, processes.table()), _KILL_SECONDS)
     ids = {mark.job for mark in recorded}
     users_homes = [os.path.expanduser("~" + user) for user in {mark.user for mark in recorded}]
     for root in filter(None, [options.get("$jobdir_root"), *users_homes]):
-        sandboxes = glob.glob(f"{glob.escape(root)}/pbs.*.???")
+        sandboxes = files.matching(root, ["pbs.*.???"])
         files.remove(*(path for path in sandboxes if os.path.basename(path)[4:-4] in ids))
     for name in ("spool/%s.OU", "spool/%s.ER", "aux/%s", "checkpoint/%s.CK"):
         files.remove(*(f"{home}/{name % job}" for job in ids))
-    # Job numbers start again with a new home, and a job whose tmpdir exists already is held.
+    # Remove this server's job tmpdirs: numbers start again, and a job whose tmpdir exists is held.
     server = re.escape(settings.server.partition(".")[0])
     tmpdir_name = re.compile(rf"pbs\.\d+(\[\d*\])?\.{server}(\.[\w.-]+)?$", re.IGNORECASE)
     for folder in {settings.values.get("PBS_TMPDIR", "/var/tmp"), options.get("$tmpdir")}:
-        names = os.listdir(folder) if folder and os.path.isdir(folder) else []
+        names = files.names(folder) if folder else []
         files.remove(*(f"{folder}/{name}" for name in names if tmpdir_name.match(name)))
     files.empty(f"{home}/mom_priv/jobs")
-
-
-def _mom_options(settings: conf.Conf) -> Dict[str, str]:
-    try:
-        with open(f"{settings.mom_home}/mom_priv/config", errors="surrogateescape") as file:
-            return {words[0]: words[1] for words in map(str.split, file) if len(words) > 1}
-    except FileNotFoundError:
-        return {}

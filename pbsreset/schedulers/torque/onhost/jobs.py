@@ -5,11 +5,12 @@ import re
 from contextlib import suppress
 from typing import Dict, List, Optional
 
-from pbsreset.onhost import files, strays
-from pbsreset.onhost.marks import Mark
+from pbsreset.schedulers.pbs_family.onhost import strays
+from pbsreset.toolkit.onhost import files, processes
+from pbsreset.toolkit.onhost.marks import Mark
 
-# A job file is XML, but a user's text can make it ill-formed. That text never holds a bare "<",
-# so it cannot imitate these lines, and the resources that a user names are indented further.
+# Match lines, and do not parse the XML, which a user's text can make ill-formed. That text never
+# holds a bare "<", so it cannot imitate these lines, and a user's resources are indented further.
 _FIELD = re.compile(rb"^  <(jobid|start_time)>([^<\n]+)</", re.M)
 _ATTRIBUTE = re.compile(rb'^    <(Job_Owner|cookie|session_id) flags="\d+">([^<\n]+)</', re.M)
 _LOG_EVENT = re.compile(
@@ -20,8 +21,7 @@ _LOG_EVENT = re.compile(
 
 
 def marks(home: str) -> List[Mark]:
-    found = list(recorded(home).values())
-    return found + strays.marks(home, {mark.job for mark in found if mark.secrets}, _LOG_EVENT)
+    return strays.added_to(list(recorded(home).values()), home, _LOG_EVENT, processes.table())
 
 
 def held(home: str, user: Optional[str]) -> List[str]:
@@ -34,11 +34,9 @@ def held(home: str, user: Optional[str]) -> List[str]:
 def recorded(home: str) -> Dict[str, Mark]:
     found = {}
     for name in _job_files(home):
-        with suppress(FileNotFoundError, PermissionError):  # noqa: SIM117
-            with open(f"{home}/mom_priv/jobs/{name}", "rb") as file:
-                mark = parse_job_file(file.read())
-                if mark:
-                    found[name] = mark
+        with suppress(PermissionError):
+            mark = parse_job_file(os.fsencode(files.text(f"{home}/mom_priv/jobs/{name}")))
+            found.update({name: mark} if mark else {})
     return found
 
 
@@ -52,7 +50,7 @@ def parse_job_file(content: bytes) -> Optional[Mark]:
         values["jobid"],
         values.get("Job_Owner", "").partition("@")[0],
         ["PBS_JOBCOOKIE=" + values["cookie"]] if "cookie" in values else [],
-        # The time is rounded down to a whole second.
+        # Add a second, since the time is rounded down.
         [(int(session), int(began) + 1)] if session.isdecimal() and began.isdecimal() else [],
     )
 
@@ -70,9 +68,7 @@ def _file_stem(job: str) -> str:
 
 def _job_files(home: str) -> List[str]:
     try:
-        return [name for name in os.listdir(f"{home}/mom_priv/jobs") if name.endswith(".JB")]
-    except FileNotFoundError:
-        return []
+        return [name for name in files.names(f"{home}/mom_priv/jobs") if name.endswith(".JB")]
     except PermissionError:
-        # An ordinary user may read the files but not list them.
+        # Take the names from the node files: a user may read job files, but not list them.
         return [_file_stem(job) + ".JB" for job in os.listdir(f"{home}/aux")]

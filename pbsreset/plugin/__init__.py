@@ -1,0 +1,45 @@
+"""The protocols of strategy and scheduler plugins, and the data that crosses them."""
+
+from pbsreset.errors import Refused, ResetFailed, SchedulerError, TimedOut, Unhealthy
+from pbsreset.plugin.context import SchedulerContext
+from pbsreset.plugin.model import Configuration, Costs, EndState, Settings, SiteFacts
+from pbsreset.plugin.scheduler import Canary, Configure, Force, Rebuild, Repair, Restore, Scheduler
+from pbsreset.plugin.strategy import ObservedSituation, Plan, Step, StepContext, Strategy
+from pbsreset.results import Problem, Workload
+from pbsreset.toolkit.onhost.marks import Mark
+
+# Other names for the same classes, which released plugins import.
+Run, Session, Site, Situation = StepContext, SchedulerContext, SiteFacts, ObservedSituation
+
+__all__ = [
+    "Canary",
+    "Configuration",
+    "Configure",
+    "Costs",
+    "EndState",
+    "Force",
+    "Mark",
+    "ObservedSituation",
+    "Plan",
+    "Problem",
+    "Rebuild",
+    "Refused",
+    "Repair",
+    "ResetFailed",
+    "Restore",
+    "Run",
+    "Scheduler",
+    "SchedulerContext",
+    "SchedulerError",
+    "Session",
+    "Settings",
+    "Site",
+    "SiteFacts",
+    "Situation",
+    "Step",
+    "StepContext",
+    "Strategy",
+    "TimedOut",
+    "Unhealthy",
+    "Workload",
+]

@@ -1,0 +1,96 @@
+"""What was asked for, and the facts of an installation."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from enum import Enum
+from pathlib import Path
+from typing import Literal, Optional
+
+Configuration = dict[str, dict[str, str]]
+"""Section (an object or a file), then key, then value."""
+
+Settings = dict[str, dict[str, Optional[str]]]
+"""Earlier values of what a reset changed for its own length. None stands for unset."""
+
+DEFAULT_TIMEOUT = 300.0
+
+
+class EndState(str, Enum):
+    EMPTY = "empty"
+    DEFAULTS = "defaults"
+    BASELINE = "baseline"
+
+    def __str__(self) -> str:
+        return self.value
+
+
+@dataclass(frozen=True)
+class Request:
+    """The options of one call."""
+
+    strategy: str = "auto"
+    end_state: EndState = EndState.EMPTY
+    baseline: str | None = None
+    user: str | None = None
+    only: Literal["jobs", "reservations"] | None = None
+    """A reservation takes the jobs in it along."""
+    threshold: int | None = None
+    kill_rate: float | None = None
+    archive_dir: Path | None = None
+    canary: bool = False
+    dry_run: bool = False
+    scheduler: str | None = None
+    server: str | None = None
+    remote_command: str | None = None
+    timeout: float = DEFAULT_TIMEOUT
+
+    @property
+    def spares_jobs(self) -> bool:
+        """Whether some jobs are outside the scope, and must go on undisturbed."""
+        return self.user is not None or self.only == "reservations"
+
+
+@dataclass(frozen=True)
+class Costs:
+    """Seconds that a scheduler takes: for each job, and for each whole cold route."""
+
+    cancel_running: float = 0.015
+    cancel_queued: float = 0.005
+    force_running: float = 0.005
+    force_queued: float = 0.001
+    restore: float = 5.0
+    rebuild: float = 15.0
+    fixed: float = 0.05
+    """Of a live route with no job at all."""
+
+
+@dataclass(frozen=True)
+class SiteFacts:
+    """An installation, as its files describe it. No daemon is asked."""
+
+    version: str
+    server: str
+    home: Path
+    server_is_here: bool
+    privileged: bool
+    """Whether this process may act on every user's jobs and on the daemons."""
+    job_variable: str
+    """A process with this environment variable looks like a job's."""
+    second_home: Path | None = None
+    """Where the execution daemon keeps its files, if not in the home."""
+    failover: bool = False
+    fingerprint: str = ""
+    """Changes whenever a wipe would give other defaults."""
+    costs: Costs = Costs()
+
+
+@dataclass(frozen=True)
+class Baseline:
+    """A saved configuration, and the cold copy of the home that was saved with it."""
+
+    name: str
+    configuration: Configuration
+    other_hosts: list[str]
+    copy: Path | None = None
+    copy_sha256: str = ""

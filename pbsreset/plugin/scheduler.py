@@ -1,0 +1,120 @@
+"""What a scheduler plugin provides: a small protocol, and optional capabilities."""
+
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Protocol, runtime_checkable
+
+from pbsreset.errors import Refused
+from pbsreset.plugin.context import SchedulerContext
+from pbsreset.plugin.model import Configuration, Settings, SiteFacts
+from pbsreset.results import Problem, Workload
+from pbsreset.toolkit.onhost.marks import Mark
+
+
+class Scheduler(Protocol):
+    """Methods keep to the request's `user` and `only`, can be repeated, and raise on failure.
+
+    The class, or the module that loads it, also has `detect()`: whether this scheduler is
+    installed here. That is called on every run, so it must be quick.
+    """
+
+    site: SiteFacts
+
+    def __init__(self, context: SchedulerContext) -> None:
+        """Read the installation's files. Raise Refused if there is no usable installation."""
+
+    def other_hosts(self) -> Sequence[str]:
+        """Execution hosts besides this one, as far as they can be known with the server down."""
+
+    def look(self) -> Workload: ...
+
+    def job_marks(self) -> dict[str, list[Mark]]:
+        """For each host, the evidence that ties processes to jobs. Works with the daemons dead."""
+
+    def health(self) -> Sequence[Problem]: ...
+
+    def pause(self) -> None:
+        """Stop whatever starts or submits jobs, calling `context.remember` first."""
+
+    def resume(self, earlier: Settings) -> None:
+        """Put back what was remembered, by this run or by one that was killed."""
+
+    def cancel(self) -> None:
+        """Ask for jobs, history and reservations to go, the ordinary way. Need not wait."""
+
+    def close(self) -> None: ...
+
+
+@runtime_checkable
+class Force(Protocol):
+    def force_cancel(self, kill: Callable[[], None]) -> None:
+        """Drop the jobs without ceremony, calling `kill` when their processes should die."""
+
+
+@runtime_checkable
+class Repair(Protocol):
+    def repair(self) -> Sequence[str]:
+        """Wake frozen daemons, start dead ones, wait for the server, and say what was done."""
+
+
+@runtime_checkable
+class Canary(Protocol):
+    def run_canary(self) -> None:
+        """Run a job as an ordinary user and remove every trace of it, or raise Unhealthy."""
+
+
+@runtime_checkable
+class Rebuild(Protocol):
+    """The parts of a cold route. Each covers every reachable host."""
+
+    def check_rebuild(self, kept: Sequence[str]) -> None:
+        """Raise Refused unless the home is recognisably one, and these paths would outlive it."""
+
+    def describe(self) -> str:
+        """The configuration, as text for people: as much of it as can still be read."""
+
+    def stop(self) -> None: ...
+
+    def log_files(self) -> dict[str, dict[str, str]]:
+        """For each host, the path of every log and core file, and its path in an archive."""
+
+    def rebuild(self) -> None:
+        """Replace the home with a new one, and clear what killed jobs left outside it."""
+
+    def start(self) -> None:
+        """Start the daemons that are not running, and wait for the server to answer."""
+
+
+@runtime_checkable
+class Configure(Protocol):
+    def configuration(self) -> Configuration: ...
+
+    def drift(self, wanted: Configuration) -> Sequence[str]:
+        """One readable line for each difference."""
+
+    def configure(self, wanted: Configuration) -> None:
+        """Undo the differences on the running, empty system, those that `pause` made included."""
+
+
+@runtime_checkable
+class Restore(Protocol):
+    def save_copy(self, file: Path) -> bool:
+        """Write a cold copy of the running home, without jobs or logs. False if that cannot be."""
+
+    def restore_copy(self, file: Path, wanted: Configuration) -> None:
+        """Like `rebuild`, but from the copy."""
+
+
+CAPABILITIES: dict[type, str] = {
+    Force: "forced removal",
+    Repair: "repair",
+    Canary: "canary jobs",
+    Rebuild: "wipes",
+    Configure: "baselines",
+    Restore: "restoring a cold copy",
+}
+
+
+def require(capability: type, present: frozenset[type], scheduler: str) -> None:
+    if capability not in present:
+        raise Refused(f"{scheduler} does not support {CAPABILITIES[capability]} yet")

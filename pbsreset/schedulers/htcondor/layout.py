@@ -1,0 +1,67 @@
+"""HTCondor's daemons and folders on this host."""
+
+from __future__ import annotations
+
+import os
+import signal
+
+from pbsreset.schedulers.htcondor import spool
+from pbsreset.schedulers.htcondor.config import Config
+from pbsreset.schedulers.htcondor.onhost import jobs
+from pbsreset.toolkit.onhost import files, processes
+from pbsreset.toolkit.onhost.layout import Daemon, Home, Layout
+from pbsreset.toolkit.onhost.processes import Process
+
+SHADOW, STARTER = "condor_shadow", "condor_starter"
+_HELPERS = ("procd", "shared_port", "gridmanager")
+_LONGEST_PROCESS_NAME = 15
+
+
+class CondorLayout(Layout):
+    """A daemon is named as in DAEMON_LIST, in small letters."""
+
+    job_variable = jobs.JOB_VARIABLE
+
+    def __init__(self, config: Config, environment: dict[str, str]) -> None:
+        self._config, self.environment, self.user = config, environment, config.acting_user
+        self._names = {f"condor_{name}"[:_LONGEST_PROCESS_NAME]: name for name in _HELPERS}
+        for name in config.daemons:
+            self._names[os.path.basename(config[name])[:_LONGEST_PROCESS_NAME]] = name.lower()
+        self.process_names = {*self._names, SHADOW, STARTER}
+        self.homes = [Home(str(config.log), core_files=["core", "core.*"], archive_prefix="log/")]
+        self.scratch = jobs.Scratch(config.execute, config.schedd)
+
+    def expected(self, everyone: dict[int, Process]) -> list[str]:
+        # Expect none without privilege, which it takes to tell them from another pool's.
+        return [name.lower() for name in self._config.daemons if self._config.privileged]
+
+    def daemon(self, name: str) -> Daemon:
+        config, log = self._config, self._config[f"{name.upper()}_LOG"]
+        if name in (SHADOW, STARTER):
+            return Daemon(is_helper=True)
+        if name == "master":
+            # Remove the address files, which the master takes for a sign that a daemon is ready.
+            addresses = filter(None, (config[f"{one}_ADDRESS_FILE"] for one in config.daemons))
+            return Daemon([config["MASTER"]], log=log, stale_files=list(addresses))
+        # Ask the master for it. Left alone, it would wait longer after each death.
+        address = files.text(config["MASTER_ADDRESS_FILE"]).partition("\n")[0]
+        command = [config.program("condor_on"), "-addr", address, "-daemon", name.upper()]
+        # Let orphans end their jobs in a fast shutdown, for which they still need the procd.
+        return Daemon(
+            command, "master", log, orphan_signal=0 if name == "procd" else signal.SIGQUIT
+        )
+
+    def identify(self, process: Process) -> str | None:
+        pid = process.pid
+        if process.name not in (SHADOW, STARTER):
+            # Each daemon works in LOG, which sets it apart from those of other pools.
+            in_log = processes.link(pid, "cwd") == str(self._config.log)
+            is_ours = in_log and processes.owner(pid) == self._config.owner
+            return self._names.get(process.name) if is_ours else None
+        parent = processes.read(process.parent)
+        procd = processes.variable(processes.raw_environment(pid), "CONDOR_PROCD_ADDRESS_BASE")
+        is_ours = procd == self._config["PROCD_ADDRESS"] or bool(jobs.job_of(process, self.scratch))
+        return process.name if is_ours or (parent and self.identify(parent)) else None
+
+    def other_logs(self) -> dict[str, str]:
+        return spool.log_files(self._config)

@@ -1,0 +1,56 @@
+"""Builds a new PBS_HOME on this host, through OpenPBS's own script for that, habitat."""
+
+import os
+import re
+import time
+from typing import Optional
+
+from pbsreset.schedulers.openpbs.onhost.layout import PbsLayout
+from pbsreset.toolkit.onhost import files, home, killing, launching, processes, supervisor
+from pbsreset.toolkit.onhost.census import Census
+from pbsreset.toolkit.onhost.marks import Mark
+
+_MOM_PARTS = "aux checkpoint mom_logs mom_priv pbs_environment spool undelivered"
+_BUILDING = "PBSRESET_BUILDING"
+
+
+def interrupt(layout: PbsLayout, seconds: float) -> None:
+    """Kill a habitat that an interrupted wipe has left running."""
+    killing.kill_jobs([Mark("habitat", "", [f"{_BUILDING}={layout.home}"])], seconds)
+
+
+def rebuild(layout: PbsLayout, datastore_user: Optional[str], seconds: float) -> None:
+    home.clear(layout)
+    environment = {**layout.environment, _BUILDING: layout.home}
+    if datastore_user:
+        environment["PBS_DATA_SERVICE_USER"] = datastore_user
+    habitat = {"habitat": [f"{layout.conf.exec_dir}/libexec/pbs_habitat"]}
+    began = time.monotonic()
+    try:
+        launching.launch(habitat, environment, seconds)
+    except OSError:
+        # Run it again if it removed the datastore: on a busy host it uses PostgreSQL too soon.
+        seconds -= time.monotonic() - began
+        if seconds <= 0 or os.path.exists(f"{layout.home}/datastore"):
+            raise
+        supervisor.stop(layout, None, seconds)
+        launching.launch(habitat, environment, seconds)
+    # Wait for the end of the server that habitat started in order to make the default queue.
+    processes.wait_for(
+        lambda: not Census(layout).members("pbs_server"), seconds, lambda: "habitat's server"
+    )
+    furnish_mom_home(layout, seconds)
+    if layout.conf.starts("MOM") and os.path.exists("/etc/login.defs"):
+        # Add the highest system uid to the MoM's config, as the init script does at a first start.
+        uids = dict(re.findall(r"^(\w+)\s+(\d+)", files.text("/etc/login.defs"), re.MULTILINE))
+        highest = uids.get("SYSTEM_UID_MAX", int(uids.get("UID_MIN", 1000)) - 1)
+        with open(f"{layout.mom_home}/mom_priv/config", "a") as config:
+            config.write(f"$restrict_user_maxsysid {highest}\n")
+
+
+def furnish_mom_home(layout: PbsLayout, seconds: float) -> None:
+    """Copy the MoM's folders to PBS_MOM_HOME, of which habitat knows nothing."""
+    if layout.mom_home != layout.home:
+        parts = [f"{layout.home}/{part}" for part in _MOM_PARTS.split()]
+        copy = ["cp", "-a", "--", *parts, layout.mom_home]
+        launching.launch({"cp": copy}, layout.environment, seconds)

@@ -1,0 +1,115 @@
+"""OpenPBS's daemons and homes on one host."""
+
+import os
+import signal
+from typing import Dict, List, Optional
+
+from pbsreset.schedulers.openpbs.onhost import conf, jobs
+from pbsreset.toolkit.onhost import files, processes
+from pbsreset.toolkit.onhost.layout import Daemon, Home, Layout
+from pbsreset.toolkit.onhost.processes import Process
+
+# Holds the home, in the environment of daemons that may not have changed to it yet.
+_STARTED_FOR = "PBSRESET_STARTED_FOR"
+_MONITOR = "pbs_ds_monitor"
+_LOCKS = {"comm": "server_priv", "mom": "mom_priv", "sched": "sched_priv", "server": "server_priv"}
+_ALIASES = {"pbs_server.bin": "pbs_server", "postgres": "datastore", "postmaster": "datastore"}
+# Apply the limits in PBS_EXEC/lib/init.d, as the init script does. Jobs inherit the MoM's.
+_WITH_LIMITS = '[ -f "$0" ] && . "$0" 2>/dev/null; exec "$@"'
+# Match logs by their date too, since a further scheduler's folders can have any name.
+_DAY = "[0-9]" * 8 + "*"
+HOME = Home(
+    "",
+    landmarks=[("server_priv", "mom_priv", "sched_priv"), ("pbs_environment", "pbs_version")],
+    can_be_made=True,
+    log_folders=["*_logs*", "server_priv/accounting", "datastore/log", "datastore/pg_log"],
+    log_files=["*/" + _DAY, "*/accounting/" + _DAY, "*/sched_out*", "*/core*", "*_logs*.t*"],
+    core_files=["*_priv*/core*", "datastore/core*"],
+    emptied=[""],
+)
+
+
+class PbsLayout(Layout):
+    """A further scheduler is the daemon 'pbs_sched NAME'."""
+
+    process_names = frozenset([*_ALIASES, _MONITOR, *(f"pbs_{name}" for name in _LOCKS)])
+    job_variable = "PBS_JOBID"
+    home_name = "PBS_HOME"
+
+    def __init__(self) -> None:
+        self.conf = settings = conf.load()
+        self.home, self.mom_home = settings.home, settings.mom_home
+        self.homes = [HOME._replace(path=self.home)]
+        if self.mom_home != self.home:
+            self.homes += [HOME._replace(path=self.mom_home, archive_prefix="mom_home/")]
+        self.environment = {**settings.client_environment(), _STARTED_FOR: self.home}
+        self._enabled = [f"pbs_{name}" for name in _LOCKS if settings.starts(name.upper())]
+        programs = ["libexec/pbs_habitat", *(f"sbin/{name}" for name in self._enabled)]
+        self.programs = [f"{settings.exec_dir}/{program}" for program in programs]
+
+    def expected(self, everyone: Dict[int, Process]) -> List[str]:
+        is_local = self.conf.starts("SERVER") and not self.conf.values.get("PBS_DATA_SERVICE_HOST")
+        return self._enabled + (["datastore"] if is_local else [])
+
+    def daemon(self, name: str) -> Daemon:
+        datastore = f"{self.home}/datastore"
+        if name == _MONITOR:
+            return Daemon(parent="pbs_server", is_helper=True)
+        if name == "datastore":
+            return Daemon(
+                parent="pbs_server",
+                log=f"{datastore}/log",
+                pid_file=f"{datastore}/postmaster.pid",
+                # With this one PostgreSQL frees its shared memory and writes out its log.
+                stop_signal=signal.SIGQUIT,
+                needs_all_processes=True,
+            )
+        program, _, instance = name.partition(" ")
+        kind, folder = program[len("pbs_") :], self.conf.exec_dir
+        home = self.mom_home if kind == "mom" else self.home
+        # With -p a MoM takes over the jobs that still run, instead of giving them up.
+        options = ["-I", instance] if instance else ["-p"] if kind == "mom" else []
+        # Remove the datastore's locks: their pids may have been reused, and would block the start.
+        locks = ["postmaster.pid", "pbs_dblock"] if kind == "server" else []
+        limits = f"{folder}/lib/init.d/limits.{program}"
+        return Daemon(
+            ["/bin/bash", "-c", _WITH_LIMITS, limits, f"{folder}/sbin/{program}", *options],
+            log="" if instance else f"{home}/{kind}_logs",
+            pid_file="" if instance else f"{home}/{_LOCKS[kind]}/{kind}.lock",
+            stale_files=[f"{datastore}/{lock}" for lock in locks],
+        )
+
+    def identify(self, process: Process) -> Optional[str]:
+        name, pid = _ALIASES.get(process.name, process.name), process.pid
+        place = processes.link(pid, "cwd")
+        if name == "datastore":
+            place = place or os.path.realpath(processes.option(pid, "-D") or "/")
+            return name if place == os.path.realpath(f"{self.home}/datastore") else None
+        if processes.owner(pid) not in (0, os.geteuid()):
+            return None
+        instance = processes.option(pid, "-I") if name == "pbs_sched" else None
+        name += "" if instance in (None, "default") else f" {instance}"
+        if place is None:
+            # Go by the name alone: an ordinary user can neither look closer nor signal it.
+            return name if processes.is_alive(process) and not self.conf.is_owner() else None
+        place = (name == _MONITOR and processes.link(pid, "fd/0")) or place
+        if place.startswith((self.home + "/", self.mom_home + "/")):
+            return name
+        environment = processes.raw_environment(pid)
+        conf_file = processes.variable(environment, "PBS_CONF_FILE") or "/etc/pbs.conf"
+        is_started_for_us = processes.variable(environment, _STARTED_FOR) == self.home
+        return name if is_started_for_us or (" " in name and conf_file == self.conf.path) else None
+
+    def may_be_main(self, name: str, process: Process) -> bool:
+        if name == "datastore":
+            return "-D" in processes.arguments(process.pid)
+        return process.pid == process.session
+
+    def objection(self) -> Optional[str]:
+        if self.conf.values.get("PBS_DATA_SERVICE_HOST"):
+            return "the datastore is on another host (PBS_DATA_SERVICE_HOST)"
+        losses = (files.would_be_lost([self.conf.path], home.path) for home in self.homes)
+        return next(filter(None, losses), None)
+
+    def discard_jobs(self) -> None:
+        jobs.discard_all()

@@ -1,0 +1,85 @@
+"""Finds what the daemons run outside a job's session: prologues, epilogues, hooks and copies."""
+
+import os
+import re
+import time
+from typing import Dict, List, Optional
+
+from pbsreset.schedulers.openpbs.onhost import jobs
+from pbsreset.schedulers.openpbs.onhost.layout import PbsLayout
+from pbsreset.toolkit.onhost import files, killing, processes
+from pbsreset.toolkit.onhost.census import Census
+from pbsreset.toolkit.onhost.marks import Mark
+from pbsreset.toolkit.onhost.users import user_name
+
+_JOB_IN_HOOK_INPUT = re.compile(r"^pbs\.event\(\)\.job\.id=(\S+)$", re.MULTILINE)
+# Take an older fork of the server for a periodic hook. One that sends a mail ends sooner.
+_SURELY_A_HOOK_SECONDS = 1.0
+
+
+def marks(layout: PbsLayout, with_hook_runs: bool) -> List[Mark]:
+    """For this host's jobs and their scripts, and if asked for periodic hooks in mid-run."""
+    census = Census(layout)
+    of_jobs = jobs.marks(layout.conf, census.everyone)
+    of_scripts = _serving_jobs(layout, census, {mark.job: mark.user for mark in of_jobs})
+    return [*of_jobs, *of_scripts, *(hook_runs(census) if with_hook_runs else [])]
+
+
+def _serving_jobs(layout: PbsLayout, census: Census, owners: Dict[str, str]) -> List[Mark]:
+    moms = {pid for pid, process in census.everyone.items() if process.name == "pbs_mom"}
+    private, found = f"{layout.mom_home}/mom_priv/", []
+    for pid, process in census.everyone.items():
+        if process.parent in moms or (process.parent == 1 and processes.owner(pid) == 0):
+            job = _job_served(processes.arguments(pid), private)
+            if job and not processes.in_container(pid):
+                found.append(Mark(job, owners.get(job, ""), processes=[(pid, process.started)]))
+    # Take a fork of the MoM that has become another user for a copy of that user's job files.
+    mom = census.main("pbs_mom")
+    for fork in (census.everyone[pid] for pid in moms):
+        owner = processes.owner(fork.pid)
+        if mom and fork.parent == mom.pid and owner not in (None, processes.owner(mom.pid)):
+            job = f"(file copy {fork.pid})"
+            found.append(Mark(job, user_name(owner), processes=[(fork.pid, fork.started)]))
+    return found
+
+
+def _job_served(words: List[str], private: str) -> Optional[str]:
+    # Look at the first three words, since an interpreter and its option may precede the script.
+    for word, following in zip(words[:3], words[1:]):
+        is_script = word.endswith(("/prologue", "/epilogue")) and re.match(r"\d", following)
+        if is_script and os.path.realpath(os.path.dirname(word)) + "/" == private:
+            return following
+    if "--hook" in words and "-i" in words[:-1]:
+        given = os.path.realpath(words[words.index("-i") + 1])
+        if given.startswith(private + "hooks/tmp/hook_execjob_"):
+            job = _JOB_IN_HOOK_INPUT.search(files.text(given) if os.access(given, os.R_OK) else "")
+            return job.group(1) if job else None
+    return None
+
+
+def _server_forks(census: Census) -> List[processes.Process]:
+    server = census.main("pbs_server")
+    return [fork for fork in census.members("pbs_server") if server and fork.parent == server.pid]
+
+
+def hook_runs(census: Census) -> List[Mark]:
+    """Periodic hooks in mid-run, which go on even after the hook is disabled or deleted."""
+    return [
+        Mark("(periodic hook)", "", processes=[(fork.pid, fork.started)])
+        for fork in _server_forks(census)
+        if time.time() - processes.start_time(fork) > _SURELY_A_HOOK_SECONDS
+    ]
+
+
+def kill_hook_runs(layout: PbsLayout, hooks: List[str], seconds: float) -> None:
+    """Kill the MoM's runs of these hooks, and all of the server's, which do not name their hook."""
+    census = Census(layout)
+    prefixes = [f"/hook_exechost_periodic_{hook}_" for hook in hooks]
+    on_mom = [
+        child
+        for child in census.children("pbs_mom")
+        if child.name == "pbs_python"
+        and processes.owner(child.pid) == 0
+        and any(prefix in word for word in processes.arguments(child.pid) for prefix in prefixes)
+    ]
+    killing.kill_trees(_server_forks(census) + on_mom, seconds)

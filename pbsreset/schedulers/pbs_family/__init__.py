@@ -1,0 +1,1 @@
+"""What OpenPBS and Torque have in common, from their common ancestor."""

@@ -1,0 +1,1 @@
+"""The parts that also run on the other execution hosts."""

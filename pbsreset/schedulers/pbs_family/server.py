@@ -1,0 +1,76 @@
+"""Questions and orders for the server. Values travel as data, so nothing needs quoting."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+
+from pbsreset.toolkit.worker import Rejected, Worker
+
+Objects = dict[str, dict[str, str]]
+Change = tuple[str, str, str]
+"""An attribute, then =, += or -=, then a value."""
+
+_HOOK_KINDS = ("hook", "pbshook")
+_UNUSABLE = {"down", "state-unknown", "unknown", "stale", "unresolvable", "initializing"}
+_UNUSABLE |= {"mom-list-not-sent"}
+
+
+def node_states(node: dict[str, str]) -> set[str]:
+    return {state.strip("<>").lower() for state in node.get("state", "").split(",")}
+
+
+def is_unusable(node: dict[str, str]) -> bool:
+    """One that is offline is as its site wants it, whatever else its state says."""
+    return bool(node_states(node) & _UNUSABLE) and "offline" not in node_states(node)
+
+
+def is_retired(node: dict[str, str]) -> bool:
+    return node_states(node) >= {"offline", "down"} and not node.get("jobs")
+
+
+class Server(Worker):
+    none_found: Sequence[int]
+    """The error numbers that stand for an empty list."""
+
+    def status(
+        self, kind: str, name: str = "", attributes: Sequence[str] = (), extend: str = ""
+    ) -> Objects:
+        """Kinds: server, sched, queue, node, resource, hook, pbshook, reservation and job."""
+        asked = (kind, name, list(attributes), kind if kind in _HOOK_KINDS else extend)
+        try:
+            return dict(self.request(f"list {kind} {name}".strip(), "status", *asked))
+        except Rejected as rejection:
+            if rejection.code not in self.none_found:
+                raise
+            return {}
+
+    def attributes(self, *names: str) -> dict[str, str]:
+        """The server's own."""
+        return next(iter(self.status("server", attributes=names).values()), {})
+
+    def attribute(self, name: str) -> str | None:
+        return self.attributes(name).get(name)
+
+    def manage(self, command: str, kind: str, name: str, changes: Iterable[Change] = ()) -> None:
+        """Commands: create, delete, set, unset, import and export."""
+        changes = list(changes)
+        purpose = " ".join(filter(None, [command, kind, name, *(key for key, _, _ in changes[:3])]))
+        self.request(
+            purpose, "manage", command, kind, name, changes, kind if kind in _HOOK_KINDS else ""
+        )
+
+    def create(self, kind: str, name: str, values: Mapping[str, str]) -> None:
+        self.manage("create", kind, name, [(key, "=", value) for key, value in values.items()])
+
+    def assign(self, section: str, values: Mapping[str, str | None]) -> None:
+        """Set, or for None unset. A section is 'server', or a kind and a name: 'hook tick'."""
+        kind, _, name = section.partition(" ")
+        for key, value in values.items():
+            self.manage("unset" if value is None else "set", kind, name, [(key, "=", value or "")])
+
+    def delete(self, names: list[str], extend: str = "", kind: str = "job") -> dict[str, int]:
+        """One to a request. Returns the error number for each that was refused."""
+        return dict(self.request(f"delete {kind}s", "delete_each", kind, names, extend))
+
+    def why_no_job_starts(self) -> str | None:
+        return None if self.attribute("scheduling") == "True" else "scheduling is off"

@@ -1,0 +1,110 @@
+"""Torque's daemons and home on one host.
+
+Torque has no program that makes a home. So a wipe keeps its folders, and the files that say where
+the server is, and one that was interrupted leaves a home that is still recognised.
+"""
+
+import os
+import re
+from contextlib import suppress
+from typing import Dict, List, Optional
+
+from pbsreset.schedulers.torque.onhost import jobs
+from pbsreset.toolkit.onhost import files, logs, processes
+from pbsreset.toolkit.onhost.census import pid_in
+from pbsreset.toolkit.onhost.layout import Daemon, Home, Layout
+from pbsreset.toolkit.onhost.processes import Process
+
+MOM_CONFIG, SCHEDULER_LOCK = "mom_priv/config", "sched_priv/sched.lock"
+_LOGS = {f"pbs_{name}": f"{name}_logs" for name in ("server", "sched", "mom")}
+_LOGS["trqauthd"] = "client_logs"
+_LOCKS = {"pbs_mom": "mom_priv/mom.lock", "pbs_sched": SCHEDULER_LOCK}
+_ALIASES = {"qserverd": "pbs_server", "qschedd": "pbs_sched", "qnoded": "pbs_mom"}
+_PRIVATE_FOLDERS = ["server_priv", "mom_priv", "sched_priv"]
+_RECORD_FOLDERS = ("mom_priv/jobs", "server_priv/jobs", "server_priv/arrays", "server_priv/queues")
+_HOME = Home(
+    "",
+    landmarks=[["server_name"], ["pbs_environment"], ["spool"], _PRIVATE_FOLDERS],
+    log_folders=[*_LOGS.values(), "job_logs", "*_priv/accounting"],
+    core_files=["core*", "*_priv/core*"],
+    emptied=["aux", "checkpoint", "spool", "undelivered"],
+    stripped=[*_PRIVATE_FOLDERS, *_RECORD_FOLDERS],
+    kept=[MOM_CONFIG, "mom_priv/mom.layout", SCHEDULER_LOCK],
+)
+# Take files with such names in the private folders for logs: daemons can be told to log anywhere.
+_LIKE_A_LOG = re.compile(r"log(?!ue)|account|sched_out|/\d{8}")
+# The names of the libraries that a program needs come early in its file.
+_HEAD_BYTES = 1 << 20
+
+
+def is_torques(program: str) -> bool:
+    """Whether it is a binary linked to Torque's library. It is only read."""
+    with suppress(OSError), open(program, "rb") as file:
+        head = file.read(_HEAD_BYTES)
+        return head.startswith(b"\x7fELF") and b"\0libtorque.so" in head
+    return False
+
+
+class TorqueLayout(Layout):
+    process_names = frozenset([*_LOGS, *_ALIASES])
+    job_variable = "PBS_JOBID"
+
+    def __init__(self, home: str, sbin: str, roles: List[str]) -> None:
+        """`roles` names the daemons that this host may need."""
+        self.home, self.sbin, self._roles = home, sbin, roles
+        self.homes = [_HOME._replace(path=home)]
+        # Pass on only these. Others, such as PBS_DEFAULT and PBSDEBUG, change what a daemon does.
+        kept = os.environ.keys() & {"PATH", "LD_LIBRARY_PATH"}
+        self.environment = {name: os.environ[name] for name in kept}
+
+    def expected(self, everyone: Dict[int, Process]) -> List[str]:
+        """No file lists the daemons. One that a host can do without counts if it has run here."""
+        rivals = [pid for pid, one in everyone.items() if one.name in ("maui", "moab")]
+        has_rival = any(
+            processes.owner(pid) == 0 and not processes.in_container(pid) for pid in rivals
+        )
+        needed = {
+            "trqauthd": "pbs_server" in self._roles or os.path.exists(f"{self.home}/client_logs"),
+            "pbs_sched": not has_rival and os.path.exists(f"{self.home}/{SCHEDULER_LOCK}"),
+        }
+        return [name for name in self._roles if needed.get(name, True)]
+
+    def daemon(self, name: str) -> Daemon:
+        # With -p a MoM takes over the jobs that still run, instead of giving them up.
+        command = [f"{self.sbin}/{name}", *(["-p"] if name == "pbs_mom" else [])]
+        pid_file = f"{self.home}/{_LOCKS[name]}" if name in _LOCKS else ""
+        return Daemon(command, log=f"{self.home}/{_LOGS[name]}", pid_file=pid_file)
+
+    def identify(self, process: Process) -> Optional[str]:
+        name, pid = _ALIASES.get(process.name, process.name), process.pid
+        home = os.path.realpath(processes.option(pid, "-d") or self.home)
+        is_ours = processes.link(pid, "exe") == os.path.realpath(f"{self.sbin}/{name}")
+        # Without root go by the name alone: an ordinary user can neither look closer nor signal it.
+        is_ours = os.geteuid() != 0 or (is_ours and home == os.path.realpath(self.home))
+        return name if is_ours and processes.owner(pid) == 0 else None
+
+    def may_be_main(self, name: str, process: Process) -> bool:
+        return pid_in(self.daemon(name).pid_file) is None
+
+    def other_logs(self) -> Dict[str, str]:
+        return {
+            path: name
+            for path, name in logs.files_under(self.home, _PRIVATE_FOLDERS).items()
+            if _LIKE_A_LOG.search(name) and not name.startswith(_RECORD_FOLDERS)
+        }
+
+    def objection(self) -> Optional[str]:
+        if {"pbs_version", "datastore"} & set(files.names(self.home)):
+            return f"{self.home} holds files of OpenPBS or PBS Professional"
+        strangers = [f"{self.sbin}/{name}" for name in self._roles if name != "pbs_sched"]
+        strangers = [program for program in strangers if not is_torques(program)]
+        return f"{strangers[0]} is missing or is not Torque's" if strangers else None
+
+    def mom_options(self, name: str) -> List[str]:
+        config = files.text(f"{self.home}/{MOM_CONFIG}")
+        return re.findall(rf"^[ \t]*\${name}[ \t]+(\S+)", config, re.M | re.I)
+
+    def discard_jobs(self) -> None:
+        # Remove each job's $TMPDIR: numbers start again, and a new job must not find old files.
+        for folder in filter(os.path.isabs, self.mom_options("tmpdir")):
+            files.remove(*(f"{folder}/{mark.job}" for mark in jobs.recorded(self.home).values()))

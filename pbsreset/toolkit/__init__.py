@@ -1,0 +1,1 @@
+"""What every scheduler plugin would otherwise write itself. docs/toolkit.md lists it."""

@@ -1,0 +1,143 @@
+"""The daemons of all hosts: how they are, and stopping them and bringing them back."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, Generic, TypeVar
+
+from pbsreset.errors import ResetFailed, SchedulerError
+from pbsreset.plugin import Problem, SchedulerContext
+from pbsreset.toolkit.onhost import supervisor
+from pbsreset.toolkit.onhost.census import NOT_RUNNING, Census
+from pbsreset.toolkit.onhost.layout import Layout
+
+L = TypeVar("L", bound=Layout)
+Result = TypeVar("Result")
+
+
+class Cluster(ABC, Generic[L]):
+    """A plugin fills in the first part. The rest is the same for every scheduler."""
+
+    layout: Callable[..., L]
+    server_daemons: Sequence[str]
+    """The daemons without which the server cannot be asked, the server itself first."""
+    server_starts_first = False
+    """Whether it must answer before the other daemons are started."""
+    start_seconds = 30.0
+    """How long a start may take. A server with a broken datastore goes on trying for ever."""
+
+    def __init__(self, context: SchedulerContext) -> None:
+        self.context = context
+
+    @abstractmethod
+    def other_hosts(self) -> Sequence[str]:
+        """Execution hosts besides this one, as far as they can be known with the server down."""
+
+    @abstractmethod
+    def ping(self) -> None:
+        """Raise SchedulerError unless the server answers."""
+
+    @abstractmethod
+    def problems_seen_by_server(self) -> Iterable[Problem]: ...
+
+    def layout_arguments(self, host: str) -> Sequence[Any] | None:
+        """What `layout` is called with on that host. None leaves the host's daemons alone."""
+        return ()
+
+    def start_obstacle(self) -> str | None:
+        """Why the daemons could not be started on this host."""
+        return None
+
+    def disconnect(self) -> None:
+        """Drop any connection, since the server is being stopped or has been started anew."""
+
+    def after_start(self) -> None:
+        """Called once restarted daemons answer."""
+
+    @property
+    def here(self) -> L:
+        return self.layout(*self.layout_arguments(self.context.hosts.here) or ())
+
+    def everywhere(self, function: Callable[..., Result], *arguments: Any) -> dict[str, Result]:
+        """Call an `onhost` function on every host, with that host's layout as first argument."""
+        return self.each(function, dict.fromkeys(self.context.hosts.reachable(), arguments))
+
+    def each(
+        self, function: Callable[..., Result], arguments: Mapping[str, Sequence[Any]]
+    ) -> dict[str, Result]:
+        calls = {
+            host: [(self.layout, made_from), (function, given)]
+            for host, given in arguments.items()
+            if (made_from := self.layout_arguments(host)) is not None
+        }
+        return self.context.hosts.chain(calls)
+
+    def health(self) -> list[Problem]:
+        problems = [
+            Problem(
+                one.part if host == self.context.hosts.here else f"{one.part} on {host}",
+                one.message,
+                tuple(one.log),
+                happened_at=one.happened_at,
+            )
+            for host, ailments in self.everywhere(supervisor.ailments).items()
+            for one in ailments
+        ]
+        if any(one.message == NOT_RUNNING for one in problems) and (why := self.start_obstacle()):
+            problems.insert(0, Problem("host", why))
+        if any(problem.part in self.server_daemons for problem in problems):
+            return problems
+        try:
+            return [*problems, *self.problems_seen_by_server()]
+        except ResetFailed as error:
+            return [*problems, self.passing(self.server_daemons[0], str(error))]
+
+    def passing(self, part: str, message: str, daemon: str | None = None) -> Problem:
+        """A problem that waiting may cure, with the last lines of the daemon's or part's log."""
+        log = supervisor.log_tail(self.here, daemon or part)
+        return Problem(part, message, tuple(log), passing=True)
+
+    def server_trouble(self) -> str | None:
+        """Why no answer can come from the server, as far as this host's processes show."""
+        troubles = Census(self.here).troubles()
+        ailing = [name for name in self.server_daemons if name in troubles]
+        return f"{ailing[0]} is {troubles[ailing[0]]}" if ailing else None
+
+    def stop(self, names: Sequence[str] | None = None) -> None:
+        """Kill these daemons, or all, on every host."""
+        self.everywhere(supervisor.stop, names, self.context.deadline.remaining())
+
+    def revive(self) -> list[str]:
+        """Wake frozen daemons, start dead ones, wait for the server, and say what was done."""
+        hosts, done = self.context.hosts, list[str]()
+        first = [([hosts.here], self.server_daemons)] if self.server_starts_first else []
+        try:
+            for where, only in [*first, (hosts.reachable(), None)]:
+                arguments = self.context.deadline.allowance(self.start_seconds), only
+                found = self.each(supervisor.revive, dict.fromkeys(where, arguments))
+                if any(found.values()):
+                    done += [f"{line} on {host}" for host in found for line in found[host]]
+                    self.await_server()
+            if done:
+                self.after_start()
+        except (OSError, ResetFailed) as error:
+            causes = filter(None, [self.start_obstacle(), str(error)])
+            raise ResetFailed("\n  ".join(causes)) from None
+        return done
+
+    def await_server(self) -> None:
+        """Until it answers. Fail at once if the daemon that was started for it has ended."""
+        self.disconnect()
+        deadline, layout, cause = self.context.deadline, self.here, ""
+        server = layout.daemon(self.server_daemons[0]).parent or self.server_daemons[0]
+        with deadline.limited(self.start_seconds):
+            for _ in deadline.poll(lambda: f"the server to answer ({cause})"):  # noqa: B023
+                try:
+                    self.ping()
+                    return
+                except SchedulerError as error:
+                    cause = str(error)
+                if Census(layout).troubles().get(server) == NOT_RUNNING:
+                    log = supervisor.log_tail(layout, server)
+                    raise ResetFailed("\n    ".join([f"{server} ended while starting", *log]))

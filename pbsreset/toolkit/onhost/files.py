@@ -1,0 +1,98 @@
+"""Writes and removes files as root, without following links or entering other file systems."""
+
+import errno
+import glob
+import os
+import re
+import shutil
+from contextlib import suppress
+from typing import BinaryIO, Iterable, List, Optional, Tuple
+
+
+def write(
+    path: str, content: bytes, mode: int, owner: Tuple[int, int] = (-1, -1), durable: bool = False
+) -> None:
+    """Replace the file whole or not at all. With `durable`, wait until it is on the disk."""
+
+    def fill(file: BinaryIO) -> None:
+        file.write(content)
+        file.flush()
+        os.fchown(file.fileno(), *owner)
+        os.fchmod(file.fileno(), mode)
+        if durable:
+            os.fsync(file.fileno())
+
+    draft = f"{path}.pbsreset"
+    remove(draft)
+    try:
+        # With O_EXCL, no link that someone else has put there is followed.
+        with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as file:
+            fill(file)
+        os.rename(draft, path)
+    except OSError as error:
+        if error.errno != errno.EBUSY:
+            raise
+        # Overwrite a file that is a mount point, as pbs.conf often is in a container.
+        with open(os.open(path, os.O_WRONLY | os.O_TRUNC | os.O_NOFOLLOW), "wb") as file:
+            fill(file)
+    finally:
+        remove(draft)
+
+
+def text(path: str) -> str:
+    """Empty if there is no such file. Encode it again with `os.fsencode`."""
+    with suppress(FileNotFoundError), open(path, "rb") as file:
+        return os.fsdecode(file.read())
+    return ""
+
+
+def names(folder: str) -> List[str]:
+    """Empty if there is no such folder."""
+    with suppress(FileNotFoundError, NotADirectoryError):
+        return sorted(os.listdir(folder))
+    return []
+
+
+def matching(folder: str, patterns: Iterable[str]) -> List[str]:
+    return [path for pattern in patterns for path in glob.glob(f"{glob.escape(folder)}/{pattern}")]
+
+
+def remove(*paths: str) -> None:
+    mounted: Optional[List[str]] = None
+    for path in paths:
+        with suppress(FileNotFoundError):
+            if os.path.islink(path) or not os.path.isdir(path):
+                os.unlink(path)
+                continue
+            # Read the mounts only once: a thousand jobs leave two thousand folders.
+            mounted = mount_points_under("/") if mounted is None else mounted
+            inside = os.path.join(os.path.realpath(path), "")
+            if any((point + "/").startswith(inside) for point in mounted):
+                raise OSError(f"will not remove {path}: a file system is mounted in it")
+            shutil.rmtree(path)
+
+
+def empty(folder: str) -> None:
+    """Keep the folder itself, which may be a mount point or the target of a link."""
+    folder = os.path.realpath(folder)
+    remove(*(os.path.join(folder, name) for name in names(folder)))
+
+
+def would_be_lost(kept: List[str], folder: str) -> Optional[str]:
+    """Says which of these paths is in a folder that is about to be emptied."""
+    inside = os.path.join(os.path.realpath(folder), "")
+    for path in kept:
+        if os.path.join(os.path.realpath(path), "").startswith(inside):
+            return f"{path} is inside {folder} and would be lost with it"
+    return None
+
+
+def mount_points_under(folder: str) -> List[str]:
+    with open("/proc/self/mounts", "rb") as table:
+        escaped = [line.split()[1] for line in table]
+    points = [
+        os.fsdecode(re.sub(rb"\\([0-7]{3})", lambda code: bytes([int(code.group(1), 8)]), point))
+        for point in escaped
+    ]
+    inside = os.path.join(os.path.realpath(folder), "")
+    return [point for point in points if point.startswith(inside)]

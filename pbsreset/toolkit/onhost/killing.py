@@ -1,0 +1,62 @@
+"""Kills the processes of marked jobs, however fast they fork."""
+
+import os
+import signal
+from contextlib import suppress
+from typing import Dict, Iterable, List, Set, Tuple
+
+from pbsreset.toolkit.onhost import processes
+from pbsreset.toolkit.onhost.marks import Mark, Ties, own_lineage
+from pbsreset.toolkit.onhost.processes import Process
+
+# Stop looking for more to freeze after this many scans: a process that may not be signalled, such
+# as a setuid one, can go on forking for ever.
+_MOST_FREEZING_SCANS = 20
+
+
+def kill_jobs(marks: List[Mark], seconds: float) -> int:
+    """Return the number of processes killed, once a whole scan finds none."""
+    ties, spared = Ties(marks), own_lineage()
+    killed: Set[Tuple[int, int]] = set()
+    left: Dict[int, Process] = {}
+
+    def none_left() -> bool:
+        # Freeze all before killing any: a death would orphan children not yet seen.
+        left.clear()
+        for _ in range(_MOST_FREEZING_SCANS):
+            known = len(left)
+            for process in ties.scan():
+                if process.pid not in spared and process.pid not in left:
+                    left[process.pid] = process
+                    _freeze(process, ties)
+            if len(left) == known:
+                break
+        for process in left.values():
+            if processes.send(process, signal.SIGKILL):
+                killed.add((process.pid, process.started))
+        with suppress(TimeoutError):
+            processes.wait_for(lambda: not any(map(processes.is_alive, left.values())), 1, names)
+        return not left
+
+    def names() -> str:
+        return ", ".join(map(processes.describe, list(left.values())[:5])) + " to die"
+
+    processes.wait_for(none_left, seconds, names)
+    return len(killed)
+
+
+def kill_trees(roots: Iterable[Process], seconds: float) -> None:
+    """Kill these processes and all that descend from them."""
+    identities = [(process.pid, process.started) for process in roots]
+    if identities:
+        kill_jobs([Mark("a daemon's helper", "", processes=identities)], seconds)
+
+
+def _freeze(process: Process, ties: Ties) -> None:
+    if processes.send(process, signal.SIGSTOP):
+        return
+    # It has gone already, so freeze its group: nothing else is quick enough to catch what it
+    # forked. A group lies within one session, so every member of this one is the job's.
+    if process.session in ties.sessions and process.session != os.getsid(0) and process.group > 1:
+        with suppress(ProcessLookupError, PermissionError):
+            os.killpg(process.group, signal.SIGSTOP)

@@ -1,0 +1,87 @@
+"""How a plugin describes what its scheduler has on one host: the daemons, and the homes."""
+
+import signal
+from typing import Collection, Dict, List, NamedTuple, Optional, Sequence
+
+from pbsreset.toolkit.onhost.processes import Process
+
+
+class Daemon(NamedTuple):
+    command: Sequence[str] = ()
+    """Puts it in the background and returns. Without one, its parent is restarted to start it."""
+    parent: str = ""
+    """The daemon that starts it, and along with which it is stopped."""
+    log: str = ""
+    """A file, or a folder whose newest file counts."""
+    pid_file: str = ""
+    stale_files: Sequence[str] = ()
+    """Removed before it is started."""
+    stop_signal: int = signal.SIGKILL
+    """Any other than SIGKILL gets a few seconds to work."""
+    orphan_signal: int = 0
+    """Tried first when it is stopped because its parent has died."""
+    needs_all_processes: bool = False
+    """Whether it is frozen as soon as any of its processes is, and not only its main one."""
+    is_helper: bool = False
+    """A helper comes and goes. It is stopped with the rest, but never reported or woken."""
+
+
+class Home(NamedTuple):
+    """A folder of the scheduler's. All other fields are relative to `path`."""
+
+    path: str
+    landmarks: Sequence[Sequence[str]] = ()
+    """It is recognisably a home if it holds one name out of each group."""
+    can_be_made: bool = False
+    """Whether a wipe also works when it is empty or missing."""
+    log_folders: Sequence[str] = ()
+    log_files: Sequence[str] = ()
+    core_files: Sequence[str] = ()
+    """These three are glob patterns."""
+    archive_prefix: str = ""
+    emptied: Sequence[str] = ()
+    """Folders that a wipe empties. An empty name is the home itself."""
+    stripped: Sequence[str] = ()
+    """Folders that lose their files in a wipe, but keep their subfolders and those in `kept`."""
+    kept: Sequence[str] = ()
+
+
+class Layout:
+    """Made afresh on each host for each call, so it sees that host's files as they are now."""
+
+    process_names: Collection[str] = ()
+    """Only processes of these names are shown to `identify`."""
+    job_variable = ""
+    home_name = "the home"
+    homes: Sequence[Home] = ()
+    programs: Sequence[str] = ()
+    """What must be runnable, and outlive the homes, for a wipe to succeed."""
+    environment: Dict[str, str]
+    user: Optional[str] = None
+    """Daemons are started with that environment, and as this user if there is one."""
+
+    def daemon(self, name: str) -> Daemon:
+        raise NotImplementedError
+
+    def expected(self, everyone: Dict[int, Process]) -> List[str]:
+        """The daemons that should run on this host, given its processes."""
+        raise NotImplementedError
+
+    def identify(self, process: Process) -> Optional[str]:
+        """The daemon of this installation that the process is, or is a fork of."""
+        raise NotImplementedError
+
+    def may_be_main(self, name: str, process: Process) -> bool:
+        """Whether a process that no pid file names can be the daemon itself, and not a fork."""
+        return True
+
+    def other_logs(self) -> Dict[str, str]:
+        """Logs that the homes' patterns do not find, each with its path in an archive."""
+        return {}
+
+    def objection(self) -> Optional[str]:
+        """A reason of the scheduler's own against replacing the homes."""
+        return None
+
+    def discard_jobs(self) -> None:
+        """Before the homes are cleared, remove what jobs have left outside them."""

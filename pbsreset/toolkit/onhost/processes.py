@@ -1,0 +1,156 @@
+"""Reads this host's processes from /proc, and signals them without hitting a recycled pid."""
+
+import os
+import re
+import signal
+import time
+from typing import Callable, Dict, Iterator, List, NamedTuple, Optional
+
+_TICKS_PER_SECOND = os.sysconf("SC_CLK_TCK")
+_KERNEL = tuple(int(part) for part in re.findall(r"\d+", os.uname().release)[:2])
+_HAS_PIDFD = hasattr(signal, "pidfd_send_signal") and _KERNEL >= (5, 1)
+_KERNEL_THREAD = 0x00200000
+# A scan follows at most this many new pids, or it would never end on a host that forks quickly.
+_MOST_LATECOMERS = 20000
+
+
+class Process(NamedTuple):
+    pid: int
+    name: str
+    state: str
+    parent: int
+    group: int
+    session: int
+    started: int
+    """Clock ticks since boot. With the pid, it identifies a process."""
+
+
+def _read(path: str) -> bytes:
+    """Empty if the process has gone or is not ours to see."""
+    try:
+        with open(path, "rb", buffering=0) as file:
+            return file.readall()
+    except OSError:
+        return b""
+
+
+def read(pid: int) -> Optional[Process]:
+    """None for what cannot be killed: a zombie, a thread, a part of the kernel, or nothing."""
+    head, _, tail = _read(f"/proc/{pid}/stat").rpartition(b") ")
+    # Counted from the state: 6 is the flags, 17 the threads, 19 the start, 35 the exit signal.
+    fields = tail.split()
+    if not head or int(fields[6]) & _KERNEL_THREAD or fields[35] == b"-1":
+        return None
+    # A process whose first thread has ended shows as a zombie while its other threads run.
+    if fields[0] in (b"Z", b"X") and int(fields[17]) <= 1:
+        return None
+    name = os.fsdecode(head.partition(b"(")[2])
+    parent, group, session = map(int, fields[1:4])
+    return Process(pid, name, fields[0].decode(), parent, group, session, int(fields[19]))
+
+
+def _last_pid() -> int:
+    return int(_read("/proc/loadavg").split()[-1])
+
+
+def scan() -> Iterator[Process]:
+    """Every process, those born during the scan included: a fork-and-exit loop cannot hide."""
+    last = _last_pid()
+    pids = sorted(int(name) for name in os.listdir("/proc") if name.isdigit())
+    budget = len(pids) + _MOST_LATECOMERS
+    while pids and budget > 0:
+        yield from filter(None, map(read, pids))
+        budget -= len(pids)
+        previous, last = last, _last_pid()
+        pids = list(range(previous + 1 if previous <= last else 1, last + 1))
+
+
+def table() -> Dict[int, Process]:
+    return {process.pid: process for process in scan()}
+
+
+def sessions() -> List[int]:
+    return sorted({process.session for process in scan()})
+
+
+def raw_environment(pid: int) -> bytes:
+    """NUL before and after each NAME=value."""
+    return b"\0" + _read(f"/proc/{pid}/environ")
+
+
+def variable(environment: bytes, name: str) -> Optional[str]:
+    _, found, rest = environment.partition(b"\0" + os.fsencode(name) + b"=")
+    return os.fsdecode(rest.partition(b"\0")[0]) if found else None
+
+
+def arguments(pid: int) -> List[str]:
+    return [os.fsdecode(word) for word in _read(f"/proc/{pid}/cmdline").split(b"\0")[:-1]]
+
+
+def option(pid: int, name: str) -> Optional[str]:
+    """The word after this one on its command line."""
+    words = arguments(pid)
+    return words[words.index(name) + 1] if name in words[:-1] else None
+
+
+def owner(pid: int) -> Optional[int]:
+    _, found, rest = _read(f"/proc/{pid}/status").partition(b"\nUid:")
+    return int(rest.split()[0]) if found else None
+
+
+def link(pid: int, name: str) -> Optional[str]:
+    """The target of cwd, exe or ns/pid. None if the process has gone or is not ours to see."""
+    try:
+        target = os.readlink(f"/proc/{pid}/{name}")
+    except OSError:
+        return None
+    return target[: -len(" (deleted)")] if target.endswith(" (deleted)") else target
+
+
+def in_container(pid: int) -> bool:
+    """Whether it is in a pid namespace below ours, where our paths and names mean other things."""
+    return len(_read(f"/proc/{pid}/status").partition(b"\nNSpid:")[2].split(b"\n")[0].split()) > 1
+
+
+def start_time(process: Process) -> float:
+    """Seconds since the epoch."""
+    since_boot = time.clock_gettime(getattr(time, "CLOCK_BOOTTIME", 7))
+    return time.time() - since_boot + process.started / _TICKS_PER_SECOND
+
+
+def is_alive(process: Process) -> bool:
+    now = read(process.pid)
+    return now is not None and now.started == process.started
+
+
+def send(process: Process, number: int) -> bool:
+    """Signal exactly this process. False if it has gone or may not be signalled."""
+    try:
+        # An open /proc/PID is a pidfd: it stays bound to the process that is checked here.
+        handle = os.open(f"/proc/{process.pid}", os.O_RDONLY)
+        try:
+            if not is_alive(process):
+                return False
+            if _HAS_PIDFD:
+                signal.pidfd_send_signal(handle, number)
+            else:
+                os.kill(process.pid, number)
+        finally:
+            os.close(handle)
+    except (FileNotFoundError, ProcessLookupError, PermissionError):
+        return False
+    return True
+
+
+def wait_for(done: Callable[[], object], seconds: float, waiting_for: Callable[[], str]) -> None:
+    """Poll with pauses of a twentieth of the time waited so far, from 1 ms up to 250 ms."""
+    began = time.monotonic()
+    while not done():
+        waited = time.monotonic() - began
+        if waited >= seconds:
+            raise TimeoutError(f"timed out waiting for {waiting_for()}")
+        time.sleep(min(0.001 + waited / 20, 0.25))
+
+
+def describe(process: Process) -> str:
+    return f"pid {process.pid} ({ascii(process.name)[1:-1]})"

@@ -1,0 +1,163 @@
+"""Examines, wakes, starts and stops this host's daemons, as their Layout describes them."""
+
+import os
+import signal
+import time
+from contextlib import suppress
+from typing import Dict, List, NamedTuple, Optional, Sequence
+
+from pbsreset.toolkit.onhost import files, home, killing, launching, logs, processes
+from pbsreset.toolkit.onhost.census import NOT_RUNNING, Census
+from pbsreset.toolkit.onhost.layout import Layout
+from pbsreset.toolkit.onhost.processes import Process
+
+# How long a daemon gets to act on a signal other than SIGKILL.
+_GRACE_SECONDS = 4.0
+
+
+class Ailment(NamedTuple):
+    part: str
+    message: str
+    log: Sequence[str] = ()
+    happened_at: Optional[float] = None
+
+
+def ailments(layout: Layout) -> List[Ailment]:
+    """Dead and frozen daemons, a missing home, and core files from since the daemons started."""
+    census = Census(layout)
+    found = [
+        Ailment(name, trouble, log_tail(layout, name))
+        for name, trouble in census.troubles().items()
+    ]
+    if census.expected and _missing_home(layout):
+        found.insert(0, Ailment(layout.home_name, f"{_missing_home(layout)} is missing"))
+    mains = filter(None, map(census.main, census.expected))
+    since = min(map(processes.start_time, mains), default=0.0)
+    for path in home.core_files(layout):
+        with suppress(FileNotFoundError):
+            if os.path.getmtime(path) >= since:
+                found.append(Ailment("core file", path, (), os.path.getmtime(path)))
+    return found
+
+
+def _missing_home(layout: Layout) -> Optional[str]:
+    return next((one.path for one in layout.homes if not os.path.isdir(one.path)), None)
+
+
+def log_tail(layout: Layout, name: str) -> List[str]:
+    return logs.last_lines(layout.daemon(name).log)
+
+
+def running(layout: Layout) -> List[str]:
+    census = Census(layout)
+    return [one for one in census.names() if not layout.daemon(one).is_helper and census.main(one)]
+
+
+def send(layout: Layout, names: Sequence[str], number: int) -> List[Process]:
+    """Signal these daemons' main processes, and return those that got the signal."""
+    mains = filter(None, map(Census(layout).main, names))
+    return [main for main in mains if processes.send(main, number)]
+
+
+def revive(layout: Layout, seconds: float, only: Optional[Sequence[str]] = None) -> List[str]:
+    """Wake what is frozen, start what is dead, and say what was done."""
+    census, done, dead = Census(layout), [], []
+    for name, trouble in census.troubles().items():
+        if only is not None and name not in only:
+            continue
+        if trouble == NOT_RUNNING:
+            dead.append(name)
+            continue
+        done.append(f"woke {name}, which was frozen")
+        for process in census.members(name):
+            processes.send(process, signal.SIGCONT)
+    starting = {
+        name if layout.daemon(name).command else layout.daemon(name).parent for name in dead
+    }
+    # Leave a daemon to its parent, if that is started too.
+    names = sorted(name for name in starting if layout.daemon(name).parent not in starting)
+    if names:
+        orphans = [name for name in census.names() if layout.daemon(name).parent in names]
+        _ask_to_end(census, {name: layout.daemon(name).orphan_signal for name in orphans})
+        stop(layout, names, seconds, with_children=False)
+        start(layout, names, seconds)
+    return done + [f"started {name}, which was not running" for name in dead]
+
+
+def start(layout: Layout, names: Sequence[str], seconds: float) -> None:
+    """Start these all at once, and wait until each can be told from its forks, or has ended."""
+    if _missing_home(layout):
+        raise OSError(
+            f"{layout.home_name} {_missing_home(layout)} is missing; "
+            "make a new one with --no-preserve-state, or restore one with --baseline NAME"
+        )
+    files.remove(*(path for name in names for path in layout.daemon(name).stale_files))
+    commands = {name: layout.daemon(name).command for name in names}
+    try:
+        launching.launch(commands, layout.environment, seconds, layout.user)
+    except OSError as error:
+        dead = Census(layout).troubles()
+        lines = [f"{name} log: {line}" for name in dead for line in log_tail(layout, name)]
+        raise OSError("\n    ".join([f"could not start the daemons: {error}", *lines])) from None
+
+    def unsettled() -> List[str]:
+        census = Census(layout)
+        return [name for name in names if census.members(name) and not census.main(name)]
+
+    processes.wait_for(lambda: not unsettled(), seconds, lambda: f"{unsettled()} to start")
+
+
+def stop(
+    layout: Layout, names: Optional[Sequence[str]], seconds: float, with_children: bool = True
+) -> None:
+    """Kill these daemons, or all, with those that they started. Jobs' processes are left.
+
+    `with_children` also kills the scripts and copies that the daemons were running.
+    """
+    end = time.monotonic() + seconds
+
+    def gone() -> bool:
+        census = Census(layout)
+        chosen = [
+            name
+            for name in census.names()
+            if names is None or name in names or layout.daemon(name).parent in names
+        ]
+        signals = {name: layout.daemon(name).stop_signal for name in chosen}
+        abrupt = [name for name in chosen if signals[name] == signal.SIGKILL]
+        # Freeze them and look again: they must not fork unseen, or react to each other's end.
+        if [one for one in census.members(*abrupt) if processes.send(one, signal.SIGSTOP)]:
+            census = Census(layout)
+        daemons = set(census.members(*census.names()))
+        children = census.children(*abrupt) if with_children else []
+        scripts = [one for one in children if one not in daemons and not _is_job(layout, one)]
+        launching.end(census.members(*abrupt), signal.SIGKILL, end - time.monotonic())
+        killing.kill_trees(scripts, end - time.monotonic())
+        _ask_to_end(census, signals)
+        launching.end(census.members(*chosen), signal.SIGKILL, end - time.monotonic())
+        return not chosen
+
+    processes.wait_for(gone, seconds, lambda: "the daemons to end")
+
+
+def kill_forks(layout: Layout, name: str, seconds: float) -> None:
+    """Kill what the daemon has forked to run a script or copy a file, with its children."""
+    census = Census(layout)
+    main = census.main(name)
+    killing.kill_trees([one for one in census.members(name) if one != main], seconds)
+
+
+def _ask_to_end(census: Census, signals: Dict[str, int]) -> None:
+    """Send each daemon its signal, unless that is 0, and give them all a few seconds."""
+    asked = [
+        (one, signals[name]) for name in signals if signals[name] for one in census.members(name)
+    ]
+    for process, number in asked:
+        processes.send(process, number)
+    with suppress(TimeoutError):
+        launching.end([process for process, _ in asked], signal.SIGCONT, _GRACE_SECONDS)
+
+
+def _is_job(layout: Layout, process: Process) -> bool:
+    environment = processes.raw_environment(process.pid)
+    return processes.variable(environment, layout.job_variable) is not None
