@@ -60,6 +60,8 @@ class Route:
                 check_copy(situation.baseline)
         elif situation.request.end_state is not EndState.EMPTY and not situation.baseline:
             situation.require(Configure)
+            if situation.site.wipe_keeps_files:
+                raise Refused(f"only a wipe reaches {situation.scheduler}'s defaults; use wipe")
             raise Refused(
                 f"{self.strategy} cannot reach the defaults until a wipe has recorded them; "
                 "run once: pbsreset --strategy wipe"
@@ -164,7 +166,8 @@ class Route:
         if self.plan.uses_copy:
             steps.append(Step("undo any remaining differences", self._configure))
         steps.append(Step("verify that no job or process is left", self._verify_empty))
-        if not self.plan.uses_copy and Configure in self.situation.capabilities:
+        has_defaults = not self.situation.site.wipe_keeps_files
+        if has_defaults and not self.plan.uses_copy and Configure in self.situation.capabilities:
             steps.append(Step("record the defaults", self._record_defaults))
         return steps
 

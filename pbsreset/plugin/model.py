@@ -83,6 +83,8 @@ class SiteFacts:
     fingerprint: str = ""
     """Changes whenever a wipe would give other defaults."""
     costs: Costs = Costs()
+    wipe_keeps_files: bool = False
+    """Whether a wipe leaves the configuration files as they are, so that no defaults are fixed."""
 
 
 @dataclass(frozen=True)

@@ -1,9 +1,15 @@
 """Packs a home into one tar file, and unpacks it again."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
-from pbsreset.plugin import SchedulerContext
+import psutil
+
+from pbsreset.plugin import SchedulerContext, SchedulerError
+from pbsreset.toolkit.cluster import Cluster
+from pbsreset.toolkit.onhost.census import Census
 
 # tar exits with this when a daemon wrote to a folder meanwhile, which does no harm.
 _CHANGED_MEANWHILE = 1
@@ -20,3 +26,24 @@ def add(context: SchedulerContext, file: Path, folder: str, left_out: Sequence[s
 
 def unpack(context: SchedulerContext, file: Path, folder: str) -> None:
     context.command("tar", "--extract", "--same-permissions", "--file", file, "-C", folder)
+
+
+@contextmanager
+def frozen(cluster: Cluster[Any], name: str) -> Iterator[None]:
+    """Within the block, this daemon of this host is paused, so that its files hold still."""
+
+    def wake(process: psutil.Process) -> None:
+        with suppress(psutil.NoSuchProcess):
+            process.resume()
+
+    with ExitStack() as stack:
+        for _ in cluster.context.deadline.poll(f"the {name} to pause"):
+            if not (members := Census(cluster.here).members(name)):
+                raise SchedulerError(f"the {name} is not running")
+            if all(member.state == "T" for member in members):
+                break
+            for member in members:
+                with suppress(psutil.NoSuchProcess):
+                    stack.callback(wake, process := psutil.Process(member.pid))
+                    process.suspend()
+        yield

@@ -58,6 +58,14 @@ def files_of(configuration: Configuration, host: str) -> Configuration:
     return {key[len(prefix) :]: one for key, one in configuration.items() if key.startswith(prefix)}
 
 
+def stale_files(
+    wanted: Configuration, present: Configuration, host: str
+) -> dict[str, dict[str, str] | None]:
+    """The wanted record of each of one host's files that differ. None for one to remove."""
+    was, now = files_of(wanted, host), files_of(present, host)
+    return {name: was.get(name) for name in was | now if was.get(name) != now.get(name)}
+
+
 def differences(wanted: Configuration, present: Configuration, differing: Differing) -> list[str]:
     """One printable line for each."""
     return [_printable(line) for line in _differences(wanted, present, differing)]

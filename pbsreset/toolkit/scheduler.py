@@ -2,12 +2,17 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from typing import Any, Protocol
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Protocol
 
-from pbsreset.plugin import Mark, Problem, Refused, Settings, SiteFacts, Workload
+from pbsreset.plugin import Configuration, Mark, Problem, Refused, Settings, SiteFacts, Workload
 from pbsreset.toolkit.canary import CanaryJob
 from pbsreset.toolkit.cluster import Cluster
 from pbsreset.toolkit.onhost import home
+
+if TYPE_CHECKING:
+    from pbsreset.toolkit.configurator import Configurator
 
 
 class Jobs(Protocol):
@@ -99,3 +104,36 @@ class DescribedScheduler(ABC):
 
     def start(self) -> None:
         self.repair()
+
+
+class ConfigurableScheduler(DescribedScheduler):
+    """Adds the capabilities Configure and Restore."""
+
+    @abstractmethod
+    def make_configurator(self) -> "Configurator[Any]":
+        """Import its module here, since a reset that preserves state needs none of it."""
+
+    @cached_property
+    def configurator(self) -> "Configurator[Any]":
+        return self.make_configurator()
+
+    def describe(self) -> str:
+        return self.configurator.describe()
+
+    def configuration(self) -> Configuration:
+        return self.configurator.read()
+
+    def drift(self, wanted: Configuration) -> Sequence[str]:
+        return self.configurator.drift(wanted)
+
+    def configure(self, wanted: Configuration) -> None:
+        self.configurator.configure(wanted)
+
+    def save_copy(self, file: Path) -> bool:
+        """By default the copy is empty: a new home and the baseline's files are all it takes."""
+        file.touch()
+        return True
+
+    def restore_copy(self, file: Path, wanted: Configuration) -> None:
+        self.rebuild()
+        self.configurator.write_files(wanted)

@@ -4,15 +4,12 @@ import os
 import shlex
 import signal
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 
-import psutil
-
-from pbsreset.plugin import SchedulerError
 from pbsreset.schedulers.openpbs.cluster import PbsCluster
+from pbsreset.toolkit import cold_copy
 from pbsreset.toolkit.onhost import files, supervisor
-from pbsreset.toolkit.onhost.census import Census
 
 SECTION, SETTINGS_FILE = "datastore", "postgresql.auto.conf"
 
@@ -42,12 +39,10 @@ def unsynced_commits(cluster: PbsCluster) -> Iterator[None]:
 def copy_without_jobs(cluster: PbsCluster, parent: Path) -> None:
     """Make PARENT/datastore. PostgreSQL's own user must be able to reach that path."""
     source, copy = Path(cluster.here.home, "datastore"), parent / "datastore"
-    run, postgres = (
-        cluster.context.command,
-        shlex.split((source / "postmaster.opts").read_text())[0],
-    )
+    run = cluster.context.command
+    postgres = shlex.split((source / "postmaster.opts").read_text())[0]
     # Copy it while frozen. The files are then as after a crash, which PostgreSQL recovers from.
-    with _frozen(cluster):
+    with cold_copy.frozen(cluster, "datastore"):
         # Copy what links lead to, or the commands below would change the live files.
         run("cp", "--archive", "--dereference", "--", source, copy)
     files.remove(f"{copy}/postmaster.pid", f"{copy}/pbs_dblock")
@@ -55,22 +50,3 @@ def copy_without_jobs(cluster: PbsCluster, parent: Path) -> None:
     run(postgres, "--single", "-D", copy, *options, stdin=_FORGET_JOBS, user=copy.owner())
     # Drop the write-ahead log, which can reach a gigabyte and is not needed after a clean end.
     run(Path(postgres).with_name("pg_resetwal"), "-D", copy, user=copy.owner())
-
-
-@contextmanager
-def _frozen(cluster: PbsCluster) -> Iterator[None]:
-    def wake(process: psutil.Process) -> None:
-        with suppress(psutil.NoSuchProcess):
-            process.resume()
-
-    with ExitStack() as stack:
-        for _ in cluster.context.deadline.poll("the datastore to pause"):
-            if not (members := Census(cluster.here).members("datastore")):
-                raise SchedulerError("the datastore is not running")
-            if all(member.state == "T" for member in members):
-                break
-            for member in members:
-                with suppress(psutil.NoSuchProcess):
-                    stack.callback(wake, process := psutil.Process(member.pid))
-                    process.suspend()
-        yield

@@ -2,7 +2,6 @@
 
 import zlib
 from collections.abc import Sequence
-from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -13,10 +12,10 @@ from pbsreset.schedulers.openpbs.cluster import PbsCluster
 from pbsreset.schedulers.openpbs.onhost import conf, habitat
 from pbsreset.schedulers.openpbs.removal import Removal
 from pbsreset.toolkit.machine import is_this_host
-from pbsreset.toolkit.scheduler import DescribedScheduler
+from pbsreset.toolkit.scheduler import ConfigurableScheduler
 
 if TYPE_CHECKING:
-    from pbsreset.schedulers.openpbs.configuration.configurator import Configurator
+    from pbsreset.schedulers.openpbs.configuration.configurator import PbsConfigurator
 
 # Only on these are PBS's private files and tables touched.
 _TESTED_VERSIONS = {"23.06.06"}
@@ -44,7 +43,7 @@ def _read_site() -> SiteFacts:
     )
 
 
-class OpenPBS(DescribedScheduler):
+class OpenPBS(ConfigurableScheduler):
     has_reservations = True
     cluster: PbsCluster
     jobs: Removal
@@ -75,9 +74,6 @@ class OpenPBS(DescribedScheduler):
             raise Refused("the server would not start again, since PBS_START_SERVER is 0")
         super().check_rebuild(kept)
 
-    def describe(self) -> str:
-        return self._configurator.describe()
-
     def stop(self) -> None:
         self.cluster.everywhere(habitat.interrupt, self.context.deadline.remaining())
         super().stop()
@@ -85,25 +81,14 @@ class OpenPBS(DescribedScheduler):
     def rebuild(self) -> None:
         cold.rebuild(self.cluster)
 
-    def configuration(self) -> Configuration:
-        return self._configurator.read()
-
-    def drift(self, wanted: Configuration) -> Sequence[str]:
-        return self._configurator.drift(wanted)
-
-    def configure(self, wanted: Configuration) -> None:
-        self._configurator.converge(wanted)
-
     def save_copy(self, file: Path) -> bool:
         return self._shortcuts and cold.save_copy(self.cluster, file)
 
     def restore_copy(self, file: Path, wanted: Configuration) -> None:
         cold.restore_copy(self.cluster, file)
-        self._configurator.write_files(wanted)
+        self.configurator.write_files(wanted)
 
-    @cached_property
-    def _configurator(self) -> "Configurator":
-        # Imported late, since a reset that preserves state needs none of it.
-        from pbsreset.schedulers.openpbs.configuration.configurator import Configurator
+    def make_configurator(self) -> "PbsConfigurator":
+        from pbsreset.schedulers.openpbs.configuration.configurator import PbsConfigurator
 
-        return Configurator(self.cluster)
+        return PbsConfigurator(self.cluster)

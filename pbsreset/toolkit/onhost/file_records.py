@@ -6,11 +6,23 @@ A folder's path ends with a slash.
 
 import os
 import stat
-from typing import Dict, Mapping, Optional
+from typing import Dict, List, Mapping, Optional
 
 from pbsreset.toolkit.onhost import files
+from pbsreset.toolkit.onhost.layout import Layout
 
 Record = Dict[str, str]
+
+
+def read_all(layout: Layout, also: List[str]) -> Dict[str, Record]:
+    """This host's configuration files, and those of these names."""
+    return read({name: layout.path_of(name) for name in [*layout.configuration_files(), *also]})
+
+
+def write_all(layout: Layout, records: Dict[str, Optional[Record]]) -> None:
+    # Sorted by name, a folder comes before its files.
+    for name, record in sorted(records.items()):
+        write(layout.path_of(name), record)
 
 
 def read(paths: Mapping[str, str]) -> Dict[str, Record]:

@@ -1,5 +1,6 @@
 """How a plugin describes what its scheduler has on one host: the daemons, and the homes."""
 
+import os
 import signal
 from typing import Collection, Dict, List, NamedTuple, Optional, Sequence
 
@@ -74,6 +75,14 @@ class Layout:
     def may_be_main(self, name: str, process: Process) -> bool:
         """Whether a process that no pid file names can be the daemon itself, and not a fork."""
         return True
+
+    def configuration_files(self) -> List[str]:
+        """The names of the files that a baseline covers. They need not exist."""
+        return []
+
+    def path_of(self, name: str) -> str:
+        """Where a configuration file is. A name that is not a full path suits any machine."""
+        return os.path.join(self.homes[0].path, name)
 
     def other_logs(self) -> Dict[str, str]:
         """Logs that the homes' patterns do not find, each with its path in an archive."""

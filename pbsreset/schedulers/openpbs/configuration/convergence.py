@@ -10,12 +10,7 @@ from pbsreset.schedulers.openpbs.configuration.moms import Moms
 from pbsreset.schedulers.openpbs.configuration.planner import Operation
 from pbsreset.schedulers.openpbs.configuration.reloading import MOM, Reload
 from pbsreset.schedulers.openpbs.onhost import config_files
-from pbsreset.toolkit.configuration import (
-    hosts_of,
-    kind_of,
-    name_of,
-    of_kind,
-)
+from pbsreset.toolkit.configuration import hosts_of, kind_of, name_of, of_kind
 from pbsreset.toolkit.onhost import supervisor
 
 UNREAD = "daemons that have not read their files"

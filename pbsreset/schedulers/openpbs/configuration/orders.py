@@ -7,10 +7,7 @@ from pathlib import Path
 from pbsreset.schedulers.openpbs.configuration import reading
 from pbsreset.schedulers.openpbs.configuration.planner import Operation
 from pbsreset.schedulers.pbs_family.server import Server
-from pbsreset.toolkit.configuration import (
-    kind_of,
-    name_of,
-)
+from pbsreset.toolkit.configuration import kind_of, name_of
 from pbsreset.toolkit.worker import Rejected
 
 _CONTENT_TYPES = {"script": "application/x-python", "configuration": "application/x-config"}

@@ -22,11 +22,7 @@ from pbsreset.schedulers.openpbs.configuration.sections import (
     vnodes_by_mom,
 )
 from pbsreset.schedulers.pbs_family.server import Change
-from pbsreset.toolkit.configuration import (
-    kind_of,
-    name_of,
-    of_kind,
-)
+from pbsreset.toolkit.configuration import kind_of, name_of, of_kind
 
 _HOST, _VNODE = "resources_available.host", "resources_available.vnode"
 _GIVEN_AT_CREATION = {

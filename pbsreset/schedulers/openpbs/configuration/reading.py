@@ -9,13 +9,9 @@ from pathlib import Path
 from pbsreset.plugin import Configuration
 from pbsreset.schedulers.openpbs.cluster import PbsCluster
 from pbsreset.schedulers.openpbs.configuration import mirrors, sections
-from pbsreset.schedulers.openpbs.onhost import conf, config_files
+from pbsreset.schedulers.openpbs.onhost import conf
 from pbsreset.schedulers.pbs_family.server import Objects, Server, node_states
-from pbsreset.toolkit.configuration import (
-    file_sections,
-    name_of,
-    of_kind,
-)
+from pbsreset.toolkit.configuration import name_of, of_kind
 from pbsreset.toolkit.onhost import supervisor
 
 _COUNTS = {"total_jobs", "state_count", "resources_assigned", "pbs_version"}
@@ -83,12 +79,6 @@ def scheduler_folders(configuration: Configuration) -> dict[str, str]:
             path = os.path.realpath(configuration[section]["sched_priv"])
             folders[f"pbs_sched {name_of(section)}"] = path.removeprefix(f"{home}/")
     return folders
-
-
-def files(cluster: PbsCluster, hosts: Iterable[str], schedulers: Configuration) -> Configuration:
-    """The hosts' files, with those in the folders of these schedulers."""
-    folders = list(scheduler_folders(schedulers).values())
-    return file_sections(cluster.each(config_files.read, dict.fromkeys(hosts, (folders,))))
 
 
 def further_schedulers(cluster: PbsCluster, hosts: Iterable[str]) -> Configuration:

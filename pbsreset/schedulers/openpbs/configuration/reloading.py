@@ -10,11 +10,7 @@ from pbsreset.plugin import Configuration
 from pbsreset.schedulers.openpbs.configuration import sections
 from pbsreset.schedulers.openpbs.configuration.sections import ARCH, CPUS
 from pbsreset.schedulers.openpbs.onhost.config_files import DEFINITIONS, FORGET_VNODES, MOM_CONFIG
-from pbsreset.toolkit.configuration import (
-    files_of,
-    name_of,
-    of_kind,
-)
+from pbsreset.toolkit.configuration import files_of, name_of, of_kind, stale_files
 from pbsreset.toolkit.onhost.file_records import Record
 
 MOM = "pbs_mom"
@@ -57,7 +53,7 @@ def plan(
     scheduler_folders: Mapping[str, str],
 ) -> Reload:
     was, now = files_of(wanted, host), files_of(present, host)
-    reload = Reload({name: was.get(name) for name in was | now if was.get(name) != now.get(name)})
+    reload = Reload(stale_files(wanted, present, host))
     # Reload only for changed content. A file's mode and owner do not matter once it is read.
     texts = {name: (_content(was, name), _content(now, name)) for name in reload.files}
     edited = {name for name, (old, new) in texts.items() if old != new}

@@ -4,7 +4,6 @@ A name is 'pbs.conf', a path inside the home, or an absolute path; a folder's en
 """
 
 import os
-import signal
 import struct
 import time
 import zlib
@@ -12,7 +11,7 @@ from contextlib import suppress
 from typing import Dict, List, Optional
 
 from pbsreset.schedulers.openpbs.onhost.layout import PbsLayout
-from pbsreset.toolkit.onhost import file_records, files, processes, supervisor
+from pbsreset.toolkit.onhost import file_records, files, processes, reloading
 from pbsreset.toolkit.onhost.file_records import Record
 
 MOM_CONFIG, DEFINITIONS = "mom_priv/config", "mom_priv/config.d/"
@@ -94,8 +93,7 @@ def reload(layout: PbsLayout, names: List[str], mom_preamble: str, seconds: floa
         interim = config or {"content": "", "mode": "0644", "owner": "-1:-1"}
         file_records.write(path, {**interim, "content": mom_preamble + interim["content"]})
     try:
-        for daemon in supervisor.send(layout, names, signal.SIGHUP):
-            _await_rest(daemon, seconds)
+        reloading.hang_up(layout, names, seconds)
     finally:
         if mom_preamble:
             file_records.write(path, config)
@@ -105,20 +103,6 @@ def reload(layout: PbsLayout, names: List[str], mom_preamble: str, seconds: floa
         # server takes new vnodes only from a definition that is newer than the MoM's last.
         later = int(time.time()) + 1.02
         processes.wait_for(lambda: time.time() > later, seconds, lambda: "the next second")
-
-
-def _await_rest(daemon: processes.Process, seconds: float) -> None:
-    """Wait until it has taken the signal and sleeps again, and so has read its files."""
-
-    def rests() -> bool:
-        with suppress(FileNotFoundError, ProcessLookupError):
-            with open(f"/proc/{daemon.pid}/status") as file:
-                status = dict(line.split()[:2] for line in file if line.startswith(("Sta", "Shd")))
-            pending = int(status.get("ShdPnd:", "0"), 16) & 1 << signal.SIGHUP - 1
-            return status["State:"] == "Z" or (status["State:"] == "S" and not pending)
-        return True
-
-    processes.wait_for(rests, seconds, lambda: f"{processes.describe(daemon)} to read its files")
 
 
 def hook_checksums(layout: PbsLayout, folder: str, hooks: List[str]) -> Dict[str, int]:

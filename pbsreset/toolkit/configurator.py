@@ -1,0 +1,89 @@
+"""Reads an installation's configuration, compares it with a baseline, and brings it back."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Mapping
+from typing import Any, Generic, TypeVar
+
+from pbsreset.plugin import Configuration, ResetFailed
+from pbsreset.toolkit import configuration
+from pbsreset.toolkit.cluster import Cluster
+from pbsreset.toolkit.onhost import file_records
+
+C = TypeVar("C", bound=Cluster[Any])
+
+# A wipe does not wait longer for an ailing server to describe what is about to be lost.
+_DESCRIBE_SECONDS = 2.0
+
+
+class Configurator(ABC, Generic[C]):
+    """A plugin fills in the first part. Its `Layout` names the configuration files."""
+
+    def __init__(self, cluster: C) -> None:
+        self.cluster, self.context = cluster, cluster.context
+
+    @abstractmethod
+    def objects(self) -> Configuration:
+        """What the running daemons hold, without what changes by itself."""
+
+    @abstractmethod
+    def converge(self, wanted: Configuration, present: Configuration) -> None:
+        """Undo the differences, and return once the daemons act on the result."""
+
+    def differing(
+        self, section: str, wanted: Mapping[str, str], present: Mapping[str, str]
+    ) -> list[str]:
+        """The keys whose values differ."""
+        return [key for key in {**wanted, **present} if wanted.get(key) != present.get(key)]
+
+    def files(self, hosts: Iterable[str], known: Configuration) -> Configuration:
+        """These hosts' files. Those named in `known` are read even if nothing refers to them."""
+        names = {host: (list(configuration.files_of(known, host)),) for host in hosts}
+        return configuration.file_sections(self.cluster.each(file_records.read_all, names))
+
+    def read(self, wanted: Configuration | None = None) -> Configuration:
+        """Given `wanted`, only the hosts that it names are read."""
+        found = self.objects()
+        hosts = self.context.hosts.reachable() if wanted is None else configuration.hosts_of(wanted)
+        return found | self.files(hosts, wanted or found)
+
+    def drift(self, wanted: Configuration) -> list[str]:
+        present = self.read(wanted)
+        return configuration.differences(self._within_reach(wanted), present, self.differing)
+
+    def configure(self, wanted: Configuration) -> None:
+        present = self.read(wanted)
+        self.converge(self._within_reach(wanted), present)
+
+    def _within_reach(self, wanted: Configuration) -> Configuration:
+        return configuration.on_hosts(wanted, self.context.hosts.reachable())
+
+    def write_files(
+        self, wanted: Configuration, present: Configuration | None = None
+    ) -> dict[str, list[str]]:
+        """Write or remove the files that differ. Returns their names, for each host with any."""
+        hosts = configuration.hosts_of(wanted)
+        present = self.files(hosts, wanted) if present is None else present
+        stale = {host: configuration.stale_files(wanted, present, host) for host in hosts}
+        self.cluster.each(file_records.write_all, {h: (stale[h],) for h in hosts if stale[h]})
+        return {host: sorted(names) for host, names in stale.items() if names}
+
+    def objects_on_disk(self) -> Configuration:
+        """For `describe`, when the daemons do not answer."""
+        return {}
+
+    def describe(self) -> str:
+        """As text for people: as much as can still be read."""
+        gaps = []
+        try:
+            with self.context.deadline.limited(_DESCRIBE_SECONDS):
+                found = self.objects()
+        except (ResetFailed, OSError) as error:
+            gaps.append(f"# Incomplete: only files could be read ({error}).\n\n")
+            found = self.objects_on_disk()
+        try:
+            found |= self.files(self.context.hosts.reachable(), found)
+        except OSError as error:
+            gaps.append(f"# Incomplete: the hosts' files could not be read ({error}).\n\n")
+        return "".join(gaps) + configuration.dump(found)
