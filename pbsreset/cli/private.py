@@ -1,0 +1,63 @@
+"""The command `private`: its options, and its results."""
+
+from __future__ import annotations
+
+import logging
+from argparse import REMAINDER, ArgumentParser
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from pbsreset.cli.commands import Output
+from pbsreset.errors import UsageError
+
+OPTIONS = {
+    *("words", "scheduler", "baseline", "cpus", "archive_dir", "timeout"),
+    *("isolate", "hosts", "share", "list"),
+}
+
+
+def add_options(parser: ArgumentParser, folder: Callable[[str], str]) -> None:
+    add = parser.add_argument
+    add("--scheduler", metavar="NAME", help="if several are installed; with --isolate also none")
+    add("--baseline", metavar="NAME|FILE", type=folder, help="start from this, not the defaults")
+    add("--cpus", metavar="N", type=int, help="how many CPUs each node claims to have")
+    add("--archive-dir", metavar="DIR", type=folder, help="keep its logs there")
+    add("--timeout", metavar="SECONDS", type=float, help="for the start, not for the command")
+    add("--isolate", action="store_true", help="on a throw-away host, in the standard places")
+    add("--hosts", metavar="N", type=int, help="with --isolate: N more execution hosts")
+    add(
+        "--share",
+        metavar="DIR",
+        type=folder,
+        action="append",
+        help="with --isolate: writes to DIR are real, like those to the current folder",
+    )
+    add("--list", action="store_true", help="show what is running")
+    add("words", metavar="-- COMMAND", nargs=REMAINDER, help="default: a shell")
+
+
+def private(words: Sequence[str] = (), list: bool = False, **options: Any) -> Output:
+    words = words[1:] if words and words[0] == "--" else words
+    if list:
+        if words or options:
+            raise UsageError("--list takes no command and no other option")
+        return _listing()
+    from pbsreset.private import command
+
+    if not logging.getLogger("pbsreset").handlers:
+        logging.basicConfig(format="pbsreset: %(message)s")
+    code = command.run(words, **options)
+    return Output({"ok": code == 0, "exit_code": code}, [])
+
+
+def _listing() -> Output:
+    from pbsreset.private import folders
+
+    keys = ("folder", "scheduler", "owner", "started", "ports", "abandoned", "environment")
+    found = [{key: one[key] for key in keys} for one in folders.listing()]
+    lines = [
+        f"{one['folder']}  {one['scheduler'] or 'starting'}  since {one['started']}  "
+        + ("abandoned; the next run removes it" if one["abandoned"] else f"for pid {one['owner']}")
+        for one in found
+    ]
+    return Output({"ok": True, "private": found}, lines)

@@ -1,0 +1,66 @@
+"""What a scheduler plugin provides so that `pbsreset private` can start one for a test run."""
+
+from __future__ import annotations
+
+import socket
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Protocol, runtime_checkable
+
+from pbsreset.plugin.context import SchedulerContext
+
+
+@dataclass(frozen=True)
+class PrivatePlace:
+    """What one private scheduler has to itself."""
+
+    folder: Path
+    """Empty at first, readable by all, and removed at the end. Put the home in a subfolder.
+
+    Some variable of each job must hold a path in it. That tells its processes from others'.
+    """
+    ports: tuple[int, ...]
+    """Eight TCP ports in a row."""
+    first_job_number: int
+    """Numbers from here on are far from those of every other private scheduler."""
+    templates: Path
+    """A folder that outlives the run, for what makes the next start quicker."""
+    cpus: int | None = None
+    """How many CPUs each node should claim. None means as many as it has."""
+    hosts: tuple[str, ...] = ()
+    """If not empty, these are isolated hosts, and the scheduler takes its standard files and ports.
+
+    The set-up then runs on all of them at once. The first one has the server.
+    """
+
+    @property
+    def is_execution_host(self) -> bool:
+        """Whether this is one of the isolated hosts that have no server."""
+        return socket.gethostname() in self.hosts[1:]
+
+
+class PrivateSetup(Protocol):
+    """Makes a scheduler from the installed programs. The core waits for it, and ends it."""
+
+    needs_root: bool
+    has_standard_places: bool
+    """Whether it can serve a place with `hosts`. If not, it is never given one."""
+    variables: Sequence[str]
+    """Prefixes of the environment variables that could lead a client to another scheduler."""
+
+    def environment(self, place: PrivatePlace) -> Mapping[str, str]:
+        """The variables that point the clients and the plugin at it, PATH too. Changes nothing."""
+
+    def start(self, place: PrivatePlace) -> None:
+        """Write its files and start its daemons. `os.environ` has the variables by now."""
+
+    def clean_up(self, place: PrivatePlace) -> None:
+        """With its processes dead, remove what is outside the folder. `start` may have failed."""
+
+
+@runtime_checkable
+class Private(Protocol):
+    @staticmethod
+    def private(context: SchedulerContext) -> PrivateSetup:
+        """Find the programs, or raise Refused. The machine's scheduler may never have been set up."""

@@ -1,0 +1,1 @@
+"""Schedulers and hosts that last for one test run. docs/private.md describes them."""

@@ -1,0 +1,144 @@
+"""Where private schedulers and isolated hosts keep their files, and which of them are running.
+
+Each has a folder with a record in it. Whoever looks after the folder holds a lock on it, so a
+folder that nobody has locked was abandoned.
+"""
+
+from __future__ import annotations
+
+import fcntl
+import json
+import os
+import secrets
+import shutil
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+from pbsreset.core.store import check_trusted, read_document
+from pbsreset.errors import Refused
+from pbsreset.toolkit.onhost import kinship
+
+BASE_VARIABLE = "PBSRESET_PRIVATE_DIR"
+# OpenPBS and Torque reject a home below a folder that others can write to, such as /tmp.
+ROOTS_BASE = Path("/var/spool/pbsreset")
+_FORMAT = 1
+_RECORD = "private.json"
+_KEYS = {"scheduler": str, "owner": int, "started": str, "ports": list, "environment": dict}
+
+
+def base() -> Path:
+    default = ROOTS_BASE if os.geteuid() == 0 else f"/var/tmp/pbsreset-{os.geteuid()}"
+    return Path(os.environ.get(BASE_VARIABLE) or default).resolve()
+
+
+def part(name: str) -> Path:
+    """`running`, `templates` or `failed`. Jobs and datastores of other users must get through."""
+    for folder in (base(), base() / name):
+        with suppress(FileExistsError):
+            folder.mkdir(mode=0o755)
+            folder.chmod(0o755)
+        check_trusted(folder)
+    return folder
+
+
+@contextmanager
+def exclusive(folder: Path) -> Iterator[None]:
+    descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX)
+        yield
+    finally:
+        os.close(descriptor)
+
+
+class Folder:
+    """One folder under `running`, locked until `remove` or `release`, or until the process ends."""
+
+    def __init__(self, path: Path) -> None:
+        """Raises BlockingIOError if somebody looks after it."""
+        self.path = path
+        self._lock = os.open(path, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
+        try:
+            fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except OSError:
+            self.release()
+            raise
+
+    @classmethod
+    def create(cls, scheduler: str, owner: int) -> Folder:
+        running = part("running")
+        # Until it is locked, a new folder would look abandoned.
+        with exclusive(running):
+            path = running / f"{kinship.PREFIX}{secrets.token_hex(4)}"
+            path.mkdir()
+            path.chmod(0o755)
+            folder = cls(path)
+        started = time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime())
+        folder.write(scheduler=scheduler, owner=owner, started=started, ports=[], environment={})
+        return folder
+
+    def write(self, **fields: Any) -> None:
+        """Add to the record, which every user may read."""
+        draft = self.path / f"{_RECORD}.draft"
+        draft.write_text(json.dumps({**record(self.path), **fields, "format": _FORMAT}))
+        draft.chmod(0o644)
+        draft.replace(self.path / _RECORD)
+
+    def release(self) -> None:
+        os.close(self._lock)
+
+    def remove(self) -> None:
+        try:
+            # A job may have left folders that their owner cannot enter.
+            for parent, names, _ in os.walk(self.path) if os.geteuid() else ():
+                for inner in (Path(parent, name) for name in names):
+                    if not inner.is_symlink():
+                        inner.chmod(0o700)
+            shutil.rmtree(self.path)
+        finally:
+            self.release()
+
+
+def record(path: Path) -> dict[str, Any]:
+    """Empty if the folder is being made or removed."""
+    try:
+        return read_document(path / _RECORD, _FORMAT, _KEYS, f"delete {path}")
+    except FileNotFoundError:
+        return {}
+
+
+def abandoned() -> list[Folder]:
+    """Take over the folders that nobody looks after."""
+    found = []
+    running = part("running")
+    with exclusive(running):
+        for path in sorted(running.iterdir()):
+            with suppress(BlockingIOError, FileNotFoundError, NotADirectoryError):
+                found.append(Folder(path))
+    return found
+
+
+def listing() -> list[dict[str, Any]]:
+    """The records of this user and of root, each with its `name`, `folder` and `abandoned`."""
+    found = []
+    bases = {base()} if os.environ.get(BASE_VARIABLE) else {base(), ROOTS_BASE}
+    for running in sorted(one / "running" for one in bases if (one / "running").is_dir()):
+        with exclusive(running):
+            for path in sorted(running.iterdir()):
+                with suppress(FileNotFoundError, NotADirectoryError, Refused):
+                    if fields := record(path):
+                        del fields["format"]
+                        place = {"name": path.name, "folder": str(path)}
+                        found.append({**place, **fields, "abandoned": _is_abandoned(path)})
+    return found
+
+
+def _is_abandoned(path: Path) -> bool:
+    try:
+        Folder(path).release()
+    except BlockingIOError:
+        return False
+    return True

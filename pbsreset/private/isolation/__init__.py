@@ -1,0 +1,1 @@
+"""Throw-away hosts, made of Linux namespaces."""

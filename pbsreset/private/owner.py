@@ -1,0 +1,181 @@
+"""The side of whoever asks for a private scheduler. A keeper, in its own process, does the work."""
+
+from __future__ import annotations
+
+import json
+import logging
+import os
+import subprocess
+import sys
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack, suppress
+from pathlib import Path
+from typing import Any
+
+from pbsreset import errors
+from pbsreset.core.options import request_for
+from pbsreset.errors import ResetFailed, UsageError
+from pbsreset.plugin.model import DEFAULT_TIMEOUT
+from pbsreset.system import signals
+
+_log = logging.getLogger(__name__)
+
+MOST_CPUS = 1024
+
+
+def order(
+    scheduler: str | None = None,
+    *,
+    baseline: str | os.PathLike[str] | None = None,
+    cpus: int | None = None,
+    archive_dir: str | os.PathLike[str] | None = None,
+    timeout: float = DEFAULT_TIMEOUT,
+) -> dict[str, Any]:
+    """What a keeper is asked for. It has another current folder, so paths are made absolute."""
+    request_for({"timeout": timeout})
+    if cpus is not None and not 1 <= cpus <= MOST_CPUS:
+        raise UsageError(f"--cpus must be from 1 to {MOST_CPUS}")
+    name = file = None
+    if baseline is not None and os.path.isfile(baseline):
+        file = os.path.abspath(baseline)
+    elif isinstance(baseline, str) and "/" not in baseline:
+        name = request_for({}, baseline=baseline).baseline
+    elif baseline is not None:
+        raise UsageError(f"there is no baseline file {os.fspath(baseline)}")
+    if archive_dir is not None:
+        # Made here, so that it is the caller's own even if the keeper runs as root.
+        _make_writable(Path(archive_dir))
+    return {
+        "scheduler": scheduler,
+        "baseline_name": name,
+        "baseline_file": file,
+        "cpus": cpus,
+        "archive_dir": None if archive_dir is None else os.path.abspath(archive_dir),
+        "timeout": timeout,
+        "for_user": [os.geteuid(), os.getegid()] if os.geteuid() else None,
+    }
+
+
+def _make_writable(folder: Path) -> None:
+    with suppress(OSError):
+        folder.mkdir(parents=True)
+    if not folder.is_dir() or not os.access(folder, os.W_OK | os.X_OK):
+        raise errors.Refused(f"logs cannot be kept in {folder}; choose another --archive-dir")
+
+
+class Keeper:
+    """A keeper's process. It removes its scheduler when told to, or when this process has gone."""
+
+    def __init__(self, asked: Mapping[str, Any], prefix: Sequence[str] = ()) -> None:
+        self.started: dict[str, Any] = {}
+        self.archive: Path | None = None
+        self._process = subprocess.Popen(
+            [*prefix, sys.executable, "-m", "pbsreset.private.keeper"],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            bufsize=0,
+            cwd="/",
+            # sudo remembers a password for one session only. The keeper leaves that by itself.
+            start_new_session=not prefix,
+        )
+        self._tell({**asked, "owner": os.getpid(), "environment": dict(os.environ)})
+
+    def wait_until_ready(self) -> None:
+        self.started = self._answer()
+
+    def applied_to(self, environment: Mapping[str, str]) -> dict[str, str]:
+        """The environment, pointed at the private scheduler and at no other."""
+        dropped = tuple(self.started["dropped"])
+        kept = {name: value for name, value in environment.items() if not name.startswith(dropped)}
+        return {**kept, **self.started["environment"]}
+
+    def close(self) -> None:
+        with signals.postponed(), self._process:
+            self._tell({})
+            if self.started:
+                archive = self._answer()["archive"]
+                self.archive = archive and Path(archive)
+
+    def _tell(self, message: Mapping[str, Any]) -> None:
+        assert self._process.stdin
+        with suppress(BrokenPipeError):
+            self._process.stdin.write(json.dumps(message).encode() + b"\n")
+
+    def _answer(self) -> dict[str, Any]:
+        assert self._process.stdout
+        if not (line := self._process.stdout.readline()):
+            raise ResetFailed(
+                f"the private scheduler's keeper ended with code {self._process.wait()}; "
+                "the next `pbsreset private` removes whatever it left"
+            )
+        answer: dict[str, Any] = json.loads(line)
+        for warning in answer.pop("warnings", ()):
+            _log.warning("%s", warning)
+        if "error" in answer:
+            raise getattr(errors, answer.get("kind", ""), ResetFailed)(answer["error"])
+        return answer
+
+
+class PrivateScheduler:
+    """A real scheduler with its own home, ports and scratch folder, for the length of a `with`.
+
+    Within the block, `os.environ` points the scheduler's clients and pbsreset at it. `baseline` is
+    a name or an exported file. With `sudo`, only the scheduler runs as root.
+    """
+
+    scheduler: str
+    folder: Path
+    environment: dict[str, str]
+    """The whole environment for a command that should use it."""
+
+    def __init__(
+        self,
+        scheduler: str | None = None,
+        *,
+        baseline: str | os.PathLike[str] | None = None,
+        cpus: int | None = None,
+        archive_dir: str | os.PathLike[str] | None = None,
+        timeout: float = DEFAULT_TIMEOUT,
+        sudo: bool = False,
+        set_environment: bool = True,
+    ) -> None:
+        self.archive: Path | None = None
+        """After the block, where the logs are, if `archive_dir` was given."""
+        self._order = order(
+            scheduler, baseline=baseline, cpus=cpus, archive_dir=archive_dir, timeout=timeout
+        )
+        self._prefix = ["sudo", "--non-interactive", "--"] if sudo and os.geteuid() else []
+        self._sets_environment = set_environment
+
+    def __enter__(self) -> PrivateScheduler:
+        with ExitStack() as stack:
+            try:
+                self._keeper = keeper = Keeper(self._order, self._prefix)
+            except FileNotFoundError as error:
+                raise errors.Refused(f"cannot run {error.filename}: no such program") from None
+            stack.callback(keeper.close)
+            keeper.wait_until_ready()
+            self.scheduler = keeper.started["scheduler"]
+            self.folder = Path(keeper.started["folder"])
+            self.environment = keeper.applied_to(os.environ)
+            if self._sets_environment:
+                stack.callback(_update, _differences(self.environment, os.environ))
+                _update(_differences(os.environ, self.environment))
+            self._stack = stack.pop_all()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._stack.close()
+        self.archive = self._keeper.archive
+
+
+def _differences(old: Mapping[str, str], new: Mapping[str, str]) -> dict[str, str | None]:
+    return {name: new.get(name) for name in {*old, *new} if old.get(name) != new.get(name)}
+
+
+def _update(changes: Mapping[str, str | None]) -> None:
+    for name, value in changes.items():
+        if value is None:
+            os.environ.pop(name, None)
+        else:
+            os.environ[name] = value

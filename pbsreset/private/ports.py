@@ -1,0 +1,43 @@
+"""Gives each private scheduler a block of ports, and with it a range of job numbers."""
+
+from __future__ import annotations
+
+import random
+import socket
+
+from pbsreset.errors import Refused
+from pbsreset.private import folders
+
+_BLOCK = 8
+# Above the schedulers' standard ports, and below those that Linux gives to outgoing connections.
+_FIRST, _END = 20000, 32768
+# The highest number then stays below Slurm's limit of 67 million, the lowest of any scheduler.
+_FIRST_JOB, _JOBS_PER_BLOCK = 1_000_000, 40_000
+
+
+def reserve(folder: folders.Folder) -> tuple[int, ...]:
+    """The record holds them, so they stay reserved while a reset restarts the daemons."""
+    firsts = list(range(_FIRST, _END, _BLOCK))
+    # Other users' records cannot be seen, so chance keeps their starts apart from ours.
+    random.SystemRandom().shuffle(firsts)
+    with folders.exclusive(folders.base()):
+        taken = {port for fields in folders.listing() for port in fields["ports"]}
+        for first in firsts:
+            block = tuple(range(first, first + _BLOCK))
+            if taken.isdisjoint(block) and all(map(_is_free, block)):
+                folder.write(ports=block)
+                return block
+    raise Refused(f"no {_BLOCK} ports in a row are free between {_FIRST} and {_END}")
+
+
+def first_job_number(ports: tuple[int, ...]) -> int:
+    return _FIRST_JOB + (ports[0] - _FIRST) // _BLOCK * _JOBS_PER_BLOCK
+
+
+def _is_free(port: int) -> bool:
+    with socket.socket() as probe:
+        try:
+            probe.bind(("", port))
+        except OSError:
+            return False
+    return True

@@ -1,0 +1,106 @@
+"""Starts a private scheduler in a new folder. It changes the environment, so it runs in a fork."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import pbsreset
+from pbsreset.core import registry
+from pbsreset.core.installation import OpenInstallation, opened
+from pbsreset.errors import Refused
+from pbsreset.plugin import PrivatePlace, SchedulerContext
+from pbsreset.plugin.model import Request
+from pbsreset.private import choice, folders, ports
+from pbsreset.toolkit.onhost import kinship
+
+_library: Any = pbsreset
+HELPER_VARIABLE = "PBSRESET_KEEPER"
+"""Names the folder in the environment of the programs that set it up."""
+BASELINE = "private"
+"""The name under which a baseline from a file is known to the private scheduler."""
+ISOLATION_MARKER = "/run/pbsreset-isolated"
+"""This file exists on an isolated host, and only there."""
+
+
+def place_of(folder: Path, record: Mapping[str, Any]) -> PrivatePlace:
+    return PrivatePlace(
+        # A subfolder, since a reset locks the folder above the home, and the keeper its own.
+        folder=folder / "site",
+        ports=tuple(record["ports"]),
+        first_job_number=ports.first_job_number(record["ports"]),
+        templates=folders.part("templates"),
+        cpus=record["cpus"],
+        hosts=tuple(record["standard_hosts"]),
+    )
+
+
+def aim_at(record: Mapping[str, Any]) -> None:
+    for name in [name for name in os.environ if name.startswith(tuple(record["dropped"]))]:
+        del os.environ[name]
+    os.environ.update(record["environment"])
+
+
+@contextmanager
+def opened_private(place: PrivatePlace, seconds: float, archive_dir: Path | None = None) -> Iterator[OpenInstallation]:
+    """Refuses if the plugin, for want of the private scheduler's files, found the machine's."""
+    with opened(Request(timeout=seconds, archive_dir=archive_dir)) as installation:
+        home = installation.site.home.resolve()
+        if not (os.path.exists(ISOLATION_MARKER) if place.hosts else place.folder in home.parents):
+            raise Refused(f"{home} is not the private scheduler's home")
+        yield installation
+
+
+def start(folder: folders.Folder, order: Mapping[str, Any]) -> dict[str, Any]:
+    context = SchedulerContext(Request(timeout=order["timeout"]))
+    name, setup = choice.choose(order["scheduler"], context)
+    hosts = order.get("hosts", [])
+    if hosts and not os.path.exists(ISOLATION_MARKER):
+        raise Refused("only on an isolated host may a scheduler take the standard places")
+    if hosts[1:] and not setup.has_standard_places:
+        raise Refused(f"a private {name} cannot have other execution hosts yet; drop --hosts")
+    baseline = _baseline_file(folder.path, name, order)
+
+    ports.reserve(folder)
+    standard_hosts = hosts if setup.has_standard_places else []
+    folder.write(cpus=order["cpus"], standard_hosts=standard_hosts)
+    place = place_of(folder.path, folders.record(folder.path))
+    place.folder.mkdir()
+    environment = {**setup.environment(place), registry.SCHEDULER_VARIABLE: name}
+    if not standard_hosts:
+        environment[kinship.VARIABLE] = str(place.folder)
+    dropped = [*setup.variables, "PBSRESET_STATE_DIR", kinship.VARIABLE]
+    aim = {"scheduler": name, "environment": environment, "dropped": dropped}
+    # From here on there may be daemons, and the record tells the next run how to stop them.
+    folder.write(**aim, archive_dir=order["archive_dir"], for_user=order["for_user"])
+    aim_at(aim)
+    os.environ[HELPER_VARIABLE] = str(folder.path)
+    setup.start(place)
+    if not place.is_execution_host:
+        with opened_private(place, _left(context)):
+            pass
+        server = pbsreset.wait(timeout=_left(context)).server
+        if baseline:
+            known_as = order["baseline_name"] or BASELINE
+            _library.import_baseline(known_as, baseline, timeout=_left(context))
+            pbsreset.reset(baseline=known_as, server=server, timeout=_left(context))
+    return {**aim, "folder": str(place.folder), "warnings": context.warnings}
+
+
+def _left(context: SchedulerContext) -> float:
+    if not (seconds := context.deadline.remaining()):
+        raise context.deadline.expired("the private scheduler to start")
+    return seconds
+
+
+def _baseline_file(folder: Path, scheduler: str, order: Mapping[str, Any]) -> Path | None:
+    """A named baseline belongs to the machine's scheduler, so this comes before `aim_at`."""
+    if order["baseline_file"]:
+        return Path(order["baseline_file"])
+    if order["baseline_name"]:
+        _library.export_baseline(order["baseline_name"], folder / "baseline", scheduler=scheduler)
+        return folder / "baseline"
+    return None
