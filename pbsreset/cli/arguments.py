@@ -4,6 +4,7 @@ import argparse
 from argparse import SUPPRESS, ArgumentParser
 from typing import Any, NoReturn
 
+from pbsreset.cli import private
 from pbsreset.errors import UsageError
 from pbsreset.plugin.model import DEFAULT_TIMEOUT
 
@@ -20,6 +21,7 @@ examples:
   pbsreset baseline save site     record the configuration ...
   pbsreset --baseline site        ... and come back to it
   pbsreset wait --canary          block until a real job runs
+  pbsreset private -- pytest      give the tests a scheduler of their own
   pbsreset demo                   try it on a stand-in, without PBS or root
 
 exit codes: 0 verified, 1 failed or unhealthy, 2 usage, 3 refused with nothing changed"""
@@ -119,6 +121,8 @@ def parse(words: list[str]) -> dict[str, Any]:
     prune = _add_target(command(commands, "prune", "delete old log archives"))
     prune.add_argument("--keep", metavar="N", type=int, required=True, help="how many to keep")
     prune.add_argument("--archive-dir", metavar="DIR", type=_folder, help="if not the default")
+    purpose = "run a command beside a scheduler of its own"
+    private.add_options(_add_output(command(commands, "private", purpose)), _folder)
     command(commands, "demo", "a whole reset on a private stand-in; needs no PBS and no root")
     return {
         name: value for name, value in vars(parser.parse_args(words)).items() if value is not None

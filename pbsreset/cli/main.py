@@ -10,8 +10,9 @@ import sys
 import traceback
 from contextlib import redirect_stdout
 from dataclasses import asdict
+from itertools import takewhile
 
-from pbsreset.cli import arguments, commands, terminal
+from pbsreset.cli import arguments, commands, private, terminal
 from pbsreset.cli.commands import Output
 from pbsreset.core.engine import INTERRUPTED
 from pbsreset.errors import PbsResetError, Refused, ResetFailed, UsageError
@@ -24,7 +25,7 @@ def main(words: list[str] | None = None) -> int:
         if signal.getsignal(number) == signal.SIG_DFL:
             signal.signal(number, signal.default_int_handler)
     terminal.replace_closed_streams()
-    as_json = "--json" in words
+    as_json = "--json" in takewhile(lambda word: word != "--", words)
     failure: PbsResetError | None = None
     try:
         # Send what a plugin prints to stderr, where it cannot spoil the JSON.
@@ -47,7 +48,11 @@ def main(words: list[str] | None = None) -> int:
     _show(output, failure, as_json)
     # Skip Python's last collection of garbage, which would be a tenth of an idle reset's time.
     gc.freeze()
-    return failure.exit_code if failure else int(not output.fields["ok"])
+    return (
+        failure.exit_code
+        if failure
+        else int(output.fields.get("exit_code", not output.fields["ok"]))
+    )
 
 
 def _dispatch(words: list[str]) -> Output:
@@ -59,7 +64,7 @@ def _dispatch(words: list[str]) -> Output:
         return commands.version()
     if (name := options.pop("command", None)) is None:
         return commands.reset(**options)
-    command, allowed = commands.COMMANDS[name]
+    command, allowed = {**commands.COMMANDS, "private": (private.private, private.OPTIONS)}[name]
     if stray := sorted(set(options) - allowed - {"yes"}):
         raise UsageError(f"--{stray[0].replace('_', '-')} does not go with {name}")
     return command(**{key: value for key, value in options.items() if key in allowed})

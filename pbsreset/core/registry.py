@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -15,6 +16,8 @@ from stevedore import ExtensionManager
 from pbsreset.errors import PbsResetError, Refused, ResetFailed, UsageError
 from pbsreset.plugin import EndState, ObservedSituation, Plan, Scheduler, Step, Strategy
 from pbsreset.plugin.scheduler import CAPABILITIES
+
+SCHEDULER_VARIABLE = "PBSRESET_SCHEDULER"
 
 Warn = Callable[[str], None]
 _Accept = Callable[[EntryPoint, Any], Any]
@@ -199,8 +202,14 @@ def strategy(name: str, warn: Warn) -> Strategy:
     return chosen
 
 
+def schedulers(warn: Warn) -> dict[str, Any]:
+    return _plugins("scheduler", warn)
+
+
 def scheduler(name: str | None, warn: Warn) -> tuple[str, type[Scheduler]]:
-    plugins = _plugins("scheduler", warn)
+    plugins = schedulers(warn)
+    if name is None:
+        name = os.environ.get(SCHEDULER_VARIABLE) or None
     if name is None:
         present = [found for found in sorted(plugins) if _detected(found, plugins[found], warn)]
         if not present:

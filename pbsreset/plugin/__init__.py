@@ -3,6 +3,7 @@
 from pbsreset.errors import Refused, ResetFailed, SchedulerError, TimedOut, Unhealthy
 from pbsreset.plugin.context import SchedulerContext
 from pbsreset.plugin.model import Configuration, Costs, EndState, Settings, SiteFacts
+from pbsreset.plugin.private import Private, PrivatePlace, PrivateSetup
 from pbsreset.plugin.scheduler import Canary, Configure, Force, Rebuild, Repair, Restore, Scheduler
 from pbsreset.plugin.strategy import ObservedSituation, Plan, Step, StepContext, Strategy
 from pbsreset.results import Problem, Workload
@@ -21,6 +22,9 @@ __all__ = [
     "Mark",
     "ObservedSituation",
     "Plan",
+    "Private",
+    "PrivatePlace",
+    "PrivateSetup",
     "Problem",
     "Rebuild",
     "Refused",

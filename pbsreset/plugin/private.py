@@ -63,4 +63,4 @@ class PrivateSetup(Protocol):
 class Private(Protocol):
     @staticmethod
     def private(context: SchedulerContext) -> PrivateSetup:
-        """Find the programs, or raise Refused. The machine's scheduler may never have been set up."""
+        """Find the programs, or raise Refused. The machine may have no scheduler set up."""

@@ -1,4 +1,4 @@
-"""`pbsreset private`: runs a command, or a shell, beside a private scheduler or on isolated hosts."""
+"""Runs a command, or a shell, beside a private scheduler or on isolated hosts."""
 
 from __future__ import annotations
 
@@ -44,7 +44,9 @@ def run(
             host = IsolatedHost(hosts=hosts or 0, share=share)
             has_scheduler = _wants_scheduler(options)
             stack.enter_context(host)
-            what = f"an isolated host with {host.start_scheduler(**options)}" if has_scheduler else ""
+            what = (
+                f"an isolated host with {host.start_scheduler(**options)}" if has_scheduler else ""
+            )
             what = what or "an isolated host with no scheduler"
             words, environment = host.command(words or shell), host.environment
         else:
@@ -67,7 +69,9 @@ def _wants_scheduler(options: Mapping[str, Any]) -> bool:
     return False
 
 
-def _in_foreground(words: Sequence[str], environment: Mapping[str, str], through_shell: bool) -> int:
+def _in_foreground(
+    words: Sequence[str], environment: Mapping[str, str], through_shell: bool
+) -> int:
     """The scheduler must outlast the command's own cleaning up, so signals only go on to that."""
     started: list[subprocess.Popen[bytes]] = []
 

@@ -20,7 +20,9 @@ from pbsreset.toolkit.onhost import killing, processes
 _SECONDS = 120.0
 
 
-def remove(folder: folders.Folder, keeper: int | None, failure: str | None = None) -> dict[str, Any]:
+def remove(
+    folder: folders.Folder, keeper: int | None, failure: str | None = None
+) -> dict[str, Any]:
     """`keeper` is the pid from which the daemons descend, if it still lives.
 
     With a `failure`, the logs are kept even if nobody asked. If something cannot be ended, or the

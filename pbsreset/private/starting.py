@@ -45,7 +45,9 @@ def aim_at(record: Mapping[str, Any]) -> None:
 
 
 @contextmanager
-def opened_private(place: PrivatePlace, seconds: float, archive_dir: Path | None = None) -> Iterator[OpenInstallation]:
+def opened_private(
+    place: PrivatePlace, seconds: float, archive_dir: Path | None = None
+) -> Iterator[OpenInstallation]:
     """Refuses if the plugin, for want of the private scheduler's files, found the machine's."""
     with opened(Request(timeout=seconds, archive_dir=archive_dir)) as installation:
         home = installation.site.home.resolve()

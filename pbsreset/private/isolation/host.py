@@ -15,7 +15,7 @@ from typing import Any
 
 import pbsreset
 from pbsreset.core.installation import readable_errors
-from pbsreset.errors import Refused, ResetFailed, UsageError
+from pbsreset.errors import Refused, UsageError
 from pbsreset.private import folders
 from pbsreset.private.isolation import checks, wiring
 from pbsreset.private.owner import Keeper, order
@@ -78,7 +78,7 @@ class IsolatedHost:
         """What to run, outside, so that `words` run on the first host or the one named."""
         pid = self._pid(on)
         enter = ["--no-fork", f"--target={pid}", *_NAMESPACES, f"--wd=/proc/{pid}/root{self._cwd}"]
-        return [checks.program("nsenter") or "nsenter", *enter, *_AS_CHILD, *map(os.fspath, words)]
+        return [checks.program("nsenter") or "nsenter", *enter, *_AS_CHILD, *map(str, words)]
 
     def run(
         self, words: Words, on: str | None = None, **options: Any

@@ -4,7 +4,7 @@ import os
 import time
 from typing import Dict, Iterable, List, NamedTuple, Optional, Sequence, Set, Tuple
 
-from pbsreset.toolkit.onhost import processes
+from pbsreset.toolkit.onhost import kinship, processes
 from pbsreset.toolkit.onhost.processes import Process
 from pbsreset.toolkit.onhost.users import user_name
 
@@ -146,6 +146,8 @@ def _suspects(ties: Ties, job_variable: str, user: Optional[str]) -> List[str]:
     for pid, process in ties.everyone.items():
         value = processes.variable(ties.environments[pid], job_variable)
         if value is None or pid in ours or ties.job_of(process) or processes.in_container(pid):
+            continue
+        if not kinship.is_of_our_scheduler(ties.environments[pid]):
             continue
         if user in (None, user_name(processes.owner(pid))) and processes.is_alive(process):
             found.append(f"{processes.describe(process)} with {job_variable}={value[:80]!a}")
