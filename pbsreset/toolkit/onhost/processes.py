@@ -6,6 +6,8 @@ import signal
 import time
 from typing import Callable, Dict, Iterator, List, NamedTuple, Optional
 
+from pbsreset.toolkit.onhost import looking
+
 _TICKS_PER_SECOND = os.sysconf("SC_CLK_TCK")
 _KERNEL = tuple(int(part) for part in re.findall(r"\d+", os.uname().release)[:2])
 _HAS_PIDFD = hasattr(signal, "pidfd_send_signal") and _KERNEL >= (5, 1)
@@ -25,11 +27,15 @@ class Process(NamedTuple):
     """Clock ticks since boot. With the pid, it identifies a process."""
 
 
+def _content(path: str) -> bytes:
+    with open(path, "rb", buffering=0) as file:
+        return file.readall()
+
+
 def _read(path: str) -> bytes:
-    """Empty if the process has gone or is not ours to see."""
+    """For what any user may read. Empty if the process has gone."""
     try:
-        with open(path, "rb", buffering=0) as file:
-            return file.readall()
+        return _content(path)
     except OSError:
         return b""
 
@@ -74,8 +80,24 @@ def sessions() -> List[int]:
 
 
 def raw_environment(pid: int) -> bytes:
-    """NUL before and after each NAME=value."""
-    return b"\0" + _read(f"/proc/{pid}/environ")
+    """NUL before and after each NAME=value. None are there if it has gone or `is_veiled`."""
+    try:
+        return b"\0" + looking.into(pid, "environ", _content)
+    except OSError:
+        return b"\0"
+
+
+def is_veiled(pid: int) -> bool:
+    """Whether it lives, but its environment and links are not ours to see.
+
+    For a root without CAP_SYS_PTRACE, that is one which has changed its user without a new program
+    (as HTCondor's daemons do), is setuid or not dumpable, or has capabilities that we lack.
+    """
+    try:
+        looking.into(pid, "cwd", os.readlink)
+    except OSError as error:
+        return isinstance(error, PermissionError) and read(pid) is not None
+    return False
 
 
 def variable(environment: bytes, name: str) -> Optional[str]:
@@ -99,9 +121,9 @@ def owner(pid: int) -> Optional[int]:
 
 
 def link(pid: int, name: str) -> Optional[str]:
-    """The target of cwd, exe or ns/pid. None if the process has gone or is not ours to see."""
+    """The target of cwd, exe or ns/pid. None if the process has gone or `is_veiled`."""
     try:
-        target = os.readlink(f"/proc/{pid}/{name}")
+        target = looking.into(pid, name, os.readlink)
     except OSError:
         return None
     return target[: -len(" (deleted)")] if target.endswith(" (deleted)") else target
