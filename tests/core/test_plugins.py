@@ -1,5 +1,10 @@
 """Strategies and schedulers from other distributions, sound and broken."""
 
+import os
+import subprocess
+import sys
+from pathlib import Path
+
 import pytest
 
 BUILT_IN = {"auto", "qdel", "fast-kill", "wipe", "restore"}
@@ -145,3 +150,52 @@ def test_a_scheduler_that_raises_gives_one_object_and_resumes(toy):
     outcome = toy.run("--json", scheduler="bad")
     assert outcome.code == 1 and "bad.py, line 3: ZeroDivisionError" in outcome.json["error"]
     assert toy.state() == (3, "on")
+
+
+def test_verbose_shows_the_traceback_of_a_bug_and_each_step(toy):
+    source = "from toy import Toy\nclass It(Toy):\n    def cancel(self): 1 / 0\n"
+    toy.install("bad", source, schedulers={"bad": "bad:It"})
+    with toy.spawn("--verbose", scheduler="bad") as process:
+        _, said = process.communicate(timeout=60)
+    assert "step: pause scheduling" in said and "Traceback" in said and "in cancel" in said
+
+
+QUICK = """from dataclasses import replace
+from toy import Gentle
+class It(Gentle):
+    may_be_chosen = {}
+    def plan(self, situation):
+        return replace(super().plan(situation), seconds={}, gentle=True)
+"""
+
+
+@pytest.mark.parametrize(
+    ("may_be_chosen", "seconds", "chosen"),
+    [(True, 0.001, "quick"), (True, 1000, "qdel"), (True, 0, "qdel"), (False, 0.001, "qdel")],
+)
+def test_auto_ranks_a_foreign_strategy_that_offers_itself(toy, may_be_chosen, seconds, chosen):
+    toy.install("quick", QUICK.format(may_be_chosen, seconds), strategies={"quick": "quick:It"})
+    assert toy.run("--json").json["strategy"] == chosen
+    assert toy.state() == (0, "on")
+
+
+def test_half_of_a_capability_is_pointed_out(toy):
+    source = "from toy import Toy\nclass It(Toy):\n    def save_copy(self, file): pass\n"
+    toy.install("half", source, schedulers={"half": "half:It"})
+    report = toy.run("--json", scheduler="half").json
+    assert report["ok"] and "lacks the method restore_copy" in report["warnings"][0]
+
+
+def test_a_plugins_author_can_run_the_contract_suite(tmp_path):
+    outcome = subprocess.run(
+        [
+            *(sys.executable, "-m", "pbsreset.testing.contract", "tests.labs.standin:LAB"),
+            *("-p", "no:cacheprovider", "--strict-markers", "-k", "only_the_named_users_jobs"),
+        ],
+        cwd=tmp_path,
+        env={**os.environ, "PYTHONPATH": str(Path(__file__).parents[2])},
+        capture_output=True,
+        text=True,
+        timeout=120,
+    )
+    assert outcome.returncode == 0 and "1 passed" in outcome.stdout, outcome

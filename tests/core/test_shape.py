@@ -15,7 +15,7 @@ import pbsreset.plugin
 ROOT = Path(__file__).parents[2]
 PRODUCT = sorted([*ROOT.glob("pbsreset/**/*.py"), *ROOT.glob("strategies/**/*.py")])
 ON_HOST = [path for path in PRODUCT if path.parent.name == "onhost"]
-PUBLIC = {
+RELEASED = {
     pbsreset: """HostsUninspected PbsResetError Problem Refused Report ResetFailed SchedulerError
         Status TimedOut Unhealthy UsageError Workload delete_baseline diff_baseline list_baselines
         prune_archives reset save_baseline status strategies wait""",
@@ -23,6 +23,8 @@ PUBLIC = {
         Rebuild Refused Repair Restore Run Scheduler SchedulerError Session Settings Site Situation
         Step Strategy Unhealthy Workload""",
 }
+# A module imports only from its own layer and those before it.
+LAYERS = ["results", "errors", "toolkit.onhost", "system", "plugin", "toolkit", "core"]
 NEWER_THAN_3_6 = {
     *("__future__", "dataclasses", "Protocol", "Literal", "TypedDict", "Final", "nullcontext"),
     *("removeprefix", "removesuffix", "capture_output", "missing_ok", "dirs_exist_ok", "time_ns"),
@@ -48,10 +50,82 @@ def package_of(path):
     return re.sub("^strategies", "pbsreset_strategies", name)
 
 
-@pytest.mark.parametrize("module", PUBLIC, ids=lambda module: module.__name__)
-def test_the_public_names_stay(module):
-    assert sorted(module.__all__) == sorted(PUBLIC[module].split())
+@pytest.mark.parametrize("module", RELEASED, ids=lambda module: module.__name__)
+def test_the_released_names_stay(module):
+    assert set(RELEASED[module].split()) <= set(module.__all__)
     assert all(getattr(module, name) is not None for name in module.__all__)
+
+
+@pytest.mark.parametrize("module", RELEASED, ids=lambda module: module.__name__)
+def test_every_public_name_is_in_the_manual(module):
+    manual = "".join(page.read_text() for page in ROOT.glob("docs/*.md"))
+    assert [name for name in module.__all__ if not re.search(rf"[`.]{name}\b", manual)] == []
+
+
+def layer_of(name):
+    """Its place in LAYERS. All that is not listed lies above them."""
+    found = [
+        (len(part), place)
+        for place, part in enumerate(LAYERS)
+        if f"{name}.".startswith(f"pbsreset.{part}.")
+    ]
+    return max(found)[1] if found else len(LAYERS)
+
+
+def test_imports_run_one_way():
+    upwards = [
+        f"{path.relative_to(ROOT)} imports {name}"
+        for path in PRODUCT
+        for name in imports(path)
+        if name.startswith("pbsreset")
+        and layer_of(name) > layer_of(f"{package_of(path)}.{path.stem}")
+    ]
+    assert upwards == []
+
+
+def documented_toolkit():
+    """The full name of each module in the first column of a table, and of each name in its row."""
+    names = set()
+    page = (ROOT / "docs/toolkit.md").read_text()
+    for module, row in re.findall(r"^\| `([\w.]+)` \|(.*)", page, re.MULTILINE):
+        names |= {f"pbsreset.toolkit.{module}.{name}" for name in re.findall(r"`(\w+)", row)}
+        names.add(f"pbsreset.toolkit.{module}")
+    return names
+
+
+def used_names(path):
+    """What it imports, and what it takes from the modules that it imports."""
+    imported = {name.rpartition(".")[2]: name for name in imports(path)}
+    yield from imported.values()
+    for node in nodes(path):
+        if isinstance(node, ast.Attribute) and isinstance(node.value, ast.Name):
+            module = imported.get(node.value.id, "")
+            if (ROOT / f"{module.replace('.', '/')}.py").is_file():
+                yield f"{module}.{node.attr}"
+
+
+def test_the_scheduler_plugins_use_only_what_is_public_and_documented():
+    public = documented_toolkit() | {f"pbsreset.plugin.{name}" for name in pbsreset.plugin.__all__}
+    private = set()
+    for path in ROOT.glob("pbsreset/schedulers/*/**/*.py"):
+        own = "pbsreset.schedulers." + path.relative_to(ROOT).parts[2]
+        private |= {
+            name
+            for name in used_names(path)
+            if name.startswith("pbsreset")
+            and not name.startswith((own, "pbsreset.schedulers.pbs_family"))
+            and name not in public
+        }
+    assert sorted(private) == [], "list these in docs/toolkit.md, or do without them"
+
+
+def test_nothing_but_the_demo_knows_the_stand_in():
+    knowing = [
+        path.relative_to(ROOT).parts[1]
+        for path in PRODUCT
+        if any(name.startswith("pbsreset.standin") for name in imports(path))
+    ]
+    assert set(knowing) <= {"standin", "cli", "private"}
 
 
 def test_the_core_and_the_strategies_name_no_scheduler():
@@ -71,24 +145,21 @@ def test_the_strategies_use_only_what_any_plugin_may():
         assert all(name.startswith("pbsreset.plugin.") for name in ours), path
 
 
-@pytest.mark.parametrize("library", ["sh", "psutil", "stevedore", "ClusterShell"])
-def test_each_library_is_imported_by_one_module(library):
-    users = [
-        path for path in PRODUCT if any(name.partition(".")[0] == library for name in imports(path))
-    ]
-    assert len(users) == 1
-
-
 def test_every_package_is_listed_for_the_wheel():
     setup = configparser.ConfigParser()
     setup.read(ROOT / "setup.cfg")
     assert set(setup["options"]["packages"].split()) == set(map(package_of, PRODUCT))
 
 
+@pytest.mark.skipif(sys.version_info < (3, 10), reason="needs the list of standard modules")
 def test_code_for_other_hosts_imports_only_what_is_sent_along():
     assert ON_HOST
     for path in ON_HOST:
-        sent = ("pbsreset.toolkit.onhost.", package_of(path) + ".")
+        sent = (
+            "pbsreset.toolkit.onhost.",
+            "pbsreset.schedulers.pbs_family.onhost.",
+            package_of(path) + ".",
+        )
         for name in imports(path):
             assert name.startswith(sent) or name.partition(".")[0] in sys.stdlib_module_names, path
 

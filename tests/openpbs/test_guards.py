@@ -60,7 +60,7 @@ def test_a_folder_that_is_no_pbs_home_is_not_wiped(lab, refusal):
 
     message = refusal("--strategy", "wipe", environment=lab.conf_with(PBS_HOME=folder))
 
-    assert str(folder) in message and "PBS_HOME" in message
+    assert str(folder) in message and "not recognisably" in message
     assert [file.read_text() for file in files_under(folder)] == ["years of work"]
 
 
@@ -102,7 +102,10 @@ def test_pbs_conf_is_never_executed(lab):
 @pytest.mark.standin
 def test_a_reset_from_inside_a_job_is_refused(lab):
     said = lab.scratch / "said"
-    reset = shlex.join(["env", f"PBS_CONF_FILE={lab.conf}", *lab.command()])
+    variables = {**lab.environment, "PBS_CONF_FILE": lab.conf}
+    reset = shlex.join(
+        ["env", *(f"{name}={variables[name]}" for name in variables), *lab.command()]
+    )
     (job,) = lab.start(f"{reset} 2> {said}; echo $? >> {said}; exec {lab.sleeper('job/after')}")
 
     wait_until(lambda: lab.processes("job/after"), "the job to outlive its reset")

@@ -1,0 +1,51 @@
+"""Plugins written from the first release's manual still load and run."""
+
+import os
+import subprocess
+from pathlib import Path
+
+import pytest
+
+
+@pytest.fixture
+def run(toy):
+    toy.install(
+        "released",
+        Path(__file__).with_name("released.py").read_text(),
+        schedulers={"complete": "released:Complete"},
+        strategies={"kill-then-delete": "released:KillThenDelete"},
+    )
+
+    def run(*arguments):
+        outcome = toy.run(*arguments, "--json", scheduler="complete")
+        assert outcome.code == 0 and not outcome.json.get("warnings"), outcome
+        return outcome.json
+
+    return run
+
+
+@pytest.mark.parametrize("strategy", ["kill-then-delete", "auto", "fast-kill", "wipe"])
+def test_jobs_and_their_processes_go(toy, run, strategy):
+    secret = os.urandom(8).hex()
+    (toy.home / "1.job").write_text(secret)
+    (toy.home / "stopped").touch()
+    with subprocess.Popen(["sleep", "60"], env={**os.environ, "TOY_JOB": secret}) as job:
+        try:
+            run("--strategy", strategy, "--canary")
+            assert job.poll() == -9
+        finally:
+            job.kill()
+    assert toy.state() == (0, "on") and not (toy.home / "stopped").exists()
+
+
+@pytest.mark.parametrize("strategy", ["kill-then-delete", "restore"])
+def test_a_baseline_comes_back_and_no_log_is_lost(toy, run, strategy):
+    run("baseline", "save", "site")
+    (toy.home / "scheduling").write_text("sometimes")
+    (toy.home / "daemon.log").write_text("a line")
+
+    report = run("--strategy", strategy, "--baseline", "site")
+
+    assert toy.state() == (0, "on")
+    (log,) = Path(report["archive"] or toy.home).rglob("daemon.log")
+    assert log.read_text() == "a line"
