@@ -13,7 +13,9 @@ def check_privilege(site: SiteFacts, request: Request) -> None:
         return
     me = pwd.getpwuid(os.geteuid()).pw_name
     if request.user != me:
-        raise Refused(f"this needs root; to remove only your own jobs, run: pbsreset --user {me}")
+        raise Refused(
+            f"this needs root, or --sudo; to remove only your own jobs, run: pbsreset --user {me}"
+        )
 
 
 def check_named_server(site: SiteFacts, request: Request) -> None:
@@ -24,6 +26,8 @@ def check_named_server(site: SiteFacts, request: Request) -> None:
 def check_not_production(
     site: SiteFacts, request: Request, other_hosts: Sequence[str] = ()
 ) -> None:
+    if request.guest and not site.privileged:
+        return  # It can remove only what the caller has just submitted, and changes no setting.
     signs = {
         "its server runs on another host": not site.server_is_here,
         "it is a failover pair": site.failover,

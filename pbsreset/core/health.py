@@ -22,6 +22,11 @@ class Health:
         self.repaired: list[str] = []
 
     def problems(self) -> tuple[Problem, ...]:
+        if self._context.request.guest:
+            # Only warn: a shared cluster always has a node down, and a guest cannot mend it.
+            for problem in self._scheduler.health():
+                self._context.warn(f"{problem.part}: {problem.message}")
+            return ()
         return tuple(
             problem
             for problem in self._scheduler.health()

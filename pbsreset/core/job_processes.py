@@ -29,18 +29,25 @@ class JobProcesses:
         """Find the processes that belong to jobs now, or that did when they were last recorded."""
         hosts, user = self._context.hosts, self._context.request.user
         known, fresh = self._journal().marks, self._scheduler.job_marks()
-        variable = self._scheduler.site.job_variable
+        variable, spares = self._scheduler.site.job_variable, self._context.request.spares
         arguments = {
             host: ([*known.get(host, []), *fresh.get(host, [])], variable, user)
             for host in hosts.reachable()
         }
         self._marks, self.alive, self.suspects = {}, [], []
         for host, found in hosts.each(marks.survey, arguments).items():
-            self._marks[host] = found.marks
-            self.alive += [f"{process} on {host}" for process in found.alive]
+            # Drop spared jobs only here, or their processes would count as suspects.
+            self._marks[host] = [mark for mark in found.marks if not spares(mark.job)]
+            alive = [line for line in found.alive if not spares(line.rpartition(" of job ")[2])]
+            self.alive += [f"{process} on {host}" for process in alive]
             if self._context.request.only != "reservations":
                 self.suspects += [f"{process} on {host}" for process in found.suspects]
-            self.own_job = self.own_job or found.own_job
+            if found.own_job and not spares(found.own_job):
+                self.own_job = found.own_job
+
+    def marks(self) -> dict[str, list[Mark]]:
+        """Of each host, as of the last survey."""
+        return self._marks
 
     def record(self) -> None:
         """Journal the evidence, which the scheduler destroys along with each job."""

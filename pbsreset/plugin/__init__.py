@@ -2,9 +2,18 @@
 
 from pbsreset.errors import Refused, ResetFailed, SchedulerError, TimedOut, Unhealthy
 from pbsreset.plugin.context import SchedulerContext
-from pbsreset.plugin.model import Configuration, Costs, EndState, Settings, SiteFacts
+from pbsreset.plugin.model import Configuration, Costs, EndState, Job, Settings, SiteFacts
 from pbsreset.plugin.private import Private, PrivatePlace, PrivateSetup
-from pbsreset.plugin.scheduler import Canary, Configure, Force, Rebuild, Repair, Restore, Scheduler
+from pbsreset.plugin.scheduler import (
+    Canary,
+    Configure,
+    Force,
+    ListJobs,
+    Rebuild,
+    Repair,
+    Restore,
+    Scheduler,
+)
 from pbsreset.plugin.strategy import ObservedSituation, Plan, Step, StepContext, Strategy
 from pbsreset.results import Problem, Workload
 from pbsreset.toolkit.onhost.marks import Mark
@@ -19,6 +28,8 @@ __all__ = [
     "Costs",
     "EndState",
     "Force",
+    "Job",
+    "ListJobs",
     "Mark",
     "ObservedSituation",
     "Plan",

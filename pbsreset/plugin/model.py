@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from dataclasses import dataclass
 from enum import Enum
 from pathlib import Path
@@ -44,11 +45,39 @@ class Request:
     server: str | None = None
     remote_command: str | None = None
     timeout: float = DEFAULT_TIMEOUT
+    spared: frozenset[str] = frozenset()
+    """The `job_number` of each job and reservation that must stay."""
+    guest: bool = False
+    """Whether the caller only tidies up after itself, on a system that others look after."""
+
+    def spares(self, job: str) -> bool:
+        return bool(self.spared) and job_number(job) in self.spared
 
     @property
     def spares_jobs(self) -> bool:
         """Whether some jobs are outside the scope, and must go on undisturbed."""
-        return self.user is not None or self.only == "reservations"
+        return self.user is not None or self.only == "reservations" or bool(self.spared)
+
+
+def job_number(job: str) -> str:
+    """What the id of a job shares with its parts: 12 for 12.host, 12[3].host, 12_3 and 12.0."""
+    found = re.match(r"[A-Z]?\d+\b|\d+(?=_)", job)
+    return found[0] if found else job
+
+
+@dataclass(frozen=True)
+class Job:
+    """A job or a reservation, in the scheduler's own words."""
+
+    id: str
+    state: str
+    name: str = ""
+    comment: str = ""
+    exit_status: str = ""
+    ending: bool = False
+    """Whether it has been deleted or has exited, and will go by itself."""
+    finished: bool = False
+    is_reservation: bool = False
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ from typing import Protocol, runtime_checkable
 
 from pbsreset.errors import Refused
 from pbsreset.plugin.context import SchedulerContext
-from pbsreset.plugin.model import Configuration, Settings, SiteFacts
+from pbsreset.plugin.model import Configuration, Job, Settings, SiteFacts
 from pbsreset.results import Problem, Workload
 from pbsreset.toolkit.onhost.marks import Mark
 
@@ -105,6 +105,14 @@ class Restore(Protocol):
         """Like `rebuild`, but from the copy."""
 
 
+@runtime_checkable
+class ListJobs(Protocol):
+    """A scheduler that has this leaves alone, in every method, what `request.spares`."""
+
+    def list_jobs(self) -> Sequence[Job]:
+        """The jobs, history and reservations in scope. An array may be listed as one job."""
+
+
 CAPABILITIES: dict[type, str] = {
     Force: "forced removal",
     Repair: "repair",
@@ -112,6 +120,7 @@ CAPABILITIES: dict[type, str] = {
     Rebuild: "wipes",
     Configure: "baselines",
     Restore: "restoring a cold copy",
+    ListJobs: "sparing chosen jobs",
 }
 
 

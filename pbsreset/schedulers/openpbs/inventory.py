@@ -1,5 +1,7 @@
 """Lists and counts the jobs and reservations that are in scope."""
 
+from __future__ import annotations
+
 import re
 from collections import Counter
 from contextlib import suppress
@@ -73,6 +75,7 @@ class Inventory:
         self._cluster, self._site = cluster, site
         self._context, self._server = cluster.context, cluster.server
         self._user, self._only = self._context.request.user, self._context.request.only
+        self._spares = self._context.request.spares
         self._numbers: set[str] | None = set() if self._only == "reservations" else None
         """The numbers of the jobs seen in reservations, when no other job is in scope."""
 
@@ -82,10 +85,11 @@ class Inventory:
             queues = [name.partition(".")[0] for name in self.reservations()]
         listed = [self._server.request("list jobs", "jobs", queue, extend) for queue in queues]
         groups = [
-            Group(ids, _user(owner), state, substate, _active(_counts(subjobs)), bool(subjobs))
+            Group(doomed, _user(owner), state, substate, _active(_counts(subjobs)), bool(subjobs))
             for listing in listed
             for (owner, runs_as, state, substate, subjobs), ids in listing.items()
             if self._user in (None, runs_as or _user(owner))
+            and (doomed := [job for job in ids if not self._spares(job)])
         ]
         if self._numbers is not None:
             self._numbers.update(jobs.number(job) for group in groups for job in group.ids)
@@ -104,17 +108,23 @@ class Inventory:
         listed = self._server.status("reservation", "", ["Reserve_Owner", "queue"])
         for name, about in listed.items():
             owner = _user(about.get("Reserve_Owner", ""))
-            if self._user not in (None, owner):
+            if self._user not in (None, owner) or self._spares(name):
                 continue
-            if self._user and self._has_others_jobs(about.get("queue", "")):
-                self._context.warn(f"reservation {name} stays, since it holds other users' jobs")
+            if whose := self._jobs_that_stay_in(about.get("queue", "")):
+                self._context.warn(f"reservation {name} stays, since it holds {whose} jobs")
             else:
                 found[name] = owner
         return found
 
-    def _has_others_jobs(self, queue: str) -> bool:
-        inside = self._server.status("job", queue, ["Job_Owner"]) if queue else {}
-        return any(_user(job.get("Job_Owner", "")) != self._user for job in inside.values())
+    def _jobs_that_stay_in(self, queue: str) -> str | None:
+        """Which of its jobs are out of scope, in words."""
+        if not (queue and (self._user or self._context.request.spared)):
+            return None
+        inside = self._server.status("job", queue, ["Job_Owner"])
+        owners = {_user(job.get("Job_Owner", "")) for job in inside.values()}
+        if self._user and owners - {self._user}:
+            return "other users'"
+        return "older" if any(map(self._spares, inside)) else None
 
     def workload(self) -> Workload:
         about = self._server.attributes("total_jobs", "state_count", "query_other_jobs")
@@ -140,7 +150,11 @@ class Inventory:
             running=running,
             history=history,
             reservations=len(self.reservations()),
-            on_hosts=sum(self._covers(job) for found in held.values() for job in found),
+            on_hosts=sum(
+                self._covers(job) and not self._spares(job)
+                for found in held.values()
+                for job in found
+            ),
         )
 
     def marks(self) -> dict[str, list[Mark]]:
@@ -179,6 +193,7 @@ class Inventory:
             for host, sessions in live.items()
             for mark in marks.get(host, [])
             if self._user in (None, mark.user)
+            and not self._spares(mark.job)
             and mark.sessions
             and not any(session in sessions for session, _ in mark.sessions)
         ]

@@ -10,6 +10,21 @@ Objects = dict[str, dict[str, str]]
 Change = tuple[str, str, str]
 """An attribute, then =, += or -=, then a value."""
 
+STATE_WORDS = {
+    "B": "begun",
+    "C": "finished",
+    "E": "exiting",
+    "F": "finished",
+    "H": "held",
+    "M": "moved",
+    "Q": "queued",
+    "R": "running",
+    "S": "suspended",
+    "T": "in transit",
+    "U": "suspended",
+    "W": "waiting",
+}
+
 _HOOK_KINDS = ("hook", "pbshook")
 _UNUSABLE = {"down", "state-unknown", "unknown", "stale", "unresolvable", "initializing"}
 _UNUSABLE |= {"mom-list-not-sent"}

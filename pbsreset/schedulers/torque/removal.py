@@ -8,7 +8,8 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import cached_property
 
-from pbsreset.plugin import Mark, ResetFailed, Settings, Workload
+from pbsreset.plugin import Job, Mark, ResetFailed, Settings, Workload
+from pbsreset.schedulers.pbs_family.server import STATE_WORDS
 from pbsreset.schedulers.torque.cluster import TorqueCluster
 from pbsreset.schedulers.torque.onhost import jobs
 from pbsreset.toolkit.onhost import supervisor
@@ -45,7 +46,8 @@ class Removal:
     def __init__(self, cluster: TorqueCluster) -> None:
         self._cluster, self._context, self._server = cluster, cluster.context, cluster.server
         self._site, self._home = cluster.site, cluster.programs.home
-        self._user = self._context.request.user
+        self._request = self._context.request
+        self._user = self._request.user
         self._deleted_at: dict[str, float] = {}
         self._marks: dict[str, list[Mark]] = {}
 
@@ -64,9 +66,25 @@ class Removal:
             jobs=len(states) - states.count(_FINISHED),
             running=sum(state in _ON_A_HOST for state in states),
             history=states.count(_FINISHED),
-            on_hosts=sum(map(len, held.values())),
+            on_hosts=sum(not self._request.spares(job) for found in held.values() for job in found),
             obstacle=_MAY_NOT_PURGE if states and self._would_stay_listed else None,
         )
+
+    def list_jobs(self) -> list[Job]:
+        wanted = ["Job_Owner", "job_state", "Job_Name", "comment", "exit_status"]
+        return [
+            Job(
+                name,
+                STATE_WORDS.get(job["job_state"], job["job_state"]),
+                job.get("Job_Name", ""),
+                job.get("comment", ""),
+                job.get("exit_status", ""),
+                ending=job["job_state"] == "E",
+                finished=job["job_state"] == _FINISHED,
+            )
+            for name, job in self._server.status("job", "", wanted, "summarize_arrays").items()
+            if self._covers(name, job.get("Job_Owner", ""))
+        ]
 
     def job_marks(self) -> dict[str, list[Mark]]:
         self._marks = self._context.hosts.everywhere(jobs.marks, self._home)
@@ -92,7 +110,7 @@ class Removal:
     def force_cancel(self, kill: Callable[[], None]) -> None:
         if not self._may_purge:
             self.cancel()
-        elif self._user is None:
+        elif not self._request.spares_jobs:
             # Switch mail off, since a job whose dependency is purged is aborted with one.
             self._context.remember(
                 {"server": {"mail_domain": self._server.attribute("mail_domain")}}
@@ -104,7 +122,7 @@ class Removal:
         cleared = self._clear_from_moms() if self._site.privileged else {}
         # Kill only after the purge, or the server would see the jobs to their end one at a time.
         kill()
-        if self._user is None:
+        if not self._request.spares_jobs:
             # Kill the epilogues and copies that were under way, whose jobs the MoM has forgotten.
             arguments = ("pbs_mom", self._context.deadline.remaining())
             self._cluster.each(supervisor.kill_forks, dict.fromkeys(cleared, arguments))
@@ -122,7 +140,7 @@ class Removal:
         for host, marks in self._marks.items():
             # Leave a job that is still starting, or that other MoMs share, to end the usual way.
             alone = [mark for mark in marks if mark.sessions and hosts_of[mark.job] == 1]
-            ids = [mark.job for mark in alone if self._user in (None, mark.user)]
+            ids = [mark.job for mark in alone if self._covers(mark.job, mark.user)]
             # Skip a MoM that does not answer. It is repaired later, and ends its jobs itself.
             with suppress(ResetFailed):
                 for start in range(0, len(ids), _CLEARED_AT_ONCE):
@@ -158,5 +176,8 @@ class Removal:
         return {
             job: about.get("job_state", "")
             for job, about in listed.items()
-            if self._user in (None, about.get("Job_Owner", "").partition("@")[0])
+            if self._covers(job, about.get("Job_Owner", ""))
         }
+
+    def _covers(self, job: str, owner: str) -> bool:
+        return self._user in (None, owner.partition("@")[0]) and not self._request.spares(job)

@@ -4,7 +4,7 @@ import os
 from contextlib import suppress
 from pathlib import Path
 
-from pbsreset.plugin import ResetFailed, SchedulerContext, SiteFacts
+from pbsreset.plugin import Job, ResetFailed, SchedulerContext, SiteFacts
 from pbsreset.schedulers.torque import home, programs
 from pbsreset.schedulers.torque.canary import TorqueCanary
 from pbsreset.schedulers.torque.cluster import TorqueCluster
@@ -24,6 +24,7 @@ _DESCRIBE_SECONDS = 5.0
 
 class Torque(DescribedScheduler):
     cluster: TorqueCluster
+    jobs: Removal
 
     def __init__(self, context: SchedulerContext) -> None:
         found = programs.find(context, home())
@@ -38,6 +39,9 @@ class Torque(DescribedScheduler):
         )
         cluster = TorqueCluster(context, site, found)
         super().__init__(site, cluster, Removal(cluster))
+
+    def list_jobs(self) -> list[Job]:
+        return self.jobs.list_jobs()
 
     def canary(self) -> TorqueCanary:
         return TorqueCanary(self.cluster)

@@ -1,0 +1,35 @@
+"""Describes each job and reservation in scope, for people."""
+
+from pbsreset.plugin import Job
+from pbsreset.schedulers.openpbs.cluster import PbsCluster
+from pbsreset.schedulers.pbs_family.server import STATE_WORDS
+
+_ATTRIBUTES = ["Job_Owner", "euser", "job_state", "substate", "Job_Name", "comment", "Exit_status"]
+_DELETED = "91"
+
+
+def list_jobs(cluster: PbsCluster) -> list[Job]:
+    request, server = cluster.context.request, cluster.server
+
+    def covers(name: str, owner: str) -> bool:
+        return request.user in (None, owner.partition("@")[0]) and not request.spares(name)
+
+    jobs = [
+        Job(
+            name,
+            STATE_WORDS.get(job["job_state"], job["job_state"]),
+            job.get("Job_Name", ""),
+            job.get("comment", ""),
+            job.get("Exit_status", ""),
+            ending=job["job_state"] == "E" or job.get("substate") == _DELETED,
+            finished=job["job_state"] in "FMX",
+        )
+        for name, job in server.status("job", "", _ATTRIBUTES, server.with_history()).items()
+        if covers(name, job.get("euser") or job.get("Job_Owner", ""))
+    ]
+    reservations = server.status("reservation", "", ["Reserve_Owner", "Reserve_Name"])
+    return jobs + [
+        Job(name, "", about.get("Reserve_Name", ""), is_reservation=True)
+        for name, about in reservations.items()
+        if covers(name, about.get("Reserve_Owner", ""))
+    ]
