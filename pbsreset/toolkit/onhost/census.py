@@ -1,9 +1,9 @@
 """Finds an installation's daemons among the processes. A pid file alone proves nothing."""
 
-from contextlib import suppress
+import os
 from typing import Dict, List, Optional
 
-from pbsreset.toolkit.onhost import processes
+from pbsreset.toolkit.onhost import looking, pid_files, processes
 from pbsreset.toolkit.onhost.layout import Layout
 from pbsreset.toolkit.onhost.processes import Process
 
@@ -15,11 +15,40 @@ class Census:
         self._layout = layout
         self.everyone = processes.table()
         self._members: Dict[str, List[Process]] = {}
-        for process in self.everyone.values():
-            name = process.name in layout.process_names and layout.identify(process)
+        self._unclaimed: Dict[Process, str] = {}
+        self._name_of: Dict[int, str] = {}
+        named = [one for one in self.everyone.values() if one.name in layout.process_names]
+        # Take the oldest first, so that a parent is known before its children.
+        for process in sorted(named, key=lambda one: (one.started, one.pid)):
+            name = layout.identify(process) or self._identify_veiled(process)
             if name and not processes.in_container(process.pid):
                 self._members.setdefault(name, []).append(process)
+                self._name_of[process.pid] = name
         self.expected = layout.expected(self.everyone)
+
+    def _identify_veiled(self, process: Process) -> Optional[str]:
+        """Go by its pid file or its parent, if the process itself cannot be looked into."""
+        name = os.geteuid() == 0 and self._layout.veiled_name(process)
+        if not name or not processes.is_veiled(process.pid):
+            return None
+        pid_file = self._layout.daemon(name).pid_file
+        if process.parent in self._name_of or pid_files.vouches_for(pid_file, process):
+            return name
+        if not os.path.exists(pid_file) and not processes.in_container(process.pid):
+            self._unclaimed[process] = name
+        return None
+
+    def doubt(self) -> Optional[str]:
+        """Names a process that may be a missing daemon of ours, where nothing can tell."""
+        for process, name in self._unclaimed.items():
+            parent = self.everyone.get(process.parent)
+            is_first = not parent or parent.name not in self._layout.process_names
+            if is_first and not self.main(name):
+                return (
+                    f"{processes.describe(process)} cannot be looked into, and may be this "
+                    f"installation's {name}; end it, or {looking.REMEDY}"
+                )
+        return None
 
     def names(self) -> List[str]:
         """Of all daemons and helpers that have a process."""
@@ -33,7 +62,7 @@ class Census:
         """The process that its pid file names, or else the oldest that could be the daemon."""
         pids = {member.pid for member in self.members(name)}
         tops = [member for member in self.members(name) if member.parent not in pids]
-        locked = pid_in(self._layout.daemon(name).pid_file) if tops else None
+        locked = pid_files.pid_in(self._layout.daemon(name).pid_file) if tops else None
         found = [top for top in tops if top.pid == locked]
         found = found or [top for top in tops if self._layout.may_be_main(name, top)]
         return min(found, key=lambda top: (top.started, top.pid), default=None)
@@ -51,12 +80,20 @@ class Census:
                 watched = self.members(name) if daemon.needs_all_processes else [main]
                 if any(process.state in "Tt" for process in watched):
                     found[name] = f"frozen (pid {main.pid} was stopped)"
-            elif name in self.expected:
+            elif name in self.expected and self._would_be_seen(name):
                 found[name] = NOT_RUNNING
         return found
 
-
-def pid_in(path: str) -> Optional[int]:
-    with suppress(OSError, ValueError), open(path, "rb") as file:
-        return int(file.readline(32))
-    return None
+    def _would_be_seen(self, name: str) -> bool:
+        """If it ran. Root must see every daemon, since it would start or wipe beside this one."""
+        if os.geteuid() != 0:
+            home = self._layout.homes[0].path if self._layout.homes else ""
+            is_own = os.path.exists(home) and os.stat(home).st_uid == os.geteuid()
+            return is_own or not looking.others_are_hidden()
+        pid_file = self._layout.daemon(name).pid_file
+        if pid_files.lock_holder(pid_file) == 0:
+            raise OSError(
+                f"{name} has locked {pid_file}, but its processes cannot be seen from here; "
+                "run pbsreset in its container, or on its host"
+            )
+        return True

@@ -4,6 +4,7 @@ import os
 from typing import Dict, List, Optional, Sequence
 
 from pbsreset.toolkit.onhost import files, logs
+from pbsreset.toolkit.onhost.census import Census
 from pbsreset.toolkit.onhost.layout import Home, Layout
 
 
@@ -32,7 +33,7 @@ def objection(layout: Layout, kept: Sequence[str]) -> Optional[str]:
         if not os.access(program, os.X_OK):
             return f"{program} cannot be run"
     reasons = (_objection(home, [*kept, *layout.programs]) for home in layout.homes)
-    return next(filter(None, reasons), None) or layout.objection()
+    return next(filter(None, reasons), None) or layout.objection() or Census(layout).doubt()
 
 
 def _objection(home: Home, kept: List[str]) -> Optional[str]:

@@ -72,6 +72,14 @@ class Layout:
         """The daemon of this installation that the process is, or is a fork of."""
         raise NotImplementedError
 
+    def veiled_name(self, process: Process) -> Optional[str]:
+        """The daemon that a process would be, by its name and arguments, if it were ours.
+
+        Asked if `identify` gave none. If the process `is_veiled`, its daemon's pid file or its
+        parent then decides.
+        """
+        return None
+
     def may_be_main(self, name: str, process: Process) -> bool:
         """Whether a process that no pid file names can be the daemon itself, and not a fork."""
         return True

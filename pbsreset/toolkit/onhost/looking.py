@@ -13,6 +13,8 @@ Seen = TypeVar("Seen")
 
 # Operations of prctl(2).
 _SET_DEATH_SIGNAL, _GET_DEATH_SIGNAL, _GET_DUMPABLE, _SET_DUMPABLE = 1, 2, 3, 4
+_CAP_SYS_PTRACE = 19
+REMEDY = "run pbsreset with CAP_SYS_PTRACE (docker run --cap-add SYS_PTRACE)"
 _INTERRUPTIONS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGALRM)
 
 
@@ -54,3 +56,19 @@ def _as(uid: int, gid: int, look: Callable[[], Seen]) -> Seen:
         libc.prctl(_SET_DUMPABLE, dumpable)
         libc.prctl(_SET_DEATH_SIGNAL, death_signal.value)
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+
+
+def others_are_hidden() -> bool:
+    """Whether /proc is mounted with hidepid, in a way that keeps other users' processes from us."""
+    with open("/proc/self/mounts", "rb") as table:
+        mounts = [row[3] for row in map(bytes.split, table) if row[1] == b"/proc"]
+    options = dict(one.partition(b"=")[::2] for one in mounts[-1].split(b",")) if mounts else {}
+    level = options.get(b"hidepid", b"0")
+    if level in (b"0", b"off"):
+        return False
+    with open("/proc/self/status", "rb") as status:
+        capabilities = int(status.read().partition(b"\nCapEff:")[2].split()[0], 16)
+    # One group, by default root's, is exempt from all levels but the strictest.
+    is_exempt = int(options.get(b"gid", 0)) in (os.getegid(), *os.getgroups())
+    is_exempt = is_exempt and level not in (b"4", b"ptraceable")
+    return not (is_exempt or capabilities >> _CAP_SYS_PTRACE & 1)

@@ -61,6 +61,11 @@ def _last_pid() -> int:
 
 def scan() -> Iterator[Process]:
     """Every process, those born during the scan included: a fork-and-exit loop cannot hide."""
+    if os.geteuid() == 0 and looking.others_are_hidden():
+        raise OSError(
+            "/proc is mounted with hidepid, which hides other users' processes even from this "
+            f"root; mount it without, or {looking.REMEDY}"
+        )
     last = _last_pid()
     pids = sorted(int(name) for name in os.listdir("/proc") if name.isdigit())
     budget = len(pids) + _MOST_LATECOMERS

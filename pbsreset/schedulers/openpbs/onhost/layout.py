@@ -8,6 +8,7 @@ from pbsreset.schedulers.openpbs.onhost import conf, jobs
 from pbsreset.toolkit.onhost import files, processes
 from pbsreset.toolkit.onhost.layout import Daemon, Home, Layout
 from pbsreset.toolkit.onhost.processes import Process
+from pbsreset.toolkit.onhost.users import user_name
 
 # Holds the home, in the environment of daemons that may not have changed to it yet.
 _STARTED_FOR = "PBSRESET_STARTED_FOR"
@@ -27,6 +28,12 @@ HOME = Home(
     core_files=["*_priv*/core*", "datastore/core*"],
     emptied=[""],
 )
+
+
+def _is_taken(port: str) -> bool:
+    """Whether something listens on it. That is state 0A in the kernel's table."""
+    rows = map(str.split, files.text("/proc/net/tcp").splitlines()[1:])
+    return any(row[3] == "0A" and str(int(row[1][-4:], 16)) == port for row in rows)
 
 
 class PbsLayout(Layout):
@@ -75,20 +82,29 @@ class PbsLayout(Layout):
         return Daemon(
             ["/bin/bash", "-c", _WITH_LIMITS, limits, f"{folder}/sbin/{program}", *options],
             log="" if instance else f"{home}/{kind}_logs",
-            pid_file="" if instance else f"{home}/{_LOCKS[kind]}/{kind}.lock",
+            pid_file=f"{home}/{_LOCKS[kind]}{'_' if instance else ''}{instance}/{kind}.lock",
             stale_files=[f"{datastore}/{lock}" for lock in locks],
         )
 
+    def _name(self, process: Process) -> str:
+        name = _ALIASES.get(process.name, process.name)
+        instance = processes.option(process.pid, "-I") if name == "pbs_sched" else None
+        return name if instance in (None, "default") else f"{name} {instance}"
+
+    def _is_run_by_us(self, process: Process) -> bool:
+        owner = processes.owner(process.pid)
+        service_user = self.conf.values.get("PBS_DAEMON_SERVICE_USER")
+        is_service = process.name == "pbs_sched" and user_name(owner) == service_user
+        return owner in (0, os.geteuid()) or is_service
+
     def identify(self, process: Process) -> Optional[str]:
-        name, pid = _ALIASES.get(process.name, process.name), process.pid
+        name, pid = self._name(process), process.pid
         place = processes.link(pid, "cwd")
         if name == "datastore":
             place = place or os.path.realpath(processes.option(pid, "-D") or "/")
             return name if place == os.path.realpath(f"{self.home}/datastore") else None
-        if processes.owner(pid) not in (0, os.geteuid()):
+        if not self._is_run_by_us(process):
             return None
-        instance = processes.option(pid, "-I") if name == "pbs_sched" else None
-        name += "" if instance in (None, "default") else f" {instance}"
         if place is None:
             # Go by the name alone: an ordinary user can neither look closer nor signal it.
             return name if processes.is_alive(process) and not self.conf.is_owner() else None
@@ -99,6 +115,15 @@ class PbsLayout(Layout):
         conf_file = processes.variable(environment, "PBS_CONF_FILE") or "/etc/pbs.conf"
         is_started_for_us = processes.variable(environment, _STARTED_FOR) == self.home
         return name if is_started_for_us or (" " in name and conf_file == self.conf.path) else None
+
+    def veiled_name(self, process: Process) -> Optional[str]:
+        """The server is veiled once it has checked a user's .rhosts, which it does as that user."""
+        name = self._name(process)
+        if name != "datastore" and not self._is_run_by_us(process):
+            return None
+        # Without a home, ours can only be running if its port is taken.
+        port = self.conf.values.get("PBS_BATCH_SERVICE_PORT", "15001")
+        return name if os.path.exists(f"{self.home}/server_priv") or _is_taken(port) else None
 
     def may_be_main(self, name: str, process: Process) -> bool:
         if name == "datastore":

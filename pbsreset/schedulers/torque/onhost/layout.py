@@ -11,14 +11,15 @@ from typing import Dict, List, Optional
 
 from pbsreset.schedulers.torque.onhost import jobs
 from pbsreset.toolkit.onhost import files, logs, processes
-from pbsreset.toolkit.onhost.census import pid_in
 from pbsreset.toolkit.onhost.layout import Daemon, Home, Layout
+from pbsreset.toolkit.onhost.pid_files import pid_in
 from pbsreset.toolkit.onhost.processes import Process
 
 MOM_CONFIG, SCHEDULER_LOCK = "mom_priv/config", "sched_priv/sched.lock"
 _LOGS = {f"pbs_{name}": f"{name}_logs" for name in ("server", "sched", "mom")}
 _LOGS["trqauthd"] = "client_logs"
 _LOCKS = {"pbs_mom": "mom_priv/mom.lock", "pbs_sched": SCHEDULER_LOCK}
+_LOCKS["pbs_server"] = "server_priv/server.lock"
 _ALIASES = {"qserverd": "pbs_server", "qschedd": "pbs_sched", "qnoded": "pbs_mom"}
 _PRIVATE_FOLDERS = ["server_priv", "mom_priv", "sched_priv"]
 _RECORD_FOLDERS = ("mom_priv/jobs", "server_priv/jobs", "server_priv/arrays", "server_priv/queues")
@@ -83,8 +84,14 @@ class TorqueLayout(Layout):
         is_ours = os.geteuid() != 0 or (is_ours and home == os.path.realpath(self.home))
         return name if is_ours and processes.owner(pid) == 0 else None
 
+    def veiled_name(self, process: Process) -> Optional[str]:
+        name = _ALIASES.get(process.name, process.name)
+        home = os.path.realpath(processes.option(process.pid, "-d") or self.home)
+        is_possible = home == os.path.realpath(self.home) and processes.owner(process.pid) == 0
+        return name if is_possible else None
+
     def may_be_main(self, name: str, process: Process) -> bool:
-        return pid_in(self.daemon(name).pid_file) is None
+        return name == "pbs_server" or pid_in(self.daemon(name).pid_file) is None
 
     def other_logs(self) -> Dict[str, str]:
         return {
