@@ -17,6 +17,8 @@ if TYPE_CHECKING:
     from pbsreset.api import (
         delete_baseline,
         diff_baseline,
+        export_baseline,
+        import_baseline,
         list_baselines,
         prune_archives,
         reset,
@@ -52,6 +54,8 @@ __all__ = [
     "Workload",
     "delete_baseline",
     "diff_baseline",
+    "export_baseline",
+    "import_baseline",
     "list_baselines",
     "prune_archives",
     "reset",

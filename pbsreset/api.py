@@ -77,14 +77,34 @@ def strategies() -> dict[str, str]:
     return {name: found.destroys for name, found in sorted(registry.strategies(warn).items())}
 
 
-def save_baseline(name: str, *, cold_copy: bool = True, **target: Unpack[Target]) -> None:
-    """Record the configuration, replacing any baseline of that name. Jobs are untouched.
+def save_baseline(name: str, *, cold_copy: bool = True, **target: Unpack[Target]) -> bool:
+    """Record the configuration, and say whether it replaced a baseline. Jobs are untouched.
 
     Without the cold copy this is much quicker, but only the live routes can return to it.
     """
     checked_name(name)
     with opened(request_for(target)) as installation:
+        replaces = name in installation.baselines.names()
         inspection.save_baseline(installation, name, cold_copy)
+        return replaces
+
+
+def export_baseline(name: str, file: str | os.PathLike[str], **target: Unpack[Target]) -> None:
+    """Write a saved baseline as a text file that suits any host."""
+    from pbsreset.core.portable import exchange
+
+    checked_name(name)
+    with opened(request_for(target)) as installation:
+        exchange.export(installation, name, Path(file))
+
+
+def import_baseline(name: str, file: str | os.PathLike[str], **target: Unpack[Target]) -> bool:
+    """Make such a file a baseline here, and say whether it replaced one. Nothing else changes."""
+    from pbsreset.core.portable import exchange
+
+    checked_name(name)
+    with opened(request_for(target)) as installation:
+        return exchange.import_(installation, name, Path(file))
 
 
 def diff_baseline(name: str, **target: Unpack[Target]) -> list[str]:

@@ -18,7 +18,10 @@ class RestoreCopy:
                 "restore needs --baseline NAME, or the defaults that --strategy wipe records"
             )
         if not (copy := baseline.copy):
-            raise Refused(f"baseline {baseline.name} has no cold copy")
+            raise Refused(
+                f"baseline {baseline.name} has no cold copy: it was imported or saved without one, "
+                "or its copy is missing or cut; return to it by a live route, and save it again"
+            )
         swap = Step(
             "replace the home with the saved copy",
             lambda context: context.capability(Restore).restore_copy(copy, baseline.configuration),

@@ -109,7 +109,7 @@ def parse(words: list[str]) -> dict[str, Any]:
     wait = _add_target(command(commands, "wait", "block until healthy"))
     wait.add_argument("--canary", action="store_true", help="and until a real job has run")
     _add_output(command(commands, "strategies", "the installed strategies, and what each destroys"))
-    baseline = command(commands, "baseline", "save, diff, delete or list baselines")
+    baseline = command(commands, "baseline", "save, diff, export, import, delete or list baselines")
     actions = baseline.add_subparsers(dest="action", required=True)
     for action, purpose in {
         "save": "record the configuration; jobs are left alone",
@@ -117,6 +117,13 @@ def parse(words: list[str]) -> dict[str, Any]:
         "delete": "forget a baseline",
     }.items():
         _add_target(command(actions, action, purpose)).add_argument("name", metavar="NAME")
+    for action, purpose in {
+        "export": "write a baseline as a short text file that suits any host",
+        "import": "make such a file a baseline here; nothing else changes",
+    }.items():
+        add = _add_target(command(actions, action, purpose)).add_argument
+        add("name", metavar="NAME")
+        add("file", metavar="FILE", type=_folder)
     _add_target(command(actions, "list", "name the saved baselines"))
     prune = _add_target(command(commands, "prune", "delete old log archives"))
     prune.add_argument("--keep", metavar="N", type=int, required=True, help="how many to keep")

@@ -58,15 +58,26 @@ def strategies() -> Output:
     )
 
 
-def baseline(action: str, name: str = "", **options: Any) -> Output:
+def baseline(action: str, name: str = "", file: str = "", **options: Any) -> Output:
     if action == "list":
         names = pbsreset.list_baselines(**options)
         return Output({"ok": True, "baselines": names}, names)
     if action == "diff":
         drift = pbsreset.diff_baseline(name, **options)
         return Output({"ok": not drift, "baseline": name, "drift": drift}, drift)
-    (pbsreset.save_baseline if action == "save" else pbsreset.delete_baseline)(name, **options)
-    return Output({"ok": True, "baseline": name}, [f"{action}d baseline {name}"])
+    if action == "export":
+        pbsreset.export_baseline(name, file, **options)
+        fields = {"ok": True, "baseline": name, "file": file}
+        return Output(fields, [f"exported baseline {name} to {file}"])
+    if action == "delete":
+        pbsreset.delete_baseline(name, **options)
+        return Output({"ok": True, "baseline": name}, [f"deleted baseline {name}"])
+    if action == "import":
+        done, replaced = "imported", pbsreset.import_baseline(name, file, **options)
+    else:
+        done, replaced = "saved", pbsreset.save_baseline(name, **options)
+    line = f"{done} baseline {name}" + (", which replaced an earlier one" if replaced else "")
+    return Output({"ok": True, "baseline": name, "replaced": replaced}, [line])
 
 
 def prune(**options: Any) -> Output:
@@ -94,7 +105,7 @@ COMMANDS: dict[str, tuple[Callable[..., Output], set[str]]] = {
     "status": (status, TARGET),
     "wait": (wait, TARGET | {"canary"}),
     "strategies": (strategies, set()),
-    "baseline": (baseline, TARGET | {"action", "name"}),
+    "baseline": (baseline, TARGET | {"action", "name", "file"}),
     "prune": (prune, TARGET | {"keep", "archive_dir"}),
     "demo": (demo, set()),
 }

@@ -14,6 +14,7 @@ from pbsreset.core.store import make_private, read_document, state_directory, wr
 from pbsreset.errors import Refused, UsageError
 from pbsreset.plugin.model import Baseline, Configuration, SiteFacts
 from pbsreset.plugin.scheduler import Restore, Scheduler
+from pbsreset.system.spelling import hint
 
 DEFAULTS = "_defaults"
 """What the first wipe records. Users' names cannot start with an underscore."""
@@ -98,11 +99,11 @@ class Baselines:
                 raise Refused(
                     f"baseline {name} was made for {key} {content[key]}, not {ours}; {_REMEDY}"
                 )
-        if not (described := content["copy"]):
-            return Baseline(name, content["configuration"], content["other_hosts"])
+        described = content["copy"] or {}
         copy = self._directory / Path(str(described.get("file"))).name
+        # Do without a copy that is missing or cut: the live routes need only the configuration.
         if not copy.is_file() or copy.stat().st_size != described.get("bytes"):
-            raise Refused(f"baseline {name} is damaged ({copy} is missing or cut); {_REMEDY}")
+            return Baseline(name, content["configuration"], content["other_hosts"])
         return Baseline(
             name,
             content["configuration"],
@@ -136,7 +137,7 @@ class Baselines:
             saved = ", ".join(self.names()) or "none"
             raise Refused(
                 f"there is no baseline {name} (saved: {saved}); "
-                f"make one with: pbsreset baseline save {name}"
+                f"make one with: pbsreset baseline save {name}{hint(name, self.names())}"
             )
         return self._document(name)
 

@@ -3,6 +3,7 @@
 from pbsreset.errors import Refused, ResetFailed, SchedulerError, TimedOut, Unhealthy
 from pbsreset.plugin.context import SchedulerContext
 from pbsreset.plugin.model import Configuration, Costs, EndState, Job, Settings, SiteFacts
+from pbsreset.plugin.portability import Mistake, Portability, Portable
 from pbsreset.plugin.private import Private, PrivatePlace, PrivateSetup
 from pbsreset.plugin.scheduler import (
     Canary,
@@ -16,6 +17,7 @@ from pbsreset.plugin.scheduler import (
 )
 from pbsreset.plugin.strategy import ObservedSituation, Plan, Step, StepContext, Strategy
 from pbsreset.results import Problem, Workload
+from pbsreset.system.spelling import hint
 from pbsreset.toolkit.onhost.marks import Mark
 
 # Other names for the same classes, which released plugins import.
@@ -31,8 +33,11 @@ __all__ = [
     "Job",
     "ListJobs",
     "Mark",
+    "Mistake",
     "ObservedSituation",
     "Plan",
+    "Portability",
+    "Portable",
     "Private",
     "PrivatePlace",
     "PrivateSetup",
@@ -57,4 +62,5 @@ __all__ = [
     "TimedOut",
     "Unhealthy",
     "Workload",
+    "hint",
 ]

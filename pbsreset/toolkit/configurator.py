@@ -6,7 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping
 from typing import Any, Generic, TypeVar
 
-from pbsreset.plugin import Configuration, ResetFailed
+from pbsreset.plugin import Configuration, Portability, ResetFailed
 from pbsreset.toolkit import configuration
 from pbsreset.toolkit.cluster import Cluster
 from pbsreset.toolkit.onhost import file_records
@@ -36,6 +36,10 @@ class Configurator(ABC, Generic[C]):
     ) -> list[str]:
         """The keys whose values differ."""
         return [key for key in {**wanted, **present} if wanted.get(key) != present.get(key)]
+
+    def portability(self, present: Configuration) -> Portability:
+        """What makes exported baselines short, portable and checked."""
+        return Portability()
 
     def files(self, hosts: Iterable[str], known: Configuration) -> Configuration:
         """These hosts' files. Those named in `known` are read even if nothing refers to them."""

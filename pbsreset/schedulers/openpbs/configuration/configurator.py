@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 from contextlib import suppress
 
-from pbsreset.plugin import Configuration, Refused
+from pbsreset.plugin import Configuration, Portability, Refused
 from pbsreset.schedulers.openpbs.cluster import PbsCluster
 from pbsreset.schedulers.openpbs.configuration import reading, sections
 from pbsreset.schedulers.openpbs.configuration.convergence import UNREAD, Convergence
@@ -52,6 +52,12 @@ class PbsConfigurator(Configurator[PbsCluster]):
         self.cluster.each(config_files.write, {host: (stale[host],) for host in stale})
         self.context.keep_fact(UNREAD, None)
         return {host: sorted(records) for host, records in stale.items()}
+
+    def portability(self, present: Configuration) -> Portability:
+        # Imported late, since only export and import need it.
+        from pbsreset.schedulers.openpbs.configuration import installed
+
+        return installed.portability(self.cluster, present)
 
     def objects_on_disk(self) -> Configuration:
         folder, found = reading.hooks_folder(), {}

@@ -31,6 +31,10 @@ _MAY_BE_A_RESERVATIONS = re.compile(r"[RSM]\d+")
 _COMMENT_BY_THE_SERVER = re.compile(r"node down(: .*)?$")
 
 
+def is_not_configuration(kind: str, key: str) -> bool:
+    return key.partition(".")[0] in _NOT_CONFIGURATION.get(kind, ())
+
+
 def hooks_folder() -> Path:
     return Path(conf.load().home, "server_priv", "hooks")
 
@@ -46,12 +50,11 @@ def hook_texts(folder: Path, name: str) -> dict[str, str]:
 def objects(server: Server, kinds: Iterable[str] = sections.OBJECTS) -> Configuration:
     found, folder = {}, hooks_folder()
     for kind in kinds:
-        ignored = _NOT_CONFIGURATION.get(kind, set())
         for name, shown in _listed(server, kind).items():
             values = {
                 key: value
                 for key, value in shown.items()
-                if value and key.partition(".")[0] not in ignored
+                if value and not is_not_configuration(kind, key)
             }
             if kind in sections.HOOKS:
                 values |= hook_texts(folder, name)

@@ -1,5 +1,7 @@
 """What OpenPBS's sections hold, and when two of their values are the same."""
 
+from __future__ import annotations
+
 from collections.abc import Mapping
 
 from pbsreset.plugin import Configuration
@@ -13,6 +15,13 @@ HOOKS = ("hook", "pbshook")
 OBJECTS = ("resource", "server", "sched", "queue", "node", *HOOKS)
 HOOK_TEXTS = {"script": "PY", "configuration": "CF"}
 """The keys that hold a hook's files, with the suffix of each."""
+# The server prints these lists in an order of its own, and a baseline file may have another.
+_UNORDERED = {
+    *("event", "fail_action", "managers", "operators", "max_queued", "max_run", "max_run_soft"),
+    *("acl_roots", "acl_users", "acl_groups", "acl_hosts", "queued_jobs_threshold"),
+    *("acl_resv_users", "acl_resv_groups", "acl_resv_hosts", "queued_jobs_threshold_res"),
+    *("max_queued_res", "max_run_res", "max_run_res_soft"),
+}
 
 
 def _false(names: str) -> dict[str, str]:
@@ -50,8 +59,13 @@ def differing(section: str, wanted: Mapping[str, str], present: Mapping[str, str
     return [
         key
         for key in {**wanted, **present}
-        if wanted.get(key, defaults.get(key)) != present.get(key, defaults.get(key))
+        if _meaning(key, wanted.get(key, defaults.get(key)))
+        != _meaning(key, present.get(key, defaults.get(key)))
     ]
+
+
+def _meaning(key: str, value: str | None) -> object:
+    return {*value.split(",")} if value and key.partition(".")[0] in _UNORDERED else value
 
 
 def events(hook: Mapping[str, str]) -> list[str]:

@@ -30,13 +30,17 @@ def _path(layout: PbsLayout, name: str) -> str:
     return os.path.join(layout.mom_home if name.startswith("mom_") else layout.home, name)
 
 
+def recorded_names(scheduler_folders: List[str]) -> List[str]:
+    """Those that do not depend on what a host has."""
+    return _FIXED + [f"{folder}/{name}" for folder in scheduler_folders for name in _OF_A_SCHEDULER]
+
+
 def read(layout: PbsLayout, scheduler_folders: List[str]) -> Dict[str, Record]:
     """The schedulers' folders in the home are found without being named."""
-    names = _FIXED + [DEFINITIONS + name for name in files.names(_path(layout, DEFINITIONS))]
+    names = [DEFINITIONS + name for name in files.names(_path(layout, DEFINITIONS))]
     names += [f"{home.path}/pbs_environment" for home in layout.homes[1:]]
     others = map(os.path.basename, files.matching(layout.home, ["sched_priv_*"]))
-    for folder in sorted({"sched_priv", *others, *scheduler_folders}):
-        names += [f"{folder}/{name}" for name in _OF_A_SCHEDULER]
+    names += recorded_names(sorted({"sched_priv", *others, *scheduler_folders}))
     records = file_records.read({name: _path(layout, name) for name in names})
     # Keep only the entries of a usage file, since the scheduler makes and rewrites it by itself.
     for name in list(filter(is_usage, records)):

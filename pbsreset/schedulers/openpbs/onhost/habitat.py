@@ -1,12 +1,12 @@
 """Builds a new PBS_HOME on this host, through OpenPBS's own script for that, habitat."""
 
 import os
-import re
 import time
 from typing import Optional
 
+from pbsreset.schedulers.openpbs.onhost import as_installed
 from pbsreset.schedulers.openpbs.onhost.layout import PbsLayout
-from pbsreset.toolkit.onhost import files, home, killing, launching, processes, supervisor
+from pbsreset.toolkit.onhost import home, killing, launching, processes, supervisor
 from pbsreset.toolkit.onhost.census import Census
 from pbsreset.toolkit.onhost.marks import Mark
 
@@ -40,12 +40,9 @@ def rebuild(layout: PbsLayout, datastore_user: Optional[str], seconds: float) ->
         lambda: not Census(layout).members("pbs_server"), seconds, lambda: "habitat's server"
     )
     furnish_mom_home(layout, seconds)
-    if layout.conf.starts("MOM") and os.path.exists("/etc/login.defs"):
-        # Add the highest system uid to the MoM's config, as the init script does at a first start.
-        uids = dict(re.findall(r"^(\w+)\s+(\d+)", files.text("/etc/login.defs"), re.MULTILINE))
-        highest = uids.get("SYSTEM_UID_MAX", int(uids.get("UID_MIN", 1000)) - 1)
+    if layout.conf.starts("MOM"):
         with open(f"{layout.mom_home}/mom_priv/config", "a") as config:
-            config.write(f"$restrict_user_maxsysid {highest}\n")
+            config.write(as_installed.system_uid_line())
 
 
 def furnish_mom_home(layout: PbsLayout, seconds: float) -> None:

@@ -1,0 +1,122 @@
+"""Exports a saved baseline to a file, and imports a file as a baseline."""
+
+from __future__ import annotations
+
+import re
+import socket
+from pathlib import Path
+
+from pbsreset.core import inspection
+from pbsreset.core.installation import OpenInstallation
+from pbsreset.core.portable import syntax
+from pbsreset.core.portable.placeholders import Placeholders, short_name
+from pbsreset.core.portable.syntax import BadLine, Entry, Section
+from pbsreset.core.portable.translation import Translation
+from pbsreset.errors import Refused
+from pbsreset.plugin.portability import Portability, Portable
+from pbsreset.plugin.scheduler import Configure
+from pbsreset.system.spelling import hint
+from pbsreset.toolkit import machine
+
+# Several times the largest hook that a scheduler ships, which has 300 kB.
+_LARGEST_MB = 2
+_LARGEST_BYTES = _LARGEST_MB << 20
+_TITLE = "# A baseline for pbsreset. Load it with: pbsreset baseline import NAME FILE\n"
+_OTHER_HOST = re.compile(r"host\d+")
+
+
+def export(installation: OpenInstallation, name: str, file: Path) -> None:
+    with inspection.configurable(installation) as scheduler:
+        baseline = installation.baselines.load(name)
+        # Number them from 2: the first host is this one.
+        others = {f"host{number}": host for number, host in enumerate(baseline.other_hosts, 2)}
+        installation.context.hosts.include(baseline.other_hosts)
+        sections = _translation(installation, scheduler, others).to_sections(baseline.configuration)
+    head = {"format": syntax.FORMAT, "scheduler": installation.name, **others}
+    sections.insert(0, Section("", {key: Entry(value) for key, value in head.items()}))
+    content = (_TITLE + syntax.render(sections)).encode()
+    if len(content) > _LARGEST_BYTES:
+        raise Refused(f"baseline {name} takes over {_LARGEST_MB} MB, the most that a file may have")
+    try:
+        file.write_bytes(content)
+    except OSError as error:
+        raise Refused(f"cannot write {file}: {error.strerror}") from None
+
+
+def import_(installation: OpenInstallation, name: str, file: Path) -> bool:
+    """Whether it replaced a baseline."""
+    try:
+        head, *sections = syntax.parse(_content(file))
+        named = _other_hosts(head, installation.name)
+        with inspection.configurable(installation) as scheduler:
+            others = _matched(named, installation.find_hosts())
+            hosts = installation.find_hosts(also=list(others.values()))
+            translation = _translation(installation, scheduler, others)
+            wanted = translation.to_configuration(
+                sections, [installation.context.hosts.here, *hosts]
+            )
+            if not wanted:
+                raise BadLine(head.line, "there is no section, so nothing would be left to run")
+            replaces = name in installation.baselines.names()
+            installation.baselines.save(name, None, wanted, hosts)
+            return replaces
+    except BadLine as mistake:
+        raise Refused(f"{file}, {mistake}") from None
+
+
+def _content(file: Path) -> bytes:
+    try:
+        if file.exists() and not file.is_file():
+            raise Refused(f"{file} is not a regular file")
+        with file.open("rb") as opened:
+            content = opened.read(_LARGEST_BYTES + 1)
+    except OSError as error:
+        raise Refused(f"cannot read {file}: {error.strerror}") from None
+    if len(content) > _LARGEST_BYTES:
+        raise Refused(f"{file} is over {_LARGEST_MB} MB, the most that a baseline file may have")
+    return content
+
+
+def _other_hosts(head: Section, scheduler: str) -> dict[str, Entry]:
+    """Check the lines before the first section, and return those that introduce a host."""
+    entries = {key.lower(): entry for key, entry in head.entries.items()}
+    for key, (value, line) in entries.items():
+        if key not in ("format", "scheduler") and not _OTHER_HOST.fullmatch(key):
+            meant = hint(key, ["format", "scheduler"]) or "; is a [heading] missing above it?"
+            raise BadLine(line, f"{key} does not belong before the first section{meant}")
+        if not (isinstance(value, str) and re.fullmatch(r"\w[\w.-]*", value)):
+            raise BadLine(line, f"{key} needs a name")
+        if key == "scheduler" and value.lower() != scheduler:
+            raise BadLine(line, f"this file is for {value}, but the scheduler here is {scheduler}")
+    return {key: entry for key, entry in entries.items() if _OTHER_HOST.fullmatch(key)}
+
+
+def _matched(named: dict[str, Entry], present: list[str]) -> dict[str, str]:
+    """Give each the host of its name, or else the next host that the file does not name."""
+    by_name = {short_name(host): host for host in present}
+    namesakes = {key: by_name.pop(short_name(str(one.value)), None) for key, one in named.items()}
+    spare, matched = iter(by_name.values()), {}
+    for key, (name, line) in named.items():
+        matched[key] = host = namesakes[key] or next(spare, str(name))
+        if host not in present and (not machine.addresses(host) or machine.is_this_host(host)):
+            why = f"this installation has no further execution host to stand for {name}"
+            raise BadLine(line, why)
+    return matched
+
+
+def _translation(
+    installation: OpenInstallation, scheduler: Configure, others: dict[str, str]
+) -> Translation:
+    site, here = installation.site, installation.context.hosts.here
+    present = scheduler.configuration()
+    source = getattr(scheduler, "configurator", scheduler)
+    portability = source.portability(present) if isinstance(source, Portable) else Portability()
+    installation.require_all_hosts()
+    full_name = socket.getfqdn(here)
+    placeholders = Placeholders(
+        {"host": here, **others},
+        {"host": full_name} if full_name.startswith(f"{here}.") else {},
+        {"home": str(site.home), "second_home": str(site.second_home or site.home)}
+        | dict(portability.places),
+    )
+    return Translation(portability, placeholders, present)

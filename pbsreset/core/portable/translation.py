@@ -1,0 +1,206 @@
+"""From a configuration to the sections of a baseline file, and back, for any scheduler."""
+
+from __future__ import annotations
+
+import grp
+import os
+import pwd
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+
+from pbsreset.core.portable import texts
+from pbsreset.core.portable.placeholders import Placeholders
+from pbsreset.core.portable.syntax import BadLine, Entry, Section
+from pbsreset.plugin.model import Configuration
+from pbsreset.plugin.portability import Mistake, Portability
+from pbsreset.system.spelling import hint
+from pbsreset.toolkit.configuration import host_of, kind_of
+
+_FILE_KEYS = ("content", "mode", "owner", "link")
+
+
+class Translation:
+    def __init__(
+        self, portability: Portability, placeholders: Placeholders, present: Configuration
+    ) -> None:
+        self._portability, self._placeholders, self._present = portability, placeholders, present
+
+    def _installed(self, section: str) -> dict[str, str]:
+        """The values that a section has in a file that gives it none."""
+        if section in self._portability.installed:
+            return self._shared(section, self._portability.installed[section])
+        blank = {}
+        if kind_of(section) == "file":
+            blank["mode"] = "0755" if section.endswith("/") else "0644"
+            blank["owner"] = f"{os.geteuid()}:{os.getegid()}"
+        return blank | dict(self._portability.new_section(section))
+
+    def _split(self, section: str, content: str) -> tuple[str, str]:
+        """A file's lines that belong to the host, and the others."""
+        name = section.split(" ", 2)[-1] if kind_of(section) == "file" else None
+        for files, lines in self._portability.local_lines.items():
+            if name and re.fullmatch(files, name):
+                local, shared = list[str](), list[str]()
+                for line in texts.lines_of(content):
+                    (local if re.match(lines, line) else shared).append(line)
+                return "".join(line.removesuffix("\n") + "\n" for line in local), "".join(shared)
+        return "", content
+
+    def _shared(self, section: str, values: dict[str, str]) -> dict[str, str]:
+        if "content" not in values:
+            return dict(values)
+        return values | {"content": self._split(section, values["content"])[1]}
+
+    def to_sections(self, configuration: Configuration) -> list[Section]:
+        sections, installed = [], self._portability.installed
+        for name, values in configuration.items():
+            entries = dict(self._entries(name, self._shared(name, values)))
+            if entries or name not in installed:
+                sections.append(Section(self._placeholders.hide_in_name(name), entries))
+        gone = [name for name in installed if name not in configuration]
+        return sections + [Section(self._placeholders.hide_in_name(n), absent=True) for n in gone]
+
+    def _entries(self, section: str, values: dict[str, str]) -> Iterator[tuple[str, Entry]]:
+        hide, installed = self._placeholders.hide, self._installed(section)
+        # Put texts last, so that a section's short lines stay together.
+        for key in sorted(values | installed, key=lambda key: "\n" in values.get(key, "")):
+            value = values.get(key)
+            if value == installed.get(key):
+                continue
+            if value is None:
+                yield key, Entry(None)
+            elif "\n" in value:
+                # In a program, a word that equals the host's name is more likely something else.
+                is_settings = key == "content" and not value.startswith("#!")
+                lines = [
+                    line._replace(text=hide(line.text, "" if is_settings else None))
+                    for line in texts.written(value, installed.get(key, ""))
+                ]
+                yield key, Entry(lines)
+            elif (kind_of(section), key) == ("file", "owner"):
+                yield key, Entry(_owner_by_name(value))
+            else:
+                yield key, Entry(hide(value, key))
+
+    def to_configuration(self, sections: list[Section], hosts: list[str]) -> Configuration:
+        """Raises BadLine."""
+        wanted = {name: self._installed(name) for name in self._portability.installed}
+        given: dict[str, Section] = {}
+        for section in sections:
+            with _blaming(section.line):
+                name = self._placeholders.fill_name(section.name)
+                if name in given:
+                    raise ValueError(f"[{name}] is already on line {given[name].line}; keep one")
+                self._check_name(name, hosts, section.absent)
+            given[name] = section
+            if section.absent:
+                wanted.pop(name, None)
+            else:
+                wanted[name] = self._values(name, section)
+        for name, values in wanted.items():
+            if "content" in values:
+                values["content"] = self._with_local_lines(name, values["content"])
+        try:
+            return self._portability.check(wanted)
+        except Mistake as mistake:
+            raise BadLine(_line_of(mistake, given), str(mistake)) from None
+
+    def _check_name(self, section: str, hosts: list[str], absent: bool) -> None:
+        kind, all_kinds = kind_of(section), self._portability.kinds
+        known = {"file", *(all_kinds or map(kind_of, self._present))}
+        if kind not in known and (all_kinds or hint(kind, known)):
+            listed = f"; there are {', '.join(sorted(known))}"
+            raise ValueError(f"{kind!r:.60} is no kind of section{hint(kind, known) or listed}")
+        if kind in ("file", "daemons"):
+            words = section.split(" ", 2)
+            if len(words) != (3 if kind == "file" else 2):
+                raise ValueError(f"write [{kind} {{{{host}}}}{' PATH' if kind == 'file' else ''}]")
+            if host_of(section) not in hosts:
+                raise ValueError(f"{words[1]} is no host of this installation; write {{{{host}}}}")
+            if ".." in words[-1].split("/") or "\0" in section:
+                raise ValueError(f"{words[-1]!r:.80} is no plain path")
+        installed = self._portability.installed
+        is_unknown = absent and kind != "file" and section not in installed
+        if is_unknown and (meant := hint(section, installed)):
+            raise ValueError(f"a new installation has no [{section}]{meant}")
+
+    def _values(self, name: str, section: Section) -> dict[str, str]:
+        fill, values = self._placeholders.fill, self._installed(name)
+        is_file, seen = kind_of(name) == "file", set()
+        spelled = {key.lower(): key for key in [*self._present.get(name, ()), *values]}
+        spelled |= {key: key for key in _FILE_KEYS if is_file}
+        for typed, (value, line) in section.entries.items():
+            is_exact = typed in values or typed in self._present.get(name, ())
+            key = typed if is_exact else spelled.get(typed.lower(), typed)
+            with _blaming(line):
+                if key in seen:
+                    raise ValueError(f"{key} is given twice; keep one")
+                seen.add(key)
+                if value is None:
+                    if values.pop(key, None) is None and (meant := hint(key, values)):
+                        raise ValueError(f"there is no {key} to unset{meant}")
+                    continue
+                if isinstance(value, list):
+                    lines = []
+                    for one in value:
+                        with _blaming(one.line):
+                            lines.append(one._replace(text=fill(one.text)))
+                    values[key] = texts.applied(lines, values.get(key, ""))
+                else:
+                    values[key] = fill(value)
+                if is_file:
+                    values[key] = _file_value(key, values[key])
+        if is_file and not name.endswith("/"):
+            values.setdefault("content", "")
+        return values
+
+    def _with_local_lines(self, section: str, content: str) -> str:
+        present = self._present.get(section, {}).get("content", "")
+        local, shared = self._split(section, present)
+        content = self._split(section, content)[1] if local else content
+        # Keep the order of the lines if nothing else differs, or daemons would restart for it.
+        return present if shared == content else local + content
+
+
+@contextmanager
+def _blaming(line: int) -> Iterator[None]:
+    try:
+        yield
+    except ValueError as error:
+        raise BadLine(line, str(error)) from None
+
+
+def _line_of(mistake: Mistake, given: dict[str, Section]) -> int:
+    section = given.get(mistake.section, Section(""))
+    lines = {key.lower(): entry.line for key, entry in section.entries.items()}
+    return lines.get((mistake.key or "").lower(), section.line)
+
+
+def _file_value(key: str, value: str) -> str:
+    if key not in _FILE_KEYS:
+        raise ValueError(f"a file has only {', '.join(_FILE_KEYS)}{hint(key, _FILE_KEYS)}")
+    if key == "mode":
+        if not re.fullmatch("[0-7]{3,4}", value):
+            raise ValueError(f"a mode is octal, such as 0644, not {value!r:.40}")
+        return value.zfill(4)
+    return _owner_by_number(value) if key == "owner" else value
+
+
+def _owner_by_name(owner: str) -> str:
+    """An account's number differs between hosts more often than its name."""
+    user, _, group = owner.partition(":")
+    with suppress(KeyError, ValueError):
+        return f"{pwd.getpwuid(int(user)).pw_name}:{grp.getgrgid(int(group)).gr_name}"
+    return owner
+
+
+def _owner_by_number(owner: str) -> str:
+    if re.fullmatch("[0-9]{1,9}:[0-9]{1,9}", owner):
+        return ":".join(str(int(number)) for number in owner.split(":"))
+    user, _, group = owner.partition(":")
+    try:
+        account = pwd.getpwnam(user)
+        return f"{account.pw_uid}:{grp.getgrnam(group).gr_gid if group else account.pw_gid}"
+    except KeyError:
+        raise ValueError(f"this host has no user or no group as in {owner!r:.60}") from None

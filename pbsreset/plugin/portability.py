@@ -1,0 +1,42 @@
+"""What a scheduler may say so that its baseline files are short, portable and checked."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Protocol, runtime_checkable
+
+from pbsreset.plugin.model import Configuration
+
+
+class Mistake(Exception):
+    """Something in a baseline file that cannot be applied. The core adds the line's number."""
+
+    def __init__(self, why: str, section: str, key: str | None = None) -> None:
+        super().__init__(why)
+        self.section, self.key = section, key
+
+
+@dataclass(frozen=True)
+class Portability:
+    """Every field is optional. With none, a file holds the whole configuration."""
+
+    installed: Configuration = field(default_factory=dict)
+    """What a new installation would have here. A file holds only what differs from it."""
+    new_section: Callable[[str], Mapping[str, str]] = lambda section: {}
+    """The values that any other section has as soon as it is created."""
+    local_lines: Mapping[str, str] = field(default_factory=dict)
+    """For a pattern of file names, a pattern of the lines that each host keeps as it has them,
+    such as ports and paths. Both are regular expressions; the second is matched at line starts."""
+    places: Mapping[str, str] = field(default_factory=dict)
+    """Folders besides the home that differ between hosts. `{{NAME}}` stands for each."""
+    kinds: tuple[str, ...] = ()
+    """The kinds of section besides `file`, if all are known."""
+    check: Callable[[Configuration], Configuration] = lambda wanted: wanted
+    """Spell what a person typed as the scheduler will show it, or raise Mistake."""
+
+
+@runtime_checkable
+class Portable(Protocol):
+    def portability(self, present: Configuration) -> Portability:
+        """Change nothing. `present` is what `Configure.configuration` has just returned."""

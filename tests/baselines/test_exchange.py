@@ -1,0 +1,154 @@
+"""Export and import, on an installation."""
+
+import re
+from pathlib import Path
+
+import pytest
+
+import pbsreset
+from pbsreset.errors import Refused
+from pbsreset.standin.installation import StandIn
+
+MANUAL = Path(__file__).parents[2] / "docs/baseline-files.md"
+SETTINGS = [
+    "create resource licences type=long",
+    "create queue short queue_type=execution,enabled=true,resources_max.licences=4",
+    "set server comment='a # b'",
+    "set server default_queue=short",
+    "delete queue workq",
+    "create hook check event=queuejob",
+]
+
+
+def run_import(site, text, name="saved"):
+    file = site.lab.scratch / "typed.baseline"
+    file.write_text(text)
+    return pbsreset.import_baseline(name, file, scheduler="openpbs")
+
+
+def exported(site):
+    site.qmgr(*SETTINGS)
+    site.hook_text("check", "python", "import pbs \n\npbs.event().accept()")
+    site.append("sched_priv/sched_config", "strict_ordering: True ALL\n")
+    site.append("mom_priv/prologue", f"#!/bin/sh\nls {site.home}/spool\n", 0o755)
+    site.save("original")
+    file = site.lab.scratch / "site.baseline"
+    assert site.lab.pbsreset("baseline", "export", "original", str(file)).code == 0
+    return file
+
+
+def test_an_export_leads_back_from_any_state_and_its_import_changes_nothing(site):
+    file, expected = exported(site), site.shown()
+    text = file.read_text()
+    assert str(site.home) not in text and site.lab.node not in text.split()
+    assert text.count("\n") < (40 if site.lab.real else 130)
+    site.qmgr("set server log_events=2047", "delete hook check", "delete hook pbs_cgroups")
+    site.append("sched_priv/holidays", "* changed\n")
+    (job,) = site.lab.submit(state="held")
+    before = site.shown(), site.lab.daemon_pids()
+    assert site.lab.pbsreset("baseline", "import", "saved", str(file)).out == (
+        "imported baseline saved\n"
+    )
+    assert (site.shown(), site.lab.daemon_pids()) == before
+    assert [one.id for one in site.lab.jobs()] == [job]
+    site.reset()
+    assert site.diff("original") == []
+    assert site.shown()["qmgr"] == expected["qmgr"]
+
+
+@pytest.mark.standin
+def test_an_export_suits_another_home_that_was_never_wiped(site, monkeypatch):
+    file = exported(site)
+    with StandIn() as other, monkeypatch.context() as patch:
+        for name, value in other.environment.items():
+            patch.setenv(name, value)
+        patch.delenv("PBSRESET_STATE_DIR")
+        conf = other.conf.read_text()
+        pbsreset.import_baseline("git", file, scheduler="openpbs")
+        pbsreset.reset(baseline="git", scheduler="openpbs")
+        assert "resources_max.licences = 4" in other.run("qmgr", "-c", "print server").stdout
+        assert f"ls {other.home}/spool" in (other.home / "mom_priv/prologue").read_text()
+        assert other.conf.read_text() == conf
+
+
+@pytest.mark.real("openpbs")
+def test_the_example_in_the_manual_works(site):
+    run_import(site, re.search(r"```ini\n(.*?)```", MANUAL.read_text(), re.DOTALL)[1])
+    site.reset()
+    assert "default_queue = short" in site.lab.qmgr("print server")
+    assert "resources_available.ncpus = 16" in site.node()
+    assert "eoe, licences" in (site.home / "sched_priv/sched_config").read_text()
+
+
+TYPED = """format = 1
+[Resource ratio]
+type = Float
+flag = nh
+[server]
+Scheduling = f
+scheduler_iteration = 77
+job_history_enable = true
+job_history_duration = 3600
+managers = bob@*, alice@*
+max_run = [u:bob=2], [u:alice=3]
+max_run_res.ncpus = [u:bob=2], [u:alice=3]
+[queue gpu]
+queue_type = e
+priority = 007
+resources_max.walltime = 1:00:00
+resources_max.mem = 4GB
+resources_min.ratio = 0.50
+acl_users = bob, alice
+[node {{host}}]
+resources_available.mem = 1gb
+[hook tick]
+event = execjob_end, exechost_periodic, queuejob
+enabled = False
+"""
+
+
+@pytest.mark.real("openpbs")
+def test_values_may_be_typed_as_qmgr_takes_them(site):
+    run_import(site, TYPED)
+    site.reset()
+    shown = site.lab.qmgr("print server")
+    for line in ["scheduling = False", "Priority = 7", "walltime = 01:00:00", "mem = 4gb"]:
+        assert line in shown
+
+
+MISTAKES = {
+    "[queue a]\nenabled = True": "line 2: a queue needs queue_type",
+    "[queue workq]\nenabled = maybe": "line 3: enabled cannot be 'maybe'; write True or False",
+    "[queue workq]\nresources_max.ncpu = 1": "line 3: .* no resource ncpu; did you mean ncpus",
+    "[queue workq]\nresources_max.mem = 1.5gb": "line 3: .* write a size",
+    "[queue workq]\nabsent": "line 2: the server's default_queue is workq",
+    "[server]\ndefault_queue = work": "line 3: .* no such queue; did you mean workq",
+    "[server]\nabsent": r"line 2: \[server\] cannot be removed",
+    "[hook a]\nevent = queujob": "line 3: .* did you mean queuejob",
+    "[hook a]\nenable = true": "line 3: a hook has no attribute enable; did you mean enabled",
+    "[file {{host}} mom_priv/confg]": "line 2: .* did you mean mom_priv/config",
+    "scheduler = slurm": "line 2: this file is for slurm",
+    "#" * (2 << 20): "is over 2 MB",
+}
+ONLY_PBS_KNOWS = {
+    "[server]\nflatuids = True": "line 3: a server has no attribute flatuids; did you mean flatuid",
+    "[node {{host}}]\nstarted = True": "line 3: a node has no attribute started",
+    "[sched default]\nflatuid = True": "line 3: a sched has no attribute flatuid",
+}
+
+
+def test_a_mistake_is_named_and_the_earlier_baseline_stays(site):
+    site.save()
+    for text, message in (MISTAKES | (ONLY_PBS_KNOWS if site.lab.real else {})).items():
+        with pytest.raises(Refused, match=message):
+            run_import(site, f"format = 1\n{text}\n")
+    assert site.diff() == []
+
+
+@pytest.mark.standin
+def test_a_baseline_without_its_copy_serves_the_live_route(site):
+    site.save(copy=True)
+    next(site.state.glob("baselines/*.copy")).unlink()
+    site.qmgr("set server comment=changed")
+    site.reset("auto")
+    assert "changed" not in site.lab.qmgr("print server")
