@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from pbsreset.plugin import Configuration, Costs, Refused, SchedulerContext, SiteFacts
+from pbsreset.plugin import Configuration, Costs, PrivateSetup, Refused, SchedulerContext, SiteFacts
 from pbsreset.schedulers.openpbs import cold
 from pbsreset.schedulers.openpbs.canary import PbsCanary
 from pbsreset.schedulers.openpbs.cluster import PbsCluster
@@ -58,6 +58,12 @@ class OpenPBS(ConfigurableScheduler):
         super().__init__(
             site, cluster, Removal(cluster, site, self._shortcuts and not site.failover)
         )
+
+    @staticmethod
+    def private(context: SchedulerContext) -> PrivateSetup:
+        from pbsreset.schedulers.openpbs.private import PrivateOpenPBS
+
+        return PrivateOpenPBS(context)
 
     def close(self) -> None:
         self.jobs.close()

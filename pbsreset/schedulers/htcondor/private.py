@@ -1,0 +1,118 @@
+"""Sets up a private HTCondor pool on loopback: root's, or an ordinary user's personal one."""
+
+from __future__ import annotations
+
+import os
+import pwd
+from contextlib import suppress
+from pathlib import Path
+
+from pbsreset.plugin import PrivatePlace, SchedulerContext
+from pbsreset.schedulers.htcondor import config
+from pbsreset.schedulers.htcondor.pool import Pool
+from pbsreset.toolkit import installed
+
+_FOLDERS = ("log", "spool", "execute", "lock", "run")
+_SETTINGS = """\
+RELEASE_DIR = {prefix}
+LIBEXEC = {libexec}
+LOCAL_DIR = {local}
+LOG = $(LOCAL_DIR)/log
+SPOOL = $(LOCAL_DIR)/spool
+EXECUTE = $(LOCAL_DIR)/execute
+LOCK = $(LOCAL_DIR)/lock
+RUN = $(LOCAL_DIR)/run
+PROCD_ADDRESS = $(RUN)/procd_pipe
+CREATE_LOCKS_ON_LOCAL_DISK = false
+LOCAL_CONFIG_FILE =
+LOCAL_CONFIG_DIR =
+USER_CONFIG_FILE =
+DAEMON_LIST = MASTER COLLECTOR NEGOTIATOR SCHEDD STARTD
+SCHEDD_NAME = private{port}
+SCHEDD_CLUSTER_INITIAL_VALUE = {first_job}
+
+CONDOR_HOST = 127.0.0.1
+COLLECTOR_HOST = 127.0.0.1:{port}
+NETWORK_INTERFACE = 127.0.0.1
+BIND_ALL_INTERFACES = false
+USE_SHARED_PORT = false
+SEC_DEFAULT_AUTHENTICATION = REQUIRED
+SEC_DEFAULT_AUTHENTICATION_METHODS = FS
+ALLOW_READ = *
+ALLOW_WRITE = {submitters}
+ALLOW_DAEMON = {owners}
+ALLOW_NEGOTIATOR = {owners}
+ALLOW_ADMINISTRATOR = {owners}
+
+# Leave the machine as it is.
+ENABLE_KERNEL_TUNING = false
+BASE_CGROUP =
+MOUNT_UNDER_SCRATCH =
+MAIL = /bin/true
+RUNBENCHMARKS = false
+
+# Start jobs and DAGs without the pauses that a busy pool needs.
+NEGOTIATOR_INTERVAL = 1
+NEGOTIATOR_MIN_INTERVAL = 0
+NEGOTIATOR_CYCLE_DELAY = 0
+SCHEDD_MIN_INTERVAL = 0
+UPDATE_INTERVAL = 2
+DAGMAN_USER_LOG_SCAN_INTERVAL = 1
+DAGMAN_USE_STRICT = 0
+"""
+# Enough megabytes for each claimed CPU that memory does not limit the number of jobs.
+_MEMORY_PER_CPU = 2048
+
+
+class PrivateHTCondor:
+    needs_root = False
+    has_standard_places = False
+    variables = ("CONDOR_", "_CONDOR_", "_condor_")
+
+    def __init__(self, context: SchedulerContext) -> None:
+        self._context = context
+        usual = ["/usr", "/usr/local", "/opt/condor"]
+        self._prefix = installed.prefix_of("HTCondor", "sbin/condor_master", [], usual)
+
+    def environment(self, place: PrivatePlace) -> dict[str, str]:
+        return {
+            "CONDOR_CONFIG": str(place.folder / "condor_config"),
+            "PATH": installed.path_with(self._prefix),
+        }
+
+    def start(self, place: PrivatePlace) -> None:
+        account, local = _account(), place.folder / "condor"
+        for folder in (local, *(local / name for name in _FOLDERS)):
+            folder.mkdir()
+            os.chown(folder, account.pw_uid, account.pw_gid)
+        is_root = os.geteuid() == 0
+        owners = f"{account.pw_name}@*, condor@*, root@*"
+        libexec = self._prefix / "libexec"
+        settings = _SETTINGS.format(
+            prefix=self._prefix,
+            libexec=next(filter(Path.exists, [libexec / "condor"]), libexec),
+            local=local,
+            port=place.ports[0],
+            first_job=place.first_job_number,
+            owners=owners,
+            # A personal pool runs every job as its owner, so nobody else may submit.
+            submitters="*" if is_root else owners,
+        )
+        if is_root:
+            settings += f"CONDOR_IDS = {account.pw_uid}.{account.pw_gid}\n"
+        if place.cpus:
+            settings += f"NUM_CPUS = {place.cpus}\nMEMORY = {place.cpus * _MEMORY_PER_CPU}\n"
+        (place.folder / "condor_config").write_text(settings)
+        Pool(self._context, config.load(self._context)).revive()
+
+    def clean_up(self, place: PrivatePlace) -> None:
+        """It has nothing outside its folder."""
+
+
+def _account() -> pwd.struct_passwd:
+    """Who owns the pool's files. HTCondor does not let that be root."""
+    if os.geteuid():
+        return pwd.getpwuid(os.geteuid())
+    with suppress(KeyError):
+        return pwd.getpwnam("condor")
+    return pwd.getpwnam("daemon")

@@ -1,0 +1,113 @@
+"""Sets up a private OpenPBS."""
+
+from __future__ import annotations
+
+import os
+import shlex
+import shutil
+import socket
+from contextlib import suppress
+from pathlib import Path
+
+from pbsreset.plugin import PrivatePlace, Refused, SchedulerContext
+from pbsreset.schedulers.openpbs import template
+from pbsreset.schedulers.openpbs.cluster import PbsCluster
+from pbsreset.schedulers.openpbs.onhost import conf, habitat
+from pbsreset.toolkit import installed
+from pbsreset.toolkit.onhost import files, supervisor
+
+_STANDARD_CONF, _STANDARD_HOME = Path("/etc/pbs.conf"), Path("/var/spool/pbs")
+_PORTS = ("BATCH_SERVICE_PORT", "DATA_SERVICE_PORT", "MOM_SERVICE_PORT", "MANAGER_SERVICE_PORT")
+
+
+class PrivateOpenPBS:
+    needs_root = True
+    has_standard_places = True
+    variables = ("PBS_",)
+
+    def __init__(self, context: SchedulerContext) -> None:
+        self._context = context
+        named = [os.environ.get("PBS_EXEC", "")]
+        with suppress(OSError):
+            named.append(conf.load().exec_dir)
+        self._exec = installed.prefix_of("OpenPBS", "sbin/pbs_server.bin", named, ["/opt/pbs"])
+
+    def environment(self, place: PrivatePlace) -> dict[str, str]:
+        found = {"PATH": installed.path_with(self._exec)}
+        if not place.hosts:
+            found["PBS_CONF_FILE"] = str(place.folder / "pbs.conf")
+            # qsub hands its job to a lingering qsub, which it picks by this and not by the file.
+            found["PBS_BATCH_SERVICE_PORT"] = str(place.ports[0])
+        return found
+
+    def start(self, place: PrivatePlace) -> None:
+        (self._take_standard_places if place.hosts else self._write_own_conf)(place)
+        cluster = PbsCluster(self._context)
+        if obstacle := cluster.start_obstacle():
+            raise Refused(f"{obstacle}, or use --isolate")
+        if place.is_execution_host:
+            habitat.rebuild(cluster.here, None, self._context.deadline.remaining())
+            supervisor.revive(cluster.here, self._context.deadline.remaining())
+            return
+        template.fill_home(cluster, place.templates)
+        cluster.revive()
+        for host in place.hosts[1:]:
+            cluster.server.create("node", host, {"Mom": host})
+        for node in cluster.nodes() if place.cpus else ():
+            cpus = f"set node {node} resources_available.ncpus = {place.cpus}"
+            self._context.command(self._exec / "bin/qmgr", "-c", cpus)
+        cluster.disconnect()
+
+    def clean_up(self, place: PrivatePlace) -> None:
+        datastore = place.folder / "pbs/datastore"
+        if (datastore / "postmaster.pid").exists():
+            self._free_shared_memory(datastore)
+        for folder in ("/run/postgresql", "/tmp"):
+            files.remove(*(f"{folder}/.s.PGSQL.{place.ports[1]}{end}" for end in ("", ".lock")))
+
+    def _write_own_conf(self, place: PrivatePlace) -> None:
+        host, scratch = socket.gethostname(), place.folder / "tmp"
+        scratch.mkdir()
+        scratch.chmod(0o1777)
+        router = f"{host}:{place.ports[len(_PORTS)]}"
+        self._write_conf(
+            place.folder / "pbs.conf",
+            True,
+            HOME=place.folder / "pbs",
+            TMPDIR=scratch,
+            # A job's id ends in this name, and so differs from all of any other server's.
+            SERVER=f"private{place.ports[0]}",
+            SERVER_HOST_NAME=host,
+            BATCH_SERVICE_PORT_DIS=place.ports[0],
+            COMM_NAME=router,
+            LEAF_ROUTERS=router,
+            **dict(zip(_PORTS, place.ports)),
+        )
+
+    def _take_standard_places(self, place: PrivatePlace) -> None:
+        """All this is the isolated host's own copy."""
+        files.remove(*map(str, [_STANDARD_CONF, f"{_STANDARD_HOME}.pbsreset", "/etc/init.d/pbs"]))
+        if _STANDARD_HOME.is_symlink():
+            _STANDARD_HOME.unlink()
+        _STANDARD_HOME.mkdir(exist_ok=True)
+        files.empty(str(_STANDARD_HOME))
+        os.makedirs("/etc/init.d", exist_ok=True)
+        shutil.copy(self._exec / "libexec/pbs_init.d", "/etc/init.d/pbs")
+        is_server = not place.is_execution_host
+        self._write_conf(_STANDARD_CONF, is_server, HOME=_STANDARD_HOME, SERVER=place.hosts[0])
+
+    def _write_conf(self, file: Path, is_server: bool, **settings: object) -> None:
+        settings |= {f"START_{name}": int(is_server) for name in ("SERVER", "SCHED", "COMM")}
+        settings |= {"START_MOM": 1, "EXEC": self._exec, "CORE_LIMIT": "unlimited"}
+        if scp := shutil.which("scp"):
+            settings["SCP"] = scp
+        for value in map(str, settings.values()):
+            if shlex.quote(value) != value:
+                raise Refused(f"OpenPBS cannot work in {value}: its scripts do not quote paths")
+        file.write_text("".join(f"PBS_{key}={value}\n" for key, value in settings.items()))
+
+    def _free_shared_memory(self, datastore: Path) -> None:
+        """PostgreSQL was killed. At its next start it removes what it left, so start it once."""
+        (datastore / "postmaster.pid").unlink()
+        single = [template.postgres(self._context), "--single", "-D", datastore, "-c", "fsync=off", "template1"]
+        self._context.command(*single, user=datastore.owner(), check=False)
