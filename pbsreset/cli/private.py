@@ -12,7 +12,7 @@ from pbsreset.errors import UsageError
 
 OPTIONS = {
     *("words", "scheduler", "baseline", "cpus", "archive_dir", "timeout"),
-    *("isolate", "hosts", "share", "list"),
+    *("isolate", "hosts", "share", "list", "sudo"),
 }
 
 
@@ -23,6 +23,7 @@ def add_options(parser: ArgumentParser, folder: Callable[[str], str]) -> None:
     add("--cpus", metavar="N", type=int, help="how many CPUs each node claims to have")
     add("--archive-dir", metavar="DIR", type=folder, help="keep its logs there")
     add("--timeout", metavar="SECONDS", type=float, help="for the start, not for the command")
+    add("--sudo", action="store_true", help="start it through sudo -n; the command stays yours")
     add("--isolate", action="store_true", help="on a throw-away host, in the standard places")
     add("--hosts", metavar="N", type=int, help="with --isolate: N more execution hosts")
     add(

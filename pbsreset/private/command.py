@@ -34,6 +34,8 @@ def run(
     """The command's exit code."""
     if not isolate and (hosts is not None or share or options.get("scheduler") == NO_SCHEDULER):
         raise UsageError("--hosts, --share and --scheduler none need --isolate")
+    if isolate and options.pop("sudo", False):
+        raise UsageError("with --isolate the command runs as root too; put sudo before pbsreset")
     shell = [] if words else [os.environ.get("SHELL") or "/bin/sh"]
     with ExitStack() as stack:
         if isolate:

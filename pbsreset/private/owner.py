@@ -6,9 +6,8 @@ import json
 import logging
 import os
 import subprocess
-import sys
-from collections.abc import Mapping, Sequence
-from contextlib import ExitStack, suppress
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +16,7 @@ from pbsreset.core.options import request_for
 from pbsreset.errors import ResetFailed, UsageError
 from pbsreset.plugin.model import DEFAULT_TIMEOUT
 from pbsreset.system import signals
+from pbsreset.system import sudo as sudo_
 
 _log = logging.getLogger(__name__)
 
@@ -68,33 +68,24 @@ class Keeper:
 
     def __init__(self, asked: Mapping[str, Any], prefix: Sequence[str] = ()) -> None:
         self.started: dict[str, Any] = {}
-        self.archive: Path | None = None
         self._process = subprocess.Popen(
-            [*prefix, sys.executable, "-m", "pbsreset.private.keeper"],
+            [*prefix, *sudo_.python_command("pbsreset.private.keeper")],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             bufsize=0,
             cwd="/",
-            # sudo remembers a password for one session only. The keeper leaves that by itself.
-            start_new_session=not prefix,
+            start_new_session=True,
         )
         self._tell({**asked, "owner": os.getpid(), "environment": dict(os.environ)})
 
     def wait_until_ready(self) -> None:
         self.started = self._answer()
 
-    def applied_to(self, environment: Mapping[str, str]) -> dict[str, str]:
-        """The environment, pointed at the private scheduler and at no other."""
-        dropped = tuple(self.started["dropped"])
-        kept = {name: value for name, value in environment.items() if not name.startswith(dropped)}
-        return {**kept, **self.started["environment"]}
-
     def close(self) -> None:
         with signals.postponed(), self._process:
             self._tell({})
             if self.started:
-                archive = self._answer()["archive"]
-                self.archive = archive and Path(archive)
+                self._answer()
 
     def _tell(self, message: Mapping[str, Any]) -> None:
         assert self._process.stdin
@@ -114,6 +105,20 @@ class Keeper:
         if "error" in answer:
             raise getattr(errors, answer.get("kind", ""), ResetFailed)(answer["error"])
         return answer
+
+
+def applied(started: Mapping[str, Any], environment: Mapping[str, str]) -> dict[str, str]:
+    """The environment, pointed at the scheduler that a keeper has started and at no other."""
+    dropped = tuple(started["dropped"])
+    kept = {name: value for name, value in environment.items() if not name.startswith(dropped)}
+    return {**kept, **started["environment"]}
+
+
+@contextmanager
+def _kept(asked: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
+    with closing(Keeper(asked)) as keeper:
+        keeper.wait_until_ready()
+        yield keeper.started
 
 
 class PrivateScheduler:
@@ -139,25 +144,17 @@ class PrivateScheduler:
         sudo: bool = False,
         set_environment: bool = True,
     ) -> None:
-        self.archive: Path | None = None
-        """After the block, where the logs are, if `archive_dir` was given."""
         self._order = order(
             scheduler, baseline=baseline, cpus=cpus, archive_dir=archive_dir, timeout=timeout
         )
-        self._prefix = ["sudo", "--non-interactive", "--"] if sudo and os.geteuid() else []
+        self._sudo = sudo
         self._sets_environment = set_environment
 
     def __enter__(self) -> PrivateScheduler:
         with ExitStack() as stack:
-            try:
-                self._keeper = keeper = Keeper(self._order, self._prefix)
-            except FileNotFoundError as error:
-                raise errors.Refused(f"cannot run {error.filename}: no such program") from None
-            stack.callback(keeper.close)
-            keeper.wait_until_ready()
-            self.scheduler = keeper.started["scheduler"]
-            self.folder = Path(keeper.started["folder"])
-            self.environment = keeper.applied_to(os.environ)
+            started = stack.enter_context(sudo_.runner(self._sudo).entered(_kept, self._order))
+            self.scheduler, self.folder = started["scheduler"], Path(started["folder"])
+            self.environment = applied(started, os.environ)
             if self._sets_environment:
                 stack.callback(_update, _differences(self.environment, os.environ))
                 _update(_differences(os.environ, self.environment))
@@ -166,7 +163,6 @@ class PrivateScheduler:
 
     def __exit__(self, *_: object) -> None:
         self._stack.close()
-        self.archive = self._keeper.archive
 
 
 def _differences(old: Mapping[str, str], new: Mapping[str, str]) -> dict[str, str | None]:

@@ -18,7 +18,7 @@ from pbsreset.core.installation import readable_errors
 from pbsreset.errors import Refused, UsageError
 from pbsreset.private import folders
 from pbsreset.private.isolation import checks, wiring
-from pbsreset.private.owner import Keeper, order
+from pbsreset.private.owner import Keeper, applied, order
 from pbsreset.private.starting import ISOLATION_MARKER
 from pbsreset.system import commands, signals
 from pbsreset.system.deadline import Deadline
@@ -108,7 +108,7 @@ class IsolatedHost:
             self._stack.callback(keepers[-1].close)
         for keeper in keepers:
             keeper.wait_until_ready()
-        self.environment = keeper.applied_to(self.environment)
+        self.environment = applied(keeper.started, self.environment)
         started: str = keeper.started["scheduler"]
         self._folder.write(scheduler=f"{KIND} with {started}")
         return started
