@@ -46,8 +46,10 @@ class PrivateSetup(Protocol):
     needs_root: bool
     has_standard_places: bool
     """Whether it can serve a place with `hosts`. If not, it is never given one."""
-    variables: Sequence[str]
-    """Prefixes of the environment variables that could lead a client to another scheduler."""
+
+    @property
+    def variables(self) -> Sequence[str]:
+        """Prefixes of the environment variables that could lead a client to another scheduler."""
 
     def environment(self, place: PrivatePlace) -> Mapping[str, str]:
         """The variables that point the clients and the plugin at it, PATH too. Changes nothing."""

@@ -109,13 +109,9 @@ class PrivateOpenPBS:
     def _free_shared_memory(self, datastore: Path) -> None:
         """PostgreSQL was killed. At its next start it removes what it left, so start it once."""
         (datastore / "postmaster.pid").unlink()
-        single = [
+        self._context.command(
             template.postgres(self._context),
-            "--single",
-            "-D",
-            datastore,
-            "-c",
-            "fsync=off",
-            "template1",
-        ]
-        self._context.command(*single, user=datastore.owner(), check=False)
+            *("--single", "-D", datastore, "-c", "fsync=off", "template1"),
+            user=datastore.owner(),
+            check=False,
+        )
