@@ -80,6 +80,8 @@ class Report:
     warnings: tuple[str, ...] = ()
     archive: str | None = None
     seconds: float = 0.0
+    fallbacks: tuple[str, ...] = ()
+    """In a dry run, or after a question: the strategies that may follow if this one fails."""
 
     def __str__(self) -> str:
         removed = [counted(self.jobs_removed, "job")]

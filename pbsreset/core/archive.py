@@ -32,10 +32,12 @@ class Archive:
         self.kept = [str(root), str(state_directory(site.home))]
         """What must outlive the home."""
 
-    def check(self, files: dict[str, dict[str, str]]) -> None:
+    def check(self, files: dict[str, dict[str, str]], with_room: bool = True) -> None:
         """Refuse while the daemons still run, if the logs could not be kept."""
         if objection := would_be_lost(self.kept, str(self._site.home)):
             raise Refused(objection)
+        if not with_room:
+            return
         hosts = self._context.hosts
         asked = {host: (list(files.get(host, {})), str(self.path)) for host in hosts.reachable()}
         for host, objection in hosts.each(logs.objection, asked).items():

@@ -10,8 +10,8 @@ from dataclasses import replace
 from pbsreset.core import guards, registry
 from pbsreset.core.installation import OpenInstallation, opened
 from pbsreset.core.route import Route
-from pbsreset.core.routing import Router
-from pbsreset.errors import PbsResetError, Refused
+from pbsreset.core.routing import Router, first_route, possible_fallbacks
+from pbsreset.errors import PbsResetError, Refused, UsageError
 from pbsreset.plugin.model import EndState, Request
 from pbsreset.plugin.scheduler import Configure
 from pbsreset.plugin.strategy import ObservedSituation
@@ -39,6 +39,8 @@ def reset(
             guards.check_not_production(installation.site, request)
             with installation.locked():
                 routes += _prepare(installation, request)
+                for route in routes if request.dry_run or confirm else ():
+                    route.fallbacks = possible_fallbacks(route)
                 if not request.dry_run:
                     _ask(confirm, installation, routes)
                     for route in routes:
@@ -72,17 +74,23 @@ def _prepare(installation: OpenInstallation, request: Request) -> list[Route]:
             baseline=unfinished["baseline"],
             canary=False,
         )
-        installation.context.warn(f"finishing an interrupted {earlier.strategy} first")
-        routes.insert(0, _planned(installation, earlier))
+        try:
+            routes.insert(0, _planned(installation, earlier))
+            installation.context.warn(f"finishing an interrupted {earlier.strategy} first")
+        except (Refused, UsageError) as refusal:
+            cause = f"an interrupted {earlier.strategy} cannot be finished ({refusal})"
+            if not installation.replacement.can_go_back:
+                raise Refused(
+                    f"{cause}; replace the home with --strategy wipe, or with --strategy restore"
+                ) from None
+            installation.context.warn(cause)
+            routes[0].goes_back = True
     return routes
 
 
 def _planned(installation: OpenInstallation, request: Request) -> Route:
-    situation = _look(installation, request)
     strategy = registry.strategy(request.strategy, installation.context.warn)
-    route = Route(installation, situation, strategy.plan(situation))
-    route.check(route.plan)
-    return route
+    return first_route(installation, _look(installation, request), strategy)
 
 
 def _look(installation: OpenInstallation, request: Request) -> ObservedSituation:
@@ -149,6 +157,7 @@ def _summarise(report: Report, installation: OpenInstallation, routes: list[Rout
         strategy=last.strategy,
         reason=last.reason,
         steps=tuple(steps),
+        fallbacks=tuple(plan.strategy or last.strategy for plan in last.fallbacks),
         jobs_removed=removed.jobs,
         history_removed=removed.history,
         reservations_removed=removed.reservations,

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager
 
@@ -10,16 +11,20 @@ from pbsreset.core.baselines import Baselines
 from pbsreset.core.health import Health
 from pbsreset.core.job_processes import JobProcesses
 from pbsreset.core.journal import Journal
+from pbsreset.core.replacement import Replacement
 from pbsreset.errors import HostsUninspected, ResetFailed
 from pbsreset.plugin.context import SchedulerContext
 from pbsreset.plugin.model import Request
+from pbsreset.plugin.recovery import FULL_DISK, CutOutput
 from pbsreset.plugin.scheduler import CAPABILITIES, Configure, Scheduler, require
-from pbsreset.results import Workload
+from pbsreset.results import Problem, Workload
 from pbsreset.system import signals
 
 # A first look gets this long, and at most a third of the time left, so that a server that hangs
 # leaves time for a route that does without it.
-_FIRST_ANSWER_SECONDS = 30.0
+_FIRST_ANSWER_SECONDS = 20.0
+# Once it has kept silent for all that time, each further look gets only this long.
+_FURTHER_ANSWER_SECONDS = 3.0
 
 
 class OpenInstallation:
@@ -33,6 +38,10 @@ class OpenInstallation:
         self.processes = JobProcesses(context, scheduler, lambda: self.journal)
         self.health = Health(context, scheduler)
         self.baselines = Baselines(self.site)
+        self.replacement = Replacement(self)
+        self.rejected_before: Sequence[str] = ()
+        """The settings that an earlier run could not put back."""
+        self._answer_seconds = _FIRST_ANSWER_SECONDS
 
     def require(self, capability: type) -> None:
         require(capability, self.capabilities, self.name)
@@ -41,21 +50,72 @@ class OpenInstallation:
     def locked(self) -> Iterator[None]:
         with lock.exclusive(self.site.home, self.context):
             if self.site.privileged:
-                self.context.journal = self.journal = Journal.open(self.site.home)
+                journal = Journal.open(
+                    self.site.home, self.context.warn, self.context.request.dry_run
+                )
+                self.context.journal = self.journal = journal
+                self.rejected_before = journal.rejected
             yield
 
     @contextmanager
     def impatient(self) -> Iterator[None]:
-        deadline = self.context.deadline
-        with deadline.limited(min(_FIRST_ANSWER_SECONDS, deadline.remaining() / 3)):
-            yield
+        deadline, began = self.context.deadline, time.monotonic()
+        seconds = min(self._answer_seconds, deadline.remaining() / 3)
+        try:
+            with deadline.limited(seconds):
+                yield
+        finally:
+            if time.monotonic() - began >= seconds:
+                self._answer_seconds = _FURTHER_ANSWER_SECONDS
 
     def find_hosts(self, also: Sequence[str] = ()) -> list[str]:
         with self.impatient():
-            hosts = sorted({*self.scheduler.other_hosts(), *self.journal.hosts, *also})
-        self.journal.hosts = hosts
-        self.context.hosts.include(hosts)
-        return hosts
+            hosts = {*self.scheduler.other_hosts(), *also}
+        self.journal.hosts = sorted(hosts | self._remembered_hosts(hosts))
+        self.context.hosts.include(self.journal.hosts)
+        return self.journal.hosts
+
+    def _remembered_hosts(self, listed: set[str]) -> set[str]:
+        """Those of an earlier run, unless a server with a whole home no longer has them."""
+        journal = self.journal
+        missing = {*journal.hosts, *journal.marks} - listed - {self.context.hosts.here}
+        if not missing or journal.unfinished or self.workload_if_known() is None:
+            return missing & set(journal.hosts)
+        for host in sorted(missing):
+            if journal.marks.pop(host, None):
+                self.context.warn(f"{host} is not in use any more, and may still run job processes")
+        return set()
+
+    def repair(self) -> bool:
+        """Make room on a full disk, and start dead daemons. Whether anything was done."""
+        return self.make_room(if_full=True) | self.health.repair()
+
+    def has_dead_daemons(self) -> bool:
+        """Whether a daemon is dead or frozen, as far as can be told."""
+        try:
+            with readable_errors(), self.context.deadline.replaced(_FIRST_ANSWER_SECONDS):
+                problems = self.health.problems()
+        except ResetFailed:
+            return False
+        lasting = (one for one in problems if not one.passing and one.happened_at is None)
+        return any(not has_full_disk([problem]) for problem in lasting)
+
+    def make_room(self, if_full: bool = False) -> bool:
+        """Kill the jobs' processes and cut their output. Whether there was any to cut."""
+        if if_full:
+            with self.impatient():
+                if not has_full_disk(self.health.problems()):
+                    return False
+        self.processes.record()
+        self.processes.kill()
+        if not isinstance(self.scheduler, CutOutput):
+            return False
+        killed = [mark.job for marks in self.journal.marks.values() for mark in marks]
+        cut = self.scheduler.cut_output(killed if self.context.request.spares_jobs else None)
+        if cut:
+            more = f" and {len(cut) - 1:,} more" if cut[1:] else ""
+            self.context.warn(f"the disk was full, so the jobs' output was cut: {cut[0]}{more}")
+        return bool(cut)
 
     def workload_if_known(self) -> Workload | None:
         try:
@@ -78,6 +138,10 @@ class OpenInstallation:
                 f"could not inspect {named}, so nothing is known of job processes "
                 "there; make ssh work, or give --remote-command"
             )
+
+
+def has_full_disk(problems: Sequence[Problem]) -> bool:
+    return any(problem.part.partition(" ")[0] == FULL_DISK for problem in problems)
 
 
 @contextmanager

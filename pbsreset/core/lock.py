@@ -1,12 +1,32 @@
 """Makes two resets of one installation take turns."""
 
+from __future__ import annotations
+
 import fcntl
 import os
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from pbsreset.errors import TimedOut
 from pbsreset.plugin.context import SchedulerContext
+from pbsreset.toolkit.onhost import processes
+
+# A holder that is still suspended after this long is not about to go on by itself.
+_SUSPENDED_SECONDS = 5.0
+_open_locks: set[int] = set()
+
+
+def _let_go_in_child() -> None:
+    """A fork shares its parent's locks, and would keep them if the parent were killed."""
+    while _open_locks:
+        # Replace the descriptor, and do not close it: the child may yet leave the block below.
+        with open(os.devnull) as nothing:
+            os.dup2(nothing.fileno(), _open_locks.pop(), inheritable=False)
+
+
+os.register_at_fork(after_in_child=_let_go_in_child)
 
 
 @contextmanager
@@ -14,12 +34,43 @@ def exclusive(home: Path, context: SchedulerContext) -> Iterator[None]:
     # Lock the folder above the home: it outlives a wipe, and ordinary users can open it too.
     folder = next(parent for parent in home.resolve().parents if parent.exists())
     descriptor = os.open(folder, os.O_RDONLY)
+    _open_locks.add(descriptor)
     try:
-        for _ in context.deadline.poll(f"another reset to release its lock on {folder}"):
-            with suppress(BlockingIOError):
-                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                break
-            context.progress("waiting for another reset to end")
+        _acquire(descriptor, folder, context)
         yield
     finally:
+        # Unlock before closing, for the sake of a fork that C code made.
+        fcntl.flock(descriptor, fcntl.LOCK_UN)
+        _open_locks.discard(descriptor)
         os.close(descriptor)
+
+
+def _acquire(descriptor: int, folder: Path, context: SchedulerContext) -> None:
+    holder, running_at = None, 0.0
+
+    def awaited() -> str:
+        who = f", {processes.describe(holder)}," if holder else ""
+        return f"another reset{who} to release its lock on {folder}"
+
+    for waited in context.deadline.poll(awaited):
+        with suppress(BlockingIOError):
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            return
+        context.progress("waiting for another reset to end")
+        holder = _holder(descriptor)
+        if not (holder and holder.state == "T"):
+            running_at = waited
+        elif waited - running_at > _SUSPENDED_SECONDS:
+            raise TimedOut(
+                f"{processes.describe(holder)} holds the lock on {folder} and is suspended; "
+                "let it go on, or end it"
+            )
+
+
+def _holder(descriptor: int) -> processes.Process | None:
+    status = os.fstat(descriptor)
+    file = f"{os.major(status.st_dev):02x}:{os.minor(status.st_dev):02x}:{status.st_ino}"
+    with suppress(OSError):
+        if found := re.search(rf"FLOCK +\w+ +\w+ +(\d+) {file} ", Path("/proc/locks").read_text()):
+            return processes.read(int(found[1]))
+    return None

@@ -1,24 +1,50 @@
 """A route: a strategy's plan, with the checks and steps that the core puts around every plan."""
 
-import logging
-from collections.abc import Callable
+from __future__ import annotations
 
-from pbsreset.core import guards
+import logging
+from collections.abc import Callable, Sequence
+from enum import Enum, auto
+from functools import partial
+
+from pbsreset.core import checks, guards, resuming
 from pbsreset.core.archive import Archive
-from pbsreset.core.baselines import DEFAULTS, check_copy
-from pbsreset.core.emptying import Emptying
-from pbsreset.core.installation import OpenInstallation
-from pbsreset.errors import PbsResetError, Refused, ResetFailed
+from pbsreset.core.baselines import DEFAULTS
+from pbsreset.core.emptying import CheckPace, Emptying
+from pbsreset.core.installation import OpenInstallation, has_full_disk
+from pbsreset.errors import Refused, ResetFailed
 from pbsreset.plugin.model import EndState
+from pbsreset.plugin.recovery import KeepOldHome
 from pbsreset.plugin.scheduler import Canary, Configure, Rebuild, Repair
 from pbsreset.plugin.strategy import ObservedSituation, Plan, Step, StepContext
 from pbsreset.results import Workload, counted
-from pbsreset.system import signals
-from pbsreset.system.deadline import TIDYING_SECONDS
 
 _MOST_LINES_SHOWN = 20
 
 _log = logging.getLogger(__name__)
+
+
+class Stage(Enum):
+    """What a step is for. After a failure, it tells the router which other route could help."""
+
+    SETTING = auto()
+    """Starts daemons, or changes settings through the server."""
+    REMOVING = auto()
+    CONFIRMING = auto()
+    """Sees that the jobs have gone."""
+    REPLACING = auto()
+    """Makes the new home, and starts it."""
+    SETTLING = auto()
+    """Waits for health."""
+    COMMON = auto()
+    """Does what any other route would have to do in the same way."""
+
+
+StagedSteps = list[tuple[Stage, Step]]
+
+
+def _staged(stage: Stage, name: str, action: Callable[[StepContext], object]) -> tuple[Stage, Step]:
+    return stage, Step(name, action)
 
 
 class Route:
@@ -37,6 +63,11 @@ class Route:
         self.steps_begun: list[str] = []
         self.removed = Workload()
         self._found = situation.workload
+        self.stage = Stage.COMMON
+        self.goes_back = False
+        """Whether it first returns to the old home, of a replacement that cannot be finished."""
+        self.fallbacks: Sequence[Plan] = ()
+        """Those that pass their checks. Filled in only for a dry run or a question."""
 
     @property
     def strategy(self) -> str:
@@ -44,28 +75,14 @@ class Route:
 
     def check(self, plan: Plan) -> None:
         """Raise Refused if the plan cannot be carried out safely."""
-        situation, scheduler = self.situation, self._scheduler
-        if situation.workload and situation.workload.obstacle:
-            raise Refused(situation.workload.obstacle)
-        if situation.request.canary:
-            situation.require(Canary)
-        if plan.cold:
-            situation.require(Rebuild)
-            assert isinstance(scheduler, Rebuild)
-            guards.check_home_may_be_replaced(situation.site)
-            if not self._installation.journal.unfinished:
-                scheduler.check_rebuild(self.archive.kept)
-            self.archive.check(scheduler.log_files())
-            if situation.baseline and plan.uses_copy:
-                check_copy(situation.baseline)
-        elif situation.request.end_state is not EndState.EMPTY and not situation.baseline:
-            situation.require(Configure)
-            if situation.site.wipe_keeps_files:
-                raise Refused(f"only a wipe reaches {situation.scheduler}'s defaults; use wipe")
-            raise Refused(
-                f"{self.strategy} cannot reach the defaults until a wipe has recorded them; "
-                "run once: pbsreset --strategy wipe"
-            )
+        checks.check(self._installation, self.situation, plan, self.archive)
+
+    def switch_to(self, plan: Plan) -> None:
+        if self.plan.cold and self.archive.path.exists():
+            # Begin another archive, since the logs of a home that failed have the same names.
+            self._context.warn(f"the old home's logs are in {self.archive.path}")
+            self.archive = Archive(self._context, self._installation.site)
+        self.plan = plan
 
     def consequences(self) -> str:
         situation, request = self.situation, self.situation.request
@@ -78,98 +95,148 @@ class Route:
                 *situation.drift[:_MOST_LINES_SHOWN],
             ]
         if self.plan.cold:
-            lost.append(f"the contents of {situation.site.home}; logs go to {self.archive.path}")
+            lost.append(self._loss_of_home())
+        if has_full_disk(situation.problems):
+            lost.append("the jobs' spooled output, since the disk is full")
+        for plan in self.fallbacks:
+            loss = self._loss_of_home() if plan.cold else "the same, by force"
+            lost.append(f"if it has to fall back to {plan.strategy or self.strategy}: {loss}")
         whose = f", for user {request.user}" if request.user else ""
         heading = f"{self.strategy} on {situation.site.server}{whose} will destroy:"
         return "\n  ".join([heading, *lost])
 
+    def _loss_of_home(self) -> str:
+        return f"the contents of {self.situation.site.home}; logs go to {self.archive.path}"
+
     def steps(self) -> list[Step]:
         """What a dry run prints, and what a real run executes."""
-        situation = self.situation
-        steps = self._cold_steps() if self.plan.cold else self._live_steps()
-        if steps:
-            steps.append(Step("verify health", self._verify_health))
-        if steps and situation.baseline and (self.plan.uses_copy or not self.plan.cold):
-            steps.append(Step("verify the configuration", self._verify_configuration))
-        if situation.request.canary:
-            steps.append(
-                Step("run a canary job", lambda context: context.capability(Canary).run_canary())
-            )
-        return steps
+        return [step for _, step in self._staged_steps()]
 
-    def run(self, check_pace: Callable[[Workload, float], None]) -> None:
+    def run(self, check_pace: CheckPace, enter: Callable[[Stage], None]) -> None:
+        """`enter` is told the stage of each step as it begins."""
         installation, journal = self._installation, self._installation.journal
         context = StepContext(
             self._scheduler,
             self.situation,
             self._context.warn,
             installation.processes.record,
-            installation.processes.kill,
+            self._kill_processes,
             Emptying(installation, check_pace).repeat,
             self.archive.add_configuration,
             self.archive.add_logs,
         )
-        for step in self.steps():
+        for stage, step in self._staged_steps():
+            self.stage = stage
             _log.debug("step: %s", step.name)
+            enter(stage)
             self._context.progress(step.name)
             self.steps_begun.append(step.name)
-            if step.replaces_home:
-                request = self.situation.request
-                journal.settings = {}
-                journal.unfinished = {
-                    "strategy": self.strategy,
-                    "end_state": request.end_state,
-                    "baseline": request.baseline,
-                }
-                journal.save()
             step.action(context)
-            if step.replaces_home:
-                journal.unfinished = None
-                journal.save()
+        self.stage = Stage.COMMON
+        installation.replacement.drop_old_home()
         if journal.pending:
             journal.facts = {}
             installation.processes.forget()
             journal.save()
         installation.require_all_hosts()
 
-    def _live_steps(self) -> list[Step]:
+    def _staged_steps(self) -> StagedSteps:
         situation = self.situation
-        ailing = any(problem.happened_at is None for problem in situation.problems)
-        busy = not situation.workload or situation.workload.total or situation.job_processes
-        if not (
-            busy
-            or ailing
-            or situation.drift
-            or self._installation.journal.pending
-            or self.steps_begun
-        ):
-            return []
-        steps = []
-        # Also repair if facts are left in the journal: a run was cut off before its home started.
-        unwell = ailing or self._installation.journal.facts
-        if unwell and Repair in situation.capabilities and situation.site.privileged:
-            steps.append(Step("start or wake the daemons that need it", self._repair))
-        if situation.site.privileged:
-            steps.append(Step("pause scheduling", self._pause))
-        steps += [
-            *self.plan.steps,
-            Step("verify that no job or process is left", self._verify_empty),
-        ]
-        if situation.baseline:
-            steps.append(Step("undo the differences from the baseline", self._configure))
-        if situation.site.privileged:
-            steps.append(Step("resume scheduling", lambda context: self._resume()))
+        steps = self._cold_steps() if self.plan.cold else self._live_steps()
+        if steps and has_full_disk(situation.problems) and not self.steps_begun:
+            name = "kill the jobs' processes and cut their output, since the disk is full"
+            steps.insert(0, _staged(Stage.COMMON, name, self._make_room))
+        if steps:
+            steps.append(_staged(Stage.SETTLING, "verify health", self._verify_health))
+        if steps and situation.baseline and (self.plan.uses_copy or not self.plan.cold):
+            name = "verify the configuration"
+            steps.append(_staged(Stage.SETTING, name, self._verify_configuration))
+        if situation.request.canary:
+            steps.append(_staged(Stage.COMMON, "run a canary job", self._run_canary))
         return steps
 
-    def _cold_steps(self) -> list[Step]:
-        steps = list(self.plan.steps)
+    def _live_steps(self) -> StagedSteps:
+        situation, journal = self.situation, self._installation.journal
+        ailing = any(problem.happened_at is None for problem in situation.problems)
+        busy = not situation.workload or situation.workload.total or situation.job_processes
+        if not (busy or ailing or situation.drift or journal.pending or self.steps_begun):
+            return []
+        steps = []
+        if self.goes_back:
+            steps.append(_staged(Stage.COMMON, "go back to the old home", self._go_back))
+        # Also repair if facts are left in the journal: a run was cut off before its home started.
+        unwell = ailing or journal.facts or self.goes_back
+        if unwell and Repair in situation.capabilities and situation.site.privileged:
+            name = "start or wake the daemons that need it"
+            steps.append(_staged(Stage.SETTING, name, self._repair))
+        if situation.site.privileged:
+            steps.append(_staged(Stage.SETTING, "pause scheduling", self._pause))
+        steps += [*((Stage.REMOVING, step) for step in self.plan.steps), self._confirmation()]
+        if situation.baseline:
+            name = "undo the differences from the baseline"
+            steps.append(_staged(Stage.SETTING, name, self._configure))
+        if situation.site.privileged:
+            steps.append(_staged(Stage.SETTING, "resume scheduling", self._resume))
+        return steps
+
+    def _cold_steps(self) -> StagedSteps:
+        own = self.plan.steps
+        first = next(index for index, step in enumerate(own) if step.replaces_home)
+        steps = [(Stage.COMMON, step) for step in own[:first]]
+        if isinstance(self._scheduler, KeepOldHome):
+            steps.append(_staged(Stage.COMMON, "set the old home aside", self._set_aside))
+        steps += [
+            _staged(Stage.REPLACING, step.name, partial(self._replace, index))
+            for index, step in enumerate(own[first:], first)
+        ]
         if self.plan.uses_copy:
-            steps.append(Step("undo any remaining differences", self._configure))
-        steps.append(Step("verify that no job or process is left", self._verify_empty))
+            steps.append(_staged(Stage.SETTING, "undo any remaining differences", self._configure))
+        steps.append(self._confirmation())
         has_defaults = not self.situation.site.wipe_keeps_files
         if has_defaults and not self.plan.uses_copy and Configure in self.situation.capabilities:
-            steps.append(Step("record the defaults", self._record_defaults))
+            steps.append(_staged(Stage.COMMON, "record the defaults", self._record_defaults))
         return steps
+
+    def _confirmation(self) -> tuple[Stage, Step]:
+        name = "verify that no job or process is left"
+        return _staged(Stage.CONFIRMING, name, self._verify_empty)
+
+    def _kill_processes(self) -> None:
+        # Leave the stage changed if this fails: a process that will not die defeats every route.
+        stage, self.stage = self.stage, Stage.COMMON
+        self._installation.processes.kill()
+        self.stage = stage
+
+    def _make_room(self, context: StepContext) -> None:
+        self._installation.make_room()
+        if self.plan.cold:
+            assert isinstance(self._scheduler, Rebuild)
+            try:
+                self.archive.check(self._scheduler.log_files())
+                checks.check_time(self._installation, self.situation, self.plan)
+            except Refused as refusal:
+                raise ResetFailed(f"the home was kept: {refusal}") from None
+
+    def _go_back(self, context: StepContext) -> None:
+        self._installation.replacement.go_back()
+        self.goes_back = False
+
+    def _set_aside(self, context: StepContext) -> None:
+        self._installation.replacement.set_old_home_aside()
+
+    def _replace(self, index: int, context: StepContext) -> None:
+        """Run one of the plan's steps, from the one that replaces the home to the last."""
+        replacement, request = self._installation.replacement, self.situation.request
+        step = self.plan.steps[index]
+        if step.replaces_home:
+            aim = {"end_state": request.end_state, "baseline": request.baseline}
+            replacement.begin({"strategy": self.strategy, **aim})
+        step.action(context)
+        if step.replaces_home and self.plan.uses_copy:
+            replacement.carry_over_own_files()
+        # With no way back, a new home is better than none, even if it has yet to start.
+        if index == len(self.plan.steps) - 1 or not replacement.can_go_back:
+            replacement.started()
 
     def _repair(self, context: StepContext) -> None:
         context.record_processes()
@@ -196,6 +263,7 @@ class Route:
             context.kill_processes()
             processes.survey()
         if processes.alive:
+            self.stage = Stage.COMMON
             raise ResetFailed(f"still alive: {', '.join(processes.alive[:_MOST_LINES_SHOWN])}")
 
     def _configure(self, context: StepContext) -> None:
@@ -206,12 +274,8 @@ class Route:
             section: values for section, values in journal.settings.items() if section not in wanted
         }
 
-    def _resume(self) -> None:
-        journal = self._installation.journal
-        if journal.settings:
-            self._scheduler.resume(journal.settings)
-            journal.settings = {}
-        journal.save()
+    def _resume(self, context: StepContext) -> None:
+        resuming.resume(self._installation)
 
     def _record_defaults(self, context: StepContext) -> None:
         self._verify_health(context)
@@ -226,15 +290,5 @@ class Route:
         if drift := context.capability(Configure).drift(self.situation.baseline.configuration):
             raise ResetFailed("\n  ".join(["the configuration still differs:", *drift]))
 
-    def put_back_what_can_be(self) -> None:
-        journal, scheduler = self._installation.journal, self._scheduler
-        if journal.unfinished:
-            self._context.warn("the home is half replaced; run pbsreset again to finish")
-            return
-        try:
-            with signals.postponed(), self._context.deadline.replaced(TIDYING_SECONDS):
-                if self.plan.cold and isinstance(scheduler, Rebuild):
-                    scheduler.start()
-                self._resume()
-        except (PbsResetError, OSError) as error:
-            self._context.warn(f"could not put everything back ({error}); the next run will")
+    def _run_canary(self, context: StepContext) -> None:
+        context.capability(Canary).run_canary()

@@ -2,22 +2,33 @@
 
 1. `Auto` ranks the strategies' plans, and chains them as fallbacks.
 2. A route gives way to its fallback if its jobs stop going, or if a cold copy would be quicker.
-3. A route that failed is run again if a daemon had died, and otherwise falls back.
+3. A route that failed is run again if the cause has been removed.
+4. Otherwise it falls back, but only to a route that can cure that failure in the time left.
 """
 
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
 
-from pbsreset.core import registry
+from pbsreset.core import checks, registry
 from pbsreset.core.installation import OpenInstallation, readable_errors
-from pbsreset.core.route import Route
-from pbsreset.errors import HostsUninspected, Refused, ResetFailed, SchedulerError
-from pbsreset.plugin import EndState, ObservedSituation, Plan, Workload
+from pbsreset.core.retreat import retreat
+from pbsreset.core.route import Route, Stage
+from pbsreset.errors import HostsUninspected, Refused, ResetFailed, SchedulerError, TimedOut
+from pbsreset.plugin import EndState, ObservedSituation, Plan, Rebuild, Restore, Strategy, Workload
 
 DEFAULT_THRESHOLD = 100
 _MOST_REPAIRS = 3
 # With a fallback at hand, jobs that have not gone away for this long are not waited for.
 _PATIENCE_SECONDS = 3.0
+# With none, the route fails after this long. A server looks at a reservation every 30 s.
+_HOPELESS_SECONDS, _HOPELESS_WITH_RESERVATIONS_SECONDS = 15.0, 45.0
+# How long one request may go unanswered: with a cold route in reserve, and with none. A setting
+# takes milliseconds, unless a hook holds it up for its 30 s. A removal covers up to 1,000 jobs.
+_SILENCE_SECONDS = {Stage.SETTING: (6.0, 40.0), Stage.REMOVING: (30.0, math.inf)}
 
 
 class Auto:
@@ -83,6 +94,41 @@ def _chained(plans: list[Plan], reason: str) -> Plan:
     return replace(plans[0], reason=reason, fallback=fallback)
 
 
+def first_route(
+    installation: OpenInstallation, situation: ObservedSituation, strategy: Strategy
+) -> Route:
+    """The strategy's route, checked. If `auto`'s is cold and refused, it goes for a live one."""
+    route = Route(installation, situation, strategy.plan(situation))
+    try:
+        route.check(route.plan)
+    except Refused as refusal:
+        has_live = isinstance(strategy, Auto) and situation.baseline
+        if not (has_live and route.plan.cold) or installation.journal.unfinished:
+            raise
+        live_only = replace(situation, capabilities=situation.capabilities - {Rebuild, Restore})
+        plan = strategy.plan(live_only)
+        installation.context.warn(f"could not use {route.strategy}: {refusal}")
+        route = Route(installation, situation, plan)
+        route.check(plan)
+    return route
+
+
+def _in_reserve(plan: Plan) -> Iterator[Plan]:
+    while plan.fallback:
+        plan = plan.fallback
+        yield plan
+
+
+def possible_fallbacks(route: Route) -> list[Plan]:
+    """Those that would not be refused now. Checking takes time, so a plain run does not ask."""
+    possible = []
+    for plan in _in_reserve(route.plan) if route.steps() else ():
+        with suppress(Refused):
+            route.check(plan)
+            possible.append(plan)
+    return possible
+
+
 class Router:
     """Takes one route to its end state, by its fallbacks if need be."""
 
@@ -98,17 +144,32 @@ class Router:
         repairs = 0
         try:
             while True:
-                self._too_slow = None
+                self._too_slow, killed = None, self._installation.processes.killed
                 try:
                     with readable_errors():
-                        return self._route.run(self._check_pace)
+                        return self._route.run(self._check_pace, self._set_patience)
                 except ResetFailed as failure:
                     repairs += 1
-                    if not (repairs <= _MOST_REPAIRS and self._repaired_after(failure)):
+                    if not (repairs <= _MOST_REPAIRS and self._cause_removed(failure, killed)):
                         self._fall_back(failure)
         except BaseException:
-            self._route.put_back_what_can_be()
+            self._context.patience_seconds = math.inf
+            retreat(self._installation, daemons_stopped=self._route.plan.cold)
             raise
+        finally:
+            self._context.patience_seconds = math.inf
+
+    def _set_patience(self, stage: Stage) -> None:
+        """Do not let one request use up the time that a cold route would need."""
+        route = self._route
+        seconds_with, seconds = _SILENCE_SECONDS.get(stage, (math.inf, math.inf))
+        cold = next((plan for plan in _in_reserve(route.plan) if plan.cold), None)
+        if cold and not route.plan.cold and stage in _SILENCE_SECONDS:
+            needed = checks.seconds_needed(route.situation, cold)
+            spare = self._context.deadline.remaining() - needed
+            # Go by half of the spare time, unless that is too short to tell a hang from a delay.
+            seconds = min(seconds_with, spare / 2) if spare / 2 >= 1 else seconds
+        self._context.patience_seconds = seconds
 
     def _copy_is_quicker(self, seconds_left: float) -> bool:
         """Stop deleting if restoring the copy would finish sooner."""
@@ -120,34 +181,66 @@ class Router:
                 self._too_slow = f"removing the rest would take about {seconds_left:.0f} s"
         return self._too_slow is not None
 
-    def _check_pace(self, left: Workload, seconds_stalled: float) -> None:
-        """End the route if its removal was stopped, or has stalled and there is a fallback."""
+    def _check_pace(self, left: Workload, seconds_stalled: float, arriving: bool) -> None:
+        """End the route if its removal was stopped, or has stalled for too long."""
+        route, only_records = self._route, left.total == left.on_hosts
         if self._too_slow:
             raise ResetFailed(self._too_slow)
-        if self._route.plan.fallback and seconds_stalled > _PATIENCE_SECONDS:
+        # Stay with this route for records on hosts: the next live one would do no more about them.
+        if route.plan.fallback and seconds_stalled > _PATIENCE_SECONDS and not only_records:
             raise ResetFailed(f"{left} stopped going away")
+        # Go on waiting for jobs that may take their time: for their signals, or an epilogue.
+        may_linger = left.running and (route.plan.gentle or route.situation.request.spares_jobs)
+        limit = _HOPELESS_WITH_RESERVATIONS_SECONDS if left.reservations else _HOPELESS_SECONDS
+        if seconds_stalled > limit and not may_linger:
+            if arriving:
+                advice = "new jobs keep coming, from no job's process; stop what submits them"
+            elif only_records:
+                advice = "restart the execution daemon, or run pbsreset as root for all users"
+            else:
+                advice = f"try --strategy {'fast-kill' if route.plan.gentle else 'wipe'}"
+            lines = [f"{left} stopped going away {seconds_stalled:.0f} s ago; {advice}"]
+            raise TimedOut("\n  ".join([*lines, *map(str, self._installation.health.problems())]))
 
-    def _repaired_after(self, failure: ResetFailed) -> bool:
-        """Start a daemon that died under a live route, and say whether there was one."""
-        if self._route.plan.cold or not isinstance(failure, SchedulerError):
+    def _cause_removed(self, failure: ResetFailed, killed_before: int) -> bool:
+        """Whether a live route is worth another try, as after starting a daemon that died."""
+        route, installation = self._route, self._installation
+        if route.plan.cold:
             return False
+        # An escaped process may have submitted a job in its last moment.
+        if route.stage is Stage.CONFIRMING and installation.processes.killed > killed_before:
+            return True
         with suppress(ResetFailed), readable_errors():
-            if self._installation.health.repair():
+            if isinstance(failure, SchedulerError) and installation.repair():
                 self._context.warn(f"tried again after: {failure}")
                 return True
         return False
 
+    def _cures(self, failure: ResetFailed) -> list[Plan]:
+        """The plans in reserve that would not meet the same failure."""
+        route, plans = self._route, list(_in_reserve(self._route.plan))
+        if not plans or isinstance(failure, HostsUninspected) or route.stage is Stage.COMMON:
+            return []
+        if route.stage in (Stage.REMOVING, Stage.CONFIRMING):
+            return plans
+        # A new home helps a daemon that will not run on the old one, but no node or disk.
+        if route.stage is Stage.SETTLING and not self._installation.has_dead_daemons():
+            return []
+        # All live routes start daemons and change settings in the same way.
+        return [plan for plan in plans if plan.cold]
+
     def _fall_back(self, failure: ResetFailed) -> None:
-        """Switch to the next plan, or raise the failure if there is none that may be used."""
-        route, fallback = self._route, self._route.plan.fallback
-        out_of_reach = isinstance(failure, HostsUninspected)
-        if fallback is None or out_of_reach or not self._context.deadline.remaining():
-            raise failure
-        route.reason += f"; {route.strategy} gave way: {str(failure).splitlines()[0].rstrip(':')}"
-        try:
-            route.check(fallback)
-        except Refused as refusal:
-            name = fallback.strategy or route.strategy
-            self._context.warn(f"could not fall back to {name}: {refusal}")
-            raise failure from None
-        route.plan = fallback
+        """Switch to the next plan that may cure the failure, or raise it if there is none."""
+        route = self._route
+        for plan in self._cures(failure) if self._context.deadline.remaining() else []:
+            try:
+                route.check(plan)
+            except Refused as refusal:
+                name = plan.strategy or route.strategy
+                self._context.warn(f"could not fall back to {name}: {refusal}")
+                continue
+            cause = str(failure).splitlines()[0].rstrip(":")
+            route.reason += f"; {route.strategy} gave way: {cause}"
+            route.switch_to(plan)
+            return
+        raise failure

@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+import math
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from typing import Any
 
-from pbsreset.errors import ResetFailed
+from pbsreset.errors import ResetFailed, TimedOut
 from pbsreset.plugin.model import Request, Settings
 from pbsreset.system import commands
 from pbsreset.system.deadline import Deadline
 from pbsreset.system.hosts import Hosts
+from pbsreset.system.shapes import conform
 
 
 @dataclass
@@ -35,6 +38,24 @@ class SchedulerContext:
         self.progress: Callable[[str], None] = progress or (lambda text: None)
         self.should_give_way: Callable[[float], bool] = lambda seconds_left: False
         """Given how long a removal has yet to run, says whether to stop it for a quicker route."""
+        self.patience_seconds = math.inf
+        """How long one request or command may go unanswered in the present step."""
+
+    @contextmanager
+    def awaiting_answer(self) -> Iterator[None]:
+        """Within the block, time is up once the patience is."""
+        seconds = self.patience_seconds
+        is_the_limit = seconds < self.deadline.remaining()
+        try:
+            with self.deadline.limited(seconds):
+                yield
+        except TimedOut as error:
+            if not is_the_limit:
+                raise
+            raise TimedOut(
+                f"{error}: no answer in {seconds:.0f} s\n  a hook may be holding the server up; "
+                "--strategy restore and --strategy wipe need no answer from it"
+            ) from None
 
     def forecast(self, seconds_left: float) -> None:
         """Like `should_give_way`, but raises in place of returning true."""
@@ -57,8 +78,11 @@ class SchedulerContext:
         self.journal.facts[key] = value
         self.journal.save()
 
-    def fact(self, key: str) -> Any:
-        return self.journal.facts.get(key)
+    def fact(self, key: str, shape: Any = Any) -> Any:
+        """None if there is none, or if it is not of this type, such as `list[str]`."""
+        with suppress(TypeError):
+            return conform(self.journal.facts.get(key), shape)
+        return None
 
     # Other names for the two above, which released plugins call.
     note, noted = keep_fact, fact
@@ -73,4 +97,5 @@ class SchedulerContext:
     ) -> commands.Result:
         """Run a program on this host, within the deadline. `environment` adds to the caller's."""
         words = [os.fspath(argument) for argument in arguments]
-        return commands.run(words, self.deadline, stdin, user, environment or {}, check)
+        with self.awaiting_answer():
+            return commands.run(words, self.deadline, stdin, user, environment or {}, check)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 import os
 import shlex
+import shutil
 import warnings
 from collections.abc import Mapping
 from contextlib import suppress
@@ -28,6 +29,11 @@ class Result:
     err: str
 
 
+def find(program: str) -> str | None:
+    """In the caller's PATH, and then in the system's: under cron or `env -i` there is none."""
+    return shutil.which(program) or shutil.which(program, path=os.defpath)
+
+
 def run(
     words: list[str],
     deadline: Deadline,
@@ -42,7 +48,7 @@ def run(
     if not deadline.remaining():
         raise deadline.expired(shown)
     try:
-        program = sh.Command(words[0])
+        program = sh.Command(find(words[0]) or words[0])
     except sh.CommandNotFound:
         raise SchedulerError(f"cannot run {words[0]}: no such program") from None
     _log.debug("running %s%s", shlex.join(words), f" as {user}" if user else "")

@@ -9,6 +9,7 @@ import psutil
 
 from pbsreset.plugin import SchedulerContext, SchedulerError
 from pbsreset.toolkit.cluster import Cluster
+from pbsreset.toolkit.onhost import files
 from pbsreset.toolkit.onhost.census import Census
 
 # tar exits with this when a daemon wrote to a folder meanwhile, which does no harm.
@@ -18,7 +19,7 @@ _CHANGED_MEANWHILE = 1
 def add(context: SchedulerContext, file: Path, folder: str, left_out: Sequence[str]) -> None:
     """Append the folder's content to the file, but for what matches these glob patterns."""
     tar = ["tar", "--anchored", "--no-wildcards-match-slash", "--append", "--file", str(file)]
-    excluded = [f"--exclude=./{pattern}" for pattern in left_out]
+    excluded = [f"--exclude=./{pattern}" for pattern in [*left_out, files.OLD_HOME + "*"]]
     result = context.command(*tar, *excluded, "-C", folder, ".", check=False)
     if result.code not in (0, _CHANGED_MEANWHILE):
         raise OSError(f"could not copy the home: {result.err.strip()}")

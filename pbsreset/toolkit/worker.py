@@ -54,7 +54,7 @@ class Worker:
         user: pwd.struct_passwd | None = None,
     ) -> None:
         """`trouble` says why no answer can come, if that is so."""
-        self._deadline = context.deadline
+        self._deadline, self._awaiting_answer = context.deadline, context.awaiting_answer
         package = sys.modules[client.partition(".")[0]].__path__[0]
         identity = f"{user.pw_uid}:{user.pw_gid}" if user else ""
         self._words = ["-ISB", worker_main.__file__, package, client, identity, *arguments]
@@ -86,7 +86,8 @@ class Worker:
         _log.debug("asking the server to %s", purpose)
         try:
             for _ in self._deadline.poll(f"the server to have time to {purpose}"):
-                kind, code, result = self._exchange(marshal.dumps((method, arguments)), purpose)
+                with self._awaiting_answer():
+                    kind, code, result = self._exchange(marshal.dumps((method, arguments)), purpose)
                 if kind != "busy":
                     break
         except BaseException:

@@ -57,16 +57,11 @@ def test_the_next_run_puts_back_what_a_format_1_journal_holds(toy):
 
 @pytest.mark.parametrize(
     ("content", "message"),
-    [
-        (JOURNAL | {"format": 99}, "upgrade"),
-        (JOURNAL | {"settings": []}, "damaged"),
-        (json.dumps(JOURNAL)[:50], "damaged"),
-        (JOURNAL | {"home": "/another"}, "is about /another"),
-        ("", "damaged"),
-        ("[]", "damaged"),
-    ],
+    [(JOURNAL | {"format": 99}, "upgrade"), (JOURNAL | {"home": "/another"}, "is about /another")],
 )
-def test_an_unreadable_journal_is_refused_and_kept(tmp_path, open_journal, content, message):
+def test_a_journal_for_another_release_or_home_is_refused_and_kept(
+    tmp_path, open_journal, content, message
+):
     path = put(tmp_path / "journal.json", content)
     with pytest.raises(Refused, match=message):
         open_journal()

@@ -7,6 +7,7 @@ from pbsreset.schedulers.openpbs import datastore
 from pbsreset.schedulers.openpbs.cluster import PbsCluster
 from pbsreset.schedulers.openpbs.onhost import habitat
 from pbsreset.schedulers.openpbs.onhost.layout import HOME
+from pbsreset.schedulers.pbs_family.server import Objects
 from pbsreset.toolkit import cold_copy
 from pbsreset.toolkit.onhost import files, home
 
@@ -17,9 +18,9 @@ _NOT_COPIED = [*(f"{folder}/*" for folder in [*HOME.log_folders, *_JOB_FOLDERS])
 def rebuild(cluster: PbsCluster) -> None:
     context = cluster.context
     user = files.text(f"{cluster.here.home}/server_priv/db_user").strip()
-    context.keep_fact("datastore user", context.fact("datastore user") or user)
+    context.keep_fact("datastore user", context.fact("datastore user", str) or user)
     nodes = {host: {"Mom": host} for host in context.hosts.others}
-    context.keep_fact("nodes", context.fact("nodes") or cluster.other_nodes or nodes)
+    context.keep_fact("nodes", context.fact("nodes", Objects) or cluster.other_nodes or nodes)
     cluster.everywhere(
         habitat.rebuild, context.fact("datastore user"), context.deadline.remaining()
     )
@@ -27,10 +28,13 @@ def rebuild(cluster: PbsCluster) -> None:
 
 def create_nodes_again(cluster: PbsCluster) -> list[str]:
     """Create the other hosts' nodes again; habitat makes only the local one."""
-    wanted = cluster.context.fact("nodes")
+    wanted = cluster.context.fact("nodes", Objects)
     missing = sorted(wanted.keys() - cluster.nodes().keys()) if wanted else []
     for name in missing:
         cluster.server.create("node", name, wanted[name])
+    if wanted:
+        # Forget them, or a node that its site deletes later would come back.
+        cluster.context.keep_fact("nodes", None)
     return [f"created node {name} again" for name in missing]
 
 

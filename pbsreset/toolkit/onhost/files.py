@@ -8,6 +8,13 @@ import shutil
 from contextlib import suppress
 from typing import BinaryIO, Iterable, List, Optional, Tuple
 
+OLD_HOME = ".pbsreset-old-"
+"""How the name of a folder starts in which a home that is being replaced is kept."""
+
+
+def is_old_home(name: str) -> bool:
+    return name.startswith(OLD_HOME)
+
 
 def write(
     path: str, content: bytes, mode: int, owner: Tuple[int, int] = (-1, -1), durable: bool = False
@@ -73,9 +80,9 @@ def remove(*paths: str) -> None:
 
 
 def empty(folder: str) -> None:
-    """Keep the folder itself, which may be a mount point or the target of a link."""
+    """Keep an old home, and the folder itself, which may be a mount point or behind a link."""
     folder = os.path.realpath(folder)
-    remove(*(os.path.join(folder, name) for name in names(folder)))
+    remove(*(os.path.join(folder, name) for name in names(folder) if not is_old_home(name)))
 
 
 def would_be_lost(kept: List[str], folder: str) -> Optional[str]:

@@ -2,7 +2,7 @@
 
 import os
 import signal
-from typing import Collection, Dict, List, NamedTuple, Optional, Sequence
+from typing import Collection, Dict, List, NamedTuple, Optional, Sequence, Tuple
 
 from pbsreset.toolkit.onhost.processes import Process
 
@@ -45,6 +45,14 @@ class Home(NamedTuple):
     stripped: Sequence[str] = ()
     """Folders that lose their files in a wipe, but keep their subfolders and those in `kept`."""
     kept: Sequence[str] = ()
+    set_aside: bool = False
+    """Keep it for going back, as if it had `emptied` folders: the plugin clears it by itself."""
+    new_bytes: int = 1 << 20
+    """The room that a new home takes."""
+    job_output: Sequence[str] = ()
+    """Glob patterns of jobs' output, named JOB.SUFFIX, which is cut if it fills the disk."""
+    shared_folders: Sequence[Tuple[str, Sequence[str]]] = ()
+    """Folders, each with the names that are the scheduler's. A restore leaves the others alone."""
 
 
 class Layout:
@@ -91,6 +99,10 @@ class Layout:
     def path_of(self, name: str) -> str:
         """Where a configuration file is. A name that is not a full path suits any machine."""
         return os.path.join(self.homes[0].path, name)
+
+    def changed_files(self) -> List[str]:
+        """The paths of the files that a cold route may write, besides those in the homes."""
+        return [self.path_of(name) for name in self.configuration_files()]
 
     def other_logs(self) -> Dict[str, str]:
         """Logs that the homes' patterns do not find, each with its path in an archive."""

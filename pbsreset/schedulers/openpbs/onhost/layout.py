@@ -19,6 +19,16 @@ _ALIASES = {"pbs_server.bin": "pbs_server", "postgres": "datastore", "postmaster
 _WITH_LIMITS = '[ -f "$0" ] && . "$0" 2>/dev/null; exec "$@"'
 # Match logs by their date too, since a further scheduler's folders can have any name.
 _DAY = "[0-9]" * 8 + "*"
+# What PBS makes in these folders, or a baseline covers. Anything else there is the site's own.
+_OWN_NAMES = {
+    "": "aux checkpoint datastore* pbs_environment* pbs_version pgsql* spool undelivered "
+    "*_logs* *_priv*",
+    "mom_priv": "config config.d epilogue hooks jobs prologue vnodemap*",
+    "sched_priv*": "dedicated_time holidays resource_group sched_config sched_formula sched_out* "
+    "usage*",
+    "server_priv": "accounting db_* hooks jobs license.fo prov_tracking resourcedef* sched_formula "
+    "secondary_active svrlive topology tracking usedlic users",
+}
 HOME = Home(
     "",
     landmarks=[("server_priv", "mom_priv", "sched_priv"), ("pbs_environment", "pbs_version")],
@@ -27,7 +37,15 @@ HOME = Home(
     log_files=["*/" + _DAY, "*/accounting/" + _DAY, "*/sched_out*", "*/core*", "*_logs*.t*"],
     core_files=["*_priv*/core*", "datastore/core*"],
     emptied=[""],
+    # A new datastore takes 60 MB, and its first write-ahead segments 32 MB more.
+    new_bytes=100 << 20,
+    job_output=[f"{folder}/*.{end}" for folder in ("spool", "undelivered") for end in ("OU", "ER")],
+    shared_folders=[
+        (folder, [*names.split(), "core*", "*.lock*", "*.pbsreset"])
+        for folder, names in _OWN_NAMES.items()
+    ],
 )
+_MOM_HOME = HOME._replace(new_bytes=1 << 20)
 
 
 def _is_taken(port: str) -> bool:
@@ -46,9 +64,9 @@ class PbsLayout(Layout):
     def __init__(self) -> None:
         self.conf = settings = conf.load()
         self.home, self.mom_home = settings.home, settings.mom_home
-        self.homes = [HOME._replace(path=self.home)]
+        self.homes = [(HOME if settings.starts("SERVER") else _MOM_HOME)._replace(path=self.home)]
         if self.mom_home != self.home:
-            self.homes += [HOME._replace(path=self.mom_home, archive_prefix="mom_home/")]
+            self.homes += [_MOM_HOME._replace(path=self.mom_home, archive_prefix="mom_home/")]
         self.environment = {**settings.client_environment(), _STARTED_FOR: self.home}
         self._enabled = [f"pbs_{name}" for name in _LOCKS if settings.starts(name.upper())]
         programs = ["libexec/pbs_habitat", *(f"sbin/{name}" for name in self._enabled)]
@@ -135,6 +153,9 @@ class PbsLayout(Layout):
             return "the datastore is on another host (PBS_DATA_SERVICE_HOST)"
         losses = (files.would_be_lost([self.conf.path], home.path) for home in self.homes)
         return next(filter(None, losses), None)
+
+    def changed_files(self) -> List[str]:
+        return [self.conf.path]
 
     def discard_jobs(self) -> None:
         jobs.discard_all()

@@ -1,0 +1,69 @@
+"""All that a plan will need, checked before it changes anything."""
+
+import math
+
+from pbsreset.core import guards
+from pbsreset.core.archive import Archive
+from pbsreset.core.baselines import check_copy
+from pbsreset.core.installation import OpenInstallation, has_full_disk
+from pbsreset.errors import Refused
+from pbsreset.plugin.model import EndState
+from pbsreset.plugin.recovery import KeepOldHome
+from pbsreset.plugin.scheduler import Canary, Configure, Rebuild
+from pbsreset.plugin.strategy import ObservedSituation, Plan
+
+# The estimates are for a quiet machine, so a cold route needs this many times as long.
+_TIME_MARGIN = 1.25
+
+
+def check(
+    installation: OpenInstallation, situation: ObservedSituation, plan: Plan, archive: Archive
+) -> None:
+    """Raise Refused if the plan cannot be carried out safely."""
+    if situation.workload and situation.workload.obstacle:
+        raise Refused(situation.workload.obstacle)
+    if situation.request.canary:
+        situation.require(Canary)
+    if plan.cold:
+        _check_cold(installation, situation, plan, archive)
+    elif situation.request.end_state is not EndState.EMPTY and not situation.baseline:
+        situation.require(Configure)
+        if situation.site.wipe_keeps_files:
+            raise Refused(f"only a wipe reaches {situation.scheduler}'s defaults; use wipe")
+        raise Refused(
+            f"{plan.strategy or situation.request.strategy} cannot reach the defaults until a "
+            "wipe has recorded them; run once: pbsreset --strategy wipe"
+        )
+
+
+def _check_cold(
+    installation: OpenInstallation, situation: ObservedSituation, plan: Plan, archive: Archive
+) -> None:
+    scheduler = installation.scheduler
+    situation.require(Rebuild)
+    assert isinstance(scheduler, Rebuild)
+    guards.check_home_may_be_replaced(situation.site)
+    if not installation.journal.unfinished:
+        scheduler.check_rebuild(archive.kept)
+    # Leave the room on a full disk for later, since the route first takes some back from the jobs.
+    archive.check(scheduler.log_files(), with_room=not has_full_disk(situation.problems))
+    if isinstance(scheduler, KeepOldHome):
+        scheduler.check_room()
+    if situation.baseline and plan.uses_copy:
+        check_copy(situation.baseline)
+    check_time(installation, situation, plan)
+
+
+def seconds_needed(situation: ObservedSituation, plan: Plan) -> float:
+    """For a cold plan. One that gives no estimate is taken to be as slow as the built-in one."""
+    costs = situation.site.costs
+    return (plan.seconds or (costs.restore if plan.uses_copy else costs.rebuild)) * _TIME_MARGIN
+
+
+def check_time(installation: OpenInstallation, situation: ObservedSituation, plan: Plan) -> None:
+    needed, left = seconds_needed(situation, plan), installation.context.deadline.remaining()
+    if left < needed:
+        raise Refused(
+            f"replacing the home may take {math.ceil(needed)} s, and {left:.1f} s are left; "
+            "give a longer --timeout"
+        )

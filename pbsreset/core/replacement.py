@@ -1,0 +1,109 @@
+"""The journal's account of a home that is being replaced, and the way back to the old one.
+
+| `old_home` | `unfinished` | The home is                                      |
+| set        | none         | whole, and may hold an old one that is to go     |
+| set        | set          | half replaced, with the old one kept             |
+| none       | set          | half replaced, and the only way is to finish it  |
+"""
+
+from __future__ import annotations
+
+import os
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any
+
+from pbsreset.core.archive import Archive
+from pbsreset.errors import ResetFailed
+from pbsreset.plugin.recovery import KeepOldHome
+from pbsreset.plugin.scheduler import Rebuild
+
+if TYPE_CHECKING:
+    from pbsreset.core.installation import OpenInstallation
+
+# Going back is a stop, a few thousand links and a start. It gets this long, even if time is up.
+_GOING_BACK_SECONDS = 60.0
+
+
+class Replacement:
+    def __init__(self, installation: OpenInstallation) -> None:
+        self._installation = installation
+        self._context, self._scheduler = installation.context, installation.scheduler
+        self._on_trial: dict[str, Any] | None = None
+        """What was `unfinished`, from the new home's start until it has proved healthy."""
+
+    @property
+    def is_open(self) -> bool:
+        return bool(self._installation.journal.unfinished or self._on_trial)
+
+    @property
+    def can_go_back(self) -> bool:
+        old = self._installation.journal.old_home
+        return bool(self.is_open and old and old["whole"])
+
+    @property
+    def is_on_trial(self) -> bool:
+        return self._on_trial is not None and not self._installation.journal.unfinished
+
+    def set_old_home_aside(self) -> None:
+        """If an earlier attempt has begun, the home that it kept is the one to go back to."""
+        journal = self._installation.journal
+        if self.is_open or not isinstance(self._scheduler, KeepOldHome):
+            return
+        journal.old_home = old = {"token": os.urandom(4).hex(), "whole": False, "settings": {}}
+        journal.save(must=True)
+        old["whole"] = self._scheduler.keep_old_home(str(old["token"]))
+        if not old["whole"]:
+            self._context.warn("the disk has no room for two homes, so the old one was not kept")
+
+    def begin(self, unfinished: dict[str, Any]) -> None:
+        """The settings that are to be put back belong to the old home, and go with it."""
+        journal = self._installation.journal
+        before = journal.settings, journal.unfinished
+        if journal.old_home and not self.is_open:
+            journal.old_home["settings"] = journal.settings
+        journal.settings, journal.unfinished = {}, unfinished
+        try:
+            journal.save(must=True)
+        except OSError:
+            journal.settings, journal.unfinished = before
+            raise
+
+    def carry_over_own_files(self) -> None:
+        old = self._installation.journal.old_home
+        if old and isinstance(self._scheduler, KeepOldHome):
+            self._scheduler.carry_over_own_files(old["token"])
+
+    def started(self) -> None:
+        journal = self._installation.journal
+        if journal.unfinished:
+            self._on_trial, journal.unfinished = journal.unfinished, None
+            journal.save()
+
+    def drop_old_home(self) -> None:
+        journal, self._on_trial = self._installation.journal, None
+        if journal.old_home and not journal.unfinished:
+            if isinstance(self._scheduler, KeepOldHome):
+                self._scheduler.drop_old_home()
+            journal.old_home = None
+            journal.save()
+
+    def go_back(self) -> None:
+        """Leaves the daemons stopped, and the old home's settings in the journal."""
+        journal, scheduler = self._installation.journal, self._scheduler
+        assert isinstance(scheduler, Rebuild) and isinstance(scheduler, KeepOldHome)
+        assert journal.old_home
+        with self._context.deadline.replaced(_GOING_BACK_SECONDS):
+            journal.unfinished = journal.unfinished or self._on_trial
+            journal.save()
+            scheduler.stop()
+            # Use an archive of its own, since the new home's logs have the old ones' names.
+            if any((logs := scheduler.log_files()).values()):
+                archive = Archive(self._context, self._installation.site)
+                archive.add_logs(logs)
+                self._context.warn(f"the logs of the home that was given up are in {archive.path}")
+            scheduler.bring_back_old_home(journal.old_home["token"])
+            journal.settings, journal.unfinished = journal.old_home["settings"], None
+            journal.save()
+            self._context.warn("went back to the old home, with its configuration")
+            with suppress(ResetFailed, OSError):
+                self.drop_old_home()

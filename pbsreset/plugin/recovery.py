@@ -1,0 +1,40 @@
+"""Optional capabilities with which the core gets an installation out of trouble."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Protocol, runtime_checkable
+
+FULL_DISK = "disk"
+"""The `part` of a Problem that is a full disk. ' on HOST' follows it for another host."""
+
+
+@runtime_checkable
+class KeepOldHome(Protocol):
+    """Lets a cold route be undone. Each covers every reachable host, and can be repeated."""
+
+    def check_room(self) -> None:
+        """Raise Refused if a new home would not fit even in the old one's place."""
+
+    def keep_old_home(self, token: str) -> bool:
+        """Keep the home where `rebuild` spares it. False if there is no room for all of it."""
+
+    def carry_over_own_files(self, token: str) -> None:
+        """Give a restored home those files of the old one that a live route leaves alone."""
+
+    def bring_back_old_home(self, token: str) -> None:
+        """The daemons have been stopped, and the logs archived."""
+
+    def drop_old_home(self) -> None: ...
+
+
+@runtime_checkable
+class CutOutput(Protocol):
+    def cut_output(self, jobs: Sequence[str] | None) -> Sequence[str]:
+        """Empty what these dead jobs, or all, have spooled on a full disk, and name the files."""
+
+
+@runtime_checkable
+class DropRecords(Protocol):
+    def drop_records(self) -> Sequence[str]:
+        """Make execution daemons forget jobs that the server has let go, and say what was done."""

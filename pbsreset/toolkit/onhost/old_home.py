@@ -1,0 +1,162 @@
+"""Keeps this host's homes as they were while they are replaced, and brings them back.
+
+The old home is a tree of hard links in HOME/.pbsreset-old-TOKEN. There it is on the same file
+system even if the home is a mount point, and it takes no time or room to speak of. It gets that
+name only when whole, and going back only reads it, so a kill at any moment leaves it usable.
+"""
+
+import errno
+import json
+import os
+import shutil
+import stat
+from contextlib import suppress
+from fnmatch import fnmatch
+from typing import Callable, List, Optional, Set
+
+from pbsreset.toolkit.onhost import file_records, files, room
+from pbsreset.toolkit.onhost.layout import Home, Layout
+
+# In an old home: its files, the records of files outside it, and a sign that it has only the
+# site's own files, for lack of room.
+_TREE, _OUTSIDE, _PARTIAL = "home", "outside.json", "partial"
+# What link() says on a file system without hard links, or for a file that is a mount point.
+_NO_LINKS = (errno.EPERM, errno.EXDEV, errno.EMLINK, errno.EOPNOTSUPP)
+
+
+def _replaced(layout: Layout) -> List[Home]:
+    """With their real paths: a home may lie behind a link, but no link in it is followed."""
+    homes = [home for home in layout.homes if home.emptied or home.stripped or home.set_aside]
+    return [home._replace(path=os.path.realpath(home.path)) for home in homes]
+
+
+def _place(home: Home, token: str) -> str:
+    return os.path.join(home.path, files.OLD_HOME + token)
+
+
+def keep(layout: Layout, token: str) -> bool:
+    """Say whether there is room to keep all of it. No daemon may run, and no log be left."""
+    drop(layout)
+    # Clear the jobs' files first: they are not worth keeping, and may be what fills the disk.
+    layout.discard_jobs()
+    homes = _replaced(layout)
+    whole = all(map(room.has_room_for_two, homes))
+    inside = tuple(os.path.join(home.path, "") for home in homes)
+    outside = [
+        one for one in layout.changed_files() if not os.path.realpath(one).startswith(inside)
+    ]
+    for home in homes:
+        os.makedirs(home.path, mode=0o755, exist_ok=True)
+        draft = _place(home, token + ".draft")
+        os.mkdir(draft, 0o700)
+        chosen = (lambda name: True) if whole else _choice_of_own_files(home)
+        _mirror(home.path, f"{draft}/{_TREE}", chosen, _mounts(home))
+        found = file_records.read({path: path for path in outside})
+        records = json.dumps({path: found.get(path) for path in outside}).encode()
+        files.write(f"{draft}/{_OUTSIDE if whole else _PARTIAL}", records, 0o600)
+        os.rename(draft, _place(home, token))
+    return whole
+
+
+def bring_back(layout: Layout, token: str) -> None:
+    """Make each home what it was. No daemon may run, and no log be left."""
+    for home in _replaced(layout):
+        place = _place(home, token)
+        if not os.path.exists(f"{place}/{_OUTSIDE}"):
+            continue
+        _mirror(f"{place}/{_TREE}", home.path, lambda name: True, _mounts(home))
+        records = json.loads(files.text(f"{place}/{_OUTSIDE}"))
+        present = file_records.read({path: path for path in records})
+        for path in sorted(records):
+            if records[path] != present.get(path):
+                file_records.write(path, records[path])
+
+
+def carry_over(layout: Layout, token: str) -> None:
+    """Give the new homes the old ones' files of the site's own, as a live route leaves them."""
+    for home in _replaced(layout):
+        old = f"{_place(home, token)}/{_TREE}"
+        # Go folder by folder, so that one which the old home had lost keeps the copy's files.
+        for pattern, names in home.shared_folders:
+            for folder in filter(os.path.isdir, files.matching(old, [pattern])):
+                new = os.path.join(home.path, os.path.relpath(folder, old))
+                if os.path.isdir(new) and not os.path.islink(folder.rstrip("/")):
+                    for name in {*_names(folder), *_names(new)}:
+                        if not any(fnmatch(name, known) for known in names):
+                            _mirror(f"{folder}/{name}", f"{new}/{name}", lambda name: True, set())
+
+
+def drop(layout: Layout) -> None:
+    for home in _replaced(layout):
+        olds = filter(files.is_old_home, files.names(home.path))
+        files.remove(*(os.path.join(home.path, name) for name in olds))
+
+
+def _choice_of_own_files(home: Home) -> Callable[[str], bool]:
+    """Leaves out what is the scheduler's, but for the folders that it shares with the site."""
+    shared = {
+        os.path.normpath(folder): names
+        for pattern, names in home.shared_folders
+        for folder in files.matching(home.path, [pattern])
+    }
+
+    def chosen(path: str) -> bool:
+        folder, name = os.path.split(path)
+        known = shared.get(folder, ["*"] if folder == home.path else [])
+        return path in shared or not any(fnmatch(name, one) for one in known)
+
+    return chosen
+
+
+def _mounts(home: Home) -> Set[str]:
+    return set(filter(os.path.isdir, files.mount_points_under(home.path)))
+
+
+def _names(folder: str) -> List[str]:
+    names = files.names(folder)
+    return [name for name in names if name != "lost+found" and not files.is_old_home(name)]
+
+
+def _mirror(source: str, target: str, chosen: Callable[[str], bool], mounts: Set[str]) -> None:
+    """Make `target` the same as `source`, with hard links. What is the same already stays."""
+    if source in mounts or target in mounts:
+        return
+    wanted, present = _status(source), _status(target)
+    if wanted is None:
+        files.remove(target)
+    elif not stat.S_ISDIR(wanted.st_mode):
+        if not (present and os.path.samestat(wanted, present)):
+            _link(source, target, wanted, exists=bool(present))
+    else:
+        if not (present and stat.S_ISDIR(present.st_mode)):
+            files.remove(target)
+            os.mkdir(target, 0o700)
+        for name in {*_names(source), *_names(target)}:
+            if chosen(f"{source}/{name}"):
+                _mirror(f"{source}/{name}", f"{target}/{name}", chosen, mounts)
+        _copy_attributes(source, target, wanted)
+
+
+def _status(path: str) -> Optional[os.stat_result]:
+    with suppress(FileNotFoundError):
+        return os.lstat(path)
+    return None
+
+
+def _link(source: str, target: str, status: os.stat_result, exists: bool) -> None:
+    if exists:
+        files.remove(target)
+    try:
+        os.link(source, target, follow_symlinks=False)
+    except OSError as error:
+        if error.errno not in _NO_LINKS:
+            raise
+        if stat.S_ISREG(status.st_mode) or stat.S_ISLNK(status.st_mode):
+            shutil.copyfile(source, target, follow_symlinks=False)
+            _copy_attributes(source, target, status)
+
+
+def _copy_attributes(source: str, target: str, status: os.stat_result) -> None:
+    is_link = stat.S_ISLNK(status.st_mode)
+    os.chown(target, status.st_uid, status.st_gid, follow_symlinks=not is_link)
+    shutil.copystat(source, target, follow_symlinks=not is_link)

@@ -1,0 +1,36 @@
+"""The capabilities KeepOldHome and CutOutput, for any scheduler that has a Layout."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from pbsreset.plugin import Refused, SchedulerContext
+from pbsreset.toolkit.cluster import Cluster
+from pbsreset.toolkit.onhost import old_home, room
+
+
+class Recovery:
+    context: SchedulerContext
+    cluster: Cluster[Any]
+
+    def check_room(self) -> None:
+        for host, shortage in self.cluster.everywhere(room.shortage).items():
+            if shortage:
+                raise Refused(f"on {host}, {shortage}")
+
+    def keep_old_home(self, token: str) -> bool:
+        return all(self.cluster.everywhere(old_home.keep, token).values())
+
+    def carry_over_own_files(self, token: str) -> None:
+        self.cluster.everywhere(old_home.carry_over, token)
+
+    def bring_back_old_home(self, token: str) -> None:
+        self.cluster.everywhere(old_home.bring_back, token)
+
+    def drop_old_home(self) -> None:
+        self.cluster.everywhere(old_home.drop)
+
+    def cut_output(self, jobs: Sequence[str] | None) -> Sequence[str]:
+        cut = self.cluster.everywhere(room.cut_output, self.context.request.user, jobs)
+        return [f"{path} on {host}" for host in cut for path in cut[host]]
