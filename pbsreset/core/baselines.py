@@ -81,10 +81,10 @@ class Baselines:
                 "copy": described,
             }
             write_document(self._document(name), _FORMAT, content)
-        except Exception:
+        except BaseException:
             copy.unlink(missing_ok=True)
             raise
-        self._drop_copies(name, keep=copy if described else None)
+        self.drop_copies(name, keep=copy if described else None)
 
     def load(self, name: str) -> Baseline:
         path = self._existing(name)
@@ -122,7 +122,7 @@ class Baselines:
 
     def delete(self, name: str) -> None:
         self._existing(name).unlink()
-        self._drop_copies(name)
+        self.drop_copies(name)
 
     def _identity(self) -> dict[str, str]:
         homes = filter(None, (self._site.home, self._site.second_home))
@@ -141,7 +141,7 @@ class Baselines:
             )
         return self._document(name)
 
-    def _drop_copies(self, name: str, keep: Path | None = None) -> None:
+    def drop_copies(self, name: str, keep: Path | None = None) -> None:
         for copy in self._directory.glob(f"{name}@*.copy"):
             if copy != keep:
                 copy.unlink()

@@ -1,6 +1,7 @@
 """Finds what this host's daemons have logged since a given moment."""
 
 import os
+import re
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -12,7 +13,8 @@ from pbsreset.core.options import Target, request_for
 from pbsreset.plugin.scheduler import Rebuild
 
 MOST_LINES = 100
-_MOST_BYTES = 32_768
+_MOST_BYTES = 1 << 20
+_LONGEST_LINE = 1000
 _MOST_FILES = 20
 # A file is known again by the bytes before its old end. Its inode would not outlast an archive on
 # another file system, and a wipe starts a new file under the same name.
@@ -22,6 +24,7 @@ _ANCHOR_BYTES = 256
 class Bookmark:
     def __init__(self, target: Target) -> None:
         self._request = request_for(target)
+        self._noise: str | None = None
         self._ends: dict[str, tuple[int, bytes]] = {}
         files, self._archives = self._survey()
         for name, path in files:
@@ -47,11 +50,12 @@ class Bookmark:
         """The live logs with their names, and this host's folder in each archive."""
         with opened(self._request) as installation:
             scheduler, here = installation.scheduler, installation.context.hosts.here
+            self._noise = getattr(scheduler, "log_noise", None)
             files = scheduler.log_files().get(here, {}) if isinstance(scheduler, Rebuild) else {}
-            archives = set(archive_root(installation.site, None).glob(f"*/{here}"))
-        return [
-            (name, Path(path)) for path, name in files.items() if Path(path).is_file()
-        ], archives
+            root = archive_root(installation.site, None)
+        archives = set(root.glob(f"*/{here}")) if os.access(root, os.R_OK) else set()
+        live = [(name, Path(path)) for path, name in files.items() if os.path.isfile(path)]
+        return live, archives
 
     def _new_lines(self, name: str, file: BinaryIO) -> list[str]:
         old_end, anchor = self._ends.get(name, (0, b""))
@@ -62,7 +66,13 @@ class Bookmark:
         if b"\0" in text:  # A core file.
             return []
         lines = text.decode(errors="replace").splitlines()
-        return ["...", *(lines[1:] or lines)] if start > old_end else lines
+        if start > old_end:
+            lines = ["...", *(lines[1:] or lines)]
+        return [
+            line[:_LONGEST_LINE]
+            for line in lines
+            if not (self._noise and re.search(self._noise, line))
+        ]
 
 
 def _bytes_before(file: BinaryIO, end: int) -> bytes:

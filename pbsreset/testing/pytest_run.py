@@ -2,147 +2,200 @@
 
 from __future__ import annotations
 
-import time
 from collections.abc import Generator, Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from typing import Any, cast
+from functools import cached_property
+from typing import Any
 
 import pytest
 
-from pbsreset.core.options import Target
 from pbsreset.errors import PbsResetError, UsageError
 from pbsreset.results import Report, counted
 from pbsreset.testing.clean import CleanPbs
 from pbsreset.testing.daemon_logs import Bookmark
+from pbsreset.testing.known_state import KnownState
+from pbsreset.testing.pytest_clock import Clock
+from pbsreset.testing.pytest_layers import Layers
+from pbsreset.testing.pytest_plugin import FIXTURES, asks, is_on
+from pbsreset.testing.pytest_settings import Settings, in_terms_of_settings
 
 _BOOKMARK = pytest.StashKey[Bookmark]()
 
 
+class _SwitchedOff(CleanPbs):
+    def reset(self, strategy: str | None = None) -> Report:
+        raise UsageError("resets are switched off for this test")
+
+
 class PytestResets:
-    def __init__(self, session: pytest.Session, settings: dict[str, str]) -> None:
-        self._session = session
-        self._settings = {name: value for name, value in settings.items() if value}
-        self._target: Target = {}
-        self._state: CleanPbs | PbsResetError | None = None
-        self._is_used = self._was_asked = False
-        self._is_clean = False
+    switched_off = _SwitchedOff()
+    """The value of a fixture in a test that gets no resets."""
+
+    def __init__(self, session: pytest.Session) -> None:
+        self._session, self._config = session, session.config
+        self._clock = Clock()
+        self.layers = Layers(self, session)
+        for plugin in (self._clock, self.layers):
+            self._config.pluginmanager.register(plugin)
+        # A worker collects every test, and cannot know whether it will be given one that asks.
+        is_worker = hasattr(self._config, "workerinput")
+        self._is_wanted = not is_worker and any(map(asks, session.items))
+        self.is_off = self._config.getoption("pbsreset") is False
+        self.is_clean = False
         """Whether nothing has run since the last reset, so that the next test needs none."""
+        self.state: KnownState | None = None
+        self._opened: CleanPbs | BaseException | None = None
+        self._is_used = self._was_asked = self._is_kept = False
         self._suspects: tuple[str, ...] = ()
         """As of the last reset. They are left alone, and so are no later test's doing."""
         self._account = _new_account()
 
-    def guard(self, item: pytest.Item) -> CleanPbs:
-        """Have the test start clean, and be cleaned up after. May be repeated."""
-        if isinstance(self._state, PbsResetError) and not self._was_asked:
-            # The server may have been started since, by a fixture that earlier tests did not use.
-            self._state = None
-        self._was_asked = True
+    def pytest_runtest_setup(self, item: pytest.Item) -> None:
+        """Before any fixture: those of the session may already use the scheduler."""
+        is_private = is_on(self._config, "pbsreset_private")
+        if not (asks(item) or is_private):
+            return
         with _plain_failure():
-            state = self._opened()
-            if isinstance(state, PbsResetError):
-                raise state
-            if _BOOKMARK in item.stash:
-                return state
-            strategy = _marked_strategy(item)
-            # A strategy that cannot serve is found out here, and not after the test.
-            if strategy or not self._is_clean:
-                self._reset(state, strategy)
-            self._is_used, self._is_clean = True, False
-            item.stash[_BOOKMARK] = Bookmark(self._target)
-        item.addfinalizer(lambda: self._clean_up(state, strategy))
-        return state
+            if self._settings.missing != "error" and self._settings.scheduler_is_missing:
+                self.is_off = True
+                needs_one = FIXTURES.intersection(getattr(item, "fixturenames", ()))
+                if asks(item) and (needs_one or self._settings.missing == "skip"):
+                    pytest.skip("pbsreset: no batch scheduler is installed")
+            elif is_private and self._private_failure:
+                # Fail every test, or it would use the machine's own scheduler.
+                raise self._private_failure
+        self._is_wanted |= asks(item)
 
-    @pytest.hookimpl(tryfirst=True)
-    def pytest_fixture_setup(self, fixturedef: pytest.FixtureDef[Any]) -> None:
-        # Session fixtures may be what starts the server. All others come after the beginning.
-        if fixturedef.scope != "session":
-            self._opened()
-        self._note_activity(fixturedef)
-
-    def pytest_fixture_post_finalizer(self, fixturedef: pytest.FixtureDef[Any]) -> None:
-        self._note_activity(fixturedef)
-
-    @pytest.hookimpl(wrapper=True)
-    def pytest_runtest_makereport(
-        self, item: pytest.Item
-    ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
-        report = yield
+    @pytest.hookimpl(hookwrapper=True)
+    def pytest_runtest_makereport(self, item: pytest.Item) -> Generator[None, Any]:
+        report = (yield).get_result()
         bookmark = item.stash.get(_BOOKMARK, None)
         if bookmark is None:
-            self._is_clean = False
-        elif report.failed:
-            with suppress(PbsResetError):  # The test's own failure matters more.
-                for name, lines in bookmark.lines_since().items():
+            self.is_clean = False
+        elif report.failed and self.state:
+            # Go without the evidence if it cannot be had: the test's own failure matters more.
+            with suppress(PbsResetError), self._clock.our_time():
+                for name, lines in self.state.evidence(bookmark).items():
                     report.sections.append((f"pbsreset: {name}", "\n".join(lines)))
+        if report.failed and report.when != "teardown" and self.state and self._settings.keep:
+            self._is_kept = True
+            self.state.leave_as_it_is()
+            self._warn(f"the scheduler is as {item.nodeid} left it (--pbsreset-keep)")
         if report.when == "teardown":
             # As plain data on a report, it reaches the summary from a worker too.
+            self._account["seconds"], self._clock.seconds = self._clock.seconds, 0.0
             vars(report)["pbsreset"], self._account = self._account, _new_account()
             if bookmark:
                 del item.stash[_BOOKMARK]
-        return report
 
-    def _note_activity(self, fixturedef: pytest.FixtureDef[Any]) -> None:
-        if fixturedef.scope != "function":
-            self._is_clean = False
+    def begin(self) -> None:
+        """Record the beginning, once. An error is kept for the tests that ask, and for no other."""
+        if self._opened or self.is_off or not self._is_wanted:
+            return
+        exits = ExitStack()
+        try:
+            with self.working():
+                clean = self._settings.clean_pbs()
+                exits.enter_context(clean._state.opened(self._warn))
+        except (Exception, pytest.fail.Exception) as error:
+            self._opened = error
+        else:
+            self._opened, self.state = clean, clean._state
+            exits.callback(self._end_clean)
+            self._session.addfinalizer(exits.close)
 
-    def _opened(self) -> CleanPbs | PbsResetError:
-        """An error is kept for the tests that ask. The others are not affected by it."""
-        if self._state is None:
-            exits = ExitStack()
-            try:
-                with self._timed():
-                    self._state = self._from_settings()
-                    exits.enter_context(self._state._remembering(self._warn))
-            except PbsResetError as error:
-                self._state = error
-            else:
-                exits.callback(self._end_clean, self._state)
-                self._session.addfinalizer(exits.close)
-        return self._state
+    def required(self) -> CleanPbs:
+        """The open state, for a test or fixture that cannot do without."""
+        if self.state is None and not self._was_asked:
+            # Try again: a fixture that earlier tests did not use may have provided the server.
+            self._opened = None
+        self._was_asked = self._is_wanted = True
+        self.begin()
+        if isinstance(self._opened, BaseException):
+            raise self._opened.with_traceback(None)
+        assert self._opened
+        return self._opened
 
-    def _from_settings(self) -> CleanPbs:
-        target: dict[str, Any] = dict(self._settings)
-        strategy, baseline = target.pop("strategy", "auto"), target.pop("baseline", None)
-        if "timeout" in target:
-            try:
-                target["timeout"] = float(target["timeout"])
-            except ValueError:
-                raise UsageError(
-                    f"pbsreset_timeout takes a number of seconds, not {target['timeout']!r}"
-                ) from None
-        self._target = cast(Target, target)
-        return CleanPbs(strategy, baseline=baseline, **self._target)
+    def guard(self, item: pytest.Item) -> CleanPbs:
+        """Have the test start clean, and be cleaned up after. May be repeated."""
+        if self.is_off:
+            return self.switched_off
+        clean = self.required()
+        for failure in self.layers.failures.values():
+            raise failure
+        if _BOOKMARK not in item.stash:
+            with self.working():
+                strategy = _marked_strategy(item)
+                # A strategy that cannot serve is found out here, and not after the test.
+                if strategy or not self.is_clean:
+                    self._reset(strategy)
+                self.is_clean = False
+                item.stash[_BOOKMARK] = clean._state.bookmark()
+            item.addfinalizer(lambda: self._clean_up(item, strategy))
+        return clean
 
-    def _clean_up(self, state: CleanPbs, strategy: str | None) -> None:
+    def ensure_clean(self) -> None:
+        if not (self.is_clean or self._is_kept):
+            with self.working():
+                self._reset(None)
+
+    @contextmanager
+    def working(self) -> Iterator[None]:
+        with _plain_failure(), self._clock.our_time():
+            yield
+
+    @cached_property
+    def _settings(self) -> Settings:
+        return Settings(self._config)
+
+    @cached_property
+    def _private_failure(self) -> PbsResetError | None:
+        """Start this process's private scheduler, which lasts until pytest ends."""
+        from pbsreset.private.owner import PrivateScheduler
+
+        settings, exits = self._settings, ExitStack()
+        options = {"baseline": settings.baseline, "cpus": settings.cpus, **settings.timeout}
+        self._config.add_cleanup(exits.close)
+        try:
+            with self._clock.our_time():
+                private = PrivateScheduler(settings.scheduler, sudo=settings.sudo, **options)
+                exits.enter_context(private)
+        except PbsResetError as error:
+            return error
+        return None
+
+    def _clean_up(self, item: pytest.Item, strategy: str | None) -> None:
+        if self._is_kept:
+            return
         earlier_suspects = self._suspects
-        with _plain_failure():
-            self._account["leaks"] += _leaks(self._reset(state, strategy), earlier_suspects)
+        with self.working():
+            report, named = self._reset(strategy, name_leaks=True)
+            for line in self.layers.lost_jobs():
+                self._warn(f"{line} since {item.nodeid}")
+        suspects = [suspect for suspect in report.suspects if suspect not in earlier_suspects]
+        jobs = _counts(report) if named is None else named
+        self._account["leaks"] += [*jobs, *report.drift, *report.repaired, *suspects]
 
-    def _end_clean(self, state: CleanPbs) -> None:
-        if self._is_used and not self._is_clean:
-            with _plain_failure():
-                self._reset(state, None)
+    def _end_clean(self) -> None:
+        if self._is_used:
+            self.ensure_clean()
 
-    def _reset(self, state: CleanPbs, strategy: str | None) -> Report:
-        self._is_clean = False
+    def _reset(
+        self, strategy: str | None, name_leaks: bool = False
+    ) -> tuple[Report, list[str] | None]:
+        assert self.state
+        self.is_clean = False
         self._account["resets"] += 1
-        with self._timed():
-            report = state.reset(strategy)
-        self._is_clean, self._suspects = True, report.suspects
-        self._account["warnings"] += report.warnings
-        return report
+        report, leaks = self.state.reset(strategy, name_leaks)
+        self.is_clean, self._is_used, self._suspects = True, True, report.suspects
+        for warning in (*report.warnings, *self.layers.doomed):
+            self._warn(warning)
+        self.layers.doomed.clear()
+        return report, leaks
 
     def _warn(self, text: str) -> None:
         """In the summary, where a suite that turns warnings into errors does not trip over it."""
-        self._account["warnings"].append(text)
-
-    @contextmanager
-    def _timed(self) -> Iterator[None]:
-        began = time.monotonic()
-        try:
-            yield
-        finally:
-            self._account["seconds"] += time.monotonic() - began
+        self._account["warnings"].append(in_terms_of_settings(text))
 
 
 def _new_account() -> dict[str, Any]:
@@ -154,25 +207,24 @@ def _plain_failure() -> Iterator[None]:
     try:
         yield
     except PbsResetError as error:
-        raise pytest.fail.Exception(f"pbsreset: {error}", pytrace=False) from None
+        message = f"pbsreset: {in_terms_of_settings(str(error))}"
+        raise pytest.fail.Exception(message, pytrace=False) from None
 
 
 def _marked_strategy(item: pytest.Item) -> str | None:
     marker = item.get_closest_marker("pbsreset")
-    if marker is None or not (marker.args or marker.kwargs):
+    if marker is None or (marker.args in ((), (True,)) and not marker.kwargs):
         return None
     given = [*marker.args, *marker.kwargs.values()]
     if len(given) > 1 or set(marker.kwargs) - {"strategy"} or not isinstance(given[0], str):
-        raise UsageError('the marker takes one strategy, as in pbsreset(strategy="qdel")')
+        raise UsageError('the marker takes one strategy, as in pbsreset(strategy="qdel"), or False')
     return given[0]
 
 
-def _leaks(report: Report, earlier_suspects: tuple[str, ...]) -> list[str]:
+def _counts(report: Report) -> list[str]:
     numbers = {
         "job": report.jobs_removed,
         "reservation": report.reservations_removed,
         "process": report.processes_killed,
     }
-    things = ", ".join(counted(number, noun) for noun, number in numbers.items() if number)
-    suspects = [suspect for suspect in report.suspects if suspect not in earlier_suspects]
-    return [line for line in (things, *report.drift, *report.repaired, *suspects) if line]
+    return [counted(number, noun) for noun, number in numbers.items() if number]

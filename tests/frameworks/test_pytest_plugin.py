@@ -82,7 +82,8 @@ def test_each_test_starts_as_the_run_began_and_leaks_are_named(suite, lab):
             "*= pbsreset =*",
             "* resets in * s",
             "test_it.py::test_leaky left:",
-            "  2 jobs*",
+            f"  job * (STDIN, running): {lab.sleep}",
+            "  job * (STDIN, held)",
             "  *server*",
         ]
     )
@@ -266,7 +267,7 @@ def test_workers_that_share_a_server_are_told_so(suite):
         *("-p", "xdist.plugin", "-n2", "--dist=each"),
     )
     result.assert_outcomes(passed=1, errors=1)
-    result.stdout.fnmatch_lines(["*give each worker a server of its own", "*test_it left:"])
+    result.stdout.fnmatch_lines(["*give each worker a server of its own*", "*test_it left:"])
 
 
 @pytest.mark.long
@@ -308,17 +309,6 @@ def test_an_interrupted_run_ends_clean(suite, lab):
     assert result.ret == pytest.ExitCode.INTERRUPTED
     lab.assert_empty()
     assert (lab.configuration(), pbsreset.list_baselines()) == (before, baselines)
-
-
-def test_the_state_that_a_killed_run_began_with_can_be_had_back(suite, lab):
-    before = lab.configuration()
-    run(suite, "def test_it(clean_pbs):\n    set_comment('leaked')\n    os._exit(9)")
-    result = run(suite, "def test_it(clean_pbs): pass", "-Werror")
-    result.assert_outcomes(passed=1)
-    name = max(re.findall(r"did not end clean; `pbsreset --baseline (\S+)`", result.stdout.str()))
-    lab.undo.callback(pbsreset.delete_baseline, name)
-    lab.reset("--baseline", name)
-    assert lab.configuration() == before
 
 
 def test_the_example_in_the_readme(suite, lab):

@@ -1,11 +1,16 @@
-"""Describes each job and reservation in scope, for people."""
+"""What a test run shows of OpenPBS: each job and reservation, and the log lines that matter."""
 
 from pbsreset.plugin import Job
 from pbsreset.schedulers.openpbs.cluster import PbsCluster
 from pbsreset.schedulers.pbs_family.server import STATE_WORDS
 
-_ATTRIBUTES = ["Job_Owner", "euser", "job_state", "substate", "Job_Name", "comment", "Exit_status"]
-_DELETED = "91"
+LOG_NOISE = (
+    r";Type \d+ request received|;Scheduler sent command|;(Starting|Leaving) Scheduling Cycle"
+    r"|;set_all_state;|request received$|;successfully sent hook file"
+)
+_ATTRIBUTES = ["Job_Owner", "euser", "job_state", "Job_Name", "comment", "Exit_status"]
+# A running job that has been deleted keeps its state until it exits. Only its comment tells.
+_DELETED = " and terminated by "
 
 
 def list_jobs(cluster: PbsCluster) -> list[Job]:
@@ -21,7 +26,7 @@ def list_jobs(cluster: PbsCluster) -> list[Job]:
             job.get("Job_Name", ""),
             job.get("comment", ""),
             job.get("Exit_status", ""),
-            ending=job["job_state"] == "E" or job.get("substate") == _DELETED,
+            ending=job["job_state"] == "E" or _DELETED in job.get("comment", ""),
             finished=job["job_state"] in "FMX",
         )
         for name, job in server.status("job", "", _ATTRIBUTES, server.with_history()).items()

@@ -5,8 +5,16 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from pbsreset.plugin import Configuration, Costs, PrivateSetup, Refused, SchedulerContext, SiteFacts
-from pbsreset.schedulers.openpbs import cold
+from pbsreset.plugin import (
+    Configuration,
+    Costs,
+    Job,
+    PrivateSetup,
+    Refused,
+    SchedulerContext,
+    SiteFacts,
+)
+from pbsreset.schedulers.openpbs import cold, listing
 from pbsreset.schedulers.openpbs.canary import PbsCanary
 from pbsreset.schedulers.openpbs.cluster import PbsCluster
 from pbsreset.schedulers.openpbs.onhost import conf, habitat
@@ -45,6 +53,7 @@ def _read_site() -> SiteFacts:
 
 class OpenPBS(ConfigurableScheduler):
     has_reservations = True
+    log_noise = listing.LOG_NOISE
     cluster: PbsCluster
     jobs: Removal
 
@@ -71,6 +80,9 @@ class OpenPBS(ConfigurableScheduler):
 
     def repair(self) -> Sequence[str]:
         return [*super().repair(), *cold.create_nodes_again(self.cluster)]
+
+    def list_jobs(self) -> list[Job]:
+        return listing.list_jobs(self.cluster)
 
     def canary(self) -> PbsCanary:
         return PbsCanary(self.cluster)

@@ -1,0 +1,141 @@
+"""The state that tests return to: a run's beginning, and the layers that fixtures put on it."""
+
+from __future__ import annotations
+
+import os
+import pwd
+import shlex
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from pbsreset.core.options import Target, request_for, with_end_state
+from pbsreset.errors import UsageError
+from pbsreset.plugin.model import Request
+from pbsreset.results import Report
+from pbsreset.system.sudo import Runner, runner
+from pbsreset.testing import beginning, changes, errands
+from pbsreset.testing.daemon_logs import Bookmark
+from pbsreset.testing.errands import Snapshot
+
+
+@dataclass(eq=False)
+class Layer:
+    """What one fixture has added."""
+
+    name: str
+    changes: changes.Changes
+    jobs: frozenset[str]
+
+
+class KnownState:
+    def __init__(
+        self,
+        strategy: str,
+        baseline: str | os.PathLike[str] | None,
+        scope: str,
+        sudo: bool,
+        target: Target,
+    ) -> None:
+        _check(baseline, scope, sudo)
+        is_file = isinstance(baseline, os.PathLike) or "/" in (baseline or "")
+        self._file = Path(baseline).absolute() if baseline and is_file else None
+        self._target, self._sudo = target, sudo
+        self._request = request_for(
+            target,
+            strategy=strategy,
+            baseline=None if is_file else baseline,
+            guest=scope == "own",
+            user=pwd.getpwuid(os.geteuid()).pw_name if scope == "own" else None,
+        )
+        self._runner = Runner()
+        self._begun: beginning.Beginning | None = None
+        self._saved_layers: list[Layer] = []
+        self._has_reset = self._is_astray = False
+        self.layers: list[Layer] = []
+
+    @contextmanager
+    def opened(self, warn: Callable[[str], None]) -> Iterator[None]:
+        """Claim the server, and record the beginning."""
+        self._runner = runner(self._sudo)
+        order = beginning.Order(self._request, self._target, self._file, os.getpid(), self._flags())
+        with self._runner.entered(beginning.held, order) as begun:
+            self._begun, self._has_reset, self._is_astray = begun, False, False
+            is_recorded = begun.baseline == beginning.SAVED != self._request.baseline
+            try:
+                for warning in begun.warnings:
+                    warn(warning)
+                yield
+            finally:
+                self._begun = None
+                if is_recorded and not self._is_astray:
+                    self._runner.call(errands.delete_baselines, self._request, beginning.SAVED)
+
+    def reset(
+        self, strategy: str | None = None, name_leaks: bool = False
+    ) -> tuple[Report, list[str] | None]:
+        request = self._request_now(self.layers)
+        if request.baseline and (changed := [one for one in self.layers if one.changes]):
+            assert self._begun
+            name = f"{self._begun.spare_name}.layers"
+            if changed != self._saved_layers:
+                layers = [one.changes for one in changed]
+                self._runner.call(errands.save_with_changes, request, name, layers)
+                self._saved_layers = changed
+            request = replace(request, baseline=name)
+        request = replace(request, strategy=strategy or request.strategy)
+        request = with_end_state(request, None if request.baseline else True)
+        # Until one reset has succeeded, no test has run that could have changed anything.
+        self._is_astray = self._has_reset
+        outcome = self._runner.call(errands.reset, request, name_leaks)
+        self._is_astray, self._has_reset = False, True
+        return outcome
+
+    def leave_as_it_is(self) -> None:
+        """Keep the beginning after the end, so that the next run goes back to it."""
+        self._is_astray = True
+
+    def snapshot(self) -> Snapshot:
+        """Without the jobs that are older than the run."""
+        return self._runner.call(errands.snapshot, self._request_now([]))
+
+    def add_layer(self, name: str, before: Snapshot) -> Layer:
+        """Make whatever has been done since `before` a part of the state."""
+        after = self.snapshot()
+        changed = changes.between(before.configuration, after.configuration)
+        self.layers.append(Layer(name, changed, after.jobs - before.jobs))
+        return self.layers[-1]
+
+    def bookmark(self) -> Bookmark:
+        return self._runner.call(Bookmark, self._target)
+
+    def evidence(self, bookmark: Bookmark) -> dict[str, list[str]]:
+        """The jobs, and each log's lines since the bookmark."""
+        logs = self._runner.call(bookmark.lines_since)
+        jobs = self._runner.call(errands.describe_jobs, self._request_now([]))
+        return {"jobs": jobs, **logs} if jobs else logs
+
+    def _request_now(self, layers: list[Layer]) -> Request:
+        if self._begun is None:
+            raise UsageError("CleanPbs.reset() works only inside its `with` block")
+        spared = self._begun.spared.union(*(layer.jobs for layer in layers))
+        return replace(self._request, baseline=self._begun.baseline, spared=spared)
+
+    def _flags(self) -> str:
+        given = {**self._target, "timeout": None, "sudo": self._sudo}
+        return "".join(
+            f" --{name.replace('_', '-')}"
+            + ("" if value is True else f" {shlex.quote(str(value))}")
+            for name, value in given.items()
+            if value
+        )
+
+
+def _check(baseline: object, scope: str, sudo: bool) -> None:
+    if scope not in ("all", "own"):
+        raise UsageError(f"scope takes all or own, not {scope!r}")
+    if scope == "own" and sudo:
+        raise UsageError('scope="own" needs no root, so drop either it or sudo=True')
+    if scope == "own" and baseline is not None:
+        raise UsageError('scope="own" leaves the configuration alone, so it takes no baseline')

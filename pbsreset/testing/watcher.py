@@ -1,0 +1,90 @@
+"""Records the configuration at the moment when a test run dies, from outside that run.
+
+The next run can then tell the dead run's changes from those that someone made afterwards.
+"""
+
+from __future__ import annotations
+
+import json
+import os
+import subprocess
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import psutil
+
+from pbsreset.core.baselines import Baselines
+from pbsreset.core.inspection import configurable
+from pbsreset.core.installation import opened
+from pbsreset.core.options import Target, request_for
+from pbsreset.core.store import read_document, state_directory
+from pbsreset.errors import Refused
+from pbsreset.plugin.model import Configuration, SiteFacts
+from pbsreset.system.deadline import Deadline
+from pbsreset.system.sudo import python_command
+from pbsreset.testing.claim import try_lock
+
+_FORMAT = 1
+# A shell does the waiting, so that a run which ends clean never pays for a second Python.
+_AT_END_OF_INPUT = ["/bin/sh", "-c", 'read _; exec "$@"', "pbsreset-watcher"]
+
+
+def _record_file(site: SiteFacts) -> Path:
+    return state_directory(site.home) / "test-run-end.json"
+
+
+@contextmanager
+def watching(site: SiteFacts, baseline: str, target: Target) -> Iterator[None]:
+    """Have the record made if this process dies, or if the baseline is still there at the end."""
+    path = _record_file(site)
+    path.unlink(missing_ok=True)
+    with open(os.open(path, os.O_WRONLY | os.O_CREAT, 0o600), "wb") as record:
+        # The watcher inherits this lock, and so holds it until its record is complete.
+        try_lock(record.fileno())
+        process = psutil.Popen(
+            [*_AT_END_OF_INPUT, *python_command(__name__, baseline, json.dumps(target))],
+            stdin=subprocess.PIPE,
+            stdout=record,
+            stderr=subprocess.DEVNULL,
+            bufsize=0,
+            cwd="/",
+            start_new_session=True,
+        )
+    # Close the pipe in a child that a test forks, or it would hide this process's death.
+    os.register_at_fork(after_in_child=process.stdin.close)
+    with process:
+        try:
+            yield
+        finally:
+            if baseline not in Baselines(site).names():
+                path.unlink(missing_ok=True)
+                with suppress(psutil.NoSuchProcess):
+                    process.kill()
+
+
+def last_seen(site: SiteFacts, deadline: Deadline) -> Configuration | None:
+    """The configuration as the last run left it. None if the watcher died with it, or failed."""
+    path = _record_file(site)
+    with suppress(FileNotFoundError, Refused), path.open("rb") as record:
+        for _ in deadline.poll("the record of how the last test run ended"):
+            if try_lock(record.fileno()):
+                break
+        content = read_document(path, _FORMAT, {"configuration": dict}, "")
+        return dict(content["configuration"])
+    return None
+
+
+def _record(baseline: str, target: Target) -> None:
+    with opened(request_for(target)) as installation, configurable(installation) as scheduler:
+        if baseline not in installation.baselines.names():
+            # The run died while saving it. Drop the part of the cold copy that was written.
+            installation.baselines.drop_copies(baseline)
+            return
+        installation.find_hosts()
+        json.dump({"format": _FORMAT, "configuration": scheduler.configuration()}, sys.stdout)
+
+
+if __name__ == "__main__":
+    _record(sys.argv[1], json.loads(sys.argv[2]))
