@@ -94,7 +94,10 @@ class Report:
             done += f", undid {counted(len(self.drift), 'change')}"
         verdict = "verified healthy" if self.ok else "not verified"
         logs = f"; logs are in {self.archive}" if self.archive else ""
-        return f"{self.strategy} ({self.reason}): {done}, {verdict} in {self.seconds:.2f} s{logs}"
+        line = f"{self.strategy} ({self.reason}): {done}, {verdict} in {self.seconds:.2f} s{logs}"
+        if unseen := ", ".join(sorted(self.uninspected_hosts)):
+            line += f"; processes and files were not inspected on {unseen}"
+        return line
 
 
 @dataclass(frozen=True)
@@ -111,3 +114,5 @@ class Status:
     suspects: tuple[str, ...]
     uninspected_hosts: dict[str, str]
     warnings: tuple[str, ...]
+    remedy: str | None = None
+    """If not `ok`: what a plain reset would do, or else what the user can."""

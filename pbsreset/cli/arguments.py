@@ -4,7 +4,7 @@ import argparse
 from argparse import SUPPRESS, ArgumentParser
 from typing import Any, NoReturn
 
-from pbsreset.cli import private
+from pbsreset.cli import private, typos
 from pbsreset.errors import UsageError
 from pbsreset.plugin.model import DEFAULT_TIMEOUT
 
@@ -34,8 +34,6 @@ class _Parser(ArgumentParser):
         super().__init__(argument_default=SUPPRESS, allow_abbrev=False, **settings)
 
     def error(self, message: str) -> NoReturn:
-        if message.startswith("argument [COMMAND]: invalid choice"):
-            message += "; a strategy is named with --strategy NAME, so check that spelling"
         raise UsageError(f"{message}; see {self.prog} --help")
 
 
@@ -63,6 +61,7 @@ def _add_target(parser: ArgumentParser) -> ArgumentParser:
         metavar="PREFIX",
         help="reach other hosts with this instead of ssh, as in 'docker exec -i {host}'; or none",
     )
+    add("--server-only", action="store_true", help="reach no other host, and trust the server")
     add("--timeout", metavar="SECONDS", type=float, help=f"default {DEFAULT_TIMEOUT:g}")
     return parser
 
@@ -131,6 +130,8 @@ def parse(words: list[str]) -> dict[str, Any]:
     purpose = "run a command beside a scheduler of its own"
     private.add_options(_add_output(command(commands, "private", purpose)), _folder)
     command(commands, "demo", "a whole reset on a private stand-in; needs no PBS and no root")
-    return {
-        name: value for name, value in vars(parser.parse_args(words)).items() if value is not None
-    }
+    try:
+        parsed = parser.parse_args(words)
+    except UsageError as error:
+        raise UsageError(typos.first_unknown(parser, words) or str(error)) from None
+    return {name: value for name, value in vars(parsed).items() if value is not None}

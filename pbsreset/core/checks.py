@@ -43,6 +43,11 @@ def _check_cold(
     situation.require(Rebuild)
     assert isinstance(scheduler, Rebuild)
     guards.check_home_may_be_replaced(situation.site)
+    if situation.request.server_only and situation.uninspected_hosts:
+        raise Refused(
+            f"the home on {', '.join(situation.uninspected_hosts)} cannot be replaced with "
+            "--server-only; return to a baseline by qdel or fast-kill"
+        )
     if not installation.journal.unfinished:
         scheduler.check_rebuild(archive.kept)
     # Leave the room on a full disk for later, since the route first takes some back from the jobs.

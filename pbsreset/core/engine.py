@@ -42,7 +42,12 @@ def reset(
                 for route in routes if request.dry_run or confirm else ():
                     route.fallbacks = possible_fallbacks(route)
                 if not request.dry_run:
-                    _ask(confirm, installation, routes)
+                    asked_at = time.monotonic()
+                    try:
+                        _ask(confirm, installation, routes)
+                    finally:
+                        # Leave the wait for the answer out of the reported time.
+                        began += time.monotonic() - asked_at
                     for route in routes:
                         Router(installation, route).run()
     except PbsResetError as error:

@@ -13,6 +13,8 @@ from pbsreset.core import registry
 from pbsreset.core.baselines import checked_name
 from pbsreset.errors import UsageError
 from pbsreset.plugin.model import EndState, Request
+from pbsreset.system.hosts import NO_REMOTE_ACCESS
+from pbsreset.system.spelling import hint
 
 _LONGEST_TIMEOUT = 7 * 24 * 3600
 _AIMS = {
@@ -28,12 +30,14 @@ class Target(TypedDict, total=False):
     scheduler: str | None
     server: str | None
     remote_command: str | None
+    server_only: bool
     timeout: float
 
 
 def request_for(target: Target, **others: Any) -> Request:
     if unknown := set(target) - set(Target.__annotations__):
-        raise TypeError(f"unexpected keyword argument {min(unknown)!r}")
+        meant = hint(min(unknown), [*Target.__annotations__, *others])
+        raise TypeError(f"unexpected keyword argument {min(unknown)!r}{meant}")
     request = Request(**target, **others)
     if not 0 < request.timeout <= _LONGEST_TIMEOUT:
         raise UsageError(f"--timeout must be above 0 and at most {_LONGEST_TIMEOUT} seconds")
@@ -42,11 +46,14 @@ def request_for(target: Target, **others: Any) -> Request:
     if request.kill_rate is not None and not 0 < request.kill_rate < math.inf:
         raise UsageError("--kill-rate must be above 0")
     if request.only not in (None, "jobs", "reservations"):
-        raise UsageError("--only takes jobs or reservations")
+        meant = hint(str(request.only), ["jobs", "reservations"])
+        raise UsageError(f"--only takes jobs or reservations, not {request.only!r}{meant}")
     if request.baseline is not None:
         checked_name(request.baseline)
     if request.remote_command is not None:
         _check_command(request.remote_command)
+    if request.server_only and request.remote_command not in (None, NO_REMOTE_ACCESS):
+        raise UsageError("--server-only reaches no other host, so drop it or --remote-command")
     if request.user is not None:
         _check_user(request.user)
     return request

@@ -16,6 +16,7 @@ from stevedore import ExtensionManager
 from pbsreset.errors import PbsResetError, Refused, ResetFailed, UsageError
 from pbsreset.plugin import EndState, ObservedSituation, Plan, Scheduler, Step, Strategy
 from pbsreset.plugin.scheduler import CAPABILITIES
+from pbsreset.system.spelling import hint
 
 SCHEDULER_VARIABLE = "PBSRESET_SCHEDULER"
 
@@ -182,7 +183,8 @@ def _pick(kind: str, name: str, plugins: dict[str, Any]) -> Any:
         return plugins[name]
     if reason := _load(*_KINDS[kind])[1].get(name):
         raise _broken(kind, name, reason)
-    raise UsageError(f"there is no {kind} {name!r}; choose from {', '.join(sorted(plugins))}")
+    choices = ", ".join(sorted(plugins))
+    raise UsageError(f"there is no {kind} {name!r}; choose from {choices}{hint(name, plugins)}")
 
 
 def _detected(name: str, plugin: Any, warn: Warn) -> bool:

@@ -80,7 +80,9 @@ def _ranked(live: list[Plan], situation: ObservedSituation) -> tuple[list[Plan],
         return gentle, f"{situation.scheduler} has no forced removal"
     if workload is None:
         return forced, "the server cannot say how many jobs there are"
-    if request.threshold is None and request.end_state is not EndState.EMPTY:
+    # Keep to the threshold with hosts unseen: only an ordinary delete waits for a job's end there.
+    sees_hosts = not (request.server_only and situation.uninspected_hosts)
+    if request.threshold is None and request.end_state is not EndState.EMPTY and sees_hosts:
         quicker = [plan for plan in gentle if plan.seconds <= forced[0].seconds]
         return quicker + forced, f"quickest for {workload}"
     threshold = DEFAULT_THRESHOLD if request.threshold is None else request.threshold

@@ -32,7 +32,7 @@ class SchedulerContext:
     def __init__(self, request: Request, progress: Callable[[str], None] | None = None) -> None:
         self.request = request
         self.deadline = Deadline(request.timeout)
-        self.hosts = Hosts(self.deadline, request.remote_command)
+        self.hosts = Hosts(self.deadline, request.remote_command, request.server_only)
         self.journal = PluginJournal()
         self.warnings: list[str] = []
         self.progress: Callable[[str], None] = progress or (lambda text: None)

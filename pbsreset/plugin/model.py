@@ -49,6 +49,8 @@ class Request:
     """The `job_number` of each job and reservation that must stay."""
     guest: bool = False
     """Whether the caller only tidies up after itself, on a system that others look after."""
+    server_only: bool = False
+    """Whether other hosts are left uninspected, and the server's word on them is enough."""
 
     def spares(self, job: str) -> bool:
         return bool(self.spared) and job_number(job) in self.spared

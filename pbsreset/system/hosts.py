@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import socket
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
@@ -13,21 +14,40 @@ Call = tuple[Callable[..., Any], Sequence[Any]]
 """A function or class, and its arguments."""
 
 NO_REMOTE_ACCESS = "none"
+# Our own words for a host that took too long, and ssh's.
+_TOO_SLOW = re.compile("no answer within|timed out")
 
 
 class Hosts:
-    def __init__(self, deadline: Deadline, remote_command: str | None) -> None:
+    def __init__(
+        self, deadline: Deadline, remote_command: str | None, server_only: bool = False
+    ) -> None:
         self.here = socket.gethostname()
         self.others: list[str] = []
         self.uninspected: dict[str, str] = {}
         """Why each host dropped out. It gets no further call, and nothing is claimed for it."""
         self._deadline = deadline
         self._remote_command = remote_command
+        self._server_only = server_only
 
     def include(self, others: Sequence[str]) -> None:
         self.others = sorted(set(others))
-        if self._remote_command == NO_REMOTE_ACCESS:
+        if self._server_only:
+            self.uninspected |= dict.fromkeys(others, "only the server is asked")
+        elif self._remote_command == NO_REMOTE_ACCESS:
             self.uninspected |= dict.fromkeys(others, "remote access is switched off")
+
+    def remedy(self) -> str:
+        """What the user can do about the hosts that are uninspected."""
+        reasons = [why for host, why in self.uninspected.items() if host != self.here]
+        accept = "add --server-only to go by what the server shows"
+        if self._remote_command == NO_REMOTE_ACCESS or not reasons:
+            return accept
+        if all(map(_TOO_SLOW.search, reasons)):
+            return f"if that is only slowness, raise --timeout; or {accept}"
+        if self._remote_command:
+            return f"check --remote-command, or {accept}"
+        return f"make ssh work, or give --remote-command, or {accept}"
 
     def reachable(self) -> list[str]:
         return [self.here, *(host for host in self.others if host not in self.uninspected)]

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import psutil
 
-from pbsreset.testing.contract.lab import FEATURES, Job, Lab, wait_until
+from pbsreset.testing.contract.lab import Job, Lab, wait_until
 
 DAEMONS = ["trqauthd", "pbs_server", "pbs_sched", "pbs_mom"]
 _STATES = {
@@ -62,7 +62,9 @@ def find_prefix():
 
 class TorqueLab(Lab):
     scheduler = "torque"
-    features = frozenset(FEATURES.keys() - {"reservations"})
+    features = frozenset(
+        {"arrays", "canary", "escapees", "force", "history", "survivors", "two_users", "wipe"}
+    )
     user, other_user = "alice", "bob"
 
     def __init__(self):
@@ -170,15 +172,13 @@ class TorqueLab(Lab):
     def configuration(self):
         lines = self.qmgr("print server").splitlines(keepends=True)
         settings = [line for line in lines if line[0] != "#" and "next_job_number" not in line]
-        # Ask the server for the nodes, since their file lags behind.
-        nodes = re.findall(r"^\w.*\n|^ +np = .*\n", self.torque("pbsnodes").out, re.M)
-        config = self.home / "mom_priv/config"
+        files = [self.home / name for name in ("server_priv/nodes", "mom_priv/config")]
         # A server that has been restarted lists its queues in another order.
-        return "".join(sorted(settings) + nodes) + (config.read_text() if config.exists() else "")
+        return "".join(sorted(settings) + [file.read_text() for file in files if file.exists()])
 
     def default_configuration(self):
         settings = sorted(_DEFAULTS.format(node=self.node).splitlines(keepends=True))
-        return "".join(settings) + f"{self.node}\n     np = {os.cpu_count()}\n"
+        return "".join(settings) + f"{self.node} np={os.cpu_count()}\n"
 
     def set_kill_delay(self, seconds):
         self.set_server("kill_delay", seconds)

@@ -52,9 +52,8 @@ def import_(installation: OpenInstallation, name: str, file: Path) -> bool:
             others = _matched(named, installation.find_hosts())
             hosts = installation.find_hosts(also=list(others.values()))
             translation = _translation(installation, scheduler, others)
-            wanted = translation.to_configuration(
-                sections, [installation.context.hosts.here, *hosts]
-            )
+            here, unseen = installation.context.hosts.here, installation.context.hosts.uninspected
+            wanted = translation.to_configuration(sections, [here, *hosts], unseen)
             if not wanted:
                 raise BadLine(head.line, "there is no section, so nothing would be left to run")
             replaces = name in installation.baselines.names()

@@ -6,7 +6,7 @@ import grp
 import os
 import pwd
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
 
 from pbsreset.core.portable import texts
@@ -15,7 +15,7 @@ from pbsreset.core.portable.syntax import BadLine, Entry, Section
 from pbsreset.plugin.model import Configuration
 from pbsreset.plugin.portability import Mistake, Portability
 from pbsreset.system.spelling import hint
-from pbsreset.toolkit.configuration import host_of, kind_of
+from pbsreset.toolkit.configuration import host_of, hosts_of, kind_of, on_hosts
 
 _FILE_KEYS = ("content", "mode", "owner", "link")
 
@@ -58,7 +58,9 @@ class Translation:
             entries = dict(self._entries(name, self._shared(name, values)))
             if entries or name not in installed:
                 sections.append(Section(self._placeholders.hide_in_name(name), entries))
-        gone = [name for name in installed if name not in configuration]
+        # Say nothing of a host whose files the baseline lacks: it was saved without seeing them.
+        recorded = on_hosts(installed, hosts_of(configuration))
+        gone = [name for name in recorded if name not in configuration]
         return sections + [Section(self._placeholders.hide_in_name(n), absent=True) for n in gone]
 
     def _entries(self, section: str, values: dict[str, str]) -> Iterator[tuple[str, Entry]]:
@@ -83,8 +85,10 @@ class Translation:
             else:
                 yield key, Entry(hide(value, key))
 
-    def to_configuration(self, sections: list[Section], hosts: list[str]) -> Configuration:
-        """Raises BadLine."""
+    def to_configuration(
+        self, sections: list[Section], hosts: list[str], unseen: Collection[str] = ()
+    ) -> Configuration:
+        """Raises BadLine. The files of `unseen` hosts are left out, as in a baseline saved so."""
         wanted = {name: self._installed(name) for name in self._portability.installed}
         given: dict[str, Section] = {}
         for section in sections:
@@ -96,7 +100,7 @@ class Translation:
             given[name] = section
             if section.absent:
                 wanted.pop(name, None)
-            else:
+            elif host_of(name) not in unseen:
                 wanted[name] = self._values(name, section)
         for name, values in wanted.items():
             if "content" in values:

@@ -108,6 +108,11 @@ class Removal:
             self._server.delete(sorted(set(newest_first(states)) - set(going)), PURGE)
 
     def force_cancel(self, kill: Callable[[], None]) -> None:
+        if self._context.hosts.uninspected and not self._deleted_at:
+            # Delete the ordinary way first: no MoM hears of a purge, and we cannot kill there.
+            self.cancel()
+            kill()
+            return
         if not self._may_purge:
             self.cancel()
         elif not self._request.spares_jobs:

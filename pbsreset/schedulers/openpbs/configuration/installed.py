@@ -147,12 +147,24 @@ class _Installed:
 
     def _nodes(self) -> Configuration:
         reported = self._cluster.everywhere(as_installed.vnode)
+        reported |= {host: self._as_shown(host) for host in self._cluster.context.hosts.uninspected}
         return {
             f"node {name}": self._vnode(name, self.mom_here if host == self._here else host)
             | values
             for host, values in reported.items()
             if values and (name := host.partition(".")[0])
         }
+
+    def _as_shown(self, host: str) -> dict[str, str]:
+        """For a host that cannot be asked, go by what the server has heard of it."""
+        name = host.partition(".")[0]
+        if not (shown := self._present.get(f"node {name}")):
+            return {"Port": "15002"}
+        keys = ("Port", sections.ARCH, sections.CPUS, "resources_available.mem")
+        cpus = self._cluster.server.status("node", name, ["pcpus"]).get(name, {}).get("pcpus")
+        return {key: shown[key] for key in keys if key in shown} | (
+            {sections.CPUS: cpus} if cpus else {}
+        )
 
     def _hooks(self) -> Configuration:
         """Those that PBS ships and habitat installs."""
