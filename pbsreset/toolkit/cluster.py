@@ -6,11 +6,14 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Generic, TypeVar
 
-from pbsreset.errors import ResetFailed, SchedulerError
+from pbsreset.errors import Refused, ResetFailed, SchedulerError
 from pbsreset.plugin import Problem, SchedulerContext
-from pbsreset.toolkit.onhost import supervisor
+from pbsreset.system.hosts import Call
+from pbsreset.toolkit.onhost import restarting, supervisor
 from pbsreset.toolkit.onhost.census import NOT_RUNNING, Census
 from pbsreset.toolkit.onhost.layout import Layout
+from pbsreset.toolkit.onhost.startup import Startup
+from pbsreset.toolkit.startups import Startups
 
 L = TypeVar("L", bound=Layout)
 Result = TypeVar("Result")
@@ -29,6 +32,7 @@ class Cluster(ABC, Generic[L]):
 
     def __init__(self, context: SchedulerContext) -> None:
         self.context = context
+        self._startups = Startups(context)
 
     @abstractmethod
     def other_hosts(self) -> Sequence[str]:
@@ -57,7 +61,10 @@ class Cluster(ABC, Generic[L]):
 
     @property
     def here(self) -> L:
-        return self.layout(*self.layout_arguments(self.context.hosts.here) or ())
+        host = self.context.hosts.here
+        layout = self.layout(*self.layout_arguments(host) or ())
+        restarting.recall(layout, self._startups.on(host))
+        return layout
 
     def everywhere(self, function: Callable[..., Result], *arguments: Any) -> dict[str, Result]:
         """Call an `onhost` function on every host, with that host's layout as first argument."""
@@ -66,8 +73,12 @@ class Cluster(ABC, Generic[L]):
     def each(
         self, function: Callable[..., Result], arguments: Mapping[str, Sequence[Any]]
     ) -> dict[str, Result]:
-        calls = {
-            host: [(self.layout, made_from), (function, given)]
+        calls: dict[str, list[Call]] = {
+            host: [
+                (self.layout, made_from),
+                (restarting.recall, [self._startups.on(host)]),
+                (function, given),
+            ]
             for host, given in arguments.items()
             if (made_from := self.layout_arguments(host)) is not None
         }
@@ -104,9 +115,44 @@ class Cluster(ABC, Generic[L]):
         ailing = [name for name in self.server_daemons if name in troubles]
         return f"{ailing[0]} is {troubles[ailing[0]]}" if ailing else None
 
-    def stop(self, names: Sequence[str] | None = None) -> None:
-        """Kill these daemons, or all, on every host."""
-        self.everywhere(supervisor.stop, names, self.context.deadline.remaining())
+    def check_restart(self, names: Sequence[str] | None = None) -> None:
+        """Raise Refused unless these daemons, or all, can be started again as they run."""
+        self._observe(dict.fromkeys(self.context.hosts.reachable(), names), Refused)
+
+    def stop(
+        self, names: Sequence[str] | None = None, signals: Mapping[str, int] | None = None
+    ) -> None:
+        """Kill these daemons, or all, on every host. `signals` replace their usual ones."""
+        self.stop_on(dict.fromkeys(self.context.hosts.reachable(), names), signals)
+
+    def stop_on(
+        self, names: Mapping[str, Sequence[str] | None], signals: Mapping[str, int] | None = None
+    ) -> None:
+        """Journal how each host's daemons run, then kill them."""
+        self._startups.keep(self._observe(names, ResetFailed))
+        seconds = self.context.deadline.remaining()
+        self.each(supervisor.stop, {host: (names[host], seconds, signals) for host in names})
+
+    def _observe(
+        self, names: Mapping[str, Sequence[str] | None], failure: type[Exception]
+    ) -> dict[str, dict[str, Startup]]:
+        found = self.each(restarting.observe, {host: [names[host]] for host in names})
+        if lines := [f"on {host}, {line}" for host in found for line in found[host].objections]:
+            heading = (
+                "will not stop daemons that would not come back as they are "
+                "(limits and priority pass on from the shell that runs pbsreset):"
+            )
+            raise failure("\n  ".join([heading, *lines]))
+        return {host: found[host].startups for host in found}
+
+    def start_dead(self, hosts: Sequence[str], only: Sequence[str] | None = None) -> list[str]:
+        """Like `revive`, but without waiting for the server."""
+        arguments = self.context.deadline.allowance(self.start_seconds), only
+        found = self.each(supervisor.revive, dict.fromkeys(hosts, arguments))
+        for host in found:
+            for difference in found[host].differences:
+                self.context.warn(f"restarted on {host}, {difference}")
+        return [f"{line} on {host}" for host in found for line in found[host].done]
 
     def revive(self) -> list[str]:
         """Wake frozen daemons, start dead ones, wait for the server, and say what was done."""
@@ -114,10 +160,8 @@ class Cluster(ABC, Generic[L]):
         first = [([hosts.here], self.server_daemons)] if self.server_starts_first else []
         try:
             for where, only in [*first, (hosts.reachable(), None)]:
-                arguments = self.context.deadline.allowance(self.start_seconds), only
-                found = self.each(supervisor.revive, dict.fromkeys(where, arguments))
-                if any(found.values()):
-                    done += [f"{line} on {host}" for host in found for line in found[host]]
+                if lines := self.start_dead(where, only):
+                    done += lines
                     self.await_server()
             if done:
                 self.after_start()
@@ -125,6 +169,13 @@ class Cluster(ABC, Generic[L]):
             causes = filter(None, [self.start_obstacle(), str(error)])
             raise ResetFailed("\n  ".join(causes)) from None
         return done
+
+    def start_stopped(self) -> None:
+        """Like `revive`, and also start what ran although the configuration does not ask for it."""
+        self.revive()
+        self.everywhere(
+            supervisor.start_stopped, self.context.deadline.allowance(self.start_seconds)
+        )
 
     def await_server(self) -> None:
         """Until it answers. Fail at once if the daemon that was started for it has ended."""

@@ -91,6 +91,7 @@ class DescribedScheduler(ABC):
                 raise Refused(f"will not replace the home on {host}: {objection}")
         if cause := self.cluster.start_obstacle():
             raise Refused(f"the daemons would not start again: {cause}")
+        self.cluster.check_restart()
 
     def stop(self) -> None:
         self.close()

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import os
+import re
 import signal
+from collections.abc import Sequence
 
 from pbsreset.schedulers.htcondor import spool
 from pbsreset.schedulers.htcondor.config import Config
@@ -15,6 +17,8 @@ from pbsreset.toolkit.onhost.processes import Process
 SHADOW, STARTER = "condor_shadow", "condor_starter"
 _HELPERS = ("procd", "shared_port", "gridmanager")
 _LONGEST_PROCESS_NAME = 15
+# The options -foreground and -terminal, which may be cut short.
+_IN_THE_FOREGROUND = re.compile("-[ft][a-z]*")
 
 
 class CondorLayout(Layout):
@@ -50,6 +54,12 @@ class CondorLayout(Layout):
         return Daemon(
             command, "master", log, orphan_signal=0 if name == "procd" else signal.SIGQUIT
         )
+
+    def options_again(self, name: str, options: Sequence[str]) -> list[str]:
+        return [word for word in options if not _IN_THE_FOREGROUND.fullmatch(word)]
+
+    def is_chosen_by(self, environment: dict[str, str]) -> bool:
+        return environment.get("CONDOR_CONFIG") == self.environment.get("CONDOR_CONFIG")
 
     def identify(self, process: Process) -> str | None:
         pid = process.pid

@@ -30,6 +30,7 @@ RUNNING, REMOVED, COMPLETED, HELD, TRANSFERRING, SUSPENDED = range(2, 8)
 _NO_MATCH = ("Couldn't find", "Failed to set attribute")
 # Until the collector has these ads, no job is matched.
 _ADS = {"schedd": "Scheduler", "startd": "Machine", "negotiator": "Negotiator"}
+# Where a journal of release 1.0 has the environment of a master that was stopped.
 _ENVIRONMENT = "htcondor-environment"
 _MASTER_VARIABLES = (
     "CONDOR_CONFIG=",
@@ -80,12 +81,6 @@ class Pool(Cluster[CondorLayout]):
         ours = _for_the_master(map("=".join, os.environ.items()))
         environment = dict(one.split("=", 1) for one in self.context.fact(_ENVIRONMENT) or ours)
         return (self.config, environment) if host == self.context.hosts.here else None
-
-    def stop(self, names: Sequence[str] | None = None) -> None:
-        if master := Census(self.here).main("master"):
-            entries = os.fsdecode(processes.raw_environment(master.pid)).split("\0")
-            self.context.keep_fact(_ENVIRONMENT, _for_the_master(entries))
-        super().stop(names)
 
     def serving_jobs(self, name: str) -> list[processes.Process]:
         """The starters or DAGMen of the jobs in scope."""

@@ -28,6 +28,7 @@ class HTCondor(DescribedScheduler):
                 "use qdel or fast-kill"
             )
         spool.check(self.cluster.config, list(kept))
+        self.cluster.check_restart()
 
     def describe(self) -> str:
         return self.cluster.config.dump

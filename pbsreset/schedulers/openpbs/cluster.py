@@ -115,6 +115,6 @@ class PbsCluster(Cluster[PbsLayout]):
     def starting_empty_moms(self) -> Iterator[None]:
         """Run the block in the second or two that new MoMs take to greet the server."""
         self.context.hosts.everywhere(jobs.discard_all)
-        self.everywhere(supervisor.revive, self.context.deadline.allowance(self.start_seconds))
+        self.start_dead(self.context.hosts.reachable())
         yield
         self.after_start()

@@ -10,7 +10,7 @@ import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 
-from pbsreset.plugin import Settings, SiteFacts
+from pbsreset.plugin import Refused, Settings, SiteFacts
 from pbsreset.schedulers.openpbs import datastore, pausing
 from pbsreset.schedulers.openpbs.cluster import PbsCluster
 from pbsreset.schedulers.openpbs.deleter import Deleter, Refusals
@@ -107,7 +107,7 @@ class Removal:
 
     def _force_off_hosts(self, active: list[Group], kill: Callable[[], None]) -> None:
         running = sum(len(group.ids) * max(1, group.subjobs_running) for group in active)
-        if not self._shortcuts or running < _MOM_RESTART_FROM or self._context.hosts.uninspected:
+        if running < _MOM_RESTART_FROM or not self._may_restart_moms():
             kill()
             # Delete as root, since only a manager's forced delete does not wait for the MoM.
             self._delete.singly("root", [job for group in active for job in group.ids], FORCE)
@@ -122,6 +122,15 @@ class Removal:
         self._force_as_owners([group for group in active if group not in last])
         with self._cluster.starting_empty_moms():
             self._force_as_owners(last)
+
+    def _may_restart_moms(self) -> bool:
+        if not self._shortcuts:
+            return False
+        try:
+            self._cluster.check_restart(["pbs_mom"])
+        except Refused:
+            return False
+        return not self._context.hosts.uninspected
 
     def _force_as_owners(self, groups: list[Group]) -> None:
         for group in groups:

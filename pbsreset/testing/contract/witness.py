@@ -1,12 +1,19 @@
 """Notes what a reset must not harm, and checks it afterwards."""
 
+import re
+from contextlib import suppress
 from pathlib import Path
 
+import psutil
 import pytest
 
 LIVE = ["qdel", pytest.param("fast-kill", marks=pytest.mark.needs("force"))]
 WIPE = pytest.param("wipe", marks=pytest.mark.needs("wipe"))
 STRATEGIES = [*LIVE, WIPE]
+# Variables that a start script, a daemon's parent or pbsreset sets anew at each start.
+_OWN = re.compile(
+    r"_|SHLVL|OLDPWD|PBSRESET_STARTED_FOR|CONDOR_(\w+_)?(INHERIT|ID)|_CONDOR_ANCESTOR_\d+"
+)
 
 
 def whole_lines(files):
@@ -15,6 +22,29 @@ def whole_lines(files):
 
 def files_under(folder):
     return [path for path in Path(folder).rglob("*") if path.is_file()]
+
+
+def circumstances(lab):
+    """What each daemon has inherited from whoever started it."""
+    return {name: _inherited(psutil.Process(pid)) for name, pid in lab.daemon_pids().items()}
+
+
+def _inherited(process):
+    status = Path(f"/proc/{process.pid}/status").read_text().splitlines()
+    limits = Path(f"/proc/{process.pid}/limits").read_text().splitlines()[1:]
+    found = {
+        "limits": {line[:26].strip(): line[26:].split()[:2] for line in limits},
+        "nice": process.nice(),
+        "cpus": process.cpu_affinity(),
+        "user": (process.uids().real, process.gids().real),
+        "status": [line for line in status if line.startswith(("Umask", "CapBnd", "NoNewPrivs"))],
+        "environment": {},
+    }
+    with suppress(psutil.AccessDenied):
+        found["environment"] = {
+            name: value for name, value in process.environ().items() if not _OWN.fullmatch(name)
+        }
+    return found
 
 
 class Witness:

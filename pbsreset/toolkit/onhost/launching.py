@@ -5,10 +5,18 @@ import signal
 import subprocess
 import tempfile
 from contextlib import ExitStack, suppress
-from typing import Dict, Iterable, List, Mapping, Optional, Sequence
+from typing import Callable, Dict, Iterable, List, Mapping, NamedTuple, Optional, Sequence
 
 from pbsreset.toolkit.onhost import processes, users
 from pbsreset.toolkit.onhost.processes import Process
+
+
+class Launch(NamedTuple):
+    command: Sequence[str]
+    environment: Dict[str, str]
+    prepare: Optional[Callable[[], None]] = None
+    """Called in the child, before the command."""
+    folder: str = "/"
 
 
 def launch(
@@ -18,9 +26,14 @@ def launch(
     user: Optional[str] = None,
 ) -> None:
     """Run, all at once, commands that put a daemon in the background. Wait for them to return."""
+    prepare = users.switch_to(user)
+    run({name: Launch(words, environment, prepare) for name, words in commands.items()}, seconds)
+
+
+def run(launches: Mapping[str, Launch], seconds: float) -> None:
     with ExitStack() as stack:
         started = []
-        for name, command in commands.items():
+        for name, (command, environment, prepare, folder) in launches.items():
             # Collect its output in a file, since a daemon that inherited a pipe would hold it open.
             output = stack.enter_context(tempfile.TemporaryFile())
             child = subprocess.Popen(
@@ -28,10 +41,10 @@ def launch(
                 stdin=subprocess.DEVNULL,
                 stdout=output,
                 stderr=output,
-                cwd="/",
+                cwd=folder,
                 env=environment,
                 start_new_session=True,
-                preexec_fn=users.switch_to(user),
+                preexec_fn=prepare,
             )
             stack.callback(_end_if_running, child)
             started.append((name, child, output))

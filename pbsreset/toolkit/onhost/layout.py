@@ -2,9 +2,10 @@
 
 import os
 import signal
-from typing import Collection, Dict, List, NamedTuple, Optional, Sequence, Tuple
+from typing import Collection, Dict, List, Mapping, NamedTuple, Optional, Sequence, Tuple
 
 from pbsreset.toolkit.onhost.processes import Process
+from pbsreset.toolkit.onhost.startup import Startup
 
 
 class Daemon(NamedTuple):
@@ -25,6 +26,14 @@ class Daemon(NamedTuple):
     """Whether it is frozen as soon as any of its processes is, and not only its main one."""
     is_helper: bool = False
     """A helper comes and goes. It is stopped with the rest, but never reported or woken."""
+    program: str = ""
+    """The file that it runs, if `command` does not begin with that."""
+    options: str = ""
+    """All that it takes, as for getopt. Those that it ran with are added to `command`."""
+    one_time_options: str = ""
+    """Letters that are not given again: they clear state, or keep it in the foreground."""
+    changes_user: bool = False
+    """Whether it is started as the layout's user, and becomes another by itself."""
 
 
 class Home(NamedTuple):
@@ -67,7 +76,11 @@ class Layout:
     """What must be runnable, and outlive the homes, for a wipe to succeed."""
     environment: Dict[str, str]
     user: Optional[str] = None
-    """Daemons are started with that environment, and as this user if there is one."""
+    """A daemon of which nothing is known is started with that environment, as this user."""
+    start_scripts: Collection[str] = ()
+    """The file names of scripts with which a unit of systemd may start the daemons."""
+    startups: Mapping[str, Startup] = {}
+    """How the daemons ran when they were stopped. The toolkit fills it in."""
 
     def daemon(self, name: str) -> Daemon:
         raise NotImplementedError
@@ -90,6 +103,31 @@ class Layout:
 
     def may_be_main(self, name: str, process: Process) -> bool:
         """Whether a process that no pid file names can be the daemon itself, and not a fork."""
+        return True
+
+    def options_again(self, name: str, options: Sequence[str]) -> List[str]:
+        """Those of the options that it ran with which are to be added to its command."""
+        import getopt  # Imported late: only a restart needs it.
+
+        daemon = self.daemon(name)
+        try:
+            pairs, _ = getopt.gnu_getopt(list(options), daemon.options)
+        except getopt.GetoptError as error:
+            if not daemon.options:
+                return []
+            raise OSError(f"its command line cannot be repeated: {error}") from None
+        words = []
+        for flag, value in pairs:
+            if flag[1] not in daemon.one_time_options and flag not in daemon.command:
+                words += [flag, value] if flag[1] + ":" in daemon.options else [flag]
+        return words
+
+    def environment_again(self, earlier: Dict[str, str]) -> Dict[str, str]:
+        """The environment for a daemon that ran with this one."""
+        return earlier
+
+    def is_chosen_by(self, environment: Dict[str, str]) -> bool:
+        """Whether a daemon with this environment would be this installation's."""
         return True
 
     def configuration_files(self) -> List[str]:

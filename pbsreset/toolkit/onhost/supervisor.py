@@ -6,7 +6,16 @@ import time
 from contextlib import suppress
 from typing import Dict, List, NamedTuple, Optional, Sequence
 
-from pbsreset.toolkit.onhost import files, home, killing, launching, logs, processes
+from pbsreset.toolkit.onhost import (
+    files,
+    home,
+    killing,
+    launching,
+    logs,
+    managers,
+    processes,
+    restarting,
+)
 from pbsreset.toolkit.onhost.census import NOT_RUNNING, Census
 from pbsreset.toolkit.onhost.layout import Layout
 from pbsreset.toolkit.onhost.processes import Process
@@ -20,6 +29,12 @@ class Ailment(NamedTuple):
     message: str
     log: Sequence[str] = ()
     happened_at: Optional[float] = None
+
+
+class Revival(NamedTuple):
+    done: List[str]
+    differences: List[str]
+    """How the daemons that were started differ from before."""
 
 
 def ailments(layout: Layout) -> List[Ailment]:
@@ -59,7 +74,7 @@ def send(layout: Layout, names: Sequence[str], number: int) -> List[Process]:
     return [main for main in mains if processes.send(main, number)]
 
 
-def revive(layout: Layout, seconds: float, only: Optional[Sequence[str]] = None) -> List[str]:
+def revive(layout: Layout, seconds: float, only: Optional[Sequence[str]] = None) -> Revival:
     """Wake what is frozen, start what is dead, and say what was done."""
     census, done, dead = Census(layout), [], []
     for name, trouble in census.troubles().items():
@@ -76,25 +91,34 @@ def revive(layout: Layout, seconds: float, only: Optional[Sequence[str]] = None)
     }
     # Leave a daemon to its parent, if that is started too.
     names = sorted(name for name in starting if layout.daemon(name).parent not in starting)
+    differences = []
     if names:
         orphans = [name for name in census.names() if layout.daemon(name).parent in names]
         _ask_to_end(census, {name: layout.daemon(name).orphan_signal for name in orphans})
-        stop(layout, names, seconds, with_children=False)
-        start(layout, names, seconds)
-    return done + [f"started {name}, which was not running" for name in dead]
+        # One of them still runs if it is only its child that has died.
+        layout.startups = {**layout.startups, **restarting.observe(layout, names).startups}
+        _kill(layout, names, seconds, {}, with_children=False)
+        differences = start(layout, names, seconds)
+    return Revival(done + [f"started {name}, which was not running" for name in dead], differences)
 
 
-def start(layout: Layout, names: Sequence[str], seconds: float) -> None:
-    """Start these all at once, and wait until each can be told from its forks, or has ended."""
+def start(layout: Layout, names: Sequence[str], seconds: float) -> List[str]:
+    """Start these all at once, as they ran before, and return what differs nevertheless.
+
+    Waits until each can be told from its forks, or has ended.
+    """
     if _missing_home(layout):
         raise OSError(
             f"{layout.home_name} {_missing_home(layout)} is missing; "
             "make a new one with --no-preserve-state, or restore one with --baseline NAME"
         )
     files.remove(*(path for name in names for path in layout.daemon(name).stale_files))
-    commands = {name: layout.daemon(name).command for name in names}
+    before = Census(layout)
+    plans = {name: restarting.plan(layout, before, name) for name in names}
+    # Give each command once, since one service may start several daemons.
+    distinct = {tuple(plans[name].launch.command): name for name in names}.values()
     try:
-        launching.launch(commands, layout.environment, seconds, layout.user)
+        launching.run({name: plans[name].launch for name in distinct}, seconds)
     except OSError as error:
         dead = Census(layout).troubles()
         lines = [f"{name} log: {line}" for name in dead for line in log_tail(layout, name)]
@@ -102,18 +126,48 @@ def start(layout: Layout, names: Sequence[str], seconds: float) -> None:
 
     def unsettled() -> List[str]:
         census = Census(layout)
-        return [name for name in names if census.members(name) and not census.main(name)]
+        # A manager's command may return before the daemon has begun.
+        begun = [name for name in names if census.members(name) or plans[name].is_managed]
+        return [name for name in begun if not census.main(name)]
 
     processes.wait_for(lambda: not unsettled(), seconds, lambda: f"{unsettled()} to start")
+    return [line for plan in plans.values() for line in plan.differences]
+
+
+def start_stopped(layout: Layout, seconds: float) -> None:
+    census = Census(layout)
+    names = [name for name in layout.startups if not census.main(name)]
+    if names:
+        start(layout, names, seconds)
 
 
 def stop(
-    layout: Layout, names: Optional[Sequence[str]], seconds: float, with_children: bool = True
+    layout: Layout,
+    names: Optional[Sequence[str]],
+    seconds: float,
+    signals: Optional[Dict[str, int]] = None,
 ) -> None:
     """Kill these daemons, or all, with those that they started. Jobs' processes are left.
 
-    `with_children` also kills the scripts and copies that the daemons were running.
+    Call it through Cluster.stop, which first notes how they run. `signals` replace their own.
     """
+    services = restarting.services(layout, names)
+    if services:
+        # Freeze them, or their manager's signal would make them shut down in their own way.
+        owned = [name for name, one in layout.startups.items() if one.service in services]
+        send(layout, owned, signal.SIGSTOP)
+    with managers.stopping(services, seconds):
+        _kill(layout, names, seconds, signals or {}, with_children=True)
+
+
+def _kill(
+    layout: Layout,
+    names: Optional[Sequence[str]],
+    seconds: float,
+    instead: Dict[str, int],
+    with_children: bool,
+) -> None:
+    """`with_children` also kills the scripts and copies that the daemons were running."""
     end = time.monotonic() + seconds
 
     def gone() -> bool:
@@ -123,7 +177,7 @@ def stop(
             for name in census.names()
             if names is None or name in names or layout.daemon(name).parent in names
         ]
-        signals = {name: layout.daemon(name).stop_signal for name in chosen}
+        signals = {name: instead.get(name, layout.daemon(name).stop_signal) for name in chosen}
         abrupt = [name for name in chosen if signals[name] == signal.SIGKILL]
         # Freeze them and look again: they must not fork unseen, or react to each other's end.
         if [one for one in census.members(*abrupt) if processes.send(one, signal.SIGSTOP)]:

@@ -76,10 +76,10 @@ class Convergence:
         unread = {host: sorted(one.stop | one.signal) for host, one in reloads.items()}
         if any(unread.values()):
             context.keep_fact(UNREAD, unread)
-        stops = {host: (sorted(one.stop), left()) for host, one in reloads.items() if one.stop}
+        stops = {host: sorted(one.stop) for host, one in reloads.items() if one.stop}
         if hosts.here in stops and "pbs_server" in reloads[hosts.here].stop:
             self._server.close()
-        self._cluster.each(supervisor.stop, stops)
+        self._cluster.stop_on(stops)
         writes = {host: (one.files,) for host, one in reloads.items() if one.files}
         self._cluster.each(config_files.write, writes)
         if stops:
@@ -92,7 +92,7 @@ class Convergence:
         self._cluster.each(config_files.reload, signals)
         if any(unread.values()):
             context.keep_fact(UNREAD, None)
-        for host, (names, _) in stops.items():
+        for host, names in stops.items():
             for name in names:
                 self._present.get(f"daemons {host}", {}).pop(name, None)
 

@@ -57,9 +57,7 @@ class Moms:
                 had_to_wait = True
                 if may_restart and waited > _RESTART_AFTER_SECONDS:
                     may_restart = False
-                    self._cluster.each(
-                        supervisor.stop, dict.fromkeys(late, ([MOM], deadline.remaining()))
-                    )
+                    self._cluster.stop_on({host: [MOM] for host in late})
                     self._cluster.revive()
         return had_to_wait
 

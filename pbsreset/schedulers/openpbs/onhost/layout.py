@@ -17,6 +17,14 @@ _LOCKS = {"comm": "server_priv", "mom": "mom_priv", "sched": "sched_priv", "serv
 _ALIASES = {"pbs_server.bin": "pbs_server", "postgres": "datastore", "postmaster": "datastore"}
 # Apply the limits in PBS_EXEC/lib/init.d, as the init script does. Jobs inherit the MoM's.
 _WITH_LIMITS = '[ -f "$0" ] && . "$0" 2>/dev/null; exec "$@"'
+_OPTIONS = {
+    "comm": "r:t:e:N",
+    "mom": "d:c:M:mNS:R:lL:a:xC:prs:n:Q:",
+    "sched": "lL:NI:d:p:c:nt:",
+    "server": "A:a:Cd:e:F:p:t:lL:M:NR:g:G:s:P:",
+}
+# They keep it in the foreground, or say what to do at this start with its settings or its jobs.
+_ONE_TIME = {"comm": "N", "mom": "Npr", "sched": "N", "server": "NCaet"}
 # Match logs by their date too, since a further scheduler's folders can have any name.
 _DAY = "[0-9]" * 8 + "*"
 # What PBS makes in these folders, or a baseline covers. Anything else there is the site's own.
@@ -60,6 +68,7 @@ class PbsLayout(Layout):
     process_names = frozenset([*_ALIASES, _MONITOR, *(f"pbs_{name}" for name in _LOCKS)])
     job_variable = "PBS_JOBID"
     home_name = "PBS_HOME"
+    start_scripts = ("pbs_init.d", "pbs")
 
     def __init__(self) -> None:
         self.conf = settings = conf.load()
@@ -90,19 +99,49 @@ class PbsLayout(Layout):
                 needs_all_processes=True,
             )
         program, _, instance = name.partition(" ")
-        kind, folder = program[len("pbs_") :], self.conf.exec_dir
+        kind = program[len("pbs_") :]
         home = self.mom_home if kind == "mom" else self.home
         # With -p a MoM takes over the jobs that still run, instead of giving them up.
-        options = ["-I", instance] if instance else ["-p"] if kind == "mom" else []
+        has_jobs = kind == "mom" and files.names(f"{home}/mom_priv/jobs")
+        options = ["-I", instance] if instance else ["-p"] if has_jobs else []
         # Remove the datastore's locks: their pids may have been reused, and would block the start.
         locks = ["postmaster.pid", "pbs_dblock"] if kind == "server" else []
-        limits = f"{folder}/lib/init.d/limits.{program}"
         return Daemon(
-            ["/bin/bash", "-c", _WITH_LIMITS, limits, f"{folder}/sbin/{program}", *options],
+            [*self._command(name), *options],
+            program=f"{self.conf.exec_dir}/sbin/{program}",
+            options=_OPTIONS[kind],
+            one_time_options=_ONE_TIME[kind],
             log="" if instance else f"{home}/{kind}_logs",
             pid_file=f"{home}/{_LOCKS[kind]}{'_' if instance else ''}{instance}/{kind}.lock",
             stale_files=[f"{datastore}/{lock}" for lock in locks],
         )
+
+    def _command(self, name: str) -> List[str]:
+        folder, program = self.conf.exec_dir, name.partition(" ")[0]
+        path, before = f"{folder}/sbin/{program}", self.startups.get(name)
+        if before is None:
+            return ["/bin/bash", "-c", _WITH_LIMITS, f"{folder}/lib/init.d/limits.{program}", path]
+        # Skip the server's script if its work is in the environment already.
+        is_prepared = "PGSQL_BIN" in (before.environment or {}) and os.path.exists(f"{path}.bin")
+        return [f"{path}.bin" if is_prepared else path]
+
+    def is_chosen_by(self, environment: Dict[str, str]) -> bool:
+        conf_file = environment.get("PBS_CONF_FILE") or "/etc/pbs.conf"
+        return os.path.realpath(conf_file) == os.path.realpath(self.conf.path)
+
+    def environment_again(self, earlier: Dict[str, str]) -> Dict[str, str]:
+        if not self.is_chosen_by(earlier):
+            return {
+                **self.environment,
+                **earlier,
+                "PBS_CONF_FILE": self.conf.path,
+                **self.conf.overrides,
+            }
+        # Add what PBS's own parser would not take from the file, but nothing of the caller's.
+        in_file = {
+            key: value for key, value in self.conf.overrides.items() if key not in os.environ
+        }
+        return {**earlier, **in_file, _STARTED_FOR: self.home}
 
     def _name(self, process: Process) -> str:
         name = _ALIASES.get(process.name, process.name)

@@ -21,6 +21,14 @@ _LOGS["trqauthd"] = "client_logs"
 _LOCKS = {"pbs_mom": "mom_priv/mom.lock", "pbs_sched": SCHEDULER_LOCK}
 _LOCKS["pbs_server"] = "server_priv/server.lock"
 _ALIASES = {"qserverd": "pbs_server", "qschedd": "pbs_sched", "qnoded": "pbs_mom"}
+_OPTIONS = {
+    "pbs_server": "A:a:cd:DeFfhH:L:l:mM:nPp:R:S:t:uv-:",
+    "pbs_mom": "a:A:c:C:d:DfFhH:l:L:mM:pPqrR:s:S:vwx-:",
+    "pbs_sched": "L:S:R:d:p:c:a:-:",
+    "trqauthd": "DdFn",
+}
+# They keep it in the foreground, or say what to do at this start with its settings or its jobs.
+_ONE_TIME = {"pbs_server": "DFaftP", "pbs_mom": "DFPqr", "trqauthd": "DF"}
 _PRIVATE_FOLDERS = ["server_priv", "mom_priv", "sched_priv"]
 _RECORD_FOLDERS = ("mom_priv/jobs", "server_priv/jobs", "server_priv/arrays", "server_priv/queues")
 _HOME = Home(
@@ -49,6 +57,7 @@ def is_torques(program: str) -> bool:
 class TorqueLayout(Layout):
     process_names = frozenset([*_LOGS, *_ALIASES])
     job_variable = "PBS_JOBID"
+    start_scripts = frozenset(_LOGS)
 
     def __init__(self, home: str, sbin: str, roles: List[str]) -> None:
         """`roles` names the daemons that this host may need."""
@@ -74,7 +83,13 @@ class TorqueLayout(Layout):
         # With -p a MoM takes over the jobs that still run, instead of giving them up.
         command = [f"{self.sbin}/{name}", *(["-p"] if name == "pbs_mom" else [])]
         pid_file = f"{self.home}/{_LOCKS[name]}" if name in _LOCKS else ""
-        return Daemon(command, log=f"{self.home}/{_LOGS[name]}", pid_file=pid_file)
+        return Daemon(
+            command,
+            log=f"{self.home}/{_LOGS[name]}",
+            pid_file=pid_file,
+            options=_OPTIONS[name],
+            one_time_options=_ONE_TIME.get(name, ""),
+        )
 
     def identify(self, process: Process) -> Optional[str]:
         name, pid = _ALIASES.get(process.name, process.name), process.pid

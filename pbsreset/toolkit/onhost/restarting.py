@@ -1,0 +1,151 @@
+"""Notes how this host's daemons run, and works out how to start each of them the same way."""
+
+import os
+import resource
+from typing import Any, Dict, List, Mapping, NamedTuple, Optional, Sequence
+
+from pbsreset.toolkit.onhost import managers, ownership, processes, startup, traits, users
+from pbsreset.toolkit.onhost.census import Census
+from pbsreset.toolkit.onhost.launching import Launch
+from pbsreset.toolkit.onhost.layout import Layout
+from pbsreset.toolkit.onhost.managers import Service
+from pbsreset.toolkit.onhost.processes import Process
+from pbsreset.toolkit.onhost.startup import Startup
+
+
+class Observation(NamedTuple):
+    startups: Dict[str, Startup]
+    objections: List[str]
+    """Why one of them could not be started again as it is."""
+
+
+class Start(NamedTuple):
+    launch: Launch
+    is_managed: bool
+    differences: List[str]
+    """How it will differ from before."""
+
+
+def observe(layout: Layout, names: Optional[Sequence[str]]) -> Observation:
+    """Of these daemons, or all, those that run and that no other daemon starts."""
+    census, found = Census(layout), Observation({}, [])
+    for name in _independent(layout, census):
+        main = census.main(name)
+        try:
+            seen = main and _read(layout, census, main)
+            if seen and not seen.service:
+                layout.options_again(name, seen.options)
+        except OSError as error:
+            if names is None or name in names:
+                found.objections.append(f"{name}: {error}")
+            continue
+        if main and seen and (seen.service or names is None or name in names):
+            found.startups[name] = seen
+            if main.pid == 1:
+                found.objections.append(f"{name} is the container's first process; use an init")
+            elif not seen.service:
+                found.objections.extend(_shortfalls(name, seen))
+    return found
+
+
+def recall(layout: Layout, startups: Mapping[str, Sequence[Any]]) -> Layout:
+    """Tell the layout what `observe` found, possibly in a run that was killed."""
+    layout.startups = {name: startup.from_json(row) for name, row in startups.items()}
+    return layout
+
+
+def services(layout: Layout, names: Optional[Sequence[str]]) -> List[Service]:
+    """Those that are to end with these daemons. One that has other daemons too stays."""
+    owned = {name: one.service for name, one in layout.startups.items() if one.service}
+    staying = [owned[name] for name in owned if names is not None and name not in names]
+    return list({str(one): one for one in owned.values() if one not in staying}.values())
+
+
+def plan(layout: Layout, census: Census, name: str) -> Start:
+    daemon, before = layout.daemon(name), layout.startups.get(name)
+    as_user = users.switch_to(layout.user)
+    if daemon.parent:
+        return Start(Launch(daemon.command, layout.environment, as_user), False, [])
+    model = before or _sibling(layout, census)
+    service = before.service if before else _service_of_dead(layout, census, name, model)
+    if service and managers.state(service):
+        command, as_owner = managers.start_command(service), users.switch_to(service.user)
+        return Start(Launch(command, managers.environment(), as_owner), True, [])
+    differences = _shortfalls(name, model) if model else []
+    inherited = model and model.environment
+    if before and inherited is None:
+        sibling = _sibling(layout, census)
+        inherited = sibling and sibling.environment
+        stand_in = "a standard one" if inherited is None else "another daemon's"
+        differences.append(f"{name}: its environment was hidden, so it has {stand_in}")
+    environment = layout.environment if inherited is None else layout.environment_again(inherited)
+    identity = before.identity if before and not daemon.changes_user else None
+    adopt = traits.adopter(model.traits if model else _plain_traits(), identity)
+
+    def prepare() -> None:
+        adopt()
+        if as_user and not identity:
+            as_user()
+
+    command = [*daemon.command, *(layout.options_again(name, before.options) if before else [])]
+    # Begin where it began before, since an option may hold a relative path.
+    folder = environment.get("PWD", "/")
+    folder = folder if os.path.isdir(folder) and os.access(folder, os.X_OK) else "/"
+    return Start(Launch(command, environment, prepare, folder), False, differences)
+
+
+def _independent(layout: Layout, census: Census) -> List[str]:
+    daemons = {name: layout.daemon(name) for name in census.names()}
+    return [name for name, one in daemons.items() if one.command and not one.parent]
+
+
+def _read(layout: Layout, census: Census, main: Process) -> Optional[Startup]:
+    """None if it ends meanwhile."""
+    inherited, identity = traits.read(main.pid), traits.identity(main.pid)
+    words, environment = processes.arguments(main.pid), ownership.environment(main.pid)
+    service = ownership.of_running(main, census.everyone, layout.start_scripts)
+    if not (inherited and identity and processes.is_alive(main)):
+        return None
+    # The words are an interpreter's, or a title, unless they begin with the daemon's own name.
+    is_its_own = bool(words) and os.path.basename(words[0]).startswith(main.name)
+    return Startup(inherited, identity, words[1:] if is_its_own else [], environment, service)
+
+
+def _shortfalls(name: str, before: Startup) -> List[str]:
+    return [f"{name}: {line}" for line in traits.shortfalls(before.traits)]
+
+
+def _sibling(layout: Layout, census: Census) -> Optional[Startup]:
+    """The best guess for a daemon that was found dead: one script usually starts them all."""
+    known = dict(layout.startups)
+    for name in _independent(layout, census):
+        main = census.main(name)
+        try:
+            seen = main and name not in known and _read(layout, census, main)
+        except OSError:
+            continue
+        if seen:
+            known[name] = seen
+    return min(known.values(), key=lambda one: one.environment is None, default=None)
+
+
+def _service_of_dead(
+    layout: Layout, census: Census, name: str, sibling: Optional[Startup]
+) -> Optional[Service]:
+    daemon = layout.daemon(name)
+    unit = sibling and sibling.service
+    if unit and ownership.runs_script(unit, layout.start_scripts):
+        return unit
+    program = daemon.program or daemon.command[0]
+    return ownership.of_dead(program, census.everyone, layout.is_chosen_by)
+
+
+def _plain_traits() -> traits.Traits:
+    """With no daemon to go by: those of the first process, from which a boot script gets them."""
+    ours = traits.read(os.getpid())
+    assert ours
+    first = traits.read(1) or ours
+    # Keep our limit on open files: systemd gives itself one that no daemon expects.
+    limits = list(first.limits)
+    limits[resource.RLIMIT_NOFILE] = ours.limits[resource.RLIMIT_NOFILE]
+    return first._replace(limits=limits, umask=0o022, oom_score=0)

@@ -1,0 +1,160 @@
+"""What a process inherits from whoever starts it: reads that, and hands it to a new process."""
+
+import os
+import resource
+import signal
+import subprocess
+from contextlib import suppress
+from typing import Callable, Dict, List, NamedTuple, Optional, Tuple
+
+from pbsreset.toolkit.onhost import files
+
+# The numbers of the calls ioprio_set and ioprio_get, for which libc has no function.
+_IO_CALLS = {"x86_64": (251, 252), "aarch64": (30, 31), "ppc64le": (273, 274)}
+_IO_OF_PROCESS = 1
+_PR_CAPBSET_DROP, _PR_SET_NO_NEW_PRIVS = 24, 38
+# In /proc/PID/limits, the name fills this many columns.
+_NAME_COLUMNS = 26
+
+
+class Traits(NamedTuple):
+    limits: List[Tuple[str, int, int]]
+    """Name, soft and hard value, in the order of the kernel's numbers."""
+    nice: int
+    policy: Tuple[int, int]
+    """The scheduling policy, and the real-time priority."""
+    io_priority: int
+    cpus: List[int]
+    umask: int
+    oom_score: int
+    capabilities: int
+    """The bounding set, one bit for each."""
+    no_new_privileges: bool
+
+
+class Identity(NamedTuple):
+    user: int
+    group: int
+    groups: List[int]
+
+
+def status(pid: int) -> Dict[str, List[str]]:
+    lines = (line.partition(":") for line in files.text(f"/proc/{pid}/status").split("\n"))
+    return {key: value.split() for key, _, value in lines}
+
+
+def read(pid: int) -> Optional[Traits]:
+    """None if it has gone. All of this can be read of any process, with no capability."""
+    import ctypes  # Imported late: only a restart needs it.
+
+    def number(word: str) -> int:
+        return resource.RLIM_INFINITY if word == "unlimited" else int(word)
+
+    calls = _IO_CALLS.get(os.uname().machine)
+    with suppress(ProcessLookupError, FileNotFoundError, KeyError, ValueError):
+        about, limits = status(pid), []
+        for line in files.text(f"/proc/{pid}/limits").splitlines()[1:]:
+            soft, hard = map(number, line[_NAME_COLUMNS:].split()[:2])
+            limits.append((line[:_NAME_COLUMNS].strip().lower(), soft, hard))
+        return Traits(
+            limits,
+            os.getpriority(os.PRIO_PROCESS, pid),
+            (os.sched_getscheduler(pid), os.sched_getparam(pid).sched_priority),
+            max(0, ctypes.CDLL(None).syscall(calls[1], _IO_OF_PROCESS, pid)) if calls else 0,
+            sorted(os.sched_getaffinity(pid)),
+            int(about.get("Umask", ["022"])[0], 8),
+            int(files.text(f"/proc/{pid}/oom_score_adj")),
+            int(about["CapBnd"][0], 16),
+            about.get("NoNewPrivs") == ["1"],
+        )
+    return None
+
+
+def identity(pid: int) -> Optional[Identity]:
+    """The real ids, which stay when a daemon acts as another user for a while."""
+    with suppress(ProcessLookupError, KeyError):
+        about = status(pid)
+        return Identity(int(about["Uid"][0]), int(about["Gid"][0]), list(map(int, about["Groups"])))
+    return None
+
+
+def adopter(wanted: Traits, ids: Optional[Identity]) -> Callable[[], None]:
+    """What a child calls between fork and exec. It gets as near to the traits as it is let."""
+    import ctypes
+
+    # Look everything up now: the child of a process with threads must not take locks.
+    libc, calls = ctypes.CDLL(None), _IO_CALLS.get(os.uname().machine)
+    prctl, syscall = libc.prctl, libc.syscall
+    extra = int(status(os.getpid())["CapBnd"][0], 16) & ~wanted.capabilities
+
+    def adopt() -> None:
+        # Undo what nohup or a test runner has done to the signals.
+        signal.pthread_sigmask(signal.SIG_SETMASK, [])
+        for number in set(signal.Signals) - {signal.SIGKILL, signal.SIGSTOP}:
+            signal.signal(number, signal.SIG_DFL)
+        os.umask(wanted.umask)
+        for kind, (_, soft, hard) in enumerate(wanted.limits):
+            _set_limit(kind, soft, hard)
+        with suppress(OSError):
+            os.sched_setscheduler(0, wanted.policy[0], os.sched_param(wanted.policy[1]))
+        with suppress(OSError):
+            os.setpriority(os.PRIO_PROCESS, 0, wanted.nice)
+        with suppress(OSError):
+            os.sched_setaffinity(0, wanted.cpus)
+        with suppress(OSError), open("/proc/self/oom_score_adj", "wb") as file:
+            file.write(b"%d" % wanted.oom_score)
+        if calls:
+            syscall(calls[0], _IO_OF_PROCESS, 0, wanted.io_priority)
+        for bit in range(extra.bit_length()):
+            if extra >> bit & 1:
+                prctl(_PR_CAPBSET_DROP, bit, 0, 0, 0)
+        if wanted.no_new_privileges:
+            prctl(_PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0)
+        if ids and os.geteuid() == 0:
+            if sorted(os.getgroups()) != sorted(ids.groups):
+                os.setgroups(ids.groups)
+            os.setgid(ids.group)
+            os.setuid(ids.user)
+
+    return adopt
+
+
+def _set_limit(kind: int, soft: int, hard: int) -> None:
+    try:
+        resource.setrlimit(kind, (soft, hard))
+    except (ValueError, OSError):
+        most = resource.getrlimit(kind)[1]
+        resource.setrlimit(kind, (soft if 0 <= soft < most else most, most))
+
+
+def shortfalls(wanted: Traits) -> List[str]:
+    """What a new child cannot be given. A child tries, since only the kernel knows for sure."""
+    with subprocess.Popen(
+        ["/bin/cat"], stdin=subprocess.PIPE, preexec_fn=adopter(wanted, None)
+    ) as child:
+        got = read(child.pid)
+    if got is None:
+        raise OSError("a process cannot run with a daemon's limits")
+    found = [
+        f"{name} would be {_shown(*has)}, not {_shown(*had)}"
+        for (name, *had), (_, *has) in zip(wanted.limits, got.limits)
+        if had != has
+    ]
+    # The score for the out-of-memory killer is left out: a daemon that cares sets its own.
+    for field, name in [
+        ("nice", "niceness"),
+        ("policy", "scheduling policy"),
+        ("io_priority", "I/O priority"),
+        ("cpus", "CPUs"),
+        ("no_new_privileges", "no_new_privs"),
+    ]:
+        if getattr(got, field) != getattr(wanted, field):
+            found.append(f"{name} would be {getattr(got, field)}, not {getattr(wanted, field)}")
+    if os.geteuid() == 0 and wanted.capabilities & ~got.capabilities:
+        found.append(f"capabilities would be {got.capabilities:x}, not {wanted.capabilities:x}")
+    return found
+
+
+def _shown(soft: int, hard: int) -> str:
+    words = ["unlimited" if one == resource.RLIM_INFINITY else str(one) for one in (soft, hard)]
+    return words[0] if soft == hard else "{} (hard {})".format(*words)
