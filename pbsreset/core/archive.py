@@ -7,7 +7,13 @@ from datetime import datetime, timezone
 from pathlib import Path
 from typing import Any
 
-from pbsreset.core.store import make_private, read_document, state_directory, write_document
+from pbsreset.core.store import (
+    make_private,
+    read_document,
+    resolved,
+    state_directory,
+    write_document,
+)
 from pbsreset.errors import Refused
 from pbsreset.plugin.context import SchedulerContext
 from pbsreset.plugin.model import SiteFacts
@@ -19,7 +25,7 @@ _MANIFEST = "manifest.json"
 
 
 def archive_root(site: SiteFacts, chosen: Path | None) -> Path:
-    return (chosen or state_directory(site.home) / "archives").resolve()
+    return resolved(chosen or state_directory(site.home) / "archives")
 
 
 class Archive:

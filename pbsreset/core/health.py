@@ -8,6 +8,7 @@ from pbsreset.errors import TimedOut, Unhealthy
 from pbsreset.plugin.context import SchedulerContext
 from pbsreset.plugin.scheduler import Repair, Scheduler
 from pbsreset.results import Problem
+from pbsreset.toolkit.onhost import files
 
 # Stop waiting for a node that has not come up this long after its daemons.
 _SETTLING_SECONDS = 60.0
@@ -18,7 +19,8 @@ class Health:
         self._context = context
         self._scheduler = scheduler
         self._stamp = state_directory(scheduler.site.home) / "events-accepted"
-        self._accepted_until = os.path.getmtime(self._stamp) if os.path.exists(self._stamp) else 0.0
+        is_stamped = os.path.lexists(self._stamp)
+        self._accepted_until = self._stamp.lstat().st_mtime if is_stamped else 0.0
         self.repaired: list[str] = []
 
     def problems(self) -> tuple[Problem, ...]:
@@ -42,8 +44,8 @@ class Health:
                 self._accepted_until = max(self._accepted_until, problem.happened_at + 0.001)
                 if self._scheduler.site.privileged and not self._context.request.dry_run:
                     make_private(self._stamp.parent)
-                    self._stamp.touch()
-                    os.utime(self._stamp, (self._accepted_until, self._accepted_until))
+                    files.write(str(self._stamp), b"", 0o644)
+                    os.utime(self._stamp, (self._accepted_until,) * 2, follow_symlinks=False)
 
     def repair(self) -> bool:
         """Whether anything was done."""

@@ -18,6 +18,8 @@ def status(installation: OpenInstallation) -> Status:
     with installation.impatient():
         problems = installation.health.problems()
     installation.processes.survey()
+    for doubt in installation.processes.hidden:
+        context.warn(doubt)
     if Journal.exists(site.home):
         context.warn("a reset is under way, or was cut off and may have left scheduling off")
     return Status(

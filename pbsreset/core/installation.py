@@ -12,7 +12,7 @@ from pbsreset.core.health import Health
 from pbsreset.core.job_processes import JobProcesses
 from pbsreset.core.journal import Journal
 from pbsreset.core.replacement import Replacement
-from pbsreset.errors import HostsUninspected, ResetFailed
+from pbsreset.errors import HostsUninspected, Refused, ResetFailed
 from pbsreset.plugin.context import SchedulerContext
 from pbsreset.plugin.model import Request
 from pbsreset.plugin.recovery import FULL_DISK, CutOutput
@@ -128,6 +128,9 @@ class OpenInstallation:
         assert isinstance(self.scheduler, Configure)
         configuration = self.scheduler.configuration()
         self.require_all_hosts()
+        for section, record in configuration.items():
+            if section.startswith("file ") and "unread" in record:
+                raise Refused(f"will not save {section}, {record['unread']}; put a file there")
         copier = self.scheduler if cold_copy else None
         self.baselines.save(name, copier, configuration, self.context.hosts.others)
 

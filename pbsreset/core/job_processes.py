@@ -5,6 +5,7 @@ from collections.abc import Callable
 from itertools import islice
 
 from pbsreset.core.journal import Journal
+from pbsreset.errors import ResetFailed
 from pbsreset.plugin.context import SchedulerContext
 from pbsreset.plugin.scheduler import Scheduler
 from pbsreset.toolkit.onhost import killing, marks
@@ -21,6 +22,8 @@ class JobProcesses:
         self.killed = 0
         self.alive: list[str] = []
         self.suspects: list[str] = []
+        self.hidden: list[str] = []
+        """What may be a job's, and cannot be seen."""
         self.own_job: str | None = None
         """The job inside which pbsreset itself runs."""
         self._marks: dict[str, list[Mark]] = {}
@@ -30,20 +33,30 @@ class JobProcesses:
         hosts, user = self._context.hosts, self._context.request.user
         known, fresh = self._journal().marks, self._scheduler.job_marks()
         variable, spares = self._scheduler.site.job_variable, self._context.request.spares
+        own_programs = getattr(self._scheduler, "own_programs", ())
         arguments = {
-            host: ([*known.get(host, []), *fresh.get(host, [])], variable, user)
+            host: ([*known.get(host, []), *fresh.get(host, [])], variable, user, own_programs)
             for host in hosts.reachable()
         }
-        self._marks, self.alive, self.suspects = {}, [], []
+        self._marks, self.alive, self.suspects, self.hidden = {}, [], [], []
         for host, found in hosts.each(marks.survey, arguments).items():
             # Drop spared jobs only here, or their processes would count as suspects.
-            self._marks[host] = [mark for mark in found.marks if not spares(mark.job)]
+            ours = [mark for mark in found.marks if not spares(mark.job)]
+            self.hidden += [f"on {host}, {doubt}" for mark in ours for doubt in mark.hidden]
+            # Keep no doubt as evidence: the next survey raises it again if it still stands.
+            self._marks[host] = [mark._replace(hidden=()) for mark in ours]
             alive = [line for line in found.alive if not spares(line.rpartition(" of job ")[2])]
             self.alive += [f"{process} on {host}" for process in alive]
             if self._context.request.only != "reservations":
                 self.suspects += [f"{process} on {host}" for process in found.suspects]
             if found.own_job and not spares(found.own_job):
                 self.own_job = found.own_job
+
+    def require_all_seen(self) -> None:
+        if self.hidden:
+            raise ResetFailed(
+                "\n  ".join(["cannot tell whether every job has gone:", *self.hidden])
+            )
 
     def marks(self) -> dict[str, list[Mark]]:
         """Of each host, as of the last survey."""

@@ -48,6 +48,11 @@ def _marks(value: Any) -> dict[str, list[Mark]]:
     return {host: [Mark(*row) for row in rows] for host, rows in value.items()}
 
 
+def _row(mark: Mark) -> tuple[Any, ...]:
+    """The fields after the first five are optional in the file."""
+    return mark if any(mark[5:]) else mark[:5]
+
+
 # For each key of the file: its field, and what reads its value or raises.
 _PARTS: dict[str, tuple[str, Callable[[Any], Any]]] = {
     "settings": ("settings", lambda value: conform(value, Settings)),
@@ -141,6 +146,7 @@ class Journal(PluginJournal):
         """Unless it `must` be written, a full disk is a warning: a job may be what fills it."""
         if self.path and self.pending:
             parts = {key: getattr(self, name) for key, (name, _) in _PARTS.items()}
+            parts["marks"] = {host: list(map(_row, found)) for host, found in self.marks.items()}
             try:
                 write_document(self.path, _FORMAT, {"home": self.home, **parts})
             except OSError as error:

@@ -139,6 +139,7 @@ class Route:
             installation.processes.forget()
             journal.save()
         installation.require_all_hosts()
+        installation.processes.require_all_seen()
 
     def _staged_steps(self) -> StagedSteps:
         situation = self.situation

@@ -40,7 +40,7 @@ def test_no_text_of_a_job_changes_the_evidence():
     chance = random.Random(6)
     for _ in range(300):
         text = escape("".join(chance.choices(pieces, k=12)))
-        assert parse_job_file(os.fsencode(_JOB_FILE.format(text=text))) == (
+        assert parse_job_file(os.fsencode(_JOB_FILE.format(text=text)))[:5] == (
             "7[2].head",
             "alice",
             ["PBS_JOBCOOKIE=C5AF963683A61ACCD10F772932271AC9"],

@@ -116,7 +116,7 @@ class Removal:
         Returns the scratch directories, which the startd now clears.
         """
         starters = self._pool.serving_jobs(STARTER)
-        folders = [processes.link(starter.pid, "cwd") for starter in starters]
+        folders = list(map(self._pool.here.scratch.of_starter, starters))
         for helper in [*Census(self._pool.here).members(SHADOW), *starters]:
             processes.send(helper, signal.SIGKILL)
         return list(filter(None, folders))

@@ -11,6 +11,7 @@ from pbsreset.toolkit.scheduler import DescribedScheduler
 
 
 class HTCondor(DescribedScheduler):
+    own_programs = ("condor_",)
     cluster: Pool
 
     def __init__(self, context: SchedulerContext) -> None:

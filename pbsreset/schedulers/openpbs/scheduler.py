@@ -19,6 +19,7 @@ from pbsreset.schedulers.openpbs.canary import PbsCanary
 from pbsreset.schedulers.openpbs.cluster import PbsCluster
 from pbsreset.schedulers.openpbs.onhost import conf, habitat
 from pbsreset.schedulers.openpbs.removal import Removal
+from pbsreset.schedulers.pbs_family.onhost import strays
 from pbsreset.toolkit.machine import is_this_host
 from pbsreset.toolkit.scheduler import ConfigurableScheduler
 
@@ -53,6 +54,7 @@ def _read_site() -> SiteFacts:
 
 class OpenPBS(ConfigurableScheduler):
     has_reservations = True
+    own_programs = strays.OWN_PROGRAMS
     log_noise = listing.LOG_NOISE
     cluster: PbsCluster
     jobs: Removal

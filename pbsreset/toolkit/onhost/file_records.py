@@ -1,14 +1,15 @@
 """A configuration file as a record of text, and back.
 
 A record has `mode` and `owner`, a file's also `content`, and a symbolic link's also `link`.
-A folder's path ends with a slash.
+A folder's path ends with a slash. What another user has made to lead elsewhere is not read:
+its record says so under `unread`, and has no content.
 """
 
 import os
 import stat
 from typing import Dict, List, Mapping, Optional
 
-from pbsreset.toolkit.onhost import files
+from pbsreset.toolkit.onhost import files, paths
 from pbsreset.toolkit.onhost.layout import Layout
 
 Record = Dict[str, str]
@@ -34,34 +35,46 @@ def read(paths: Mapping[str, str]) -> Dict[str, Record]:
 def _record(path: str) -> Optional[Record]:
     if not (os.path.isdir if path.endswith("/") else os.path.isfile)(path):
         return None
-    status = os.stat(path)
-    record = {
+    try:
+        if path.endswith("/"):
+            with paths.held(path) as folder:
+                return _ownership(os.stat(folder))
+        with paths.reading(path) as file:
+            record = _ownership(os.fstat(file.fileno()))
+            record["content"] = file.read().decode("utf-8", "surrogateescape")
+    except paths.Untrusted:
+        record = _ownership(os.lstat(path.rstrip("/")))
+        record.update(content="", unread="another user's link")
+    return {**record, "link": os.readlink(path)} if os.path.islink(path) else record
+
+
+def _ownership(status: os.stat_result) -> Record:
+    return {
         "mode": f"{stat.S_IMODE(status.st_mode):04o}",
         "owner": f"{status.st_uid}:{status.st_gid}",
     }
-    if path.endswith("/"):
-        return record
-    if os.path.islink(path):
-        record["link"] = os.readlink(path)
-    with open(path, "rb") as file:
-        return {**record, "content": file.read().decode("utf-8", "surrogateescape")}
 
 
 def write(path: str, record: Optional[Record]) -> None:
-    """None removes."""
+    """None removes. What was not read cannot be written, and is left as it is."""
     if record is None:
         files.remove(path.rstrip("/"))
         return
     user, group = map(int, record["owner"].split(":"))
+    if "unread" in record:
+        return
     if path.endswith("/"):
-        os.makedirs(path, exist_ok=True)
-        os.chown(path, user, group)
-        os.chmod(path, int(record["mode"], 8))
+        if os.path.islink(path[:-1]) and not paths.is_trusted(path):
+            files.remove(path[:-1])
+        with paths.made(path, 0o700) as folder:
+            os.chown(folder, user, group)
+            os.chmod(folder, int(record["mode"], 8))
         return
     if "link" in record:
         files.remove(path)
-        os.symlink(record["link"], path)
-        path = os.path.realpath(path)
-    os.makedirs(os.path.dirname(path), mode=0o750, exist_ok=True)
-    content = record["content"].encode("utf-8", "surrogateescape")
-    files.write(path, content, int(record["mode"], 8), (user, group))
+        with paths.held(os.path.dirname(path)) as folder:
+            os.symlink(record["link"], f"{folder}/{os.path.basename(path)}")
+        path = paths.resolve(path)
+    with paths.made(os.path.dirname(path), 0o750):
+        content = record["content"].encode("utf-8", "surrogateescape")
+        files.write(path, content, int(record["mode"], 8), (user, group))

@@ -6,7 +6,11 @@ import os
 import re
 import shutil
 from contextlib import suppress
-from typing import BinaryIO, Iterable, List, Optional, Tuple
+from functools import lru_cache
+from itertools import groupby
+from typing import BinaryIO, Callable, Iterable, List, Optional, Tuple
+
+from pbsreset.toolkit.onhost import paths
 
 OLD_HOME = ".pbsreset-old-"
 """How the name of a folder starts in which a home that is being replaced is kept."""
@@ -20,7 +24,11 @@ def write(
     path: str, content: bytes, mode: int, owner: Tuple[int, int] = (-1, -1), durable: bool = False
 ) -> None:
     """Replace the file whole or not at all. With `durable`, wait until it is on the disk."""
+    with paths.held(os.path.dirname(path)) as folder:
+        _write(f"{folder}/{os.path.basename(path)}", content, mode, owner, durable)
 
+
+def _write(path: str, content: bytes, mode: int, owner: Tuple[int, int], durable: bool) -> None:
     def fill(file: BinaryIO) -> None:
         file.write(content)
         file.flush()
@@ -30,7 +38,7 @@ def write(
             os.fsync(file.fileno())
 
     draft = f"{path}.pbsreset"
-    remove(draft)
+    _remove(draft, mount_points_under)
     try:
         # With O_EXCL, no link that someone else has put there is followed.
         with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as file:
@@ -43,12 +51,16 @@ def write(
         with open(os.open(path, os.O_WRONLY | os.O_TRUNC | os.O_NOFOLLOW), "wb") as file:
             fill(file)
     finally:
-        remove(draft)
+        _remove(draft, mount_points_under)
 
 
 def text(path: str) -> str:
     """Empty if there is no such file. Encode it again with `os.fsencode`."""
-    with suppress(FileNotFoundError), open(path, "rb") as file:
+    if not os.path.exists(path):
+        return ""
+    # The folder is where the configuration says. Only the file may have been tampered with.
+    folder, name = os.path.split(path)
+    with suppress(FileNotFoundError), paths.reading(f"{os.path.realpath(folder)}/{name}") as file:
         return os.fsdecode(file.read())
     return ""
 
@@ -64,24 +76,30 @@ def matching(folder: str, patterns: Iterable[str]) -> List[str]:
     return [path for pattern in patterns for path in glob.glob(f"{glob.escape(folder)}/{pattern}")]
 
 
-def remove(*paths: str) -> None:
-    mounted: Optional[List[str]] = None
-    for path in paths:
-        with suppress(FileNotFoundError):
-            if os.path.islink(path) or not os.path.isdir(path):
-                os.unlink(path)
-                continue
-            # Read the mounts only once: a thousand jobs leave two thousand folders.
-            mounted = mount_points_under("/") if mounted is None else mounted
-            inside = os.path.join(os.path.realpath(path), "")
-            if any((point + "/").startswith(inside) for point in mounted):
-                raise OSError(f"will not remove {path}: a file system is mounted in it")
-            shutil.rmtree(path)
+def remove(*doomed: str) -> None:
+    # Read the mounts only once: a thousand jobs leave two thousand folders.
+    mounted = lru_cache(maxsize=None)(mount_points_under)
+    named = filter(None, (path.rstrip("/") for path in doomed))
+    for parent, group in groupby(named, os.path.dirname):
+        with suppress(FileNotFoundError), paths.held(parent) as folder:
+            for path in group:
+                _remove(f"{folder}/{os.path.basename(path)}", mounted)
+
+
+def _remove(path: str, mounted: Callable[[str], List[str]]) -> None:
+    with suppress(FileNotFoundError):
+        if os.path.islink(path) or not os.path.isdir(path):
+            os.unlink(path)
+            return
+        inside = os.path.join(os.path.realpath(path), "")
+        if any((point + "/").startswith(inside) for point in mounted("/")):
+            raise OSError(f"will not remove {inside[:-1]}: a file system is mounted in it")
+        shutil.rmtree(path)
 
 
 def empty(folder: str) -> None:
     """Keep an old home, and the folder itself, which may be a mount point or behind a link."""
-    folder = os.path.realpath(folder)
+    folder = paths.resolve(folder)
     remove(*(os.path.join(folder, name) for name in names(folder) if not is_old_home(name)))
 
 

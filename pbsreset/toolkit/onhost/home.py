@@ -3,14 +3,14 @@
 import os
 from typing import Dict, List, Optional, Sequence
 
-from pbsreset.toolkit.onhost import files, logs
+from pbsreset.toolkit.onhost import files, logs, paths
 from pbsreset.toolkit.onhost.census import Census
 from pbsreset.toolkit.onhost.layout import Home, Layout
 
 
 def core_files(layout: Layout) -> List[str]:
     found = [path for home in layout.homes for path in files.matching(home.path, home.core_files)]
-    return list(filter(os.path.isfile, found))
+    return [path for path in found if os.path.isfile(path) and paths.is_trusted(path)]
 
 
 def log_files(layout: Layout) -> Dict[str, str]:
@@ -22,6 +22,9 @@ def log_files(layout: Layout) -> Dict[str, str]:
             one for one in files.matching(home.path, home.log_folders) if not os.path.islink(one)
         ]
         named = files.matching(home.path, [*home.log_files, *home.core_files])
+        # Nor anything from where another user's link leads.
+        folders = list(filter(paths.is_trusted, folders))
+        named = [one for one in named if paths.is_trusted(os.path.dirname(one))]
         for path in [*logs.files_under(home.path, folders), *filter(os.path.isfile, named)]:
             found[path] = home.archive_prefix + os.path.relpath(path, home.path)
     return {**found, **layout.other_logs()}

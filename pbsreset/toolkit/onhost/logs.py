@@ -2,44 +2,54 @@
 
 import errno
 import os
+import re
 import shutil
+import stat
 from contextlib import suppress
 from pathlib import Path
 from typing import Dict, List, Optional
 
+from pbsreset.toolkit.onhost import paths
+
 # A file that must be copied to another file system is first renamed to FILE.leaving-for-ARCHIVE.
 # No daemon appends to it under that name, and the next run knows which copy to write again.
 _LEAVING = ".leaving-for-"
+# Users can name files too, so ARCHIVE counts only if it is one plain name.
+_LEFT = re.compile(rf"(.*){re.escape(_LEAVING)}(\w[\w.-]*)", re.DOTALL)
 _TAIL_BYTES = 16384
 _ROOM_FOR_MANIFEST = 1 << 20
 
 
 def files_under(home: str, folders: List[str]) -> Dict[str, str]:
     """The path of each file in these folders of the home, and that path relative to the home."""
-    paths = [
+    found = [
         os.path.join(parent, name)
         for folder in folders
         for parent, _, names in os.walk(os.path.join(home, folder))
         for name in names
     ]
-    return {path: os.path.relpath(path, home) for path in paths}
+    return {path: os.path.relpath(path, home) for path in found}
 
 
-def bytes_to_copy(paths: List[str], destination: str) -> int:
+def bytes_to_copy(files: List[str], destination: str) -> int:
     device, total = os.stat(destination).st_dev, 0
-    for path in paths:
+    for path in files:
         with suppress(FileNotFoundError):
             status = os.lstat(path)
             total += status.st_size if status.st_dev != device else 0
     return total
 
 
-def objection(paths: List[str], archive: str) -> Optional[str]:
+def objection(files: List[str], archive: str) -> Optional[str]:
     """Why these files could not be moved to this new folder, if they could not."""
+    try:
+        paths.resolve(archive)
+    except paths.Untrusted as refusal:
+        return str(refusal)
     existing = next(str(folder) for folder in Path(archive).parents if os.path.lexists(folder))
     if not os.path.isdir(existing) or not os.access(existing, os.W_OK | os.X_OK):
         return f"archives cannot be written under {existing}"
-    needed = _ROOM_FOR_MANIFEST + bytes_to_copy(paths, existing)
+    needed = _ROOM_FOR_MANIFEST + bytes_to_copy(files, existing)
     free = shutil.disk_usage(existing).free
     if free < needed:
         return f"{existing} has no space for the logs ({needed:,} bytes needed, {free:,} free)"
@@ -51,21 +61,24 @@ def move_to_archive(files: Dict[str, str], archive: str, host: str) -> Dict[str,
     root, archive_name = os.path.split(archive)
     sizes = {}
     for source, name in sorted(files.items()):
-        name, _, earlier_archive = name.partition(_LEAVING)
-        folder = os.path.join(root, earlier_archive or archive_name)
-        os.makedirs(folder, mode=0o700, exist_ok=True)
-        target = os.path.join(folder, host, name)
-        os.makedirs(os.path.dirname(target), exist_ok=True)
-        try:
-            os.rename(source, target)
-        except OSError as error:
-            if error.errno != errno.EXDEV:
-                raise
-            leaving = source if earlier_archive else source + _LEAVING + archive_name
-            os.rename(source, leaving)
-            _copy_and_remove(leaving, target)
-        if not earlier_archive:
-            sizes[name] = os.lstat(target).st_size
+        left = _LEFT.fullmatch(name)
+        name, earlier_archive = left.groups() if left else (name, "")
+        folder, target = os.path.join(root, earlier_archive or archive_name), f"{host}/{name}"
+        with paths.made(folder, 0o700) as place, paths.held(os.path.dirname(source)) as origin:
+            if not paths.is_ours(os.stat(place).st_uid):
+                raise paths.Untrusted(f"{folder} is another user's; remove it")
+            source, target = f"{origin}/{os.path.basename(source)}", f"{place}/{target}"
+            os.makedirs(os.path.dirname(target), exist_ok=True)
+            try:
+                os.rename(source, target)
+            except OSError as error:
+                if error.errno != errno.EXDEV:
+                    raise
+                leaving = source if earlier_archive else source + _LEAVING + archive_name
+                os.replace(source, leaving)
+                _copy_and_remove(leaving, target)
+            if not earlier_archive:
+                sizes[name] = os.lstat(target).st_size
     return sizes
 
 
@@ -73,12 +86,23 @@ def _copy_and_remove(source: str, target: str) -> None:
     with suppress(FileNotFoundError):
         os.unlink(target)
     try:
-        shutil.copy2(source, target, follow_symlinks=False)
         status = os.lstat(source)
+        if stat.S_ISREG(status.st_mode):
+            # Open it once only: its folder's owner can put a link in its place at any moment.
+            descriptor = os.open(source, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
+            with open(descriptor, "rb") as original, open(target, "xb") as copy:
+                status = os.fstat(descriptor)
+                shutil.copyfileobj(original, copy)
+                copy.flush()
+                os.fsync(copy.fileno())
+            os.chmod(target, stat.S_IMODE(status.st_mode) & 0o777)
+        elif stat.S_ISLNK(status.st_mode):
+            os.symlink(os.readlink(source), target)
+        else:
+            # A FIFO or a socket holds no lines. Keep its name.
+            Path(target).touch(0o600)
+        os.utime(target, ns=(status.st_atime_ns, status.st_mtime_ns), follow_symlinks=False)
         os.lchown(target, status.st_uid, status.st_gid)
-        if not os.path.islink(target):
-            with open(target, "rb") as file:
-                os.fsync(file.fileno())
     except BaseException:
         with suppress(FileNotFoundError):
             os.unlink(target)
@@ -91,8 +115,8 @@ def last_lines(path: str, count: int = 5) -> List[str]:
     try:
         if os.path.isdir(path):
             path = max((entry.path for entry in os.scandir(path)), key=os.path.getmtime)
-        with open(path, "rb") as file:
-            file.seek(max(0, os.path.getsize(path) - _TAIL_BYTES))
+        with paths.reading(path) as file:
+            file.seek(max(0, os.fstat(file.fileno()).st_size - _TAIL_BYTES))
             return file.read().decode(errors="replace").splitlines()[-count:]
     except (OSError, ValueError):
         return []

@@ -2,15 +2,17 @@
 
 import os
 import time
-from typing import Dict, Iterable, List, NamedTuple, Optional, Sequence, Set, Tuple
+from typing import Dict, Iterable, Iterator, List, NamedTuple, Optional, Sequence, Set, Tuple
 
-from pbsreset.toolkit.onhost import kinship, processes
+from pbsreset.toolkit.onhost import cgroups, kinship, looking, orphans, processes
 from pbsreset.toolkit.onhost.processes import Process
 from pbsreset.toolkit.onhost.users import user_name
 
 # A session that has lost its leader still counts as the job's for this long after it was last
 # seen to be. Later, its number may have been reused.
 _RECENT_SECONDS = 60
+# Start times are known to this much.
+_TICK_SECONDS = 0.01
 
 
 class Mark(NamedTuple):
@@ -25,6 +27,12 @@ class Mark(NamedTuple):
     """Session ids, each with a time at which it was the job's: later, the id may be reused."""
     processes: Sequence[Tuple[int, int]] = ()
     """Pids, each with its Process.started."""
+    cgroups: Sequence[str] = ()
+    """Cgroups that hold this job alone, as /proc/PID/cgroup names them. Those below count too."""
+    lives: Sequence[Tuple[float, float]] = ()
+    """When it ran. An orphan that its owner started then is reported, but that is no tie."""
+    hidden: Sequence[str] = ()
+    """What may be the job's and cannot be seen, and the way out. It fails the reset."""
 
 
 class Ties:
@@ -36,6 +44,10 @@ class Ties:
         self.environments: Dict[int, bytes] = {}
         self._jobs = {tuple(key): mark.job for mark in self.marks for key in mark.processes}
         self._secrets = {os.fsencode(one): mark.job for mark in self.marks for one in mark.secrets}
+        self._cgroups = {path: mark.job for mark in self.marks for path in mark.cgroups}
+        # Take no cgroup for a job's that holds init, and so may hold everything.
+        for path in cgroups.of(1) if self._cgroups else ():
+            self._cgroups.pop(path, None)
         self._claimed: Dict[int, List[Tuple[str, float]]] = {}
         self.sessions: Dict[int, str] = {}
         for mark in self.marks:
@@ -66,6 +78,7 @@ class Ties:
 
     def _tie(self, process: Process) -> bool:
         job = self.job_of(process) or self._by_secret(process) or self._by_parent(process)
+        job = job or self._by_cgroup(process)
         for claimant, when in self._claimed.get(process.session, []):
             if process.session > 1 and (job == claimant or _same_session(process, when)):
                 self.sessions[process.session] = claimant
@@ -81,6 +94,10 @@ class Ties:
         entries = self.environments[process.pid].split(b"\0") if self._secrets else []
         return next(filter(None, map(self._secrets.get, entries)), None)
 
+    def _by_cgroup(self, process: Process) -> Optional[str]:
+        paths = cgroups.of(process.pid) if self._cgroups else ()
+        return next(filter(None, map(self._cgroups.get, paths)), None)
+
     def _by_parent(self, process: Process) -> Optional[str]:
         parent = self.everyone.get(process.parent)
         return self.job_of(parent) if parent and parent.started <= process.started else None
@@ -90,7 +107,7 @@ def _same_session(member: Process, when: float) -> bool:
     """Whether the member's session is the one that had this number at that time."""
     if processes.start_time(member) <= when:
         return True
-    return time.time() - when < _RECENT_SECONDS and processes.read(member.session) is None
+    return 0 <= time.time() - when < _RECENT_SECONDS and processes.read(member.session) is None
 
 
 def own_lineage() -> Set[int]:
@@ -108,40 +125,64 @@ class Survey(NamedTuple):
     """One for each job, brought up to date."""
     alive: List[str]
     suspects: List[str]
-    """Processes that have the job variable in their environment, but no tie to any job."""
+    """Processes that look like a job's, but have no tie to any."""
     own_job: Optional[str]
     """The job inside which the survey itself ran."""
 
 
-def survey(marks: List[Mark], job_variable: str, user: Optional[str]) -> Survey:
+def survey(
+    marks: List[Mark], job_variable: str, user: Optional[str], own_programs: Sequence[str] = ()
+) -> Survey:
+    """`own_programs` is how the names of the scheduler's daemons and commands begin."""
     began = time.time()
     ties = Ties(row for row in marks if user in (None, row[1]))
-    members: Dict[str, List[Process]] = {mark.job: [] for mark in ties.marks}
+    evidence: Dict[str, List[Mark]] = {}
+    for mark in ties.marks:
+        evidence.setdefault(mark.job, []).append(mark)
+    members: Dict[str, List[Process]] = {job: [] for job in evidence}
     for process in list(ties.scan()):
         members[ties.job_of(process) or ""].append(process)
-    secrets: Dict[str, Set[str]] = {job: set() for job in members}
-    for mark in ties.marks:
-        secrets[mark.job].update(mark.secrets)
-    sessions: Dict[str, List[Tuple[int, float]]] = {job: [] for job in members}
+    sessions: Dict[str, List[Tuple[int, float]]] = {job: [] for job in evidence}
     for session, job in ties.sessions.items():
         sessions[job].append((session, began))
-    owners = {mark.job: mark.user for mark in ties.marks if mark.user}
-    pinned = [
-        Mark(
-            job,
-            owners.get(job, ""),
-            sorted(secrets[job]),
-            sessions[job],
-            [(process.pid, process.started) for process in found],
-        )
-        for job, found in members.items()
-    ]
+    pinned = {job: _merged(evidence[job], members[job], sessions[job]) for job in evidence}
+    suspects = _with_job_variable(ties, job_variable, user)
+    for process, job in _born_in_a_job(ties, pinned.values(), job_variable, own_programs):
+        story = f"{processes.describe(process)}, an orphan that {pinned[job].user} started"
+        story += f" during job {job}"
+        if processes.is_veiled(process.pid):
+            story += f", cannot be looked into; end it, or {looking.REMEDY}"
+            pinned[job] = pinned[job]._replace(hidden=[*pinned[job].hidden, story])
+        else:
+            suspects.append(story)
     alive = [f"{processes.describe(p)} of job {job}" for job in members for p in members[job]]
     own_job = ties.job_of(ties.everyone[os.getpid()])
-    return Survey(pinned, alive, _suspects(ties, job_variable, user), own_job)
+    return Survey(list(pinned.values()), alive, suspects, own_job)
 
 
-def _suspects(ties: Ties, job_variable: str, user: Optional[str]) -> List[str]:
+def _merged(marks: List[Mark], found: List[Process], sessions: List[Tuple[int, float]]) -> Mark:
+    """All marks of one job as one, with the processes and sessions that it has now."""
+    times = [moment for mark in marks for life in mark.lives for moment in life]
+    # Count it as running until now if it has processes, or had some when it was last surveyed.
+    starts = [started for mark in marks for _, started in mark.processes]
+    starts += [process.started for process in found]
+    lives = {(began, ended) for mark in marks for began, ended in mark.lives}
+    if starts:
+        first = processes.moment(min(starts)) - _TICK_SECONDS / 2
+        lives = {(min([first, *times]), time.time())}
+    return Mark(
+        marks[0].job,
+        next((mark.user for mark in reversed(marks) if mark.user), ""),
+        sorted({secret for mark in marks for secret in mark.secrets}),
+        sessions,
+        [(process.pid, process.started) for process in found],
+        sorted({path for mark in marks for path in mark.cgroups}),
+        sorted(lives),
+        [doubt for mark in marks if not found for doubt in mark.hidden],
+    )
+
+
+def _with_job_variable(ties: Ties, job_variable: str, user: Optional[str]) -> List[str]:
     ours, found = own_lineage(), []
     for pid, process in ties.everyone.items():
         value = processes.variable(ties.environments[pid], job_variable)
@@ -152,3 +193,19 @@ def _suspects(ties: Ties, job_variable: str, user: Optional[str]) -> List[str]:
         if user in (None, user_name(processes.owner(pid))) and processes.is_alive(process):
             found.append(f"{processes.describe(process)} with {job_variable}={value[:80]!a}")
     return found
+
+
+def _born_in_a_job(
+    ties: Ties, marks: Iterable[Mark], job_variable: str, own_programs: Sequence[str]
+) -> Iterator[Tuple[Process, str]]:
+    """Each orphan with no tie and no job variable, and a job of its user that ran at its start."""
+    lives = [(mark.user, mark.job, life) for mark in marks for life in mark.lives]
+    ours = own_lineage()
+    for process in orphans.among(ties.everyone, own_programs) if lives else ():
+        names_a_job = processes.variable(ties.environments[process.pid], job_variable) is not None
+        if names_a_job or process.pid in ours or ties.job_of(process):
+            continue
+        user, born = orphans.starter(process), processes.start_time(process)
+        jobs = [job for owner, job, life in lives if owner == user and life[0] <= born <= life[1]]
+        if jobs and processes.is_alive(process):
+            yield process, jobs[-1]

@@ -7,7 +7,7 @@ Each part of a path is opened from the part before, so none can be swapped after
 import errno
 import os
 import stat
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from typing import BinaryIO, Iterator, List
 
 from pbsreset.toolkit.onhost.users import user_name
@@ -36,6 +36,19 @@ def held(path: str) -> Iterator[str]:
                 if (str(getattr(error, field)) + "/").startswith(name + "/"):
                     setattr(error, field, path + getattr(error, field)[len(name) :])
             raise
+
+
+@contextmanager
+def made(folder: str, mode: int) -> Iterator[str]:
+    """Like `held`, for a folder that is first made, with those above it, if it is missing."""
+    parent, name = os.path.split(folder.rstrip("/"))
+    if name and not os.path.lexists(os.path.join(parent, name)):
+        with made(parent, 0o755) as above, suppress(FileExistsError):
+            os.mkdir(f"{above}/{name}", mode)
+    with held(folder) as found:
+        if not os.path.isdir(found):
+            raise NotADirectoryError(errno.ENOTDIR, os.strerror(errno.ENOTDIR), folder)
+        yield found
 
 
 def resolve(path: str) -> str:

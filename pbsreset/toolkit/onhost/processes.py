@@ -139,10 +139,15 @@ def in_container(pid: int) -> bool:
     return len(_read(f"/proc/{pid}/status").partition(b"\nNSpid:")[2].split(b"\n")[0].split()) > 1
 
 
+def moment(ticks: int) -> float:
+    """From clock ticks since boot to seconds since the epoch."""
+    since_boot = time.clock_gettime(getattr(time, "CLOCK_BOOTTIME", 7))
+    return time.time() - since_boot + ticks / _TICKS_PER_SECOND
+
+
 def start_time(process: Process) -> float:
     """Seconds since the epoch."""
-    since_boot = time.clock_gettime(getattr(time, "CLOCK_BOOTTIME", 7))
-    return time.time() - since_boot + process.started / _TICKS_PER_SECOND
+    return moment(process.started)
 
 
 def is_alive(process: Process) -> bool:

@@ -28,7 +28,7 @@ _RUNNING_TASK = re.compile(
 
 def marks(settings: conf.Conf, everyone: Dict[int, processes.Process]) -> List[Mark]:
     recorded = _recorded(settings) if settings.is_owner() else []
-    return strays.added_to(recorded, settings.mom_home, _LOGGED, everyone)
+    return strays.added_to(recorded, settings.mom_home, _LOGGED, everyone, settings.home)
 
 
 def number(job: str) -> str:

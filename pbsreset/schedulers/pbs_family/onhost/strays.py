@@ -1,76 +1,149 @@
-"""Ties processes to jobs whose files have gone, or cannot be read, by means of the MoM's log.
+"""Ties processes to jobs whose files have gone, or cannot be read.
 
 Anyone can export PBS_JOBID. So a process counts only if it also has a cookie, and the oldest
-process with that cookie is an orphan that was started while this MoM had the job.
+process with that cookie is an orphan that was started while this MoM had the job. An orphan that
+writes to a job's spooled output counts too.
 """
 
 import os
+import re
 import time
 from contextlib import suppress
-from typing import Dict, List, Pattern, Set, Tuple
+from typing import Dict, List, Optional, Pattern, Tuple
 
-from pbsreset.toolkit.onhost import files, processes
+from pbsreset.schedulers.pbs_family.onhost import lives
+from pbsreset.schedulers.pbs_family.onhost.lives import Life
+from pbsreset.toolkit.onhost import cgroups, files, orphans, pid_files, processes
 from pbsreset.toolkit.onhost.marks import Mark
+from pbsreset.toolkit.onhost.processes import Process
 from pbsreset.toolkit.onhost.users import user_name
 
-_DAYS_OF_LOGS = 3
-# Widen each life by this much: the log has whole seconds, and reports a start after the fact.
-_EARLY_SECONDS, _LATE_SECONDS = 2, 1
+OWN_PROGRAMS = ("pbs_", "qsub", "trqauthd", "postgres", "postmaster")
+# A start is logged after the fact, by up to this much.
+_EARLY_SECONDS = 2
+# The MoM writes its lock file within this long of its start, unless the clock was set since.
+_STARTING_SECONDS = 10
+_SPOOLED = re.compile(r"(\d[^/]*)\.(OU|ER)")
 
 
 def added_to(
     recorded: List[Mark],
     mom_home: str,
     event: Pattern[bytes],
-    everyone: Dict[int, processes.Process],
+    everyone: Dict[int, Process],
+    server_home: Optional[str] = None,
 ) -> List[Mark]:
-    """`event` matches the log lines of a job's life. Its groups: when, job, and begins."""
-    known_jobs = {mark.job for mark in recorded if mark.secrets}
-    oldest: Dict[Tuple[str, str], processes.Process] = {}
-    # An orphan goes to init, or to whoever adopted the MoM when that became a daemon.
-    parents = {1}
-    for process in everyone.values():
-        if process.name == "pbs_mom":
-            parents.update((process.pid, process.parent))
-        environment = processes.raw_environment(process.pid)
-        job = processes.variable(environment, "PBS_JOBID")
-        cookie = job and processes.variable(environment, "PBS_JOBCOOKIE")
-        if job and cookie and job not in known_jobs and not processes.in_container(process.pid):
-            first = oldest.get((job, cookie), process)
-            oldest[job, cookie] = process if process.started < first.started else first
-    oldest = {key: process for key, process in oldest.items() if process.parent in parents}
-    lives = _lifetimes(mom_home, {job for job, _ in oldest}, event) if oldest else {}
-    return recorded + [
-        Mark(job, user_name(processes.owner(process.pid)), ["PBS_JOBCOOKIE=" + cookie])
-        for (job, cookie), process in oldest.items()
-        if any(
-            began <= processes.start_time(process) <= ended for began, ended in lives.get(job, [])
+    """`event` matches the lines of a job's life in the MoM's log."""
+    mom = _Mom(os.path.realpath(mom_home), everyone)
+    loose = orphans.among(everyone, OWN_PROGRAMS)
+    claimants = mom.oldest_by_cookie(recorded, loose)
+    moments = [moment for one in [*loose, *claimants.values()] for moment in mom.starts(one)]
+    known = mom.lives(event, server_home or mom_home, moments) if moments else []
+    found = [mom.with_own_children(mark) for mark in recorded]
+    for (job, cookie), process in claimants.items():
+        found += mom.judge(process, job, cookie, [life for life in known if life.job == job])
+    for process in loose:
+        found += mom.by_output(process) or mom.by_time(process, known)
+    return found
+
+
+class _Mom:
+    def __init__(self, home: str, everyone: Dict[int, Process]) -> None:
+        self._home, self._everyone = home, everyone
+        lock = f"{home}/mom_priv/mom.lock"
+        self._process = everyone.get(pid_files.lock_holder(lock) or 0)
+        self._clock_steps = [0.0]
+        with suppress(OSError):
+            step = self._process and os.path.getmtime(lock) - processes.start_time(self._process)
+            self._clock_steps += [step] if step and not -1 < step < _STARTING_SECONDS else []
+
+    def starts(self, process: Process) -> List[float]:
+        """By the clock as it is, and as it was at the MoM's start if it has been set since."""
+        return [processes.start_time(process) + step for step in self._clock_steps]
+
+    def with_own_children(self, mark: Mark) -> Mark:
+        """A session's leader that is still the MoM's child needs no clock to be told."""
+        leaders = filter(None, (self._everyone.get(session) for session, _ in mark.sessions))
+        children = [one for one in leaders if self._process and one.parent == self._process.pid]
+        groups = [
+            path
+            for child in children
+            for path in cgroups.of(child.pid) - cgroups.of(child.parent)
+            if _names_job(os.path.basename(path), mark.job)
+        ]
+        return mark._replace(processes=[(one.pid, one.started) for one in children], cgroups=groups)
+
+    def oldest_by_cookie(
+        self, recorded: List[Mark], loose: List[Process]
+    ) -> Dict[Tuple[str, str], Process]:
+        """For each job and cookie that no job file has, if that process is no one else's child."""
+        known_jobs = {mark.job for mark in recorded if mark.secrets}
+        oldest: Dict[Tuple[str, str], Process] = {}
+        # An orphan goes to init, or to whoever adopted the MoM when that became a daemon.
+        parents = {1, *(one.parent for one in loose)}
+        for process in self._everyone.values():
+            if process.name == "pbs_mom":
+                parents.update((process.pid, process.parent))
+            environment = processes.raw_environment(process.pid)
+            job = processes.variable(environment, "PBS_JOBID")
+            cookie = job and processes.variable(environment, "PBS_JOBCOOKIE")
+            if job and cookie and job not in known_jobs and not processes.in_container(process.pid):
+                first = oldest.get((job, cookie), process)
+                oldest[job, cookie] = process if process.started < first.started else first
+        return {key: process for key, process in oldest.items() if process.parent in parents}
+
+    def lives(self, event: Pattern[bytes], server_home: str, moments: List[float]) -> List[Life]:
+        found = lives.in_accounting(server_home, moments)
+        owners = {life.job: life.user for life in found}
+        found += lives.in_mom_log(self._home, event, moments)
+        # Also count a job's node file: it is there even if the MoM died before it logged the start.
+        for job in files.names(f"{self._home}/aux"):
+            with suppress(FileNotFoundError):
+                made = os.path.getmtime(f"{self._home}/aux/{job}")
+                found.append(Life(job, "", made, time.time()))
+        return [life._replace(user=life.user or owners.get(life.job, "")) for life in found]
+
+    def judge(self, process: Process, job: str, cookie: str, known: List[Life]) -> List[Mark]:
+        """Whether a process is the job's that it says it is."""
+        user = user_name(processes.owner(process.pid))
+        node_file = processes.variable(processes.raw_environment(process.pid), "PBS_NODEFILE")
+        # Job ids repeat among the installations of one host, but each has its own node files.
+        if node_file and os.path.realpath(os.path.dirname(node_file)) != f"{self._home}/aux":
+            return []
+        spans = [(life.began - _EARLY_SECONDS, life.ended) for life in known]
+        in_time = any(began <= at <= ended for began, ended in spans for at in self.starts(process))
+        if in_time or self.by_output(process):
+            return [Mark(job, user, ["PBS_JOBCOOKIE=" + cookie])]
+        if known or not node_file:
+            return []
+        doubt = (
+            f"{processes.describe(process)} has the variables of job {job[:80]!a}, but no log "
+            "says when that job ran; end it if it is the job's"
         )
-    ]
+        return [Mark(job, user, hidden=[doubt])]
+
+    def by_output(self, process: Process) -> List[Mark]:
+        for stream in ("fd/1", "fd/2"):
+            folder, name = os.path.split(processes.link(process.pid, stream) or "")
+            spooled = folder == f"{self._home}/spool" and _SPOOLED.fullmatch(name)
+            if spooled:
+                user, pin = orphans.starter(process), (process.pid, process.started)
+                return [Mark(spooled[1], user, processes=[pin])]
+        return []
+
+    def by_time(self, process: Process, known: List[Life]) -> List[Mark]:
+        """No tie, only what the survey needs to report it: a job that ran when it was started."""
+        user, now = orphans.starter(process), processes.start_time(process)
+        # Where a job's owner is unknown it can be anyone but root, whose services come and go.
+        users = {user} if user == "root" else {user, ""}
+        starts = self.starts(process)
+        for life in known:
+            if life.user in users and any(life.began <= at <= life.ended for at in starts):
+                return [Mark(life.job, user, lives=[(now - 1, now + 1)])]
+        return []
 
 
-def _lifetimes(
-    mom_home: str, jobs: Set[str], event: Pattern[bytes]
-) -> Dict[str, List[List[float]]]:
-    lives: Dict[str, List[List[float]]] = {}
-    days = sorted(files.matching(mom_home, ["mom_logs/" + "[0-9]" * 8]))
-    for path in days[-_DAYS_OF_LOGS:]:
-        with suppress(OSError), open(path, "rb") as log:
-            for line in filter(None, map(event.match, log)):
-                when, job = map(os.fsdecode, line.group("when", "job"))
-                if job in jobs:
-                    second = time.mktime(time.strptime(when, "%m/%d/%Y %H:%M:%S"))
-                    _extend(lives.setdefault(job, []), bool(line.group("begins")), second)
-    # Also count a job's node file: it is there even if the MoM died before it logged the start.
-    for job in jobs.intersection(files.names(f"{mom_home}/aux")):
-        with suppress(FileNotFoundError):
-            made = os.path.getmtime(f"{mom_home}/aux/{job}")
-            lives.setdefault(job, []).append([made - _EARLY_SECONDS, time.time()])
-    return lives
-
-
-def _extend(spans: List[List[float]], begins: bool, second: float) -> None:
-    if begins:
-        spans.append([second - _EARLY_SECONDS, second + _LATE_SECONDS])
-    elif spans:
-        spans[-1][1] = second + _LATE_SECONDS
+def _names_job(cgroup: str, job: str) -> bool:
+    """PBS's hook and Torque name a job's cgroup by its id or its number, or pbspro-ID.slice."""
+    name = re.sub(r"^pbs\w*-|\.slice$", "", cgroup).replace("\\x2d", "-")
+    return name in (job, job.partition(".")[0])

@@ -1,0 +1,34 @@
+"""Finds the processes that have lost their parent, and that a job may have left behind."""
+
+import os
+from typing import Dict, List, Sequence
+
+from pbsreset.toolkit.onhost import processes
+from pbsreset.toolkit.onhost.processes import Process
+from pbsreset.toolkit.onhost.users import user_name
+
+
+def among(everyone: Dict[int, Process], own_programs: Sequence[str]) -> List[Process]:
+    """`own_programs` is how the names of the scheduler's daemons and commands begin."""
+    own = {pid for pid, one in everyone.items() if one.name.startswith(tuple(own_programs))}
+    # An orphan goes to init, or to whoever adopted the scheduler's daemons.
+    adopters = {1, *(everyone[pid].parent for pid in own if everyone[pid].session == pid)} - own
+    # Each job has a session of its own. Session 0 is one from outside our pid namespace.
+    no_jobs = {0, os.getsid(0), *(everyone[pid].session for pid in adopters & everyone.keys())}
+    return [
+        process
+        for pid, process in everyone.items()
+        if process.parent in adopters
+        and pid not in own
+        and process.session not in no_jobs
+        # Leave out one whose session still has a leader: it is whatever that leader is.
+        and (process.session == pid or process.session not in everyone)
+        and not processes.in_container(pid)
+    ]
+
+
+def starter(process: Process) -> str:
+    """The user who started it, also through sudo."""
+    owner = processes.owner(process.pid)
+    environment = processes.raw_environment(process.pid) if owner == 0 else b""
+    return processes.variable(environment, "SUDO_USER") or user_name(owner)
