@@ -23,6 +23,7 @@ def reset(yes: bool = False, **options: Any) -> Output:
         return Output(asdict(report), [str(report)])
     steps = [f"  {number}. {step}" for number, step in enumerate(report.steps, 1)]
     drift = [f"  differs: {line}" for line in report.drift]
+    steps += [f"  may fall back to {name}" for name in report.fallbacks]
     heading = f"dry run: {report.strategy} ({report.reason})"
     return Output(asdict(report), [heading, *(steps or ["  nothing to do"]), *drift])
 

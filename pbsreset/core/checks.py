@@ -53,7 +53,7 @@ def _check_cold(
     # Leave the room on a full disk for later, since the route first takes some back from the jobs.
     archive.check(scheduler.log_files(), with_room=not has_full_disk(situation.problems))
     if isinstance(scheduler, KeepOldHome):
-        scheduler.check_room()
+        scheduler.check_means()
     if situation.baseline and plan.uses_copy:
         check_copy(situation.baseline)
     check_time(installation, situation, plan)

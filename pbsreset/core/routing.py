@@ -19,11 +19,12 @@ from pbsreset.core.retreat import retreat
 from pbsreset.core.route import Route, Stage
 from pbsreset.errors import HostsUninspected, Refused, ResetFailed, SchedulerError, TimedOut
 from pbsreset.plugin import EndState, ObservedSituation, Plan, Rebuild, Restore, Strategy, Workload
+from pbsreset.plugin.recovery import DropRecords
 
 DEFAULT_THRESHOLD = 100
 _MOST_REPAIRS = 3
 # With a fallback at hand, jobs that have not gone away for this long are not waited for.
-_PATIENCE_SECONDS = 3.0
+_PATIENCE_SECONDS, _PATIENCE_FOR_RECORDS_SECONDS = 3.0, 12.0
 # With none, the route fails after this long. A server looks at a reservation every 30 s.
 _HOPELESS_SECONDS, _HOPELESS_WITH_RESERVATIONS_SECONDS = 15.0, 45.0
 # How long one request may go unanswered: with a cold route in reserve, and with none. A setting
@@ -188,8 +189,10 @@ class Router:
         route, only_records = self._route, left.total == left.on_hosts
         if self._too_slow:
             raise ResetFailed(self._too_slow)
-        # Stay with this route for records on hosts: the next live one would do no more about them.
-        if route.plan.fallback and seconds_stalled > _PATIENCE_SECONDS and not only_records:
+        # Give records on hosts more time if this route can drop them.
+        can_drop = only_records and isinstance(self._installation.scheduler, DropRecords)
+        patience = _PATIENCE_FOR_RECORDS_SECONDS if can_drop else _PATIENCE_SECONDS
+        if route.plan.fallback and seconds_stalled > patience:
             raise ResetFailed(f"{left} stopped going away")
         # Go on waiting for jobs that may take their time: for their signals, or an epilogue.
         may_linger = left.running and (route.plan.gentle or route.situation.request.spares_jobs)

@@ -13,8 +13,8 @@ FULL_DISK = "disk"
 class KeepOldHome(Protocol):
     """Lets a cold route be undone. Each covers every reachable host, and can be repeated."""
 
-    def check_room(self) -> None:
-        """Raise Refused if a new home would not fit even in the old one's place."""
+    def check_means(self) -> None:
+        """Raise Refused if a program is missing, or a new home would not fit at all."""
 
     def keep_old_home(self, token: str) -> bool:
         """Keep the home where `rebuild` spares it. False if there is no room for all of it."""

@@ -42,6 +42,7 @@ def _run(name: str, alarm: int) -> None:
 
     try:
         os.closerange(3, 1024)
+        signal.signal(signal.SIGALRM, lambda *_: os._exit(1))
         signal.alarm(alarm)
         pbs = sys.modules["pbs"] = ModuleType("pbs")
         vars(pbs).update(

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from pbsreset.plugin import Refused, SchedulerContext
+from pbsreset.system import commands
 from pbsreset.toolkit.cluster import Cluster
 from pbsreset.toolkit.onhost import old_home, room
 
@@ -14,7 +15,14 @@ class Recovery:
     context: SchedulerContext
     cluster: Cluster[Any]
 
-    def check_room(self) -> None:
+    def cold_programs(self) -> Sequence[str]:
+        """The programs that a cold route looks for in this host's PATH."""
+        return ()
+
+    def check_means(self) -> None:
+        for program in self.cold_programs():
+            if not commands.find(program):
+                raise Refused(f"replacing the home needs {program}, which is not installed")
         for host, shortage in self.cluster.everywhere(room.shortage).items():
             if shortage:
                 raise Refused(f"on {host}, {shortage}")

@@ -10,6 +10,7 @@ from pbsreset.plugin import Configuration, Mark, Problem, Refused, Settings, Sit
 from pbsreset.toolkit.canary import CanaryJob
 from pbsreset.toolkit.cluster import Cluster
 from pbsreset.toolkit.onhost import home
+from pbsreset.toolkit.recovery import Recovery
 
 if TYPE_CHECKING:
     from pbsreset.toolkit.configurator import Configurator
@@ -31,7 +32,7 @@ class Jobs(Protocol):
     def force_cancel(self, kill: Callable[[], None]) -> None: ...
 
 
-class DescribedScheduler(ABC):
+class DescribedScheduler(Recovery, ABC):
     """A Scheduler with the capabilities Force, Repair, Canary and Rebuild."""
 
     has_reservations = False

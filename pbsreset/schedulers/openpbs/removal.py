@@ -99,6 +99,16 @@ class Removal:
             self._force_waiting(rest, in_lists)
         self._delete_reservations()
 
+    def drop_records(self) -> list[str]:
+        """Replace the MoMs with empty ones, unless they also hold jobs that are out of scope."""
+        held = self._context.hosts.everywhere(jobs.held, None)
+        records = [f"{job} on {host}" for host in held for job in held[host]]
+        if not records or len(records) > self.look().on_hosts:
+            return []
+        self._cluster.stop_moms(kill=lambda: None)
+        with self._cluster.starting_empty_moms():
+            return [f"restarted pbs_mom, which kept a record of job {', '.join(records[:5])}"]
+
     def _force_waiting(self, groups: list[Group], in_lists: bool) -> None:
         for group in groups:
             together = in_lists and group.plainly_waiting

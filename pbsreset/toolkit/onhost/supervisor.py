@@ -15,6 +15,7 @@ from pbsreset.toolkit.onhost import (
     managers,
     processes,
     restarting,
+    room,
 )
 from pbsreset.toolkit.onhost.census import NOT_RUNNING, Census
 from pbsreset.toolkit.onhost.layout import Layout
@@ -38,7 +39,7 @@ class Revival(NamedTuple):
 
 
 def ailments(layout: Layout) -> List[Ailment]:
-    """Dead and frozen daemons, a missing home, and core files from since the daemons started."""
+    """Dead and frozen daemons, a missing home, a full disk, and cores since the daemons began."""
     census = Census(layout)
     found = [
         Ailment(name, trouble, log_tail(layout, name))
@@ -46,6 +47,7 @@ def ailments(layout: Layout) -> List[Ailment]:
     ]
     if census.expected and _missing_home(layout):
         found.insert(0, Ailment(layout.home_name, f"{_missing_home(layout)} is missing"))
+    found += [Ailment("disk", line) for line in room.full_disks(layout)]
     mains = filter(None, map(census.main, census.expected))
     since = min(map(processes.start_time, mains), default=0.0)
     for path in home.core_files(layout):

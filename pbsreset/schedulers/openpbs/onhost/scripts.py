@@ -2,7 +2,9 @@
 
 import os
 import re
+import signal
 import time
+from contextlib import suppress
 from typing import Dict, List, Optional
 
 from pbsreset.schedulers.openpbs.onhost import jobs
@@ -13,8 +15,9 @@ from pbsreset.toolkit.onhost.marks import Mark
 from pbsreset.toolkit.onhost.users import user_name
 
 _JOB_IN_HOOK_INPUT = re.compile(r"^pbs\.event\(\)\.job\.id=(\S+)$", re.MULTILINE)
-# Take an older fork of the server for a periodic hook. One that sends a mail ends sooner.
-_SURELY_A_HOOK_SECONDS = 1.0
+# A periodic hook that has run for less than this is about to end by itself, as a rule. It is also
+# how long a new fork of the server gets to show whether it is a hook.
+_SHORT_RUN_SECONDS = 1.0
 
 
 def marks(layout: PbsLayout, with_hook_runs: bool) -> List[Mark]:
@@ -62,18 +65,43 @@ def _server_forks(census: Census) -> List[processes.Process]:
     return [fork for fork in census.members("pbs_server") if server and fork.parent == server.pid]
 
 
+def _catches_alarm(pid: int) -> bool:
+    with suppress(OSError), open(f"/proc/{pid}/status", "rb") as status:
+        caught = next(line.split()[1] for line in status if line.startswith(b"SigCgt:"))
+        return bool(int(caught, 16) >> signal.SIGALRM - 1 & 1)
+    return False
+
+
+def _is_hook_run(fork: processes.Process) -> bool:
+    """Other forks send a mail or move a job. Only a hook sets an alarm and works in hooks/tmp."""
+    has_own_alarm = _catches_alarm(fork.pid) and not _catches_alarm(fork.parent)
+    return has_own_alarm or (processes.link(fork.pid, "cwd") or "").endswith("/hooks/tmp")
+
+
+def _is_new(fork: processes.Process) -> bool:
+    return time.time() - processes.start_time(fork) <= _SHORT_RUN_SECONDS
+
+
 def hook_runs(census: Census) -> List[Mark]:
     """Periodic hooks in mid-run, which go on even after the hook is disabled or deleted."""
     return [
         Mark("(periodic hook)", "", processes=[(fork.pid, fork.started)])
         for fork in _server_forks(census)
-        if time.time() - processes.start_time(fork) > _SURELY_A_HOOK_SECONDS
+        if not _is_new(fork) and _is_hook_run(fork)
     ]
 
 
 def kill_hook_runs(layout: PbsLayout, hooks: List[str], seconds: float) -> None:
     """Kill the MoM's runs of these hooks, and all of the server's, which do not name their hook."""
     census = Census(layout)
+    forks = _server_forks(census)
+
+    def all_known() -> bool:
+        return all(
+            _is_hook_run(one) or not (_is_new(one) and processes.is_alive(one)) for one in forks
+        )
+
+    processes.wait_for(all_known, seconds, lambda: "the server's forks")
     prefixes = [f"/hook_exechost_periodic_{hook}_" for hook in hooks]
     on_mom = [
         child
@@ -82,4 +110,4 @@ def kill_hook_runs(layout: PbsLayout, hooks: List[str], seconds: float) -> None:
         and processes.owner(child.pid) == 0
         and any(prefix in word for word in processes.arguments(child.pid) for prefix in prefixes)
     ]
-    killing.kill_trees(_server_forks(census) + on_mom, seconds)
+    killing.kill_trees([*filter(_is_hook_run, forks), *on_mom], seconds)

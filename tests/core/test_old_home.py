@@ -1,0 +1,114 @@
+"""The old home comes back exactly, wherever keeping it or going back was cut off."""
+
+import os
+import random
+from contextlib import suppress
+
+import pytest
+
+from pbsreset.toolkit.onhost import files, home, old_home, room
+from pbsreset.toolkit.onhost.layout import Home, Layout
+
+
+class Folder(Layout):
+    def __init__(self, parent, **fields):
+        (parent / "real").mkdir(parents=True)
+        self.path, self.outside = parent / "link", parent / "outside.conf"
+        self.path.symlink_to("real")
+        self.outside.write_text("old")
+        self.homes = [Home(str(self.path), emptied=[""], **fields)]
+
+    def changed_files(self):
+        return [str(self.outside)]
+
+    def state(self):
+        found = {"outside": self.outside.read_text()}
+        for path in (path for path in self.path.rglob("*") if files.OLD_HOME not in str(path)):
+            text = os.readlink(path) if path.is_symlink() else path.is_file() and path.read_text()
+            found[str(path)] = path.lstat().st_mode, text
+        return found
+
+    def replace(self, draw):
+        home.clear(self)
+        grow(self.path, draw)
+        files.write(str(self.outside), b"new", 0o644)
+
+
+def grow(folder, draw, depth=2):
+    """The same few names are files, links or folders."""
+    for name in draw.sample("abcd", 3):
+        kind, path = draw.randrange(4 if depth else 2), folder / name
+        if kind == 0:
+            path.write_text(str(draw.random()))
+            path.chmod(draw.choice([0o600, 0o755]))
+        elif kind == 1:
+            path.symlink_to(draw.choice(["nowhere", str(folder.parent / "outside.conf")]))
+        else:
+            path.mkdir(draw.choice([0o700, 0o755]))
+            grow(path, draw, depth - 1)
+
+
+class Killed(BaseException):
+    pass
+
+
+def cut_off(work, after):
+    """As if by SIGKILL: from that change to the files on, none succeeds."""
+    calls = iter(range(after))
+
+    def guarded(function):
+        def call(*arguments, **options):
+            if next(calls, None) is None:
+                raise Killed
+            return function(*arguments, **options)
+
+        return call
+
+    with pytest.MonkeyPatch.context() as patch, suppress(Killed):
+        for name in ("link", "unlink", "mkdir", "rmdir", "rename", "chown", "chmod"):
+            patch.setattr(os, name, guarded(getattr(os, name)))
+        work()
+
+
+def test_the_old_home_comes_back_whatever_was_cut_off(tmp_path):
+    for seed in range(60):
+        draw, layout = random.Random(seed), Folder(tmp_path / str(seed))
+        grow(layout.path, draw)
+        before = layout.state()
+        cut_off(lambda: old_home.keep(layout, "1"), after=seed)  # noqa: B023
+        assert layout.state() == before
+        assert old_home.keep(layout, "2")
+        layout.replace(draw)
+        cut_off(lambda: old_home.bring_back(layout, "2"), after=seed)  # noqa: B023
+        old_home.bring_back(layout, "2")
+        old_home.drop(layout)
+        assert layout.state() == before and not list(layout.path.glob(".*"))
+
+
+def test_without_room_for_two_homes_only_the_sites_own_files_are_kept(tmp_path):
+    shared = [("", ["data", "priv"]), ("priv", ["state"])]
+    layout = Folder(tmp_path, new_bytes=1 << 60, shared_folders=shared)
+    for name in ("data/big", "priv/state", "priv/own", "site/own"):
+        (layout.path / name).parent.mkdir(exist_ok=True)
+        (layout.path / name).write_text(name)
+    assert not old_home.keep(layout, "1")
+    home.clear(layout)
+    assert not [*layout.path.rglob("big"), *layout.path.rglob("state")]
+    (layout.path / "priv").mkdir()
+    old_home.carry_over(layout, "1")
+    assert [(layout.path / name).read_text() for name in ("priv/own", "site/own")] == [
+        "priv/own",
+        "site/own",
+    ]
+    assert "no space for a new" in room.shortage(layout)
+
+
+def test_only_the_plain_output_of_jobs_in_scope_is_cut(tmp_path, monkeypatch):
+    layout = Folder(tmp_path, job_output=["*.OU"])
+    monkeypatch.setattr(room, "_free", lambda path: 0)
+    for path in (layout.outside, *(layout.path / name for name in ("1.OU", "2.OU", "state"))):
+        path.write_bytes(os.urandom(1 << 17))
+    os.link(layout.path / "state", layout.path / "3.OU")
+    (layout.path / "4.OU").symlink_to(layout.outside)
+    assert room.cut_output(layout, None, ["1", "3", "4"]) == [str(layout.path / "1.OU")]
+    assert [path.name for path in layout.path.iterdir() if not path.stat().st_size] == ["1.OU"]
