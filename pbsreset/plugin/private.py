@@ -41,7 +41,10 @@ class PrivatePlace:
 
 
 class PrivateSetup(Protocol):
-    """Makes a scheduler from the installed programs. The core waits for it, and ends it."""
+    """Makes a scheduler from the installed programs. The core waits for it, and ends it.
+
+    It may also have `shared_processes`: the names of those that the core leaves to `clean_up`.
+    """
 
     needs_root: bool
     has_standard_places: bool

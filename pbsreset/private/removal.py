@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import shutil
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -40,9 +40,9 @@ def remove(
         # What the plugin cannot stop is ended with the keeper's other descendants.
         with _tolerated(warnings if keeper else None):
             _stop_jobs_and_daemons(place)
-        _kill_the_rest(folder.path, keeper)
-        context = SchedulerContext(Request(timeout=_SECONDS))
-        choice.setup_of(record["scheduler"], context).clean_up(place)
+        setup = choice.setup_of(record["scheduler"], SchedulerContext(Request(timeout=_SECONDS)))
+        _kill_the_rest(folder.path, keeper, getattr(setup, "shared_processes", ()))
+        setup.clean_up(place)
         archive = _keep_logs(Path(keep), place, failure) if keep else None
     folder.remove()
     return {"archive": archive and str(archive), "warnings": warnings}
@@ -79,11 +79,20 @@ def _stop_jobs_and_daemons(place: PrivatePlace) -> None:
             kill_jobs()
 
 
-def _kill_the_rest(folder: Path, keeper: int | None) -> None:
-    # The keeper itself is spared, as an ancestor of this process.
-    roots = [(one.pid, one.started) for one in processes.scan() if one.pid == keeper]
-    secret = f"{starting.HELPER_VARIABLE}={folder}"
-    killing.kill_jobs([Mark("the private scheduler", "", [secret], processes=roots)], _SECONDS)
+def _kill_the_rest(folder: Path, keeper: int | None, shared: Collection[str]) -> None:
+    def rest() -> list[tuple[int, int]]:
+        # An orphan becomes the keeper's child, so its children are the roots of all that is left.
+        children = (one for one in processes.scan() if one.parent == keeper)
+        others = (one for one in children if one.pid != os.getpid() and one.name not in shared)
+        return [(one.pid, one.started) for one in others]
+
+    def none_left() -> bool:
+        secret = f"{starting.HELPER_VARIABLE}={folder}"
+        mark = Mark("the private scheduler", "", [secret], processes=rest())
+        killing.kill_jobs([mark], _SECONDS)
+        return not rest()
+
+    processes.wait_for(none_left, _SECONDS, lambda: "the private scheduler's processes to end")
 
 
 def _keep_logs(root: Path, place: PrivatePlace, failure: str | None) -> Path:

@@ -17,7 +17,6 @@ from pbsreset.plugin.model import Request
 from pbsreset.private import choice, folders, ports
 from pbsreset.toolkit.onhost import kinship
 
-_library: Any = pbsreset
 HELPER_VARIABLE = "PBSRESET_KEEPER"
 """Names the folder in the environment of the programs that set it up."""
 BASELINE = "private"
@@ -87,7 +86,7 @@ def start(folder: folders.Folder, order: Mapping[str, Any]) -> dict[str, Any]:
         server = pbsreset.wait(timeout=_left(context)).server
         if baseline:
             known_as = order["baseline_name"] or BASELINE
-            _library.import_baseline(known_as, baseline, timeout=_left(context))
+            pbsreset.import_baseline(known_as, baseline, timeout=_left(context))
             pbsreset.reset(baseline=known_as, server=server, timeout=_left(context))
     return {**aim, "folder": str(place.folder), "warnings": context.warnings}
 
@@ -103,6 +102,6 @@ def _baseline_file(folder: Path, scheduler: str, order: Mapping[str, Any]) -> Pa
     if order["baseline_file"]:
         return Path(order["baseline_file"])
     if order["baseline_name"]:
-        _library.export_baseline(order["baseline_name"], folder / "baseline", scheduler=scheduler)
+        pbsreset.export_baseline(order["baseline_name"], folder / "baseline", scheduler=scheduler)
         return folder / "baseline"
     return None

@@ -99,8 +99,7 @@ class IsolatedHost:
         if name := asked["baseline_name"]:
             # It is the machine's, and cannot be opened under another host name.
             asked["baseline_file"] = "/run/pbsreset-baseline"
-            library: Any = pbsreset
-            library.export_baseline(name, self.path(asked["baseline_file"]), scheduler=scheduler)
+            pbsreset.export_baseline(name, self.path(asked["baseline_file"]), scheduler=scheduler)
         keepers = []
         # The first host goes last, so that it is closed first, while it can fetch the others' logs.
         for host in reversed(self.names):

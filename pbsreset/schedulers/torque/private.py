@@ -1,0 +1,121 @@
+"""Sets up a private Torque. Its daemons take their home and ports only as options."""
+
+from __future__ import annotations
+
+import os
+import re
+import shlex
+import socket
+from contextlib import closing
+from pathlib import Path
+
+from pbsreset.plugin import PrivatePlace, Refused, SchedulerContext
+from pbsreset.schedulers.torque import shared_authd
+from pbsreset.schedulers.torque.onhost.layout import LAUNCHERS, NODE_PORTS
+from pbsreset.schedulers.torque.scheduler import Torque
+from pbsreset.toolkit import installed
+from pbsreset.toolkit.onhost import files
+
+# Torque has no program that makes a home. These are the folders of a new one, by their modes.
+_FOLDERS = {
+    0o755: "aux job_logs mom_logs sched_logs server_logs",
+    0o751: "mom_priv mom_priv/jobs",
+    0o750: "sched_priv sched_priv/accounting server_priv "
+    + " ".join(
+        f"server_priv/{name}"
+        for name in (
+            *("accounting", "acl_groups", "acl_hosts", "acl_svr", "acl_users", "arrays"),
+            *("credentials", "disallowed_types", "hostlist", "jobs", "queues"),
+            *(f"{kind}/{digit}" for kind in ("arrays", "jobs") for digit in range(10)),
+        )
+    ),
+    0o1777: "checkpoint spool undelivered",
+}
+
+
+class PrivateTorque:
+    needs_root = True
+    has_standard_places = True
+    variables = ("PBS_",)
+    shared_processes = ("trqauthd",)
+
+    def __init__(self, context: SchedulerContext) -> None:
+        self._context = context
+        usual = ["/usr/local", "/usr", "/opt/torque"]
+        self._prefix = installed.prefix_of("Torque", "sbin/trqauthd", [], usual)
+
+    def environment(self, place: PrivatePlace) -> dict[str, str]:
+        path = installed.path_with(self._prefix)
+        if place.hosts:
+            return {"PATH": path, "PBS_SERVER_HOME": str(self._built_in_home())}
+        home = place.folder / "torque"
+        return {
+            "PATH": f"{home}{LAUNCHERS}{os.pathsep}{path}",
+            "PBS_SERVER_HOME": str(home),
+            "PBS_DEFAULT": f"{socket.gethostname()}:{place.ports[0]}",
+        }
+
+    def start(self, place: PrivatePlace) -> None:
+        if place.hosts[1:]:
+            raise Refused("a private Torque cannot have other execution hosts yet; drop --hosts")
+        home = Path(os.environ["PBS_SERVER_HOME"])
+        if place.hosts:
+            # This is the isolated host's own copy.
+            files.remove(f"{home}.pbsreset", *([str(home)] if home.is_symlink() else []))
+        else:
+            self._write_launchers(home, place.ports)
+            shared_authd.join(self._context, self._prefix, self._built_in_home(), place)
+        _make_home(home, os.environ.get("PBS_DEFAULT", socket.gethostname()))
+        with closing(Torque(self._context)) as torque:
+            torque.rebuild()
+            torque.start()
+            if not place.hosts:
+                numbering = {"next_job_number": str(place.first_job_number)}
+                torque.cluster.server.assign("server", numbering)
+            if place.cpus:
+                torque.cluster.server.assign(f"node {socket.gethostname()}", {"np": str(place.cpus)})
+
+    def clean_up(self, place: PrivatePlace) -> None:
+        if not place.hosts:
+            shared_authd.leave(place)
+
+    def _built_in_home(self) -> Path:
+        said = self._context.command(self._prefix / "bin/qstat", "--about", check=False)
+        if not (found := re.search(r"HomeDir:\s+(/\S+)", said.out + said.err)):
+            raise Refused(f"{self._prefix}/bin/qstat does not run: {said.err.strip()}")
+        return Path(found[1])
+
+    def _write_launchers(self, home: Path, ports: tuple[int, ...]) -> None:
+        """They come first on PATH, so that a test which runs one reaches this Torque too."""
+        server, scheduler, mom, manager = ports[:4]
+        settings = (
+            f"PBS_BATCH_SERVICE_PORT={server} PBS_SCHEDULER_SERVICE_PORT={scheduler} "
+            f"PBS_MOM_SERVICE_PORT={mom} PBS_MANAGER_SERVICE_PORT={manager} "
+            f"PBS_DEFAULT={shlex.quote(os.environ['PBS_DEFAULT'])}"
+        )
+        options: dict[str, list[object]] = {
+            "pbs_server": ["-d", home],
+            "pbs_mom": ["-d", home],
+            "pbs_sched": ["-d", home, "-S", scheduler, "-R", manager],
+            "momctl": ["-p", manager],
+        }
+        folder = Path(f"{home}{LAUNCHERS}")
+        folder.mkdir()
+        for name, words in options.items():
+            command = shlex.join(map(str, [self._prefix / "sbin" / name, *words]))
+            (folder / name).write_text(f'#!/bin/sh\n{settings} exec {command} "$@"\n')
+            (folder / name).chmod(0o755)
+        (folder / NODE_PORTS).write_text(f"{mom} {manager}\n")
+
+
+def _make_home(home: Path, server: str) -> None:
+    home.mkdir(parents=True, exist_ok=True)
+    files.empty(str(home))
+    for mode, names in _FOLDERS.items():
+        for name in names.split():
+            (home / name).mkdir()
+            (home / name).chmod(mode)
+    (home / "server_name").write_text(f"{server}\n")
+    (home / "mom_priv/config").write_text(f"$pbsserver {server}\n" if ":" in server else "")
+    # A job that calls qsub or qstat must reach its own server.
+    (home / "pbs_environment").write_text(f"PATH=/bin:/usr/bin\nPBS_DEFAULT={server}\n")
