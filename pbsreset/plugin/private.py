@@ -65,6 +65,14 @@ class PrivateSetup(Protocol):
 
 
 @runtime_checkable
+class Demonstrable(Protocol):
+    """`pbsreset demo` can show a scheduler whose PrivateSetup also has this."""
+
+    def submission(self, script: Path) -> tuple[list[str], str]:
+        """A command and its input, which submit `/bin/sh SCRIPT` for one CPU with no output."""
+
+
+@runtime_checkable
 class Private(Protocol):
     @staticmethod
     def private(context: SchedulerContext) -> PrivateSetup:

@@ -105,6 +105,10 @@ class PrivateHTCondor:
         (place.folder / "condor_config").write_text(settings)
         Pool(self._context, config.load(self._context)).revive()
 
+    def submission(self, script: Path) -> tuple[list[str], str]:
+        lines = ["executable = /bin/sh", f"arguments = {script}", "transfer_executable = false"]
+        return ["condor_submit", "-"], "\n".join([*lines, "queue\n"])
+
     def clean_up(self, place: PrivatePlace) -> None:
         """It has nothing outside its folder."""
 

@@ -58,6 +58,9 @@ class PrivateOpenPBS:
             self._context.command(self._exec / "bin/qmgr", "-c", cpus)
         cluster.disconnect()
 
+    def submission(self, script: Path) -> tuple[list[str], str]:
+        return ["qsub", "-f", "-o", os.devnull, "-e", os.devnull, "--", "/bin/sh", str(script)], ""
+
     def clean_up(self, place: PrivatePlace) -> None:
         datastore = place.folder / "pbs/datastore"
         if (datastore / "postmaster.pid").exists():

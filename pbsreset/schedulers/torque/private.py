@@ -75,6 +75,10 @@ class PrivateTorque:
             if place.cpus:
                 torque.cluster.server.assign(f"node {socket.gethostname()}", {"np": str(place.cpus)})
 
+    def submission(self, script: Path) -> tuple[list[str], str]:
+        words = ["qsub", "-S", "/bin/sh", "-o", os.devnull, "-e", os.devnull]
+        return words, shlex.join(["exec", "/bin/sh", str(script)]) + "\n"
+
     def clean_up(self, place: PrivatePlace) -> None:
         if not place.hosts:
             shared_authd.leave(place)

@@ -1,0 +1,128 @@
+"""`pbsreset private` with a toy scheduler: what the command gets, and that nothing is left."""
+
+import os
+import shutil
+import signal
+from pathlib import Path
+
+import psutil
+import pytest
+
+from pbsreset.testing.contract.lab import wait_until
+from pbsreset.toolkit.onhost import kinship
+from tests.core.conftest import Playground
+
+WAITING = ["sh", "-c", "echo $PBSRESET_PRIVATE; exec cat"]
+
+
+class Machine(Playground):
+    def __init__(self, folder):
+        super().__init__(folder)
+        source = Path(__file__).with_name("own_toy.py").read_text()
+        self.install("own_toy", source, schedulers={"own": "own_toy:OwnToy"})
+        self.base, self.daemon = folder / "base", folder / "daemon"
+        self.daemon.symlink_to(shutil.which("sleep"))
+        self.environment |= {"PBSRESET_PRIVATE_DIR": str(self.base), "TOY_DAEMON": str(self.daemon)}
+
+    def private(self, *words, how=None, **environment):
+        words = ["private", "--scheduler", "own", *words]
+        return (how or self.run)(*words, scheduler=None, environment=environment)
+
+    def listed(self):
+        return self.run("private", "--list", "--json", scheduler=None).json["private"]
+
+    def daemons(self):
+        everyone = psutil.process_iter(["cmdline"])
+        return [one for one in everyone if (one.info["cmdline"] or [])[:1] == [str(self.daemon)]]
+
+    def left(self):
+        return [*self.daemons(), *self.base.glob("running/*")]
+
+
+@pytest.fixture
+def machine(tmp_path):
+    machine = Machine(tmp_path)
+    yield machine
+    for daemon in machine.daemons():
+        daemon.kill()
+
+
+def test_the_command_is_aimed_at_it_and_its_exit_code_is_passed_on(machine):
+    script = 'cut -d" " -f1 $PBSRESET_PRIVATE/facts; echo $TOY_HOME ${TOY_SERVER-no} $1; exit 7'
+    words = ["--cpus", "5", "--", "sh", "-c", script, "sh", "--json"]
+    done = machine.private(*words, TOY_SERVER="production")
+    cpus, home, server, argument = done.out.split()
+    assert (done.code, cpus, server, argument) == (7, "5", "no", "--json")
+    assert machine.base in Path(home).parents
+    assert (machine.left(), machine.state()) == ([], (3, "on"))
+    assert machine.daemon.with_name("cleaned").exists()
+
+
+def test_it_goes_by_itself_when_its_owner_is_killed(machine):
+    with machine.private("--", *WAITING, how=machine.spawn) as owner:
+        folder = Path(owner.stdout.readline().strip())
+        wait_until(machine.daemons, "the daemon")
+        (entry,) = machine.listed()
+        assert (entry["owner"], entry["abandoned"]) == (owner.pid, False)
+        assert entry["environment"]["TOY_HOME"] == str(folder / "home")
+        owner.kill()
+        wait_until(lambda: not machine.left(), "it to go")
+
+
+@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGTERM])
+def test_a_signal_during_the_start_leaves_nothing(machine, number):
+    with machine.private("--", "true", how=machine.spawn, TOY_START_SECONDS="500") as owner:
+        wait_until(machine.daemons, "the daemon")
+        owner.send_signal(number)
+        wait_until(lambda: not machine.left(), "it to go")
+
+
+def test_the_next_run_removes_one_whose_keeper_was_killed_and_no_other(machine):
+    with machine.private("--", *WAITING, how=machine.spawn) as other:
+        other.stdout.readline()
+        living = set(wait_until(lambda: machine.daemons() and machine.left(), "the daemon"))
+        with machine.private("--", *WAITING, how=machine.spawn, TOY_TRACEABLE="env") as owner:
+            owner.stdout.readline()
+            for process in [*psutil.Process(owner.pid).children()[::-1], owner]:
+                if process is owner or "pbsreset.private.keeper" in process.cmdline():
+                    process.kill()
+        wait_until(lambda: any(one["abandoned"] for one in machine.listed()), "the keeper's end")
+        assert len({one["ports"][0] for one in machine.listed()}) == 2
+        assert machine.private("--", "true").code == 0
+        assert set(machine.left()) == living
+
+
+def test_a_failed_start_says_where_its_logs_are(machine):
+    done = machine.private("--", "echo", "ran", TOY_FAILS="1")
+    (kept,) = machine.base.glob("failed/*")
+    assert (done.code, done.out, machine.left()) == (1, "", [])
+    assert f"the toy is broken\nthe logs are in {kept}" in done.err
+
+
+def test_a_plugin_that_finds_the_machines_scheduler_is_stopped(machine):
+    done = machine.private("--", "echo", "ran", TOY_ASTRAY=str(machine.home))
+    assert (done.code, done.out, machine.state(), machine.left()) == (3, "", (3, "on"), [])
+    assert "is not the private scheduler's home" in done.err
+
+
+@pytest.mark.parametrize(
+    ("words", "code", "said"),
+    [
+        (["--hosts", "2"], 2, "need --isolate"),
+        (["--cpus", "0"], 2, "--cpus must be from 1"),
+        (["--baseline", "no/such.txt"], 2, "no baseline file no/such.txt"),
+        (["--scheduler", "toy"], 3, "does not support private schedulers"),
+        (["--", "no-such-program"], 127, "cannot run no-such-program"),
+    ],
+)
+def test_bad_input_is_named(machine, words, code, said):
+    done = machine.private(*words)
+    assert (done.code, said in done.err, machine.left()) == (code, True, [])
+
+
+def test_each_scheduler_suspects_only_its_own_jobs(monkeypatch):
+    one, two = (f"/base/{kinship.PREFIX}0000000{digit}/site" for digit in "12")
+    jobs = [os.fsencode(f"\0PBS_JOBID=1\0TMPDIR={place}/tmp\0") for place in ("/var", one, two)]
+    for index, ours in enumerate(["", one, two]):
+        monkeypatch.setenv(kinship.VARIABLE, ours)
+        assert list(filter(kinship.is_of_our_scheduler, jobs)) == [jobs[index]]
