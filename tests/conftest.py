@@ -1,17 +1,20 @@
 """Options, markers and fixtures for all tests. Only --real lets one reach a real scheduler."""
 
 import os
+from contextlib import nullcontext
 from importlib import import_module
 
 import pytest
 
 pytest.register_assert_rewrite("tests.labs", "pbsreset.testing.contract")
 
+from pbsreset.testing import PrivateScheduler  # noqa: E402
 from pbsreset.testing.contract.running import ContractPlugin  # noqa: E402
 
 _MARKERS = [
     "openpbs: needs OpenPBS or its stand-in",
     "real(*names): needs --real, with one of these schedulers if any are named",
+    "isolation: needs --isolation",
     "standin: skipped under --real",
 ]
 _SCHEDULER_VARIABLES = ("PBS_", "PBSRESET_", "TORQUE", "CONDOR_", "_CONDOR_", "_condor_")
@@ -24,12 +27,19 @@ def pytest_addoption(parser):
         choices=["openpbs", "torque", "htcondor"],
         help="test this host's scheduler, DESTROYING its jobs and configuration",
     )
+    parser.addoption(
+        "--private",
+        action="store_true",
+        help="with --real: start a private one for each process, in place of this host's",
+    )
+    parser.addoption("--isolation", action="store_true", help="also test isolated hosts, as root")
     parser.addoption("--long", action="store_true", help="also run the tests that take minutes")
 
 
 def pytest_configure(config):
-    if config.getoption("--real") and config.getoption("numprocesses", None):
-        raise pytest.UsageError("tests of one real scheduler cannot run side by side; drop -n")
+    is_shared = config.getoption("--real") and not config.getoption("--private")
+    if is_shared and config.getoption("numprocesses", None):
+        raise pytest.UsageError("tests cannot share one real scheduler; drop -n, or add --private")
     module = f"tests.labs.{config.getoption('--real') or 'standin'}"
     plugin = ContractPlugin(lambda: import_module(module).LAB(), config.getoption("--long"))
     config.pluginmanager.register(plugin)
@@ -41,6 +51,8 @@ def _reason_to_skip(item):
     real = item.config.getoption("--real")
     if item.get_closest_marker("thorough") and not (real or item.config.getoption("--long")):
         return "needs --long"
+    if item.get_closest_marker("isolation") and not item.config.getoption("--isolation"):
+        return "needs --isolation"
     if item.get_closest_marker("standin") and real:
         return "runs only without --real"
     if item.get_closest_marker("openpbs") and real not in (None, "openpbs"):
@@ -65,4 +77,14 @@ def _real_schedulers_out_of_reach(request, tmp_path_factory):
                 patch.delenv(name)
             for name in _LOCATIONS:
                 patch.setenv(name, str(tmp_path_factory.getbasetemp() / "no-scheduler"))
+        yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _private_scheduler(request):
+    real = request.config.getoption("--real")
+    # HTCondor's lab cannot add slots later, and its largest test runs 110 jobs.
+    cpus = 110 if real == "htcondor" else None
+    is_wanted = real and request.config.getoption("--private")
+    with PrivateScheduler(real, cpus=cpus) if is_wanted else nullcontext():
         yield

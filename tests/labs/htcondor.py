@@ -4,6 +4,7 @@ import atexit
 import os
 import pwd
 import re
+import shutil
 import tempfile
 from contextlib import suppress
 from functools import cache
@@ -11,7 +12,7 @@ from pathlib import Path
 
 import psutil
 
-from benchmark.htcondor_pool import PrivatePool
+from benchmark.htcondor_pool import FOLDERS, PrivatePool
 from pbsreset.testing.contract.lab import Job, Lab, wait_until
 
 _STATES = {1: "queued", 2: "running", 3: "exiting", 4: "finished", 5: "held", 7: "suspended"}
@@ -22,8 +23,20 @@ _SUBMITTER = "somebody@lab"
 SETTINGS = "NEGOTIATOR_MIN_INTERVAL = 0\nNEGOTIATOR_CYCLE_DELAY = 0\n"
 
 
+class GivenPool(PrivatePool):
+    """The one that `pbsreset private` has started."""
+
+    def __init__(self):
+        self.root, self.user = Path(os.environ["PBSRESET_PRIVATE"]), None
+        self.config, self.environment = Path(os.environ["CONDOR_CONFIG"]), {}
+        self.folders = {name: self.root / "condor" / name.lower() for name in FOLDERS}
+        self._master = shutil.which("condor_master")
+
+
 @cache
 def _shared_pool():
+    if "PBSRESET_PRIVATE" in os.environ:
+        return GivenPool()
     pool = PrivatePool(slots=110, settings=SETTINGS)
     atexit.register(pool.close)
     return pool

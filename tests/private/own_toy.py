@@ -24,7 +24,9 @@ class Setup:
         (place.folder / "facts").write_text(f"{place.cpus} {place.ports[0]}")
         daemon = f"setsid env -i {os.environ['TOY_DAEMON']} 600 <&- >&- 2>&- &"
         # With TOY_TRACEABLE it keeps its environment, by which a later run can find it.
-        subprocess.run(daemon.replace("env -i", os.environ.get("TOY_TRACEABLE", "env -i")), shell=True)
+        subprocess.run(
+            daemon.replace("env -i", os.environ.get("TOY_TRACEABLE", "env -i")), shell=True
+        )
         time.sleep(float(os.environ.get("TOY_START_SECONDS", 0)))
         if "TOY_FAILS" in os.environ:
             raise ResetFailed("the toy is broken")

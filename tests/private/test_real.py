@@ -56,7 +56,9 @@ def test_it_starts_from_a_named_baseline_and_keeps_its_logs(lab, tmp_path):
     lab.change_configuration()
     for words in (["save", "site"], ["export", "site", tmp_path / "machine"]):
         lab.run(*PBSRESET, "baseline", *words, "--scheduler", lab.scheduler)
-    lab.undo.callback(lab.run, *PBSRESET, "baseline", "delete", "site", "--scheduler", lab.scheduler)
+    lab.undo.callback(
+        lab.run, *PBSRESET, "baseline", "delete", "site", "--scheduler", lab.scheduler
+    )
     options = ["--scheduler", lab.scheduler, "--baseline", "site", "--archive-dir", tmp_path]
     script = '"$@" baseline save now && "$@" baseline export now $0 && "$@" wait --canary'
     inside = ["sh", "-c", script, tmp_path / "private", *PBSRESET]

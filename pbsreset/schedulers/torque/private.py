@@ -73,7 +73,9 @@ class PrivateTorque:
                 numbering = {"next_job_number": str(place.first_job_number)}
                 torque.cluster.server.assign("server", numbering)
             if place.cpus:
-                torque.cluster.server.assign(f"node {socket.gethostname()}", {"np": str(place.cpus)})
+                torque.cluster.server.assign(
+                    f"node {socket.gethostname()}", {"np": str(place.cpus)}
+                )
 
     def submission(self, script: Path) -> tuple[list[str], str]:
         words = ["qsub", "-S", "/bin/sh", "-o", os.devnull, "-e", os.devnull]
