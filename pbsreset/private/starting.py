@@ -71,9 +71,8 @@ def start(folder: folders.Folder, order: Mapping[str, Any]) -> dict[str, Any]:
     place = place_of(folder.path, folders.record(folder.path))
     place.folder.mkdir()
     environment = {**setup.environment(place), registry.SCHEDULER_VARIABLE: name}
-    if not standard_hosts:
-        environment[kinship.VARIABLE] = str(place.folder)
-    dropped = [*setup.variables, "PBSRESET_STATE_DIR", kinship.VARIABLE]
+    environment[kinship.VARIABLE] = "" if standard_hosts else str(place.folder)
+    dropped = [*setup.variables, "PBSRESET_STATE_DIR"]
     aim = {"scheduler": name, "environment": environment, "dropped": dropped}
     # From here on there may be daemons, and the record tells the next run how to stop them.
     folder.write(**aim, archive_dir=order["archive_dir"], for_user=order["for_user"])

@@ -35,7 +35,7 @@ class GivenPool(PrivatePool):
 
 @cache
 def _shared_pool():
-    if "PBSRESET_PRIVATE" in os.environ:
+    if os.environ.get("PBSRESET_PRIVATE"):
         return GivenPool()
     pool = PrivatePool(slots=110, settings=SETTINGS)
     atexit.register(pool.close)
