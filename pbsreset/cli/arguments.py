@@ -22,7 +22,7 @@ examples:
   pbsreset --baseline site        ... and come back to it
   pbsreset wait --canary          block until a real job runs
   pbsreset private -- pytest      give the tests a scheduler of their own
-  pbsreset demo                   try it on a stand-in, without PBS or root
+  pbsreset demo                   try it on a private scheduler, or a stand-in
 
 exit codes: 0 verified, 1 failed or unhealthy, 2 usage, 3 refused with nothing changed"""
 
@@ -129,7 +129,9 @@ def parse(words: list[str]) -> dict[str, Any]:
     prune.add_argument("--archive-dir", metavar="DIR", type=_folder, help="if not the default")
     purpose = "run a command beside a scheduler of its own"
     private.add_options(_add_output(command(commands, "private", purpose)), _folder)
-    command(commands, "demo", "a whole reset on a private stand-in; needs no PBS and no root")
+    demo = command(commands, "demo", "a whole reset on a private scheduler, or else on a stand-in")
+    demo.add_argument("--scheduler", metavar="NAME", help="only on this real one")
+    demo.add_argument("--stand-in", action="store_true", help="needs no scheduler and no root")
     try:
         parsed = parser.parse_args(words)
     except UsageError as error:

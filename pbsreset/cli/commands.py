@@ -1,5 +1,7 @@
 """Each command: one library call, and its result as JSON fields and as lines."""
 
+from __future__ import annotations
+
 import warnings
 from collections.abc import Callable
 from dataclasses import asdict
@@ -86,10 +88,15 @@ def prune(**options: Any) -> Output:
     return Output({"ok": True, "deleted": deleted}, [f"deleted {counted(len(deleted), 'archive')}"])
 
 
-def demo() -> Output:
+def demo(stand_in: bool = False, scheduler: str | None = None) -> Output:
+    from pbsreset.private import demo as real
     from pbsreset.standin import demo
 
-    demo.run()
+    if stand_in and scheduler:
+        raise pbsreset.UsageError("--stand-in does not go with --scheduler")
+    reasons = [] if stand_in else real.run(scheduler)
+    if reasons is not None:
+        demo.run(reasons)
     return Output({"ok": True}, [])
 
 
@@ -108,6 +115,6 @@ COMMANDS: dict[str, tuple[Callable[..., Output], set[str]]] = {
     "strategies": (strategies, set()),
     "baseline": (baseline, TARGET | {"action", "name", "file"}),
     "prune": (prune, TARGET | {"keep", "archive_dir"}),
-    "demo": (demo, set()),
+    "demo": (demo, {"stand_in", "scheduler"}),
 }
 """Every command but the reset itself, with the options that it takes."""

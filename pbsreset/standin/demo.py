@@ -1,7 +1,7 @@
 """`pbsreset demo`: one whole reset, on a stand-in."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -28,11 +28,13 @@ No real scheduler is touched, and the time taken here says nothing of a real one
 """
 
 
-def run() -> None:
+def run(why_not_real: Sequence[str] = ()) -> None:
     """Show a reset on stdout, and raise a PbsResetError if anything outlives it."""
     try:
         with signals.unwinding(), readable_errors():
             _say(_NOTICE)
+            if why_not_real:
+                _say("\n  ".join(["No real scheduler could be started:", *why_not_real]) + "\n")
             with StandIn(lifetime=_SECONDS) as pbs, _aimed_at(pbs):
                 _load(pbs)
                 _look("Before", pbs)

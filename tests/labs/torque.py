@@ -72,10 +72,15 @@ class TorqueLab(Lab):
         self.home = Path(os.environ.get("PBS_SERVER_HOME", "/var/spool/torque"))
         self.prefix = find_prefix()
         self.node = socket.gethostname()
+        self.launchers = Path(f"{self.home}.launchers")
+        self.is_private = self.launchers.exists()
+        # A private Torque shares its trqauthd.
+        self.daemons = DAEMONS[1:] if self.is_private else DAEMONS
 
     def torque(self, name, *arguments, **options):
-        folder = "sbin" if (self.prefix / "sbin" / name).exists() else "bin"
-        return self.run(self.prefix / folder / name, *arguments, **options)
+        folders = [self.launchers, self.prefix / "sbin", self.prefix / "bin"]
+        program = next(folder / name for folder in folders if (folder / name).exists())
+        return self.run(program, *arguments, **options)
 
     def qmgr(self, directive, undo=None):
         if undo:
@@ -113,12 +118,12 @@ class TorqueLab(Lab):
 
     def start_daemons(self):
         running = self.daemon_pids()
-        for name in DAEMONS:
+        for name in self.daemons:
             if name in running:
                 os.kill(running[name], signal.SIGCONT)
             else:
                 self.torque(name)
-        if len(running) < len(DAEMONS):
+        if len(running) < len(self.daemons):
             wait_until(lambda: not self.torque("qstat", "-B", check=False).code, "the server")
             # A restarted server takes a node for down until its next report.
             self.torque("momctl", "-h", self.node, "-q", "status_update_time=1")
@@ -191,6 +196,10 @@ class TorqueLab(Lab):
         for process in sorted(psutil.process_iter(), key=lambda process: process.pid, reverse=True):
             with suppress(psutil.Error):
                 name = process.name()
+                if name in self.daemons and ("-d" in process.cmdline()) != self.is_private:
+                    continue
+                if self.is_private and str(self.home) not in process.cmdline():
+                    continue
                 if name in DAEMONS and process.exe() == f"{self.prefix}/sbin/{name}":  # noqa: SIM102
                     if process.parent().name() != name:
                         found[name] = process.pid

@@ -17,7 +17,7 @@ from tests.standin.driving import daemons, select, sleeping, start
 @contextmanager
 def running_demo(folder, **environment):
     with subprocess.Popen(
-        [sys.executable, "-m", "pbsreset", "demo"],
+        [sys.executable, "-m", "pbsreset", "demo", "--stand-in"],
         env={**os.environ, "TMPDIR": str(folder), **environment},
         stdout=subprocess.PIPE,
         stderr=subprocess.PIPE,

@@ -28,9 +28,9 @@ class Library(ifl.Library):
             return OSError(code, text)
         return (BlockingIOError if code == _TOO_BUSY else ConnectionError)(code, text)
 
-    def clear_from_mom(self, host: str, jobs: list[str]) -> None:
+    def clear_from_mom(self, host: str, port: int, jobs: list[str]) -> None:
         """What `momctl -c` does for one job. Its "all" would leave the jobs' files behind."""
-        stream = self.lib.openrm(host.encode(), 0)
+        stream = self.lib.openrm(host.encode(), port)
         if stream < 0:
             raise OSError(-stream, os.strerror(-stream))
         self.lib.begin_rm_req(stream, ctypes.byref(self.errno), len(jobs))

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from pbsreset.plugin import Refused, SchedulerContext
-from pbsreset.schedulers.torque.onhost.layout import is_torques
+from pbsreset.schedulers.torque.onhost.layout import LAUNCHERS, is_torques
 
 _USUAL_FOLDERS = ["/usr/local/bin", "/usr/bin", "/opt/torque/bin"]
 _LIBRARY = "libtorque.so.2"
@@ -39,11 +39,16 @@ class Programs:
         """NAME is relative to the prefix, as in bin/qsub."""
         if not is_torques(str(self.prefix / name)):
             raise OSError(f"{self.prefix / name} is missing or is not Torque's")
-        return str(self.prefix / name)
+        launcher = Path(self.home + LAUNCHERS, Path(name).name)
+        return str(launcher if launcher.exists() else self.prefix / name)
 
 
 def parse_server_name(text: str) -> list[str]:
     return re.findall(r"[^\s,]+", text.removeprefix("\ufeff"))
+
+
+def _is_same(one: str, other: str) -> bool:
+    return os.path.realpath(one) == os.path.realpath(other)
 
 
 def find(context: SchedulerContext, home: str) -> Programs:
@@ -67,7 +72,7 @@ def find(context: SchedulerContext, home: str) -> Programs:
         about = dict(re.findall(r"(HomeDir|Version):\s+(\S+)", said.out + said.err))
         if "Version" not in about or "HomeDir" not in about:
             strangers.append(f"{qstat} does not run: {said.err.strip()}")
-        elif os.path.realpath(about["HomeDir"]) != os.path.realpath(home):
+        elif not (os.path.isdir(home + LAUNCHERS) or _is_same(about["HomeDir"], home)):
             strangers.append(f"{qstat} is built for {about['HomeDir']}")
         else:
             return Programs(os.path.realpath(home), qstat.parents[1], about["Version"], servers)

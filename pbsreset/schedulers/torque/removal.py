@@ -142,6 +142,8 @@ class Removal:
         """
         hosts_of = Counter(mark.job for found in self._marks.values() for mark in found)
         cleared: dict[str, list[str]] = {}
+        # Port 0 stands for the standard one.
+        port = int(self._cluster.here.mom_ports().get("mom_manager_port", 0))
         for host, marks in self._marks.items():
             # Leave a job that is still starting, or that other MoMs share, to end the usual way.
             alone = [mark for mark in marks if mark.sessions and hosts_of[mark.job] == 1]
@@ -151,7 +153,9 @@ class Removal:
                 for start in range(0, len(ids), _CLEARED_AT_ONCE):
                     batch = ids[start : start + _CLEARED_AT_ONCE]
                     with self._context.deadline.limited(_CLEAR_SECONDS):
-                        self._server.request("clear jobs from a MoM", "clear_from_mom", host, batch)
+                        self._server.request(
+                            "clear jobs from a MoM", "clear_from_mom", host, port, batch
+                        )
                     cleared.setdefault(host, []).extend(batch)
         return cleared
 

@@ -4,7 +4,7 @@ import os
 from contextlib import suppress
 from pathlib import Path
 
-from pbsreset.plugin import Job, ResetFailed, SchedulerContext, SiteFacts
+from pbsreset.plugin import Job, PrivateSetup, ResetFailed, SchedulerContext, SiteFacts
 from pbsreset.schedulers.torque import home, programs
 from pbsreset.schedulers.torque.canary import TorqueCanary
 from pbsreset.schedulers.torque.cluster import TorqueCluster
@@ -43,6 +43,12 @@ class Torque(DescribedScheduler):
     def list_jobs(self) -> list[Job]:
         return self.jobs.list_jobs()
 
+    @staticmethod
+    def private(context: SchedulerContext) -> PrivateSetup:
+        from pbsreset.schedulers.torque.private import PrivateTorque
+
+        return PrivateTorque(context)
+
     def canary(self) -> TorqueCanary:
         return TorqueCanary(self.cluster)
 
@@ -59,7 +65,8 @@ class Torque(DescribedScheduler):
         cluster.nodes = cluster.nodes or {here: True}
         self.context.keep_fact("nodes", list(cluster.nodes))
         processors, layout = cluster.everywhere(defaults.reinstall), cluster.here
-        supervisor.start(layout, ["trqauthd"], left())
+        if not layout.is_private:
+            supervisor.start(layout, ["trqauthd"], left())
         create = [*layout.daemon("pbs_server").command, "-f", "-t", "create"]
         launching.launch({"pbs_server": create}, layout.environment, left())
         cluster.await_server()
@@ -68,8 +75,9 @@ class Torque(DescribedScheduler):
         cluster.disconnect()
         supervisor.stop(layout, ["pbs_server"], left())
         # Write the nodes into the file: one added to a running server is unusable for 15 s.
+        ports = "".join(f" {key}={port}" for key, port in layout.mom_ports().items())
         lines = [
-            f"{name} np={processors.get(here if is_here else name, 1)}\n"
+            f"{name} np={processors.get(here if is_here else name, 1)}{ports}\n"
             for name, is_here in cluster.nodes.items()
         ]
         files.write(f"{layout.home}/server_priv/nodes", "".join(lines).encode(), 0o644)

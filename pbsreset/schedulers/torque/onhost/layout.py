@@ -16,6 +16,8 @@ from pbsreset.toolkit.onhost.pid_files import pid_in
 from pbsreset.toolkit.onhost.processes import Process
 
 MOM_CONFIG, SCHEDULER_LOCK = "mom_priv/config", "sched_priv/sched.lock"
+LAUNCHERS, NODE_PORTS = ".launchers", "node_ports"
+"""A private Torque has a folder, named as its home with this ending, and in it that file."""
 _LOGS = {f"pbs_{name}": f"{name}_logs" for name in ("server", "sched", "mom")}
 _LOGS["trqauthd"] = "client_logs"
 _LOCKS = {"pbs_mom": "mom_priv/mom.lock", "pbs_sched": SCHEDULER_LOCK}
@@ -61,7 +63,10 @@ class TorqueLayout(Layout):
 
     def __init__(self, home: str, sbin: str, roles: List[str]) -> None:
         """`roles` names the daemons that this host may need."""
-        self.home, self.sbin, self._roles = home, sbin, roles
+        self.home, self.sbin = home, sbin
+        self.is_private = os.path.isdir(home + LAUNCHERS)
+        # A private Torque only borrows the machine's trqauthd.
+        self._roles = [name for name in roles if not (self.is_private and name == "trqauthd")]
         self.homes = [_HOME._replace(path=home)]
         # Pass on only these. Others, such as PBS_DEFAULT and PBSDEBUG, change what a daemon does.
         kept = os.environ.keys() & {"PATH", "LD_LIBRARY_PATH"}
@@ -81,7 +86,8 @@ class TorqueLayout(Layout):
 
     def daemon(self, name: str) -> Daemon:
         # With -p a MoM takes over the jobs that still run, instead of giving them up.
-        command = [f"{self.sbin}/{name}", *(["-p"] if name == "pbs_mom" else [])]
+        folder = self.home + LAUNCHERS if self.is_private else self.sbin
+        command = [f"{folder}/{name}", *(["-p"] if name == "pbs_mom" else [])]
         pid_file = f"{self.home}/{_LOCKS[name]}" if name in _LOCKS else ""
         return Daemon(
             command,
@@ -93,17 +99,24 @@ class TorqueLayout(Layout):
 
     def identify(self, process: Process) -> Optional[str]:
         name, pid = _ALIASES.get(process.name, process.name), process.pid
-        home = os.path.realpath(processes.option(pid, "-d") or self.home)
         is_ours = processes.link(pid, "exe") == os.path.realpath(f"{self.sbin}/{name}")
         # Without root go by the name alone: an ordinary user can neither look closer nor signal it.
-        is_ours = os.geteuid() != 0 or (is_ours and home == os.path.realpath(self.home))
+        is_ours = os.geteuid() != 0 or (is_ours and self._has_our_home(pid))
         return name if is_ours and processes.owner(pid) == 0 else None
 
     def veiled_name(self, process: Process) -> Optional[str]:
         name = _ALIASES.get(process.name, process.name)
-        home = os.path.realpath(processes.option(process.pid, "-d") or self.home)
-        is_possible = home == os.path.realpath(self.home) and processes.owner(process.pid) == 0
+        is_possible = self._has_our_home(process.pid) and processes.owner(process.pid) == 0
         return name if is_possible else None
+
+    def _has_our_home(self, pid: int) -> bool:
+        home = processes.option(pid, "-d") or ("/" if self.is_private else self.home)
+        return os.path.realpath(home) == os.path.realpath(self.home)
+
+    def mom_ports(self) -> Dict[str, str]:
+        """A private Torque's, as a node's attributes. Empty for the standard ones."""
+        ports = files.text(f"{self.home}{LAUNCHERS}/{NODE_PORTS}").split()
+        return dict(zip(("mom_service_port", "mom_manager_port"), ports))
 
     def may_be_main(self, name: str, process: Process) -> bool:
         return name == "pbs_server" or pid_in(self.daemon(name).pid_file) is None
