@@ -43,6 +43,8 @@ def _check_cold(
     situation.require(Rebuild)
     assert isinstance(scheduler, Rebuild)
     guards.check_home_may_be_replaced(situation.site)
+    if situation.request.spared:
+        raise Refused("replacing the home would lose jobs that are to stay; use qdel or fast-kill")
     if situation.request.server_only and situation.uninspected_hosts:
         raise Refused(
             f"the home on {', '.join(situation.uninspected_hosts)} cannot be replaced with "

@@ -42,7 +42,7 @@ class Auto:
         cold = [plan for plan in plans if plan.cold]
         if situation.request.end_state is EndState.DEFAULTS and not situation.baseline:
             return _chained(cold, "the defaults are not recorded")
-        if situation.site.failover or not situation.site.server_is_here:
+        if situation.site.failover or not situation.site.server_is_here or situation.request.spared:
             cold = []
         if cold and situation.workload is None:
             return _chained(cold, "the server does not answer")

@@ -67,7 +67,8 @@ def held(order: Order) -> Iterator[Beginning]:
                 claimed(site, order.tester, Deadline(request.timeout))
             )
         if request.guest or not has_baselines:
-            spared = errands.snapshot(request).jobs if request.guest else frozenset()
+            older = errands.snapshot(request) if request.guest else None
+            spared = older.jobs | older.with_processes if older else frozenset()
             yield Beginning(None, spared, spare_name, warnings)
             return
         exits.callback(errands.delete_baselines, request, spare_name)

@@ -24,12 +24,14 @@ class Snapshot(NamedTuple):
     configuration: Configuration
     """Empty for a guest, and on a scheduler without baselines."""
     jobs: frozenset[str]
-    """The numbers of the jobs and reservations, and of ended jobs that have left processes."""
+    """The numbers of the jobs and reservations."""
+    with_processes: frozenset[str]
+    """The numbers of the jobs that have processes, be they listed or not."""
 
 
 def snapshot(request: Request) -> Snapshot:
     with opened(request) as installation:
-        scheduler, configuration, ids = installation.scheduler, {}, []
+        scheduler, configuration, listed, alive = installation.scheduler, {}, [], []
         installation.find_hosts()
         if isinstance(scheduler, Configure) and not request.guest:
             with configurable(installation):
@@ -37,9 +39,11 @@ def snapshot(request: Request) -> Snapshot:
         if isinstance(scheduler, ListJobs):
             installation.processes.survey()
             marks = installation.processes.marks().values()
-            ids = [mark.job for found in marks for mark in found if mark.processes]
-            ids += [job.id for job in scheduler.list_jobs()]
-        return Snapshot(configuration, frozenset(map(job_number, ids)))
+            alive = [mark.job for found in marks for mark in found if mark.processes]
+            listed = [job.id for job in scheduler.list_jobs()]
+        return Snapshot(
+            configuration, *(frozenset(map(job_number, ids)) for ids in (listed, alive))
+        )
 
 
 def reset(request: Request, name_leaks: bool) -> tuple[Report, list[str] | None]:

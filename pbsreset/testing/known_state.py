@@ -41,6 +41,9 @@ class KnownState:
         _check(baseline, scope, sudo)
         is_file = isinstance(baseline, os.PathLike) or "/" in (baseline or "")
         self._file = Path(baseline).absolute() if baseline and is_file else None
+        if scope == "own" and not target.get("remote_command"):
+            # An ordinary user has no business logging in to every node of a shared cluster.
+            target = {**target, "server_only": True}
         self._target, self._sudo = target, sudo
         self._request = request_for(
             target,

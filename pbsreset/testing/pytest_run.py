@@ -169,9 +169,10 @@ class PytestResets:
             return
         earlier_suspects = self._suspects
         with self.working():
+            with suppress(PbsResetError):  # The test may have stopped the server.
+                for line in self.layers.lost_jobs():
+                    self._warn(f"{line} since {item.nodeid}")
             report, named = self._reset(strategy, name_leaks=True)
-            for line in self.layers.lost_jobs():
-                self._warn(f"{line} since {item.nodeid}")
         suspects = [suspect for suspect in report.suspects if suspect not in earlier_suspects]
         jobs = _counts(report) if named is None else named
         self._account["leaks"] += [*jobs, *report.drift, *report.repaired, *suspects]

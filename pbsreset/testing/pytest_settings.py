@@ -67,9 +67,8 @@ class Settings:
             sudo = self.sudo and self.scope == "all"
             return CleanPbs(strategy, scope=self.scope, sudo=sudo, **self.timeout)
         target = {name: self._text(name) for name in ("scheduler", "server", "remote_command")}
-        options: dict[str, Any] = {**target, **self.timeout}
-        if is_on(self._config, "pbsreset_server_only"):
-            options["server_only"] = True
+        server_only = is_on(self._config, "pbsreset_server_only")
+        options: dict[str, Any] = {**target, **self.timeout, "server_only": server_only}
         return CleanPbs(
             strategy, baseline=self.baseline, scope=self.scope, sudo=self.sudo, **options
         )

@@ -4,7 +4,7 @@ import pytest
 
 # What the inner suites use to leave things behind, and to see whether any are there.
 _HELPERS = """
-import os, subprocess, time
+import os, re, subprocess, time
 from pathlib import Path
 
 def pbs(*words, **options):
@@ -28,6 +28,9 @@ def start():
 
 def jobs():
     return pbs("qselect").split()
+
+def queues():
+    return sorted(re.findall(r"create queue (\\w+)", pbs("qmgr", "-c", "print server")))
 
 def set_comment(text):
     pbs("qmgr", "-c", f"set server comment={text}")

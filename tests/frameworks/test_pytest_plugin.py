@@ -7,22 +7,9 @@ import pytest
 
 import pbsreset
 from pbsreset.testing.contract.lab import wait_until
+from tests.frameworks.suites import leaks, run
 
 pytestmark = pytest.mark.openpbs
-
-
-def run(suite, source, *arguments):
-    suite.makepyfile(test_it="import pytest\nfrom pbs_helpers import *\n" + _dedent(source))
-    return suite.runpytest_subprocess("--strict-markers", *arguments, timeout=200)
-
-
-def _dedent(source):
-    return re.sub(r"(?m)^ {8}", "", source)
-
-
-def leaks(result, lab):
-    found = re.findall(r"(?m)^test_it.py::(\w+) left:\n((?:  (?!and ).*\n)+)", result.stdout.str())
-    return {name: own for name, text in found if (own := lab.own(text.splitlines()))}
 
 
 def test_does_nothing_and_imports_little_until_asked(suite, lab):
@@ -158,6 +145,8 @@ def test_session_fixtures_are_part_of_the_beginning_and_module_fixtures_are_not(
         """,
     )
     result.assert_outcomes(passed=1)
+    result.stdout.fnmatch_lines(["warning: the work of the fixture module was undone*"])
+    result.stdout.no_fnmatch_line("*fixture whole_run*")
 
 
 def test_the_marker_picks_the_strategy(suite, lab):
