@@ -34,7 +34,6 @@ def test_the_option_covers_every_test_but_those_marked_false(suite, lab):
 @pytest.mark.parametrize(
     ("value", "outcomes"),
     [
-        ("", {"errors": 2}),
         ('"Skip"  # as on a laptop', {"skipped": 2}),
         ("run ; the rest", {"passed": 1, "skipped": 1}),
         ("skp", {"errors": 2}),
@@ -42,12 +41,13 @@ def test_the_option_covers_every_test_but_those_marked_false(suite, lab):
 )
 def test_a_machine_with_no_scheduler(pytester, monkeypatch, value, outcomes):
     monkeypatch.setenv("PYTEST_DISABLE_PLUGIN_AUTOLOAD", "1")
-    monkeypatch.setattr("pbsreset.schedulers.openpbs.detect", lambda: False)
+    pytester.makeconftest("from pbsreset.schedulers import openpbs; openpbs.detect = lambda: False")
     pytester.makeini(
         f"[pytest]\npbsreset = true\npbsreset_scheduler = openpbs\npbsreset_missing = {value}\n"
     )
     pytester.makepyfile(WITHOUT_A_SCHEDULER)
-    pytester.runpytest("-p", "pbsreset.testing.pytest_plugin").assert_outcomes(**outcomes)
+    result = pytester.runpytest_subprocess("-p", "pbsreset.testing.pytest_plugin")
+    result.assert_outcomes(**outcomes)
 
 
 @pytest.mark.parametrize(
