@@ -1,17 +1,22 @@
 """Judges and waits for health, and has dead daemons started."""
 
+from __future__ import annotations
+
 import os
 from collections.abc import Sequence
+from contextlib import suppress
 
 from pbsreset.core.store import make_private, state_directory
-from pbsreset.errors import TimedOut, Unhealthy
+from pbsreset.errors import ResetFailed, TimedOut, Unhealthy
 from pbsreset.plugin.context import SchedulerContext
 from pbsreset.plugin.scheduler import Repair, Scheduler
-from pbsreset.results import Problem
+from pbsreset.results import Problem, Workload, counted
 from pbsreset.toolkit.onhost import files
 
 # Stop waiting for a node that has not come up this long after its daemons.
 _SETTLING_SECONDS = 60.0
+# An execution daemon clears a job away well within this time of the server letting it go.
+_RECORD_SECONDS = 2.0
 
 
 class Health:
@@ -43,9 +48,23 @@ class Health:
                 # Add a millisecond, since the stamp's time is rounded when it is stored.
                 self._accepted_until = max(self._accepted_until, problem.happened_at + 0.001)
                 if self._scheduler.site.privileged and not self._context.request.dry_run:
-                    make_private(self._stamp.parent)
-                    files.write(str(self._stamp), b"", 0o644)
-                    os.utime(self._stamp, (self._accepted_until,) * 2, follow_symlinks=False)
+                    # The core file may have filled the disk. Then the next reset warns again.
+                    with suppress(OSError):
+                        make_private(self._stamp.parent)
+                        files.write(str(self._stamp), b"", 0o644)
+                        os.utime(self._stamp, (self._accepted_until,) * 2, follow_symlinks=False)
+
+    def stale_records(self, workload: Workload | None) -> tuple[Problem, ...]:
+        """Records that execution daemons keep for jobs that have gone, if they do not go soon."""
+        deadline, is_privileged = self._context.deadline, self._scheduler.site.privileged
+        if not (workload and workload.on_hosts and not workload.jobs and is_privileged):
+            return ()
+        with suppress(ResetFailed), deadline.limited(_RECORD_SECONDS):
+            for _ in deadline.poll("job records to go"):
+                if (left := self._scheduler.look()).jobs or left.on_hosts < workload.on_hosts:
+                    return ()
+        records = counted(workload.on_hosts, "job record")
+        return (Problem("execution hosts", f"{records} with no job; a reset removes them"),)
 
     def repair(self) -> bool:
         """Whether anything was done."""

@@ -11,6 +11,9 @@ from pbsreset.plugin.scheduler import Scheduler
 from pbsreset.toolkit.onhost import killing, marks
 from pbsreset.toolkit.onhost.marks import Mark
 
+# A killed process frees even a terabyte in this time. One that outlasts it is stuck in the kernel.
+_DYING_SECONDS = 45.0
+
 
 class JobProcesses:
     def __init__(
@@ -98,6 +101,6 @@ class JobProcesses:
         by_host: dict[str, list[Mark]] = {}
         for host, mark in jobs:
             by_host.setdefault(host, []).append(mark)
-        seconds = self._context.deadline.remaining()
+        seconds = min(self._context.deadline.remaining(), _DYING_SECONDS)
         arguments = {host: (found, seconds) for host, found in by_host.items()}
         self.killed += sum(self._context.hosts.each(killing.kill_jobs, arguments).values())

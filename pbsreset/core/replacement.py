@@ -9,7 +9,8 @@
 from __future__ import annotations
 
 import os
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING, Any
 
 from pbsreset.core.archive import Archive
@@ -67,6 +68,19 @@ class Replacement:
         except OSError:
             journal.settings, journal.unfinished = before
             raise
+
+    @contextmanager
+    def on_all_hosts(self) -> Iterator[None]:
+        """A host that fails within the block fails the replacement, and goes back with the rest."""
+        uninspected = self._context.hosts.uninspected
+        before = set(uninspected)
+        try:
+            yield
+        finally:
+            lost = uninspected.keys() - before if self.can_go_back else ()
+            failures = [f"on {host}: {uninspected.pop(host)}" for host in sorted(lost)]
+        if failures:
+            raise ResetFailed("\n  ".join(["could not replace the home", *failures]))
 
     def carry_over_own_files(self) -> None:
         old = self._installation.journal.old_home

@@ -232,7 +232,8 @@ class Route:
         if step.replaces_home:
             aim = {"end_state": request.end_state, "baseline": request.baseline}
             replacement.begin({"strategy": self.strategy, **aim})
-        step.action(context)
+        with replacement.on_all_hosts():
+            step.action(context)
         if step.replaces_home and self.plan.uses_copy:
             replacement.carry_over_own_files()
         # With no way back, a new home is better than none, even if it has yet to start.

@@ -56,7 +56,7 @@ class TorqueCluster(Cluster[TorqueLayout]):
 
     def other_hosts(self) -> list[str]:
         # Prefer the journal's list, since a wipe that was interrupted has emptied the server's.
-        names = self.context.fact("nodes") or self.nodes or self._listed_nodes()
+        names = self.context.fact("nodes", list[str]) or self.nodes or self._listed_nodes()
         self.nodes = {name: machine.is_this_host(name) for name in names}
         return sorted(name for name, is_here in self.nodes.items() if not is_here)
 

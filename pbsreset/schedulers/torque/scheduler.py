@@ -81,3 +81,5 @@ class Torque(DescribedScheduler):
             for name, is_here in cluster.nodes.items()
         ]
         files.write(f"{layout.home}/server_priv/nodes", "".join(lines).encode(), 0o644)
+        # Forget them, or a node that its site deletes later would still be asked for.
+        self.context.keep_fact("nodes", None)

@@ -43,7 +43,9 @@ def _objection(home: Home, kept: List[str]) -> Optional[str]:
     if os.path.exists(home.path) and not os.path.isdir(home.path):
         return f"{home.path} is not a folder"
     names = set(files.names(home.path)) - {"lost+found"}
-    if (names or not home.can_be_made) and not all(names & set(one) for one in home.landmarks):
+    # One that holds an old home was recognised before a reset began to replace it.
+    is_known = any(map(files.is_old_home, names)) or all(names & set(one) for one in home.landmarks)
+    if (names or not home.can_be_made) and not is_known:
         needs = ", and ".join(" or ".join(group) for group in home.landmarks)
         return f"{home.path} is not recognisably the scheduler's home: it needs {needs}"
     for name in [*home.emptied, *home.stripped]:

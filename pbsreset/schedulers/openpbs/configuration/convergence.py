@@ -59,7 +59,7 @@ class Convergence:
             host: reloading.plan(wanted, kept, host, self._moms.vnodes.get(host, []), folders)
             for host in hosts_of(wanted)
         }
-        for host, names in (self._context.fact(UNREAD) or {}).items():
+        for host, names in (self._context.fact(UNREAD, dict[str, list[str]]) or {}).items():
             reloads.setdefault(host, Reload()).stop.update(names)
         return reloads
 

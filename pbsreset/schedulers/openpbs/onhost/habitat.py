@@ -1,6 +1,7 @@
 """Builds a new PBS_HOME on this host, through OpenPBS's own script for that, habitat."""
 
 import os
+import shutil
 import time
 from typing import Optional
 
@@ -22,6 +23,8 @@ def interrupt(layout: PbsLayout, seconds: float) -> None:
 def rebuild(layout: PbsLayout, datastore_user: Optional[str], seconds: float) -> None:
     home.clear(layout)
     environment = {**layout.environment, _BUILDING: layout.home}
+    # Add the system's folders: the caller's PATH may lack the programs that habitat runs.
+    environment["PATH"] = os.pathsep.join([*os.get_exec_path(environment), os.defpath.lstrip(":")])
     if datastore_user:
         environment["PBS_DATA_SERVICE_USER"] = datastore_user
     habitat = {"habitat": [f"{layout.conf.exec_dir}/libexec/pbs_habitat"]}
@@ -49,5 +52,5 @@ def furnish_mom_home(layout: PbsLayout, seconds: float) -> None:
     """Copy the MoM's folders to PBS_MOM_HOME, of which habitat knows nothing."""
     if layout.mom_home != layout.home:
         parts = [f"{layout.home}/{part}" for part in _MOM_PARTS.split()]
-        copy = ["cp", "-a", "--", *parts, layout.mom_home]
+        copy = [shutil.which("cp") or "/bin/cp", "-a", "--", *parts, layout.mom_home]
         launching.launch({"cp": copy}, layout.environment, seconds)
