@@ -183,7 +183,11 @@ class TorqueLab(Lab):
 
     def default_configuration(self):
         settings = sorted(_DEFAULTS.format(node=self.node).splitlines(keepends=True))
-        return "".join(settings) + f"{self.node} np={os.cpu_count()}\n"
+        node = f"{self.node} np={os.cpu_count()}"
+        if self.is_private:
+            ports = (self.launchers / "node_ports").read_text().split()
+            node += " mom_service_port={} mom_manager_port={}".format(*ports)
+        return "".join(settings) + node + "\n"
 
     def set_kill_delay(self, seconds):
         self.set_server("kill_delay", seconds)
@@ -196,14 +200,19 @@ class TorqueLab(Lab):
         for process in sorted(psutil.process_iter(), key=lambda process: process.pid, reverse=True):
             with suppress(psutil.Error):
                 name = process.name()
-                if name in self.daemons and ("-d" in process.cmdline()) != self.is_private:
-                    continue
-                if self.is_private and str(self.home) not in process.cmdline():
-                    continue
-                if name in DAEMONS and process.exe() == f"{self.prefix}/sbin/{name}":  # noqa: SIM102
-                    if process.parent().name() != name:
-                        found[name] = process.pid
+                if (
+                    name in self.daemons
+                    and self._is_ours(process)
+                    and process.parent().name() != name
+                ):
+                    found[name] = process.pid
         return found
+
+    def _is_ours(self, process):
+        words = process.cmdline()
+        if self.is_private:
+            return str(self.home) in words
+        return process.exe() == f"{self.prefix}/sbin/{process.name()}" and "-d" not in words
 
     def log_files(self):
         return [*self.home.glob("*_logs/*"), *self.home.glob("*_priv/accounting/*")]

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from pbsreset.plugin import PrivatePlace, Refused, SchedulerContext
 from pbsreset.schedulers.torque import shared_authd
-from pbsreset.schedulers.torque.onhost.layout import LAUNCHERS, NODE_PORTS
+from pbsreset.schedulers.torque.onhost.layout import LAUNCHERS, NODE_PORTS, OWN_SCHEDULER
 from pbsreset.schedulers.torque.scheduler import Torque
 from pbsreset.toolkit import installed
 from pbsreset.toolkit.onhost import files
@@ -108,10 +108,28 @@ class PrivateTorque:
         folder = Path(f"{home}{LAUNCHERS}")
         folder.mkdir()
         for name, words in options.items():
-            command = shlex.join(map(str, [self._prefix / "sbin" / name, *words]))
-            (folder / name).write_text(f'#!/bin/sh\n{settings} exec {command} "$@"\n')
+            program, first = self._prefix / "sbin" / name, ""
+            if name == "pbs_sched":
+                program = self._relocated(program, folder / OWN_SCHEDULER)
+                first = f"cd {shlex.quote(f'{home}/sched_priv')} || exit\n"
+            command = shlex.join(map(str, [program, *words]))
+            (folder / name).write_text(f'#!/bin/sh\n{first}{settings} exec {command} "$@"\n')
             (folder / name).chmod(0o755)
         (folder / NODE_PORTS).write_text(f"{mom} {manager}\n")
+
+    def _relocated(self, scheduler: Path, copy: Path) -> Path:
+        """Copy pbs_sched, with the path of pbs_environment made relative.
+
+        It drops its environment for that file's, and would then schedule the machine's server.
+        """
+        built_in = os.fsencode(f"{self._built_in_home()}/pbs_environment\0")
+        relative, content = b"../pbs_environment\0", scheduler.read_bytes()
+        if built_in not in content or len(built_in) < len(relative):
+            raise Refused(f"{scheduler} cannot be pointed at a private server; use --isolate")
+        copy.parent.mkdir()
+        copy.write_bytes(content.replace(built_in, relative.ljust(len(built_in), b"\0")))
+        copy.chmod(0o755)
+        return copy
 
 
 def _make_home(home: Path, server: str) -> None:
@@ -122,6 +140,5 @@ def _make_home(home: Path, server: str) -> None:
             (home / name).mkdir()
             (home / name).chmod(mode)
     (home / "server_name").write_text(f"{server}\n")
-    (home / "mom_priv/config").write_text(f"$pbsserver {server}\n" if ":" in server else "")
     # A job that calls qsub or qstat must reach its own server.
     (home / "pbs_environment").write_text(f"PATH=/bin:/usr/bin\nPBS_DEFAULT={server}\n")

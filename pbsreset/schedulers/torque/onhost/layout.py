@@ -16,8 +16,8 @@ from pbsreset.toolkit.onhost.pid_files import pid_in
 from pbsreset.toolkit.onhost.processes import Process
 
 MOM_CONFIG, SCHEDULER_LOCK = "mom_priv/config", "sched_priv/sched.lock"
-LAUNCHERS, NODE_PORTS = ".launchers", "node_ports"
-"""A private Torque has a folder, named as its home with this ending, and in it that file."""
+LAUNCHERS, NODE_PORTS, OWN_SCHEDULER = ".launchers", "node_ports", "copy/pbs_sched"
+"""A private Torque has a folder, named as its home with this ending, and in it those files."""
 _LOGS = {f"pbs_{name}": f"{name}_logs" for name in ("server", "sched", "mom")}
 _LOGS["trqauthd"] = "client_logs"
 _LOCKS = {"pbs_mom": "mom_priv/mom.lock", "pbs_sched": SCHEDULER_LOCK}
@@ -99,7 +99,8 @@ class TorqueLayout(Layout):
 
     def identify(self, process: Process) -> Optional[str]:
         name, pid = _ALIASES.get(process.name, process.name), process.pid
-        is_ours = processes.link(pid, "exe") == os.path.realpath(f"{self.sbin}/{name}")
+        programs = [f"{self.sbin}/{name}", f"{self.home}{LAUNCHERS}/{OWN_SCHEDULER}"]
+        is_ours = processes.link(pid, "exe") in map(os.path.realpath, programs)
         # Without root go by the name alone: an ordinary user can neither look closer nor signal it.
         is_ours = os.geteuid() != 0 or (is_ours and self._has_our_home(pid))
         return name if is_ours and processes.owner(pid) == 0 else None
