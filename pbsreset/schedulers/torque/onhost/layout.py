@@ -100,7 +100,7 @@ class TorqueLayout(Layout):
     def identify(self, process: Process) -> Optional[str]:
         name, pid = _ALIASES.get(process.name, process.name), process.pid
         programs = [f"{self.sbin}/{name}", f"{self.home}{LAUNCHERS}/{OWN_SCHEDULER}"]
-        is_ours = processes.link(pid, "exe") in map(os.path.realpath, programs)
+        is_ours = processes.link(pid, "exe") in set(map(os.path.realpath, programs))
         # Without root go by the name alone: an ordinary user can neither look closer nor signal it.
         is_ours = os.geteuid() != 0 or (is_ours and self._has_our_home(pid))
         return name if is_ours and processes.owner(pid) == 0 else None
