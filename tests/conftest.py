@@ -17,14 +17,14 @@ _MARKERS = [
     "isolation: needs --isolation",
     "standin: skipped under --real",
 ]
-_SCHEDULER_VARIABLES = ("PBS_", "PBSRESET_", "TORQUE", "CONDOR_", "_CONDOR_", "_condor_")
-_LOCATIONS = ("PBS_CONF_FILE", "PBS_SERVER_HOME", "CONDOR_CONFIG")
+_SCHEDULER_VARIABLES = ("PBS_", "PBSRESET_", "TORQUE", "CONDOR_", "_CONDOR_", "_condor_", "SLURM")
+_LOCATIONS = ("PBS_CONF_FILE", "PBS_SERVER_HOME", "CONDOR_CONFIG", "SLURM_CONF")
 
 
 def pytest_addoption(parser):
     parser.addoption(
         "--real",
-        choices=["openpbs", "torque", "htcondor"],
+        choices=["openpbs", "torque", "htcondor", "slurm"],
         help="test this host's scheduler, DESTROYING its jobs and configuration",
     )
     parser.addoption(
@@ -83,8 +83,8 @@ def _real_schedulers_out_of_reach(request, tmp_path_factory):
 @pytest.fixture(scope="session", autouse=True)
 def _private_scheduler(request):
     real = request.config.getoption("--real")
-    # HTCondor's lab cannot add slots later, and its largest test runs 110 jobs.
-    cpus = 110 if real == "htcondor" else None
+    # These two labs cannot add slots later, and their largest test runs 110 jobs.
+    cpus = 110 if real in ("htcondor", "slurm") else None
     is_wanted = real and request.config.getoption("--private")
     with PrivateScheduler(real, cpus=cpus) if is_wanted else nullcontext():
         yield

@@ -219,6 +219,9 @@ def scheduler(name: str | None, warn: Warn) -> tuple[str, type[Scheduler]]:
                 f"found no scheduler here (looked for {', '.join(sorted(plugins))}); "
                 "set PBS_CONF_FILE if pbs.conf is not in /etc, or try: pbsreset demo"
             )
+        present = [
+            one for one in present if not getattr(plugins[one], "gives_way", False)
+        ] or present
         if len(present) > 1:
             raise UsageError(f"found {' and '.join(present)}; choose one with --scheduler")
         name = present[0]

@@ -92,10 +92,13 @@ class SchedulerContext:
         *arguments: str | os.PathLike[str],
         stdin: str = "",
         user: str | None = None,
-        environment: Mapping[str, str] | None = None,
+        environment: Mapping[str, str | None] | None = None,
         check: bool = True,
     ) -> commands.Result:
-        """Run a program on this host, within the deadline. `environment` adds to the caller's."""
+        """Run a program on this host, within the deadline.
+
+        `environment` adds to the caller's, and takes away each variable that it sets to None.
+        """
         words = [os.fspath(argument) for argument in arguments]
         with self.awaiting_answer():
             return commands.run(words, self.deadline, stdin, user, environment or {}, check)

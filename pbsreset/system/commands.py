@@ -39,7 +39,7 @@ def run(
     deadline: Deadline,
     stdin: str,
     user: str | None,
-    environment: Mapping[str, str],
+    environment: Mapping[str, str | None],
     check: bool,
 ) -> Result:
     import sh  # Imported late: it takes 30 ms or more, and many resets run no program.
@@ -52,13 +52,14 @@ def run(
     except sh.CommandNotFound:
         raise SchedulerError(f"cannot run {words[0]}: no such program") from None
     _log.debug("running %s%s", shlex.join(words), f" as {user}" if user else "")
+    variables = {**os.environ, **environment}
     with warnings.catch_warnings():
         # Silence Python's warning about a fork beside threads: sh's child only sets up and execs.
         warnings.filterwarnings("ignore", ".*multi-threaded.*fork", DeprecationWarning)
         running = program(
             *words[1:],
             _in=stdin.encode(errors="surrogateescape") or iter(()),
-            _env={**os.environ, **environment},
+            _env={name: value for name, value in variables.items() if value is not None},
             _cwd="/",
             _preexec_fn=users.switch_to(user),
             _ok_code=_ANY_ENDING,

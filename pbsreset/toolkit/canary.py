@@ -43,7 +43,11 @@ class CanaryJob(ABC):
         return "the scheduler gives no reason"
 
     def command(
-        self, words: list[str], stdin: str, environment: Mapping[str, str], check: bool = True
+        self,
+        words: list[str],
+        stdin: str,
+        environment: Mapping[str, str | None],
+        check: bool = True,
     ) -> Result:
         """Run a program as the job's user."""
         environment = {**environment, "HOME": pwd.getpwnam(self.user).pw_dir}

@@ -22,7 +22,10 @@ class Mark(NamedTuple):
     user: str
     """The job's owner. Empty if unknown, which puts it outside any one user's reset."""
     secrets: Sequence[str] = ()
-    """NAME=value entries that only this job's processes have in their environment."""
+    """NAME=value entries that only this job's processes have in their environment.
+
+    One may be several entries joined by NUL, of which a process needs all. The rarest goes first.
+    """
     sessions: Sequence[Tuple[int, float]] = ()
     """Session ids, each with a time at which it was the job's: later, the id may be reused."""
     processes: Sequence[Tuple[int, int]] = ()
@@ -43,7 +46,10 @@ class Ties:
         self.everyone: Dict[int, Process] = {}
         self.environments: Dict[int, bytes] = {}
         self._jobs = {tuple(key): mark.job for mark in self.marks for key in mark.processes}
-        self._secrets = {os.fsencode(one): mark.job for mark in self.marks for one in mark.secrets}
+        self._secrets: Dict[bytes, List[Tuple[Set[bytes], str]]] = {}
+        for mark in self.marks:
+            for first, *others in (os.fsencode(secret).split(b"\0") for secret in mark.secrets):
+                self._secrets.setdefault(first, []).append((set(others), mark.job))
         self._cgroups = {path: mark.job for mark in self.marks for path in mark.cgroups}
         # Take no cgroup for a job's that holds init, and so may hold everything.
         for path in cgroups.of(1) if self._cgroups else ():
@@ -92,7 +98,10 @@ class Ties:
 
     def _by_secret(self, process: Process) -> Optional[str]:
         entries = self.environments[process.pid].split(b"\0") if self._secrets else []
-        return next(filter(None, map(self._secrets.get, entries)), None)
+        candidates = (
+            one for found in filter(None, map(self._secrets.get, entries)) for one in found
+        )
+        return next((job for others, job in candidates if others.issubset(entries)), None)
 
     def _by_cgroup(self, process: Process) -> Optional[str]:
         paths = cgroups.of(process.pid) if self._cgroups else ()
