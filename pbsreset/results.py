@@ -18,10 +18,12 @@ class Workload:
     """Jobs of which an execution daemon still has a record."""
     obstacle: str | None = None
     """Why the caller may not remove all this, and what to do. A reset is then refused."""
+    waiting_subjobs: int = 0
+    """Of arrays, each of which is one of `jobs`. They take time to remove all the same."""
 
     @property
     def not_running(self) -> int:
-        return self.jobs - self.running + self.history
+        return self.jobs - self.running + self.history + self.waiting_subjobs
 
     @property
     def total(self) -> int:
@@ -29,6 +31,8 @@ class Workload:
 
     def __str__(self) -> str:
         parts = [f"{counted(self.jobs, 'job')} ({self.running} running)"]
+        if self.waiting_subjobs:
+            parts.append(counted(self.waiting_subjobs, "waiting subjob"))
         if self.history:
             parts.append(counted(self.history, "finished job"))
         if self.reservations:

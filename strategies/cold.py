@@ -1,4 +1,4 @@
-"""The steps that wipe and restore share."""
+"""The steps that wipe and restore share, one of which purge takes too."""
 
 from pbsreset.plugin import Rebuild, Step, StepContext
 
@@ -8,14 +8,14 @@ def around(replacement: Step) -> tuple[Step, ...]:
         Step("archive the configuration", StepContext.archive_configuration),
         Step("record each job's processes", StepContext.record_processes),
         Step("stop the daemons", lambda context: context.capability(Rebuild).stop()),
-        Step("kill the jobs' processes", _kill),
+        Step("kill the jobs' processes", kill),
         Step("archive the logs", StepContext.archive_logs),
         replacement,
         Step("start the daemons", lambda context: context.capability(Rebuild).start()),
     )
 
 
-def _kill(context: StepContext) -> None:
+def kill(context: StepContext) -> None:
     # Record the processes again, since jobs could start until the daemons had stopped.
     context.record_processes()
     context.kill_processes()

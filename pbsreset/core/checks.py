@@ -9,7 +9,7 @@ from pbsreset.core.installation import OpenInstallation, has_full_disk
 from pbsreset.errors import Refused
 from pbsreset.plugin.model import EndState
 from pbsreset.plugin.recovery import KeepOldHome
-from pbsreset.plugin.scheduler import Canary, Configure, Rebuild
+from pbsreset.plugin.scheduler import Canary, Configure, Purge, Rebuild
 from pbsreset.plugin.strategy import ObservedSituation, Plan
 
 # The estimates are for a quiet machine, so a cold route needs this many times as long.
@@ -24,6 +24,11 @@ def check(
         raise Refused(situation.workload.obstacle)
     if situation.request.canary:
         situation.require(Canary)
+    if plan.restarts:
+        situation.require(Purge)
+        assert isinstance(installation.scheduler, Purge)
+        installation.scheduler.check_purge()
+        check_time(installation, situation, plan)
     if plan.cold:
         _check_cold(installation, situation, plan, archive)
     elif situation.request.end_state is not EndState.EMPTY and not situation.baseline:
@@ -70,7 +75,8 @@ def seconds_needed(situation: ObservedSituation, plan: Plan) -> float:
 def check_time(installation: OpenInstallation, situation: ObservedSituation, plan: Plan) -> None:
     needed, left = seconds_needed(situation, plan), installation.context.deadline.remaining()
     if left < needed:
+        work = "replacing the home" if plan.cold else "restarting the daemons"
         raise Refused(
-            f"replacing the home may take {math.ceil(needed)} s, and {left:.1f} s are left; "
+            f"{work} may take {math.ceil(needed)} s, and {left:.1f} s are left; "
             "give a longer --timeout"
         )

@@ -18,7 +18,16 @@ from pbsreset.core.installation import OpenInstallation, readable_errors
 from pbsreset.core.retreat import retreat
 from pbsreset.core.route import Route, Stage
 from pbsreset.errors import HostsUninspected, Refused, ResetFailed, SchedulerError, TimedOut
-from pbsreset.plugin import EndState, ObservedSituation, Plan, Rebuild, Restore, Strategy, Workload
+from pbsreset.plugin import (
+    EndState,
+    ObservedSituation,
+    Plan,
+    Purge,
+    Rebuild,
+    Restore,
+    Strategy,
+    Workload,
+)
 from pbsreset.plugin.recovery import DropRecords
 
 DEFAULT_THRESHOLD = 100
@@ -38,7 +47,7 @@ class Auto:
 
     def plan(self, situation: ObservedSituation) -> Plan:
         plans = sorted(_offers(situation), key=lambda plan: plan.seconds)
-        live = [plan for plan in plans if not plan.cold]
+        live = [plan for plan in plans if not (plan.cold or plan.restarts)]
         cold = [plan for plan in plans if plan.cold]
         if situation.request.end_state is EndState.DEFAULTS and not situation.baseline:
             return _chained(cold, "the defaults are not recorded")
@@ -47,6 +56,9 @@ class Auto:
         if cold and situation.workload is None:
             return _chained(cold, "the server does not answer")
         live, reason = _ranked(live, situation)
+        if purge := _quickest_restart(plans, situation):
+            forced = [plan for plan in live if not plan.gentle]
+            return _chained([purge, *forced, *cold], f"quicker than removing {situation.workload}")
         if cold and cold[0].seconds < live[0].seconds and not situation.uninspected_hosts:
             return _chained(cold, f"quicker than removing {situation.workload}")
         return _chained(live + cold, reason)
@@ -65,9 +77,17 @@ def _offers(situation: ObservedSituation) -> list[Plan]:
             if plan.seconds > 0 and not (plan.cold and request.end_state is EndState.EMPTY):
                 plans.append(replace(plan, strategy=plan.strategy or name))
     needs_cold = request.end_state is EndState.DEFAULTS and not situation.baseline
-    if not any(plan.cold == needs_cold for plan in plans):
+    if not any(plan.cold == needs_cold and not plan.restarts for plan in plans):
         raise Refused("; ".join(refusals))
     return plans
+
+
+def _quickest_restart(plans: list[Plan], situation: ObservedSituation) -> Plan | None:
+    """The first plan, if it restarts the daemons and the load is large enough to justify that."""
+    request, workload = situation.request, situation.workload
+    threshold = DEFAULT_THRESHOLD if request.threshold is None else request.threshold
+    is_large = workload and workload.running + workload.not_running > threshold
+    return plans[0] if plans[0].restarts and is_large and request.kill_rate is None else None
 
 
 def _ranked(live: list[Plan], situation: ObservedSituation) -> tuple[list[Plan], str]:
@@ -100,20 +120,22 @@ def _chained(plans: list[Plan], reason: str) -> Plan:
 def first_route(
     installation: OpenInstallation, situation: ObservedSituation, strategy: Strategy
 ) -> Route:
-    """The strategy's route, checked. If `auto`'s is cold and refused, it goes for a live one."""
-    route = Route(installation, situation, strategy.plan(situation))
-    try:
-        route.check(route.plan)
-    except Refused as refusal:
-        has_live = isinstance(strategy, Auto) and situation.baseline
-        if not (has_live and route.plan.cold) or installation.journal.unfinished:
-            raise
-        live_only = replace(situation, capabilities=situation.capabilities - {Rebuild, Restore})
-        plan = strategy.plan(live_only)
-        installation.context.warn(f"could not use {route.strategy}: {refusal}")
-        route = Route(installation, situation, plan)
-        route.check(plan)
-    return route
+    """The strategy's route, checked. If `auto`'s is refused, it goes without what that needs."""
+    offered = situation
+    while True:
+        route = Route(installation, situation, strategy.plan(offered))
+        try:
+            route.check(route.plan)
+            return route
+        except Refused as refusal:
+            has_live = route.plan.restarts or (route.plan.cold and situation.baseline)
+            if not (has_live and isinstance(strategy, Auto)) or installation.journal.unfinished:
+                raise
+            installation.context.warn(f"could not use {route.strategy}: {refusal}")
+        needed = {Purge} if route.plan.restarts else {Rebuild, Restore}
+        if not needed & offered.capabilities:
+            raise Refused(f"{route.strategy} cannot be used")
+        offered = replace(offered, capabilities=offered.capabilities - needed)
 
 
 def _in_reserve(plan: Plan) -> Iterator[Plan]:

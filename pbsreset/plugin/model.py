@@ -94,6 +94,8 @@ class Costs:
     rebuild: float = 15.0
     fixed: float = 0.05
     """Of a live route with no job at all."""
+    purge: float = 0.0
+    """Of a whole purge. With 0, `auto` never picks one."""
 
 
 @dataclass(frozen=True)

@@ -86,6 +86,23 @@ class Rebuild(Protocol):
 
 
 @runtime_checkable
+class Purge(Protocol):
+    """Removal in a time that does not depend on the load. It keeps configuration and logs."""
+
+    def check_purge(self) -> None:
+        """Raise Refused unless the jobs can be dropped and the daemons started again."""
+
+    def stop_for_purge(self) -> None:
+        """Call `context.remember` so that `resume` starts the daemons again, then kill them."""
+
+    def purge(self) -> None:
+        """Drop the stored jobs, history and reservations, and what killed jobs left on hosts."""
+
+    def start(self) -> None:
+        """Start the daemons that were stopped, and wait for the server to answer."""
+
+
+@runtime_checkable
 class Configure(Protocol):
     def configuration(self) -> Configuration: ...
 
@@ -118,6 +135,7 @@ CAPABILITIES: dict[type, str] = {
     Repair: "repair",
     Canary: "canary jobs",
     Rebuild: "wipes",
+    Purge: "purges",
     Configure: "baselines",
     Restore: "restoring a cold copy",
     ListJobs: "sparing chosen jobs",

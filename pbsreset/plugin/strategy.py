@@ -98,6 +98,8 @@ class Plan:
     """Tried if this plan fails, or if jobs stop going away."""
     gentle: bool = False
     """Whether jobs get their signals and epilogues, which `auto` prefers up to its threshold."""
+    restarts: bool = False
+    """Whether it uses the capability Purge, which `auto` keeps for loads over its threshold."""
 
     @property
     def cold(self) -> bool:

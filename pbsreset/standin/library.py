@@ -52,6 +52,10 @@ class Library:
     ) -> Iterator[tuple[str, Attributes]]:
         yield from self.request("status", kind, name, wanted, extend).items()
 
+    def selected(self, key: str, value: str, wanted: list[str]) -> Iterator[tuple[str, Attributes]]:
+        jobs = self.statuses("job", "", [key, *wanted], "")
+        return ((name, job) for name, job in jobs if job.get(key) == value)
+
     def manage(
         self, command: str, kind: str, name: str, changes: list[Change], extend: str
     ) -> None:

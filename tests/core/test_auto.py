@@ -107,7 +107,20 @@ def test_the_threshold_separates_qdel_from_fast_kill(plans):
         if request.end_state is EndState.EMPTY and request.kill_rate is None:
             limit = DEFAULT_THRESHOLD if request.threshold is None else request.threshold
             wanted = ["fast-kill"] if situation.workload.jobs > limit else ["qdel", "fast-kill"]
-            assert [plan.strategy for plan in routes] == wanted
+            assert routes[0].restarts or [plan.strategy for plan in routes] == wanted
+
+
+def test_daemons_are_restarted_only_for_a_large_load_and_when_nothing_is_quicker(plans):
+    purging = [(it, routes) for it, routes in plans if any(plan.restarts for plan in routes)]
+    assert len(purging) > 20
+    for situation, (first, *others) in purging:
+        request, workload = situation.request, situation.workload
+        limit = DEFAULT_THRESHOLD if request.threshold is None else request.threshold
+        assert first.restarts and all(first.seconds <= plan.seconds for plan in others)
+        assert workload.total > limit and not situation.uninspected_hosts
+        for part in ({"user": "alice"}, {"only": "jobs"}):
+            narrowed = replace(situation, request=replace(request, **part))
+            assert not any(plan.restarts for plan in chain(Auto().plan(narrowed)))
 
 
 def test_to_a_baseline_no_route_in_reserve_is_quicker_unless_a_threshold_is_set(plans):
@@ -131,5 +144,5 @@ def test_with_a_host_out_of_reach_a_cold_plan_is_not_chosen_for_speed(plans):
 
 def test_a_lighter_load_never_turns_a_live_plan_cold(plans):
     for situation, routes in those(plans, lambda it: it.workload and it.baseline):
-        if not routes[0].cold:
+        if not (routes[0].cold or routes[0].restarts):
             assert not Auto().plan(replace(situation, workload=Workload())).cold

@@ -20,6 +20,7 @@ PID_FILES = {**LOCKS, "datastore": "datastore/postmaster.pid"}
 ROUTES = {
     "qdel": ["--strategy", "qdel"],
     "fast-kill": ["--strategy", "fast-kill"],
+    "purge": ["--strategy", "purge"],
     "to-baseline": ["--baseline", "saved"],
     "restore": ["--strategy", "restore", "--baseline", "saved"],
     "wipe": ["--strategy", "wipe"],

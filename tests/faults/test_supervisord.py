@@ -22,6 +22,7 @@ def supervised(scene, reachable=True):
     programs = {name: f"{sbin}/{name} -N" for name in ("pbs_mom", "pbs_sched")}
     boss = Supervisord(lab, programs, reachable)
     wait_until(lambda: programs.keys() <= lab.daemon_pids().keys(), "the supervised daemons")
+    wait_until(lambda: lab.pbsreset("status").code == 0, "the server to hear from them")
     return boss
 
 

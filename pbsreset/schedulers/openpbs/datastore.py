@@ -1,4 +1,4 @@
-"""The two things that are done to PostgreSQL behind the server's back, on tested versions only."""
+"""What is done to PostgreSQL behind the server's back, on tested versions only."""
 
 import os
 import shlex
@@ -13,7 +13,10 @@ from pbsreset.toolkit.onhost import files, supervisor
 
 SECTION, SETTINGS_FILE = "datastore", "postgresql.auto.conf"
 
+# The bit in a node's state that a job under admin-suspend sets, and only that job's end clears.
+_MAINTENANCE = 0x20000
 _FORGET_JOBS = (
+    f"UPDATE pbs.node SET nd_state = nd_state & ~{_MAINTENANCE};"
     "DELETE FROM pbs.queue WHERE qu_name IN (SELECT ri_queue FROM pbs.resv);"
     "TRUNCATE pbs.job, pbs.job_scr, pbs.resv;\n"
 )
@@ -36,17 +39,28 @@ def unsynced_commits(cluster: PbsCluster) -> Iterator[None]:
     write_settings(cluster, earlier)
 
 
+def program(cluster: PbsCluster) -> str:
+    """The PostgreSQL that last ran the datastore. Empty if that cannot be told or run."""
+    words = shlex.split(files.text(f"{cluster.here.home}/datastore/postmaster.opts"))
+    return words[0] if words and os.access(words[0], os.X_OK) else ""
+
+
+def forget_jobs(cluster: PbsCluster, folder: Path, *settings: str) -> None:
+    """In one transaction, on a datastore that does not run."""
+    files.remove(f"{folder}/postmaster.pid", f"{folder}/pbs_dblock")
+    options = [word for one in ("exit_on_error=on", *settings) for word in ("-c", one)]
+    command = [program(cluster), "--single", "-D", str(folder), *options, "pbs_datastore"]
+    cluster.context.command(*command, stdin=_FORGET_JOBS, user=folder.owner())
+
+
 def copy_without_jobs(cluster: PbsCluster, parent: Path) -> None:
     """Make PARENT/datastore. PostgreSQL's own user must be able to reach that path."""
     source, copy = Path(cluster.here.home, "datastore"), parent / "datastore"
-    run = cluster.context.command
-    postgres = shlex.split((source / "postmaster.opts").read_text())[0]
+    run, postgres = cluster.context.command, program(cluster)
     # Copy it while frozen. The files are then as after a crash, which PostgreSQL recovers from.
     with cold_copy.frozen(cluster, "datastore"):
         # Copy what links lead to, or the commands below would change the live files.
         run("cp", "--archive", "--dereference", "--", source, copy)
-    files.remove(f"{copy}/postmaster.pid", f"{copy}/pbs_dblock")
-    options = ["-c", "exit_on_error=on", "-c", "fsync=off", "pbs_datastore"]
-    run(postgres, "--single", "-D", copy, *options, stdin=_FORGET_JOBS, user=copy.owner())
+    forget_jobs(cluster, copy, "fsync=off")
     # Drop the write-ahead log, which can reach a gigabyte and is not needed after a clean end.
     run(Path(postgres).with_name("pg_resetwal"), "-D", copy, user=copy.owner())

@@ -30,6 +30,7 @@ class Group:
     substate: str
     subjobs_running: int
     is_array: bool
+    subjobs_waiting: int = 0
 
     @property
     def finished(self) -> bool:
@@ -66,6 +67,10 @@ def _active(counts: dict[str, int]) -> int:
     return counts.get("Running", 0) + counts.get("Exiting", 0)
 
 
+def _queued(subjobs: str) -> int:
+    return _counts(subjobs).get("Queued", 0)
+
+
 def _user(address: str) -> str:
     return address.rpartition("@")[0] or address
 
@@ -85,7 +90,15 @@ class Inventory:
             queues = [name.partition(".")[0] for name in self.reservations()]
         listed = [self._server.request("list jobs", "jobs", queue, extend) for queue in queues]
         groups = [
-            Group(doomed, _user(owner), state, substate, _active(_counts(subjobs)), bool(subjobs))
+            Group(
+                doomed,
+                _user(owner),
+                state,
+                substate,
+                _active(_counts(subjobs)),
+                bool(subjobs),
+                _queued(subjobs),
+            )
             for listing in listed
             for (owner, runs_as, state, substate, subjobs), ids in listing.items()
             if self._user in (None, runs_as or _user(owner))
@@ -135,20 +148,23 @@ class Inventory:
             counts = _counts(about["state_count"])
             live, running = sum(counts.values()), _active(counts)
             history = max(0, total - live)
+            subjobs = sum(map(_queued, self._server.request("list arrays", "arrays")))
         else:
-            live = running = history = 0
+            live = running = history = subjobs = 0
             for group in self.groups():
                 if group.finished:
                     history += len(group.ids)
                 else:
                     live += len(group.ids) * (1 + group.subjobs_running)
                     running += len(group.ids) * (group.subjobs_running or group.on_a_host)
+                    subjobs += len(group.ids) * group.subjobs_waiting
         # Ask the MoMs only once the server has no job left, since asking other hosts is slow.
         held = {} if live else self._context.hosts.everywhere(jobs.held, self._user)
         return Workload(
             jobs=live,
             running=running,
             history=history,
+            waiting_subjobs=subjobs,
             reservations=len(self.reservations()),
             on_hosts=sum(
                 self._covers(job) and not self._spares(job)

@@ -60,6 +60,11 @@ class Library(ifl.Library):
             refusal = refusal[0].next
         return codes
 
+    def arrays(self) -> list[str]:
+        """How many subjobs each array has in each state."""
+        found = self.selected("array", "True", ["array_state_count"])
+        return [attributes.get("array_state_count", "") for _, attributes in found]
+
     def jobs(self, queue: str, extend: str) -> dict[tuple[str, ...], list[str]]:
         """Job ids, grouped by their attributes so that 100,000 of them take little memory."""
         groups: dict[tuple[str, ...], list[str]] = {}

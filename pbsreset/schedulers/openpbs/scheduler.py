@@ -12,9 +12,10 @@ from pbsreset.plugin import (
     PrivateSetup,
     Refused,
     SchedulerContext,
+    Settings,
     SiteFacts,
 )
-from pbsreset.schedulers.openpbs import cold, listing
+from pbsreset.schedulers.openpbs import cold, listing, purging
 from pbsreset.schedulers.openpbs.canary import PbsCanary
 from pbsreset.schedulers.openpbs.cluster import PbsCluster
 from pbsreset.schedulers.openpbs.onhost import conf, habitat
@@ -30,7 +31,12 @@ if TYPE_CHECKING:
 _TESTED_VERSIONS = {"23.06.06"}
 # From the crossover cases in docs/benchmark.md.
 _COSTS = Costs(
-    cancel_running=0.01, cancel_queued=7e-4, force_running=0.003, force_queued=2e-4, restore=4.2
+    cancel_running=0.01,
+    cancel_queued=7e-4,
+    force_running=0.003,
+    force_queued=2e-4,
+    restore=4.2,
+    purge=4.5,
 )
 
 
@@ -66,6 +72,7 @@ class OpenPBS(ConfigurableScheduler):
             raise Refused(f"cannot use this PBS installation: {error}") from None
         self._shortcuts = site.version in _TESTED_VERSIONS and site.server_is_here
         cluster = PbsCluster(context)
+        self._purging = purging.Purging(cluster, self._shortcuts)
         super().__init__(
             site, cluster, Removal(cluster, site, self._shortcuts and not site.failover)
         )
@@ -81,7 +88,25 @@ class OpenPBS(ConfigurableScheduler):
         super().close()
 
     def repair(self) -> Sequence[str]:
-        return [*super().repair(), *cold.create_nodes_again(self.cluster)]
+        self._purging.finish_if_interrupted()
+        done = [*super().repair(), *cold.create_nodes_again(self.cluster)]
+        self._purging.start()
+        return done
+
+    def resume(self, earlier: Settings) -> None:
+        if purging.SECTION in earlier:
+            self._purging.put_back(earlier[purging.SECTION])
+        super().resume({key: earlier[key] for key in earlier if key != purging.SECTION})
+
+    def check_purge(self) -> None:
+        self._purging.check()
+
+    def stop_for_purge(self) -> None:
+        self.close()
+        self._purging.stop()
+
+    def purge(self) -> None:
+        self._purging.purge()
 
     def list_jobs(self) -> list[Job]:
         return listing.list_jobs(self.cluster)

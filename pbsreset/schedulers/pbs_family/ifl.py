@@ -9,10 +9,11 @@ from ctypes import POINTER, c_char_p, c_int, c_void_p
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Iterator
+    from typing import Any
 
 _COMMANDS = {"create": 0, "delete": 1, "set": 2, "unset": 3, "import": 7, "export": 8}
 _KINDS = {"server": 0, "queue": 1, "node": 3, "resource": 5, "sched": 6, "hook": 8, "pbshook": 9}
-_OPERATORS = {"=": 0, "+=": 2, "-=": 3}
+_OPERATORS = {"=": 0, "+=": 2, "-=": 3, "==": 4}
 
 _strdup = ctypes.CDLL(None).strdup
 _strdup.restype = c_void_p
@@ -66,8 +67,19 @@ class Library:
     ) -> Iterator[tuple[str, dict[str, str]]]:
         """Each object's name and attributes. A resource's key is ATTRIBUTE.RESOURCE."""
         call = getattr(self.lib, "pbs_stat" + self.status_names.get(kind, kind))
-        call.restype = POINTER(_Status)
         target = () if kind in ("server", "sched") else (encode(name),)
+        return self._listed(call, target, wanted, extend)
+
+    def selected(
+        self, key: str, value: str, wanted: list[str]
+    ) -> Iterator[tuple[str, dict[str, str]]]:
+        """The same for the jobs that have this attribute. The server picks them out."""
+        return self._listed(self.lib.pbs_selstat, (_chain([(key, "==", value)]),), wanted, "")
+
+    def _listed(
+        self, call: Any, target: tuple[object, ...], wanted: list[str], extend: str
+    ) -> Iterator[tuple[str, dict[str, str]]]:
+        call.restype = POINTER(_Status)
         asked, self.errno.value = _chain([(key, "=", "") for key in wanted]), 0
         entry = first = call(self.handle, *target, asked, encode(extend) or None)
         if not first and self.errno.value:

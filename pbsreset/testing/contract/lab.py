@@ -23,6 +23,7 @@ FEATURES = {
     "escapees": "a way to tie a process that left its session to its job",
     "force": "forced removal",
     "history": "job history",
+    "purge": "purges",
     "reservations": "reservations",
     "survivors": "processes that outlive their finished job",
     "two_users": "two ordinary users",

@@ -6,7 +6,7 @@ import pytest
 
 from pbsreset.testing.contract.awkward import Hopper, start_resisting_jobs
 from pbsreset.testing.contract.lab import wait_until
-from pbsreset.testing.contract.witness import LIVE, STRATEGIES, WIPE, Witness
+from pbsreset.testing.contract.witness import LIVE, PURGE, STRATEGIES, WIPE, Witness
 
 _LONG, _THOROUGH = pytest.mark.long, pytest.mark.thorough
 _SIZES = [(0, 0), (10, 0), (100, 0), (0, 2000)]
@@ -33,7 +33,7 @@ def test_plain_jobs_go(lab, strategy, running, queued):
     assert witness.reset()["jobs_removed"] == running + queued
 
 
-@pytest.mark.parametrize("strategy", [*STRATEGIES, pytest.param("auto", marks=_LONG)])
+@pytest.mark.parametrize("strategy", [*STRATEGIES, PURGE, pytest.param("auto", marks=_LONG)])
 def test_awkward_jobs_go(lab, strategy):
     witness = Witness(lab, strategy)
     start_resisting_jobs(lab)

@@ -9,6 +9,7 @@ import pytest
 
 LIVE = ["qdel", pytest.param("fast-kill", marks=pytest.mark.needs("force"))]
 WIPE = pytest.param("wipe", marks=pytest.mark.needs("wipe"))
+PURGE = pytest.param("purge", marks=[pytest.mark.needs("purge"), pytest.mark.thorough])
 STRATEGIES = [*LIVE, WIPE]
 # Variables that a start script, a daemon's parent or pbsreset sets anew at each start.
 _OWN = re.compile(
@@ -38,7 +39,6 @@ def _inherited(process):
         "cpus": process.cpu_affinity(),
         "user": (process.uids().real, process.gids().real),
         "status": [line for line in status if line.startswith(("Umask", "CapBnd", "NoNewPrivs"))],
-        "environment": {},
     }
     with suppress(psutil.AccessDenied):
         found["environment"] = {
@@ -59,6 +59,7 @@ class Witness:
     def look(self):
         self.configuration = self.lab.configuration()
         self.daemons = self.lab.daemon_pids()
+        self.circumstances = circumstances(self.lab)
         self.log_lines = whole_lines(self.lab.log_files())
         assert self.daemons and self.configuration != self.defaults
 
@@ -77,12 +78,29 @@ class Witness:
             assert lab.daemon_pids().keys() == self.daemons.keys()
             assert lab.configuration() == self.defaults
             assert self.log_lines - whole_lines(files_under(report["archive"])) == set()
+        elif report["strategy"] == "purge":
+            self.assert_nothing_lost()
+            assert report["archive"] is None
         else:
             assert lab.daemon_pids() == self.daemons
             assert lab.configuration() == self.configuration
             assert self.log_lines - whole_lines(lab.log_files()) == set()
             assert (report["archive"], report["repaired"]) == (None, [])
         lab.assert_runs_a_job()
+
+    def assert_nothing_lost(self, configuration=None, archives=None, found_dead=()):
+        """For any route, also one that restarts daemons. By default the configuration stays."""
+        lab = self.lab
+        assert self.bystander.poll() is None
+        assert lab.configuration() == (configuration or self.configuration)
+        kept = [*lab.log_files(), *(files_under(archives) if archives else [])]
+        assert self.log_lines - whole_lines(kept) == set()
+        assert lab.daemon_pids().keys() == self.daemons.keys()
+        for name, now in circumstances(lab).items():
+            before = self.circumstances[name]
+            # Of a dead daemon, only what it shares with the others can be known.
+            shared = {"nice", "cpus", "user"} if name in found_dead else before.keys() & now.keys()
+            assert {key: now[key] for key in shared} == {key: before[key] for key in shared}, name
 
 
 def everything(lab):

@@ -1,0 +1,117 @@
+"""Drops all jobs and reservations from the datastore, while the daemons are stopped."""
+
+from __future__ import annotations
+
+import os
+import signal
+from collections.abc import Collection
+from contextlib import suppress
+from pathlib import Path
+
+from pbsreset.plugin import Refused, ResetFailed, TimedOut
+from pbsreset.schedulers.openpbs import datastore
+from pbsreset.schedulers.openpbs.cluster import PbsCluster
+from pbsreset.schedulers.openpbs.onhost import jobs
+from pbsreset.schedulers.pbs_family.server import node_states
+from pbsreset.toolkit.onhost import files
+
+SECTION = "purge"
+"""In the journal from before the daemons stop until they run again. It lists unset attributes."""
+
+# A starting server gives each of these a default, if it was unset.
+_SET_AT_START = """clear_topjob_estimates_enable default_chunk.ncpus eligible_time_enable log_events
+    mail_from mailer max_array_size max_concurrent_provision max_job_sequence_id node_fail_requeue
+    pbs_license_linger_time pbs_license_max pbs_license_min query_other_jobs resend_term_delay
+    resources_default.ncpus resv_enable scheduler_iteration""".split()  # noqa: SIM905
+_GREETING_SECONDS = 15.0
+_SIDE_EFFECTS = (
+    "purge restarts the daemons, which read their files again; job numbers go on from the next "
+    "thousand, and the jobs get no accounting record of their end"
+)
+
+
+class Purging:
+    def __init__(self, cluster: PbsCluster, shortcuts: bool) -> None:
+        self._cluster, self._shortcuts = cluster, shortcuts
+        self._context, self._server = cluster.context, cluster.server
+        self._is_done = False
+        self._were_up: set[str] = set()
+
+    def check(self) -> None:
+        if cause := self._obstacle() or self._cluster.start_obstacle():
+            raise Refused(f"cannot purge: {cause}")
+        self._cluster.check_restart()
+
+    def _obstacle(self) -> str | None:
+        settings = self._cluster.here.conf
+        if settings.values.get("PBS_DATA_SERVICE_HOST"):
+            return "the datastore is on another host (PBS_DATA_SERVICE_HOST)"
+        if not settings.starts("SERVER"):
+            return "the server would not start again, since PBS_START_SERVER is 0"
+        if not (self._shortcuts and datastore.program(self._cluster)):
+            return "the datastore is not of a kind on which that is known to work"
+        return None
+
+    def stop(self) -> None:
+        nodes = self._server.status("node", attributes=["state"])
+        self._were_up = {name for name in nodes if "down" not in node_states(nodes[name])}
+        unset = dict.fromkeys(sorted(set(_SET_AT_START) - self._attributes()))
+        self._context.remember({SECTION: {"daemons": "running", **unset}})
+        self._context.warn(_SIDE_EFFECTS)
+        self._stop_daemons()
+
+    def _stop_daemons(self) -> None:
+        self._cluster.disconnect()
+        # Let PostgreSQL write a checkpoint, or it would replay the log of every job it has stored.
+        self._cluster.stop(signals={"datastore": signal.SIGINT})
+
+    def purge(self) -> None:
+        home = self._cluster.here.home
+        # Clear the hosts first: a job that only the server knows is simply deleted by a later run.
+        self._context.hosts.everywhere(jobs.discard_all)
+        datastore.forget_jobs(self._cluster, Path(home, "datastore"))
+        # Remove what the server keeps of jobs that were run again: checkpoints, and their output.
+        files.empty(f"{home}/server_priv/jobs")
+        files.remove(*files.matching(home, ["spool/[0-9]*.OU", "spool/[0-9]*.ER"]))
+        self._is_done = True
+
+    def finish_if_interrupted(self) -> None:
+        """Do not have the server load all those jobs, which can take longer than a reset may."""
+        request = self._context.request
+        is_due = SECTION in self._context.journal.settings and not self._is_done
+        if is_due and not (request.spares_jobs or request.only) and self._is_stopped():
+            self._context.warn(f"finishing an interrupted purge first; {_SIDE_EFFECTS}")
+            try:
+                self._stop_daemons()
+                self.purge()
+            except (ResetFailed, OSError) as error:
+                self._context.warn(f"could not finish it, so the server keeps its jobs: {error}")
+
+    def _is_stopped(self) -> bool:
+        has_datastore = os.path.isdir(f"{self._cluster.here.home}/datastore")
+        return has_datastore and self._cluster.server_trouble() is not None
+
+    def start(self) -> None:
+        """If a purge has stopped them, in this run or in one that was killed."""
+        journal = self._context.journal
+        if SECTION in journal.settings:
+            self.put_back(journal.settings[SECTION])
+            del journal.settings[SECTION]
+            journal.save()
+
+    def put_back(self, earlier: Collection[str]) -> None:
+        self._cluster.start_stopped()
+        unset = set(earlier) & self._attributes()
+        self._server.assign("server", dict.fromkeys(sorted(unset)))
+        # Wait for offline nodes too, which the check of health passes over.
+        deadline = self._context.deadline
+        with suppress(TimedOut), deadline.limited(deadline.allowance(_GREETING_SECONDS)):
+            for _ in deadline.poll("the nodes"):
+                nodes = self._server.status("node", attributes=["state"])
+                if not any(
+                    "down" in node_states(nodes[one]) for one in self._were_up & nodes.keys()
+                ):
+                    break
+
+    def _attributes(self) -> set[str]:
+        return {name for values in self._server.status("server").values() for name in values}
