@@ -40,14 +40,24 @@ def wait(**options: Any) -> Output:
 
 
 def _described(found: pbsreset.Status) -> Output:
-    lines = [
+    """What is wrong comes first, and the logs that explain it last."""
+    facts = [
         f"{found.scheduler} {found.version} on {found.server}, home {found.home}",
         f"{found.workload or 'jobs unknown'}, {counted(found.job_processes, 'job process')}",
-        "healthy" if found.ok else "not healthy:",
-        *(f"  {problem}" for problem in found.problems),
-        *(f"  host {host}: not inspected: {why}" for host, why in found.uninspected_hosts.items()),
     ]
-    return Output(asdict(found), lines)
+    unseen = [
+        f"  host {host}: not inspected: {why}" for host, why in found.uninspected_hosts.items()
+    ]
+    if found.ok:
+        return Output(asdict(found), [*facts, "healthy", *unseen])
+    wrong = [f"  {problem.part}: {problem.message}" for problem in found.problems]
+    logs = [
+        "\n    ".join([f"the log for {problem.part} ends:", *problem.log])
+        for problem in found.problems
+        if problem.log
+    ]
+    remedy = [found.remedy] if found.remedy else []
+    return Output(asdict(found), ["not healthy:", *wrong, *unseen, *remedy, *facts, *logs])
 
 
 def strategies() -> Output:
@@ -65,6 +75,8 @@ def baseline(action: str, name: str = "", file: str = "", **options: Any) -> Out
     if action == "list":
         names = pbsreset.list_baselines(**options)
         return Output({"ok": True, "baselines": names}, names)
+    if options.get("server_only") and action != "delete":
+        terminal.say("pbsreset: with --server-only, the files of other hosts are left out")
     if action == "diff":
         drift = pbsreset.diff_baseline(name, **options)
         return Output({"ok": not drift, "baseline": name, "drift": drift}, drift)
@@ -107,7 +119,7 @@ def version() -> Output:
     return Output({"ok": True, "version": number}, [f"pbsreset {number}"])
 
 
-TARGET = {"scheduler", "server", "remote_command", "timeout"}
+TARGET = {"scheduler", "server", "remote_command", "server_only", "timeout"}
 
 COMMANDS: dict[str, tuple[Callable[..., Output], set[str]]] = {
     "status": (status, TARGET),

@@ -2,7 +2,9 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 
+from pbsreset.core import prognosis
 from pbsreset.core.health import unhealthy
 from pbsreset.core.installation import OpenInstallation
 from pbsreset.core.journal import Journal
@@ -22,8 +24,9 @@ def status(installation: OpenInstallation) -> Status:
         context.warn(doubt)
     if Journal.exists(site.home):
         context.warn("a reset is under way, or was cut off and may have left scheduling off")
-    return Status(
-        ok=workload is not None and not problems and not context.hosts.uninspected,
+    sees_enough = context.request.server_only or not context.hosts.uninspected
+    found = Status(
+        ok=workload is not None and not problems and sees_enough,
         scheduler=installation.name,
         version=site.version,
         server=site.server,
@@ -35,6 +38,9 @@ def status(installation: OpenInstallation) -> Status:
         uninspected_hosts=dict(context.hosts.uninspected),
         warnings=tuple(context.warnings),
     )
+    if problems or workload is None:
+        return replace(found, remedy=prognosis.remedy(installation, found))
+    return found if sees_enough else replace(found, remedy=context.hosts.remedy())
 
 
 def wait(installation: OpenInstallation) -> Status:

@@ -131,15 +131,17 @@ class OpenInstallation:
         for section, record in configuration.items():
             if section.startswith("file ") and "unread" in record:
                 raise Refused(f"will not save {section}, {record['unread']}; put a file there")
-        copier = self.scheduler if cold_copy else None
+        # Make no copy if a host's files are unknown, since a restore would then lose them.
+        copier = self.scheduler if cold_copy and not self.context.hosts.uninspected else None
         self.baselines.save(name, copier, configuration, self.context.hosts.others)
 
     def require_all_hosts(self) -> None:
-        if uninspected := self.context.hosts.uninspected:
-            named = "; ".join(f"{host} ({why})" for host, why in sorted(uninspected.items()))
+        hosts = self.context.hosts
+        if hosts.uninspected and not self.context.request.server_only:
+            named = "; ".join(f"{host} ({why})" for host, why in sorted(hosts.uninspected.items()))
             raise HostsUninspected(
                 f"could not inspect {named}, so nothing is known of job processes "
-                "there; make ssh work, or give --remote-command"
+                f"there; {hosts.remedy()}"
             )
 
 

@@ -70,4 +70,4 @@ def postgres(words: list[str]) -> None:
 
 
 def pg_resetwal(words: list[str]) -> None:
-    Tables(Path(words[words.index("-D") + 1])).compact()
+    Tables(Path(words[-1])).compact()

@@ -6,7 +6,16 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol
 
-from pbsreset.plugin import Configuration, Mark, Problem, Refused, Settings, SiteFacts, Workload
+from pbsreset.plugin import (
+    Configuration,
+    Mark,
+    Portability,
+    Problem,
+    Refused,
+    Settings,
+    SiteFacts,
+    Workload,
+)
 from pbsreset.toolkit.canary import CanaryJob
 from pbsreset.toolkit.cluster import Cluster
 from pbsreset.toolkit.onhost import home
@@ -130,6 +139,9 @@ class ConfigurableScheduler(DescribedScheduler):
 
     def configure(self, wanted: Configuration) -> None:
         self.configurator.configure(wanted)
+
+    def portability(self, present: Configuration) -> Portability:
+        return self.configurator.portability(present)
 
     def save_copy(self, file: Path) -> bool:
         """By default the copy is empty: a new home and the baseline's files are all it takes."""

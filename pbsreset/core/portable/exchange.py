@@ -108,8 +108,9 @@ def _translation(
 ) -> Translation:
     site, here = installation.site, installation.context.hosts.here
     present = scheduler.configuration()
-    source = getattr(scheduler, "configurator", scheduler)
-    portability = source.portability(present) if isinstance(source, Portable) else Portability()
+    portability = (
+        scheduler.portability(present) if isinstance(scheduler, Portable) else Portability()
+    )
     installation.require_all_hosts()
     full_name = socket.getfqdn(here)
     placeholders = Placeholders(

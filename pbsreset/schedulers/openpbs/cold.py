@@ -3,6 +3,7 @@
 import tempfile
 from pathlib import Path
 
+from pbsreset.plugin import Refused
 from pbsreset.schedulers.openpbs import datastore
 from pbsreset.schedulers.openpbs.cluster import PbsCluster
 from pbsreset.schedulers.openpbs.onhost import habitat
@@ -48,7 +49,11 @@ def save_copy(cluster: PbsCluster, file: Path) -> bool:
         return False
     with tempfile.TemporaryDirectory(prefix="pbsreset-") as folder:
         Path(folder).chmod(0o711)
-        datastore.copy_without_jobs(cluster, Path(folder))
+        try:
+            datastore.copy_without_jobs(cluster, Path(folder))
+        except Refused as refusal:
+            cluster.context.warn(f"the baseline has no cold copy, and so no restore: {refusal}")
+            return False
         cold_copy.add(cluster.context, file, folder, _NOT_COPIED)
     cold_copy.add(cluster.context, file, layout.home, [*_NOT_COPIED, "datastore"])
     return True

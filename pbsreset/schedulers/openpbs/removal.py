@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 
 from pbsreset.plugin import Refused, Settings, SiteFacts
 from pbsreset.schedulers.openpbs import datastore, pausing
@@ -90,7 +90,7 @@ class Removal:
             if self._shortcuts and sum(len(group.ids) for group in groups) >= _UNSYNCED_FROM:
                 stack.enter_context(datastore.unsynced_commits(self._cluster))
             if groups:
-                stack.enter_context(self._changed({"mailer": "/bin/true"}))
+                stack.enter_context(self._without_mail(groups))
             # Delete dependent jobs first. With history on, forcing out a job that holds back a
             # runone group crashes the server.
             self._force_waiting([group for group in groups if group.awaits_another], in_lists)
@@ -172,6 +172,13 @@ class Removal:
     def _jobs_cannot_vanish(self) -> AbstractContextManager[None]:
         """Switch history on, so that a job that ends after it was listed still exists."""
         return self._changed(_LASTING_HISTORY)
+
+    def _without_mail(self, groups: list[Group]) -> AbstractContextManager[None]:
+        if self._server.attribute("mailer"):
+            return self._changed({"mailer": "/bin/true"})
+        if any(group.on_a_host and group.owner != "root" for group in groups):
+            self._context.warn("this PBS has no `mailer` to switch off, so owners may get mail")
+        return nullcontext()
 
     def _differing(self, wanted: Mapping[str, str | None]) -> dict[str, str | None]:
         """The present value of each of these server attributes that has another."""

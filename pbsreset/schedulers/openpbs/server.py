@@ -23,7 +23,7 @@ class Server(server.Server):
         trouble: Callable[[], str | None],
         user: pwd.struct_passwd | None = None,
     ) -> None:
-        client, library = f"{__package__}.libpbs:Library", f"{conf.load().exec_dir}/lib/libpbs.so.0"
+        client, library = f"{__package__}.libpbs:Library", f"{conf.load().library_dir}/libpbs.so.0"
         super().__init__(
             context, client, [library], lambda: conf.load().client_environment(), trouble, user
         )

@@ -29,6 +29,12 @@ class Conf(NamedTuple):
         return self.values["PBS_EXEC"]
 
     @property
+    def library_dir(self) -> str:
+        """lib64 on SUSE, and otherwise lib."""
+        folders = [f"{self.exec_dir}/{name}" for name in ("lib", "lib64")]
+        return next((one for one in folders if files.matching(one, ["libpbs.so*"])), folders[0])
+
+    @property
     def home(self) -> str:
         return os.path.realpath(self.values["PBS_HOME"])
 

@@ -120,7 +120,13 @@ class PbsLayout(Layout):
         folder, program = self.conf.exec_dir, name.partition(" ")[0]
         path, before = f"{folder}/sbin/{program}", self.startups.get(name)
         if before is None:
-            return ["/bin/bash", "-c", _WITH_LIMITS, f"{folder}/lib/init.d/limits.{program}", path]
+            return [
+                "/bin/bash",
+                "-c",
+                _WITH_LIMITS,
+                f"{self.conf.library_dir}/init.d/limits.{program}",
+                path,
+            ]
         # Skip the server's script if its work is in the environment already.
         is_prepared = "PGSQL_BIN" in (before.environment or {}) and os.path.exists(f"{path}.bin")
         return [f"{path}.bin" if is_prepared else path]
