@@ -1,10 +1,13 @@
 import subprocess
 import sys
 import unittest
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 import pbsreset
+from pbsreset.plugin import SchedulerContext
+from pbsreset.plugin.model import Request
 from pbsreset.plugin.scheduler import CAPABILITIES, Configure
 from pbsreset.testing import CleanPbs, CleanPbsMixin
 
@@ -15,6 +18,14 @@ def test_needs_neither_pytest_nor_ptl():
         "from pbsreset.testing import CleanPbs, CleanPbsMixin; print(CleanPbs.__name__)"
     )
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "CleanPbs\n"
+
+
+def test_a_program_run_beside_threads_gives_no_warning_about_fork(recwarn):
+    # Python 3.12 and later warn, and suites such as dask's always have threads.
+    with ThreadPoolExecutor() as pool:
+        pool.submit(int).result()
+        assert SchedulerContext(Request()).command("echo", "ran").out == "ran\n"
+    assert [str(one.message) for one in recwarn] == []
 
 
 def test_a_block_starts_and_ends_empty_even_if_it_raises(lab):
@@ -57,6 +68,15 @@ def test_a_refused_entry_leaves_nothing_behind(lab):
     with pytest.raises(pbsreset.UsageError, match="wipe cannot"), CleanPbs("wipe"):
         pytest.fail("the block ran")
     assert pbsreset.list_baselines() == baselines
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"scope": "mine"}, {"scope": "own", "sudo": True}, {"scope": "own", "baseline": "a"}],
+)
+def test_options_that_contradict_each_other_are_refused(options):
+    with pytest.raises(pbsreset.UsageError, match="scope"):
+        CleanPbs(**options)
 
 
 @pytest.mark.openpbs

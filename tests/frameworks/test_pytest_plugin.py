@@ -128,6 +128,18 @@ def test_a_setting_covers_the_suite_and_names_a_baseline(suite, lab):
     assert "frameworks" in pbsreset.list_baselines()
 
 
+@pytest.mark.thorough
+def test_the_baseline_may_be_a_file_beside_the_settings(suite, lab):
+    baselines = pbsreset.list_baselines()
+    pbsreset.save_baseline("frameworks", cold_copy=False)
+    pbsreset.export_baseline("frameworks", suite.path / "site.txt")
+    pbsreset.delete_baseline("frameworks")
+    lab.change_configuration()
+    suite.makeini("[pytest]\npbsreset_baseline = site.txt\n")
+    run(suite, "def test_it(clean_pbs): assert comment() == 'site'").assert_outcomes(passed=1)
+    assert pbsreset.list_baselines() == baselines
+
+
 def test_session_fixtures_are_part_of_the_beginning_and_module_fixtures_are_not(suite, lab):
     result = run(
         suite,
@@ -205,7 +217,7 @@ def test_a_failure_carries_its_own_log_lines(suite):
     [
         ("pbsreset_timeout=soon", "pbsreset_timeout takes a number of seconds, not 'soon'"),
         ("pbsreset_baseline=missing", "there is no baseline missing*"),
-        ("pbsreset_server=elsewhere.invalid", "*names elsewhere.invalid*"),
+        ("pbsreset_server=elsewhere.invalid", "pbsreset_server names elsewhere.invalid*"),
     ],
 )
 def test_a_bad_setting_stops_only_the_tests_that_ask(suite, lab, setting, message):
