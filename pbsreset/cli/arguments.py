@@ -4,7 +4,7 @@ import argparse
 from argparse import SUPPRESS, ArgumentParser
 from typing import Any, NoReturn
 
-from pbsreset.cli import private, typos
+from pbsreset.cli import private, ptl, typos
 from pbsreset.errors import UsageError
 from pbsreset.plugin.model import DEFAULT_TIMEOUT
 
@@ -22,6 +22,7 @@ examples:
   pbsreset --baseline site        ... and come back to it
   pbsreset wait --canary          block until a real job runs
   pbsreset private -- pytest      give the tests a scheduler of their own
+  pbsreset ptl -- -t SmokeTest    run OpenPBS's own tests on throw-away hosts
   pbsreset demo                   try it on a private scheduler, or a stand-in
 
 exit codes: 0 verified, 1 failed or unhealthy, 2 usage, 3 refused with nothing changed"""
@@ -129,6 +130,8 @@ def parse(words: list[str]) -> dict[str, Any]:
     prune.add_argument("--archive-dir", metavar="DIR", type=_folder, help="if not the default")
     purpose = "run a command beside a scheduler of its own"
     private.add_options(_add_output(command(commands, "private", purpose)), _folder)
+    purpose = "run PTL, OpenPBS's test framework, on isolated hosts"
+    ptl.add_options(_add_output(command(commands, "ptl", purpose)), _folder)
     demo = command(commands, "demo", "a whole reset on a private scheduler, or else on a stand-in")
     demo.add_argument("--scheduler", metavar="NAME", help="only on this real one")
     demo.add_argument("--stand-in", action="store_true", help="needs no scheduler and no root")

@@ -8,11 +8,12 @@ import logging
 import signal
 import sys
 import traceback
+from collections.abc import Callable
 from contextlib import redirect_stdout
 from dataclasses import asdict
 from itertools import takewhile
 
-from pbsreset.cli import arguments, commands, private, terminal
+from pbsreset.cli import arguments, commands, private, ptl, terminal
 from pbsreset.cli.commands import Output
 from pbsreset.core.engine import INTERRUPTED
 from pbsreset.errors import PbsResetError, Refused, ResetFailed, UsageError
@@ -64,7 +65,12 @@ def _dispatch(words: list[str]) -> Output:
         return commands.version()
     if (name := options.pop("command", None)) is None:
         return commands.reset(**options)
-    command, allowed = {**commands.COMMANDS, "private": (private.private, private.OPTIONS)}[name]
+    known: dict[str, tuple[Callable[..., Output], set[str]]] = {
+        **commands.COMMANDS,
+        "private": (private.private, private.OPTIONS),
+        "ptl": (ptl.ptl, ptl.OPTIONS),
+    }
+    command, allowed = known[name]
     if stray := sorted(set(options) - allowed - {"yes"}):
         raise UsageError(f"--{stray[0].replace('_', '-')} does not go with {name}")
     return command(**{key: value for key, value in options.items() if key in allowed})

@@ -69,8 +69,12 @@ def is_interactive() -> bool:
     return os.isatty(0) and os.isatty(2)
 
 
-def confirm(consequences: str) -> bool:
+def erase_progress() -> None:
     sys.stderr.write(_ERASE_LINE)
+
+
+def confirm(consequences: str) -> bool:
+    erase_progress()
     say(consequences)
     print("Go on? [y/N] ", end="", file=sys.stderr, flush=True)
     return sys.stdin.buffer.readline().strip().lower() in (b"y", b"yes")

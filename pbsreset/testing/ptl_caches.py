@@ -1,9 +1,9 @@
 """What PTL's objects remember of the installation, so that it can be put back with the rest."""
 
-from copy import deepcopy
+from copy import copy, deepcopy
 from typing import Any
 
-_CATALOGUES = ("queues", "nodes", "hooks", "pbshooks", "resources", "schedulers")
+_CATALOGUES = ("queues", "nodes", "hooks", "pbshooks", "resources")
 _FIELDS = (
     "attributes",
     "pbs_conf",
@@ -29,31 +29,51 @@ _FIELDS = (
 
 
 class Caches:
-    """Asking PBS again would cost more than the reset: qstat alone sleeps for 200 ms."""
+    """Asking PBS again would cost more than the reset: qstat alone sleeps for 200 ms.
+
+    Each class has new objects for the daemons, so all is kept by role, and not by object.
+    """
 
     def __init__(self, suite: Any) -> None:
-        server = suite.server
-        self._catalogues = [
-            (getattr(server, name), dict(getattr(server, name))) for name in _CATALOGUES
-        ]
-        owners = [server, *suite.moms.values(), *suite.comms.values()]
-        owners += [owner for _, content in self._catalogues for owner in content.values()]
-        self._fields = [
-            (owner, name, deepcopy(getattr(owner, name)))
-            for owner in owners
-            for name in _FIELDS
-            if hasattr(owner, name)
-        ]
+        self._daemons = {role: _fields(daemon) for role, daemon in _daemons(suite).items()}
+        self._catalogues = {
+            kind: {name: (one, _fields(one)) for name, one in getattr(suite.server, kind).items()}
+            for kind in _CATALOGUES
+        }
 
-    def put_back(self) -> None:
-        for catalogue, content in self._catalogues:
-            _refill(catalogue, content)
-        for owner, name, value in self._fields:
-            present = getattr(owner, name, None)
-            if isinstance(present, dict) and isinstance(value, dict):
-                _refill(present, deepcopy(value))
-            else:
-                setattr(owner, name, deepcopy(value))
+    def put_back(self, suite: Any) -> None:
+        for role, daemon in _daemons(suite).items():
+            _assign(daemon, self._daemons[role])
+        for kind, content in self._catalogues.items():
+            catalogue = getattr(suite.server, kind)
+            catalogue.clear()
+            for name, (original, fields) in content.items():
+                catalogue[name] = entity = copy(original)
+                vars(entity).update(deepcopy(fields))
+                if hasattr(entity, "server"):
+                    entity.server = suite.server
+
+
+def _daemons(suite: Any) -> dict[str, Any]:
+    return {
+        "server": suite.server,
+        "scheduler": suite.server.schedulers["default"],
+        **{f"mom {name}": suite.moms[name] for name in suite.moms},
+        **{f"comm {name}": suite.comms[name] for name in suite.comms},
+    }
+
+
+def _fields(owner: Any) -> dict[str, Any]:
+    return {name: deepcopy(getattr(owner, name)) for name in _FIELDS if hasattr(owner, name)}
+
+
+def _assign(owner: Any, fields: dict[str, Any]) -> None:
+    for name, value in deepcopy(fields).items():
+        present = getattr(owner, name, None)
+        if isinstance(present, dict) and isinstance(value, dict):
+            _refill(present, value)
+        else:
+            setattr(owner, name, value)
 
 
 def _refill(shared: dict[str, Any], content: dict[str, Any]) -> None:

@@ -1,15 +1,24 @@
 """Stands in for PTL's clean-ups and reverts. Whatever pbsreset cannot do, PTL still does itself."""
 
+from __future__ import annotations
+
+import logging
+import os
+import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial, wraps
 from typing import Any, Literal
 
-from ptl.lib.pbs_testlib import Server
+from ptl.lib.pbs_testlib import PBSService, Server
+from ptl.utils.pbs_dshutils import DshUtils
 from ptl.utils.pbs_testsuite import PBSTestSuite
+from ptl.utils.plugins import ptl_test_runner
 
-from pbsreset.testing import ptl_resets
+from pbsreset.errors import PbsResetError, Refused
+from pbsreset.testing import ptl_account, ptl_resets
 from pbsreset.testing.ptl_caches import Caches
+from pbsreset.testing.ptl_logs import LogWindow
 
 _SWITCHES = (
     *("revert_to_defaults", "server_revert_to_defaults", "sched_revert_to_defaults"),
@@ -20,113 +29,233 @@ _REVERTS = ("revert_servers", "revert_pbsconf", "revert_schedulers", "revert_mom
 _REVERT_PARTS = ("revert_server", "revert_scheduler", "revert_mom", "revert_comm", "add_mgrs_opers")
 _ABSENT = object()
 
+_log = logging.getLogger("ptl.pbsreset")
+
 
 @contextmanager
-def installed() -> Iterator[None]:
-    shortcuts = _Shortcuts()
+def installed(server_is_new: bool = False) -> Iterator[None]:
+    shortcuts = _Shortcuts(server_is_new)
     with ExitStack() as exits:
         exits.callback(shortcuts.forget)
         for owner, name, method in (
             (Server, "cleanup_jobs", partial(shortcuts.clean_up, "jobs")),
             (Server, "cleanup_reservations", partial(shortcuts.clean_up, "reservations")),
+            (PBSTestSuite, "setUpClass", shortcuts.set_up_class),
             (PBSTestSuite, "setUp", shortcuts.set_up),
             (PBSTestSuite, "tearDown", shortcuts.tear_down),
+            (PBSService, "log_lines", shortcuts.window.log_lines),
         ):
-            exits.enter_context(_replaced(owner, name, _around(getattr(owner, name), method)))
+            exits.enter_context(_replaced(owner, name, _around(owner, name, method)))
+        exits.enter_context(_replaced(ptl_test_runner, "DshUtils", _WithoutSudo))
         yield
 
 
+class _WithoutSudo(DshUtils):  # type: ignore[misc]
+    """Before each test, PTL's runner starts sudo 25 times to look for core files."""
+
+    def listdir(self, hostname: str | None = None, path: str | None = None, **named: Any) -> Any:
+        if os.geteuid() == 0 and self.is_localhost(hostname):
+            named |= {"sudo": False, "runas": None}
+        return super().listdir(hostname, path, **named)
+
+
 class _Shortcuts:
-    def __init__(self) -> None:
-        self._saved_on: Any = None
-        self._reverted: tuple[object, Caches] | None = None
+    def __init__(self, server_is_new: bool) -> None:
+        self._server_is_new = server_is_new
+        """Whether it has only just started, so that a restart would change nothing."""
+        self.window = LogWindow()
+        self._has_saved = False
+        self._learnt: tuple[object, Caches] | None = None
         """What PTL's last own revert depended on, and what its objects held after it."""
+        self._unlearnt = "the run's first, which shows what they produce"
+        self._test = "setUpClass"
+        self._is_handed_over = False
+
+    @contextmanager
+    def _handing_over(self, task: str, reason: object) -> Iterator[None]:
+        """PTL's reverts call its clean-ups, which then do not count again."""
+        if self._is_handed_over:
+            yield
+            return
+        reason, began = str(reason).partition("\n")[0], time.monotonic()
+        _log.warning("pbsreset leaves %s to PTL: %s", task, reason)
+        self._is_handed_over = True
+        try:
+            yield
+        finally:
+            self._is_handed_over = False
+            entry = {"test": self._test, "task": task, "reason": reason}
+            ptl_account.current.hand_overs.append({**entry, "seconds": time.monotonic() - began})
 
     def clean_up(
-        self, only: Literal["jobs", "reservations"], own: Callable[..., Any], server: Any
+        self,
+        only: Literal["jobs", "reservations"],
+        own: Callable[..., Any],
+        server: Any,
+        *given: Any,
+        **named: Any,
     ) -> Any:
-        if ptl_resets.removed(only, server):
-            return True if only == "jobs" else None
-        return own(server)
+        if given or named:
+            # Older versions of PTL take `extend` and `runas`, which only PTL can honour.
+            return own(server, *given, **named)
+        self._remove(only, own, server)
+        return True if only == "jobs" else None
+
+    def _remove(
+        self, only: Literal["jobs", "reservations"], own: Callable[[Any], Any], server: Any
+    ) -> bool:
+        """Whether pbsreset did it, and found all healthy."""
+        try:
+            return ptl_resets.remove(only, server)
+        except PbsResetError as error:
+            reason = str(error)
+        with self._handing_over(f"cleanup_{only}", reason):
+            own(server)
+        return False
+
+    def set_up_class(self, own: Callable[[Any], None], cls: Any) -> None:
+        self._test = f"{cls.__name__}.setUpClass"
+        # PTL would go on reverting through the first class's scheduler object, not this one's.
+        cls.schedulers.clear()
+        with ExitStack() as exits:
+            init_comms = cls.init_comms
+
+            def after_the_objects_are_made() -> None:
+                init_comms()
+                if self._can_spare_restart(cls):
+                    exits.enter_context(_replaced(cls.server, "restart", lambda: True))
+                # To tell whether this is a Cray, PTL looks at a log once and then sleeps.
+                for mom in cls.moms.values():
+                    hasty = partial(mom.log_match, interval=0)
+                    exits.enter_context(_replaced(mom, "log_match", hasty))
+
+            if not _overrides(cls, "init_comms"):
+                exits.enter_context(_replaced(cls, "init_comms", after_the_objects_are_made))
+            own(cls)
+        self._server_is_new = False
+
+    def _can_spare_restart(self, cls: Any) -> bool:
+        """A class that sets itself up in its own way may count on the server's restart."""
+        if _obstacle(cls) or _overrides(cls, "setUpClass"):
+            return False
+        if self._server_is_new:
+            return True
+        if cls.server.pbs_conf.get("PBS_LOG_HIGHRES_TIMESTAMP") != "1":
+            return True  # The first setUp adds this, and restarts every daemon.
+        with suppress(PbsResetError):
+            self._caches_for(cls)
+            ptl_resets.drift(cls.server)
+            return True
+        return False
+
+    def _caches_for(self, suite: Any) -> Caches:
+        if not self._learnt:
+            raise Refused(self._unlearnt)
+        if self._learnt[0] != _inputs(suite):
+            raise Refused("this class has other hosts or defaults than the last")
+        return self._learnt[1]
 
     def set_up(self, own: Callable[[Any], None], suite: Any) -> None:
-        if not _reverts_everything(suite):
-            own(suite)
-            return
-        if self._reverted and self._reverted[0] != _inputs(suite):
-            self._reverted = None
-        with ExitStack() as exits:
+        self._test = f"{type(suite).__name__}.{suite._testMethodName}"
+        if obstacle := _obstacle(suite):
+            with self._handing_over("the reverts", obstacle):
+                return own(suite)
+        with ExitStack() as handed, ExitStack() as patches:
 
             def revert_servers() -> None:
-                if self._reverted and ptl_resets.returned_to_baseline(suite.server):
-                    self._reverted[1].put_back()
-                else:
-                    self._reverted = None
-                    exits.close()
-                    suite.revert_servers()
+                try:
+                    caches = self._caches_for(suite)
+                    self.window.note_revert()
+                    ptl_resets.return_to_baseline(suite)
+                    caches.put_back(suite)
+                    return
+                except PbsResetError as error:
+                    handed.enter_context(self._handing_over("the reverts", error))
+                self._learnt, self._unlearnt = None, "PTL's last ones failed"
+                patches.close()
+                suite.revert_servers()
 
             for name in _REVERTS:
                 method = revert_servers if name == "revert_servers" else _nothing
-                exits.enter_context(_replaced(suite, name, method))
+                patches.enter_context(_replaced(suite, name, method))
             own(suite)
-        if not self._reverted and ptl_resets.saved_baseline(suite.server):
-            self._saved_on, self._reverted = suite.server, (_inputs(suite), Caches(suite))
+        if not self._learnt:
+            self._learn(suite)
+        return None
+
+    def _learn(self, suite: Any) -> None:
+        try:
+            ptl_resets.save_baseline(suite.server)
+        except PbsResetError as error:
+            self._unlearnt = f"their result could not be saved: {error}"
+        else:
+            self._has_saved, self._learnt = True, (_inputs(suite), Caches(suite))
 
     def tear_down(self, own: Callable[[Any], None], suite: Any) -> None:
         server = suite.server
-        if not _reverts_everything(suite) or len(server.schedulers) > 1:
+        if _obstacle(suite):
             return own(suite)
         with ExitStack() as exits:
 
             def cleanup_jobs() -> None:
                 exits.close()
-                if not ptl_resets.removed("jobs", server):
-                    Server.cleanup_jobs.__wrapped__(server)
-                    return
-                # pbsreset has just seen these healthy, and asking PTL takes a dozen commands.
-                for daemon in (*suite.comms.values(), *suite.moms.values(), suite.scheduler):
-                    if daemon.hostname == server.hostname:
-                        exits.enter_context(_replaced(daemon, "isUp", lambda **_: True))
-                if self._reverted:
+                is_healthy = self._remove("jobs", Server.cleanup_jobs.__wrapped__, server)
+                # PTL would start each further scheduler that is down, only to kill it next.
+                spared = [one for name, one in suite.scheds.items() if name != "default"]
+                if is_healthy:
+                    # pbsreset has just seen these healthy, and asking PTL takes a dozen commands.
+                    daemons = (*suite.comms.values(), *suite.moms.values(), suite.scheduler)
+                    spared += [one for one in daemons if one.hostname == server.hostname]
+                for daemon in spared:
+                    exits.enter_context(_replaced(daemon, "isUp", lambda **_: True))
+                if self._learnt and len(server.schedulers) == 1:
                     exits.enter_context(_replaced(server, "delete_sched_config", _nothing))
 
             exits.enter_context(_replaced(server, "cleanup_jobs", cleanup_jobs))
             return own(suite)
 
     def forget(self) -> None:
-        if self._saved_on:
-            ptl_resets.delete_baseline(self._saved_on)
+        if self._has_saved:
+            ptl_resets.delete_baseline()
 
 
-def _reverts_everything(suite: Any) -> bool:
+def _obstacle(suite: Any) -> str | None:
     """A baseline is all or nothing, so it serves only for PTL's complete, unaltered revert."""
-    return (
-        not (suite.use_cur_setup or "skip-setup" in suite.conf)
-        and all(getattr(suite, switch, True) for switch in _SWITCHES)
-        and not any(_overrides(suite, name) for name in (*_REVERTS, *_REVERT_PARTS))
-        and all(mom.revert_to_default and not mom.is_cpuset_mom() for mom in suite.moms.values())
-        and len(suite.servers) == 1
-    )
+    moms = suite.moms.values()
+    reasons = {
+        "--use-current-setup is given": suite.use_cur_setup,
+        "skip-setup is given": "skip-setup" in suite.conf,
+        **{f"{name} is off": not getattr(suite, name, True) for name in _SWITCHES},
+        **{f"{name} is overridden": _overrides(suite, name) for name in _REVERTS + _REVERT_PARTS},
+        "a MoM's revert_to_default is off": not all(mom.revert_to_default for mom in moms),
+        "a MoM uses cpusets": any(mom.is_cpuset_mom() for mom in moms),
+        "there are several servers": len(suite.servers) > 1,
+    }
+    return next((reason for reason, holds in reasons.items() if holds), None)
 
 
 def _overrides(suite: Any, name: str) -> bool:
-    below = type(suite).__mro__[: type(suite).__mro__.index(PBSTestSuite)]
-    return any(name in vars(owner) for owner in (suite, *below))
+    """For a test or its class."""
+    classes = (suite if isinstance(suite, type) else type(suite)).__mro__
+    return any(name in vars(owner) for owner in (suite, *classes[: classes.index(PBSTestSuite)]))
 
 
 def _inputs(suite: Any) -> object:
-    """Each class makes new objects, and its setUpClass may change what PTL never reverts."""
     defaults = [suite.server.dflt_attributes, *(mom.dflt_config for mom in suite.moms.values())]
-    return type(suite), suite.server, repr((defaults, suite.conf.get("clienthost")))
+    hosts = [suite.server.hostname, suite.moms.keys(), suite.comms.keys()]
+    return repr((hosts, defaults, suite.conf.get("clienthost")))
 
 
-def _around(own: Callable[..., Any], ours: Callable[..., Any]) -> Callable[..., Any]:
+def _around(owner: type, name: str, ours: Callable[..., Any]) -> object:
+    """A method that calls `ours` with PTL's own function first."""
+    found = next(vars(one)[name] for one in owner.__mro__ if name in vars(one))
+    own = found.__func__ if isinstance(found, classmethod) else found
+
     @wraps(own)
-    def method(self: Any, *arguments: Any, **keywords: Any) -> Any:
-        # Older versions of PTL take `extend` and `runas`, which only PTL can honour.
-        return own(self, *arguments, **keywords) if arguments or keywords else ours(own, self)
+    def method(*given: Any, **named: Any) -> Any:
+        return ours(own, *given, **named)
 
-    return method
+    return classmethod(method) if isinstance(found, classmethod) else method
 
 
 @contextmanager

@@ -97,7 +97,9 @@ class PrivateOpenPBS:
         os.makedirs("/etc/init.d", exist_ok=True)
         shutil.copy(self._exec / "libexec/pbs_init.d", "/etc/init.d/pbs")
         is_server = not place.is_execution_host
-        self._write_conf(_STANDARD_CONF, is_server, HOME=_STANDARD_HOME, SERVER=place.hosts[0])
+        # PTL would otherwise add the last setting itself, and restart every daemon for it.
+        settings = {"HOME": _STANDARD_HOME, "SERVER": place.hosts[0], "LOG_HIGHRES_TIMESTAMP": 1}
+        self._write_conf(_STANDARD_CONF, is_server, **settings)
 
     def _write_conf(self, file: Path, is_server: bool, **settings: object) -> None:
         settings |= {f"START_{name}": int(is_server) for name in ("SERVER", "SCHED", "COMM")}

@@ -1,0 +1,49 @@
+"""The drop-in's account of a run: the time of its resets, and what it handed over to PTL."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+from pbsreset.results import counted
+
+
+@dataclass
+class Account:
+    resets: int = 0
+    seconds: float = 0.0
+    """All the time spent in pbsreset, on attempts that failed too."""
+    hand_overs: list[dict[str, Any]] = field(default_factory=list)
+    """Each has the test, the task, the reason, and the seconds that PTL then took."""
+
+    def take(self) -> dict[str, Any]:
+        """All since the last call, as `add` takes it."""
+        taken = asdict(self)
+        self.resets, self.seconds, self.hand_overs = 0, 0.0, []
+        return taken
+
+    def add(self, other: Mapping[str, Any]) -> None:
+        self.resets += other.get("resets", 0)
+        self.seconds += other.get("seconds", 0.0)
+        self.hand_overs += other.get("hand_overs", [])
+
+    def lines(self) -> list[str]:
+        total = sum(one["seconds"] for one in self.hand_overs)
+        handed = f"{counted(len(self.hand_overs), 'hand-over')} to PTL took {total:.1f} s"
+        lines = [
+            f"{counted(self.resets, 'reset')} took {self.seconds:.1f} s; "
+            + (handed if self.hand_overs else "no hand-over to PTL")
+        ]
+        alike: dict[tuple[str, str], list[dict[str, Any]]] = {}
+        for one in self.hand_overs:
+            alike.setdefault((one["task"], one["reason"]), []).append(one)
+        for (task, reason), group in alike.items():
+            seconds = sum(one["seconds"] for one in group)
+            more = f" and {len(group) - 1} more" if group[1:] else ""
+            lines.append(f"  {task} of {group[0]['test']}{more}, {seconds:.1f} s: {reason}")
+        return lines
+
+
+current = Account()
+"""This process's. PTL's classes are patched for the whole process, so there is only one."""

@@ -1,0 +1,1 @@
+"""`pbsreset ptl`: runs PTL on isolated hosts. docs/ptl.md describes it."""

@@ -1,0 +1,129 @@
+"""One pbs_benchpress on an isolated host of its own, and the conversation with its agent."""
+
+from __future__ import annotations
+
+import json
+import select
+import socket
+import subprocess
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from pbsreset.errors import PbsResetError, ResetFailed
+from pbsreset.private.isolation.host import IsolatedHost
+from pbsreset.testing.ptl_runner.arguments import Arguments
+from pbsreset.testing.ptl_runner.installation import Ptl
+from pbsreset.testing.ptl_runner.results import CHANNEL_VARIABLE, OWN_RESULTS
+
+HOST_NAME = "ptlhost"
+START_SECONDS = 300.0
+"""For each step of a start. Many hosts may be starting at once, on few cores."""
+_AGENT = "pbsreset.testing.ptl_runner.agent=Agent"
+_DROP_IN = "pbsreset.testing.ptl_runner.agent=DropInOnNewHost"
+
+
+class Lost(PbsResetError):
+    """pbs_benchpress has ended, or is silent for too long."""
+
+    def __init__(self, message: str, is_late: bool = False) -> None:
+        super().__init__(message)
+        self.is_late = is_late
+
+
+class Stopped(Exception):
+    """The whole run is to end."""
+
+
+@dataclass(frozen=True)
+class Setting:
+    """What all hosts of a run have in common."""
+
+    ptl: Ptl
+    arguments: Arguments
+    folder: Path
+    """The user's current folder. PTL runs in a host's own copy of it."""
+    hosts: int
+    drop_in: bool
+    stop: int
+    """A descriptor that becomes readable when the run is to end."""
+
+    def command(self, words: Sequence[str]) -> list[str]:
+        return ["env", f"--chdir={self.folder}", *self.ptl.command("pbs_benchpress", *words)]
+
+
+class Benchpress:
+    def __init__(self, host: IsolatedHost, channel: socket.socket, stop: int) -> None:
+        self.host = host
+        self._channel, self._stop = channel, stop
+        self._lines = channel.makefile("rb")
+
+    def hear(self, seconds: float) -> dict[str, Any]:
+        ready = select.select([self._channel.fileno(), self._stop], [], [], max(0, seconds))[0]
+        if self._stop in ready:
+            raise Stopped
+        if not ready:
+            raise Lost("it did not end in time, so its host was removed", is_late=True)
+        with suppress(ValueError, ConnectionError):
+            message: dict[str, Any] = json.loads(self._lines.readline())
+            return message
+        raise Lost("pbs_benchpress ended in the middle of it")
+
+    def answer(self, value: object = None) -> None:
+        # If it has gone, the next `hear` says so.
+        with suppress(ConnectionError):
+            self._channel.sendall(json.dumps(value).encode() + b"\n")
+
+
+@contextmanager
+def loading(setting: Setting, log: Path) -> Iterator[Benchpress]:
+    """Only to learn which tests the arguments choose, so on a host with no PBS."""
+    words = [*setting.arguments.choosing, *setting.arguments.for_a_run([_AGENT])]
+    with ExitStack() as processes, IsolatedHost(name=HOST_NAME) as host:
+        host.environment = setting.ptl.environment(host.environment)
+        yield _launch(setting, host, words, log, processes)
+
+
+@contextmanager
+def running(setting: Setting, files: Sequence[str], log: Path) -> Iterator[Benchpress]:
+    """With PBS and PTL's users. It loads all tests of the files, and is told which to run."""
+    with ExitStack() as processes, IsolatedHost(hosts=setting.hosts - 1, name=HOST_NAME) as host:
+        host.start_scheduler("openpbs", timeout=START_SECONDS)
+        host.environment = setting.ptl.environment(host.environment)
+        for name in host.names:
+            _add_users(setting.ptl, host, name, log)
+        plugins = [_DROP_IN, _AGENT] if setting.drop_in else [_AGENT]
+        words = ["-f", ",".join(files), *setting.arguments.for_a_run(plugins, host.names)]
+        yield _launch(setting, host, words, log, processes)
+
+
+def _add_users(ptl: Ptl, host: IsolatedHost, name: str, log: Path) -> None:
+    with log.open("ab") as file, suppress(subprocess.TimeoutExpired):
+        words = ptl.command("pbs_config", "--make-ug")
+        options = {"stdin": subprocess.DEVNULL, "stdout": file, "stderr": file}
+        if not host.run(words, name, **options, timeout=START_SECONDS).returncode:
+            return
+    raise ResetFailed(f"pbs_config could not make PTL's users; see {log}")
+
+
+def _launch(
+    setting: Setting, host: IsolatedHost, words: Sequence[str], log: Path, processes: ExitStack
+) -> Benchpress:
+    """The process ends with its host, so `processes` must be closed after that."""
+    ours, theirs = socket.socketpair()
+    processes.enter_context(ours)
+    with theirs, log.open("ab") as file:
+        process = subprocess.Popen(
+            host.command(setting.command([*words, f"--db-name={OWN_RESULTS}"])),
+            env={**host.environment, CHANNEL_VARIABLE: str(theirs.fileno())},
+            stdin=subprocess.DEVNULL,
+            stdout=file,
+            stderr=file,
+            pass_fds=[theirs.fileno()],
+            # Ctrl-C is for the runner alone, and no test gets at the terminal.
+            start_new_session=True,
+        )
+    processes.enter_context(process)
+    return Benchpress(host, ours, setting.stop)

@@ -1,0 +1,75 @@
+"""The folder of a run's results. Each run replaces the last one's, but keeps its times."""
+
+from __future__ import annotations
+
+import fcntl
+import json
+import os
+import re
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from itertools import count
+from pathlib import Path
+
+from pbsreset.errors import Refused
+from pbsreset.testing.ptl_runner.results import Results, Test, seconds_of
+from pbsreset.toolkit.onhost import files
+
+RESULTS, JUNIT, FAILED, HOSTS = "ptl_test_results.json", "junit.xml", "failed", "hosts"
+_TIMES, _TIMES_FORMAT = "times.json", 1
+"""It also marks the folder as pbsreset's."""
+
+
+class Folder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.times: dict[str, float] = {}
+        """Each test's seconds when it last ran, by CLASS.TEST."""
+        self._numbers = count(1)
+        # They only decide the order, so a damaged file is simply replaced.
+        with suppress(OSError, ValueError, KeyError, TypeError, AttributeError):
+            saved = json.loads((path / _TIMES).read_bytes())
+            if saved["format"] == _TIMES_FORMAT:
+                self.times = {name: float(one) for name, one in saved["seconds"].items()}
+
+    def clear(self) -> None:
+        for name in (FAILED, HOSTS):
+            with suppress(FileNotFoundError):
+                shutil.rmtree(self.path / name)
+        (self.path / HOSTS).mkdir()
+
+    def new_host_log(self) -> Path:
+        return self.path / HOSTS / f"{next(self._numbers)}.log"
+
+    def logs_of(self, test: Test) -> Path:
+        return self.path / FAILED / re.sub(r"[^\w.-]", "_", ".".join(test))
+
+    def write(self, results: Results) -> None:
+        self.times |= {".".join(test): seconds_of(case) for test, case in results.cases.items()}
+        times = json.dumps({"format": _TIMES_FORMAT, "seconds": self.times}, indent=0)
+        for name, content in {
+            _TIMES: times.encode(),
+            RESULTS: results.as_json().encode(),
+            JUNIT: results.as_junit(),
+        }.items():
+            files.write(str(self.path / name), content, 0o644)
+
+
+@contextmanager
+def opened(path: Path) -> Iterator[Folder]:
+    try:
+        path.mkdir(parents=True, exist_ok=True)
+        descriptor = os.open(path, os.O_RDONLY)
+    except OSError as error:
+        raise Refused(f"cannot keep results in {path}: {error.strerror}") from None
+    try:
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise Refused(f"another run is writing to {path}; choose other --results") from None
+        if any(path.iterdir()) and not (path / _TIMES).exists():
+            raise Refused(f"{path} holds other files; give --results a new or empty folder")
+        yield Folder(path)
+    finally:
+        os.close(descriptor)

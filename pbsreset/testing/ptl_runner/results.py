@@ -1,0 +1,178 @@
+"""A run's results, as pbs_benchpress's own JSON and as JUnit XML."""
+
+from __future__ import annotations
+
+import json
+import re
+from collections import Counter
+from dataclasses import dataclass, field
+from datetime import datetime, timedelta
+from pathlib import Path
+from typing import Any
+from xml.etree import ElementTree
+
+from pbsreset.errors import UsageError
+
+CHANNEL_VARIABLE = "PBSRESET_PTL_CHANNEL"
+OWN_RESULTS = "/run/ptl-results.json"
+"""On an isolated host, where pbs_benchpress writes."""
+FORMAT = 1
+"""Of what pbsreset adds to PTL's format, under additional_data."""
+FAILURES = ("FAIL", "ERROR", "TIMEDOUT")
+NOT_RUN = "not run"
+_COUNTS = {
+    "PASS": "succeeded",
+    "FAIL": "failed",
+    "ERROR": "errors",
+    "SKIP": "skipped",
+    "TIMEDOUT": "timedout",
+}
+_JUNIT = {"FAIL": "failure", "ERROR": "error", "TIMEDOUT": "error", "SKIP": "skipped"}
+_NOT_XML = re.compile("[^\t\n\r\x20-\ud7ff\ue000-\ufffd\U00010000-\U0010ffff]")
+# All of PTL's tests together make a file of about 3 MB.
+_LARGEST_BYTES = 200_000_000
+
+Test = tuple[str, str]
+"""The names of a class and of a test."""
+
+
+def own_case(status: str, why: str, began: float) -> dict[str, Any]:
+    """A record like PTL's, for a test of which PTL could not write one."""
+    start, end = datetime.fromtimestamp(began), datetime.now()
+    result = {"status": status, "status_data": why, "duration": str(end - start)}
+    result |= {"start_time": str(start), "end_time": str(end)}
+    return {"docstring": "", "requirements": {}, "results": {"1": {**result, "measurements": []}}}
+
+
+def status_of(case: dict[str, Any]) -> str:
+    return str(case["results"]["1"]["status"])
+
+
+def seconds_of(case: dict[str, Any]) -> float:
+    days, clock = re.findall(r"(?:(\d+) days?, )?([\d:.]+)$", case["results"]["1"]["duration"])[0]
+    parts = reversed(clock.split(":"))
+    seconds = sum(float(part) * 60**place for place, part in enumerate(parts))
+    return timedelta(days=int(days or 0), seconds=seconds).total_seconds()
+
+
+@dataclass
+class Results:
+    chosen: list[Test]
+    run: dict[str, Any]
+    """What pbsreset adds: how the run was asked for, and the drop-in's account."""
+    cases: dict[Test, dict[str, Any]] = field(default_factory=dict)
+    suites: dict[str, dict[str, Any]] = field(default_factory=dict)
+    averages: dict[Test, list[Any]] = field(default_factory=dict)
+    head: dict[str, Any] = field(default_factory=dict)
+    began: datetime = field(default_factory=datetime.now)
+
+    @property
+    def failures(self) -> list[Test]:
+        return sorted(test for test, case in self.cases.items() if status_of(case) in FAILURES)
+
+    @property
+    def not_run(self) -> list[Test]:
+        return [test for test in self.chosen if test not in self.cases]
+
+    def counts(self) -> dict[str, int]:
+        found = Counter(map(status_of, self.cases.values()))
+        return {"run": len(self.cases), **{word: found[key] for key, word in _COUNTS.items()}}
+
+    def as_json(self) -> str:
+        suites: dict[str, Any] = {}
+        averages: dict[str, Any] = {}
+        for (suite, test), case in sorted(self.cases.items()):
+            suites.setdefault(suite, {**self.suites[suite], "testcases": {}})
+            suites[suite]["testcases"][test] = case
+            tests = averages.setdefault(suite, {"testcases": {}})["testcases"]
+            tests[test] = self.averages.get((suite, test), [])
+        failures = {
+            "tests_with_failures": [test for _, test in self.failures],
+            "test_suites_with_failures": sorted({suite for suite, _ in self.failures}),
+        }
+        now = datetime.now()
+        start, end, duration = map(str, (self.began, now, now - self.began))
+        summary = {"test_start_time": start, "test_end_time": end, "tests_duration": duration}
+        ours = {"format": FORMAT, **self.run, "not_run": self.not_run}
+        document = {
+            "user": "root",
+            "product_version": "unknown",
+            "test_conf": {},
+            "machine_info": {},
+            **self.head,
+            "command": " ".join(["pbs_benchpress", *self.run["arguments"]]),
+            "run_id": str(int(self.began.timestamp())),
+            "testsuites": suites,
+            "additional_data": {**self.head.get("additional_data", {}), "pbsreset": ours},
+            "test_summary": {"1": {"result_summary": self.counts(), **summary, **failures}},
+            "avg_measurements": {"testsuites": averages},
+            "result": {**failures, "start": start, "end": end, "duration": duration},
+        }
+        return json.dumps(document, indent=2) + "\n"
+
+    def as_junit(self) -> bytes:
+        root, suites = ElementTree.Element("testsuites"), {}
+        for suite, test in sorted({*self.cases, *self.chosen}):
+            if suite not in suites:
+                suites[suite] = ElementTree.SubElement(root, "testsuite", name=_xml(suite))
+            case = self.cases.get((suite, test)) or own_case("SKIP", NOT_RUN, _now())
+            names = {"classname": _xml(suite), "name": _xml(test)}
+            time = f"{seconds_of(case):.3f}"
+            element = ElementTree.SubElement(suites[suite], "testcase", names, time=time)
+            if tag := _JUNIT.get(status_of(case)):
+                text = _xml(case["results"]["1"]["status_data"])
+                problem = ElementTree.SubElement(element, tag, type=status_of(case))
+                problem.set("message", last_line(text))
+                problem.text = text
+        totals = {"tests": "testcase", "failures": "failure", "errors": "error"}
+        for element in (root, *suites.values()):
+            for name, tag in {**totals, "skipped": "skipped"}.items():
+                element.set(name, str(len(list(element.iter(tag)))))
+            seconds = sum(float(case.attrib["time"]) for case in element.iter("testcase"))
+            element.set("time", f"{seconds:.3f}")
+        ElementTree.indent(root)
+        return bytes(ElementTree.tostring(root, "utf-8", xml_declaration=True))
+
+
+def _now() -> float:
+    return datetime.now().timestamp()
+
+
+def _xml(text: str) -> str:
+    return _NOT_XML.sub(lambda found: ascii(found[0])[1:-1], text)
+
+
+def last_line(text: str) -> str:
+    return text.strip().rpartition("\n")[2]
+
+
+@dataclass(frozen=True)
+class Saved:
+    """What is read from a file of results, be it pbsreset's or pbs_benchpress's own."""
+
+    verdicts: dict[Test, str]
+    drop_in: bool
+    arguments: list[str]
+    hosts: int
+
+
+def read(path: Path) -> Saved:
+    try:
+        with path.open("rb") as file:
+            content = file.read(_LARGEST_BYTES + 1)
+        if len(content) > _LARGEST_BYTES:
+            raise UsageError(f"{path} is too large for PTL's results: over 200 MB")
+        document = json.loads(content)
+        ours = document.get("additional_data", {}).get("pbsreset", {})
+        if ours.get("format", FORMAT) != FORMAT:
+            raise UsageError(f"{path} has format {ours['format']!r}; upgrade pbsreset")
+        verdicts = {(str(suite), str(test)): NOT_RUN for suite, test in ours.get("not_run", ())}
+        for suite, entry in document["testsuites"].items():
+            verdicts |= {(suite, test): status_of(one) for test, one in entry["testcases"].items()}
+        drop_in = bool(ours.get("drop_in", "=DropIn" in document["command"]))
+        arguments = list(map(str, ours.get("arguments", ())))
+        return Saved(verdicts, drop_in, arguments, int(ours.get("hosts", 1)))
+    except OSError as error:
+        raise UsageError(f"cannot read {path}: {error.strerror}") from None
+    except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
+        raise UsageError(f"{path} does not hold PTL's results as JSON: {error!r}") from None

@@ -1,0 +1,152 @@
+"""One run: learns which tests are meant, sets the workers going, and ends them all."""
+
+from __future__ import annotations
+
+import os
+import subprocess
+import tempfile
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from pbsreset.core.installation import readable_errors
+from pbsreset.errors import PbsResetError, UsageError
+from pbsreset.private.isolation import checks
+from pbsreset.private.isolation.host import IsolatedHost
+from pbsreset.system import signals
+from pbsreset.testing.ptl_account import Account
+from pbsreset.testing.ptl_runner import arguments, benchpress, folder, results
+from pbsreset.testing.ptl_runner.benchpress import Lost, Setting, Stopped
+from pbsreset.testing.ptl_runner.installation import Ptl
+from pbsreset.testing.ptl_runner.results import FAILURES, NOT_RUN, Results, Test
+from pbsreset.testing.ptl_runner.workers import Board, Worker
+
+MOST_JOBS = 256
+_LINES_OF_AN_ERROR = 3
+
+
+@dataclass(frozen=True)
+class Outcome:
+    results: Results
+    account: Account
+    unloadable: list[str]
+    """Files of tests that Python could not import, each with the reason."""
+    cut_short: str | None
+
+
+def inform(words: Sequence[str]) -> int:
+    """For -L and its like, which run no test. Returns pbs_benchpress's exit code."""
+    with _setting(words, 1, False) as (setting, _), IsolatedHost() as host:
+        plugin = "--user-plugins=pbsreset.testing.ptl=DropIn"
+        environment = setting.ptl.environment(host.environment)
+        command = setting.command([plugin, *words])
+        return int(host.run(command, env=environment, stdin=subprocess.DEVNULL).returncode)
+
+
+def run(
+    words: Sequence[str],
+    place: Path,
+    tell: Callable[[Test, Results], None],
+    *,
+    jobs: int | None = None,
+    hosts: int | None = None,
+    failed: bool = False,
+    drop_in: bool = True,
+    timeout: float | None = None,
+) -> Outcome:
+    _check_numbers(jobs, hosts, timeout)
+    place = place.absolute()
+    earlier = results.read(place / folder.RESULTS) if failed else None
+    if earlier:
+        words, hosts = words or earlier.arguments, hosts or earlier.hosts
+    elif not words:
+        raise UsageError("choose the tests after --, as in: pbsreset ptl -- -t SmokeTest")
+    with _setting(words, hosts or 1, drop_in) as (setting, stop), folder.opened(place) as kept:
+        loaded = _load(setting)
+        classes = loaded["classes"]
+        chosen = [(suite, test) for suite in classes for test in classes[suite]["tests"]]
+        if not chosen:
+            raise UsageError("\n".join(["the arguments choose no test", *loaded["unloadable"]]))
+        if earlier:
+            chosen = [test for test in chosen if _is_owed(test, earlier)]
+        asked = {"arguments": list(words), "hosts": setting.hosts, "drop_in": drop_in}
+        board = Board(Results(chosen, asked), kept, tell)
+        cut_short = None
+        if chosen:
+            kept.write(board.results)
+            kept.clear()
+            files = list(dict.fromkeys(classes[suite]["file"] for suite, _ in chosen))
+            # PTL's tests mostly sleep, so a core serves more than one host.
+            jobs = min(jobs or 2 * len(os.sched_getaffinity(0)), len(board.queue))
+            cut_short = _work([Worker(setting, board, files, timeout) for _ in range(jobs)], stop)
+            kept.write(board.results)
+        return Outcome(board.results, board.account, loaded["unloadable"], cut_short)
+
+
+def _check_numbers(jobs: int | None, hosts: int | None, timeout: float | None) -> None:
+    if jobs is not None and not 1 <= jobs <= MOST_JOBS:
+        raise UsageError(f"--jobs must be from 1 to {MOST_JOBS}")
+    if hosts is not None and not 1 <= hosts <= checks.MOST_HOSTS:
+        raise UsageError(f"--hosts must be from 1 to {checks.MOST_HOSTS}")
+    if timeout is not None and not 0 < timeout <= 7 * 24 * 3600:
+        raise UsageError("--timeout must be above 0 and at most a week")
+
+
+def _is_owed(test: Test, earlier: results.Saved) -> bool:
+    names = (test, (test[0], "tearDownClass"))
+    return any(earlier.verdicts.get(name) in (*FAILURES, NOT_RUN) for name in names)
+
+
+@contextmanager
+def _setting(
+    words: Sequence[str], hosts: int, drop_in: bool
+) -> Iterator[tuple[Setting, Callable[[], object]]]:
+    """With the function that ends the run."""
+    parsed, here = arguments.parse(words), Path.cwd()
+    checks.check_machine(hosts - 1)
+    ptl = Ptl()
+    with readable_errors(), ExitStack() as stack:
+        reading, writing = os.pipe()
+        stack.callback(os.close, reading)
+        stack.callback(os.close, writing)
+        # A host writes to the current folder for real, so that must be one that does not matter.
+        os.chdir(stack.enter_context(tempfile.TemporaryDirectory(prefix="pbsreset-ptl-")))
+        stack.callback(os.chdir, here)
+        yield Setting(ptl, parsed, here, hosts, drop_in, reading), lambda: os.write(writing, b".")
+
+
+def _load(setting: Setting) -> dict[str, Any]:
+    log = Path.cwd() / "loading.log"
+    try:
+        with benchpress.loading(setting, log) as press:
+            return press.hear(benchpress.START_SECONDS)
+    except Lost:
+        lines = log.read_text(errors="replace").strip().splitlines()
+        errors = [line.partition(" ERROR ")[2].strip() for line in lines if " ERROR " in line]
+        # On this host PTL also complains that its users are missing.
+        said = [line for line in errors if "sudo" not in line] or lines[-_LINES_OF_AN_ERROR:]
+        raise UsageError("pbs_benchpress says: " + "\n".join(said)) from None
+
+
+def _work(workers: Sequence[Worker], stop: Callable[[], object]) -> str | None:
+    """Why the run was cut short, if it was."""
+    with ThreadPoolExecutor(len(workers)) as pool:
+        working = []
+        try:
+            working += [pool.submit(worker.work) for worker in workers]
+            for future in wait(working, return_when=FIRST_EXCEPTION).done:
+                future.result()
+        except KeyboardInterrupt:
+            return "interrupted"
+        except Stopped:
+            return "stopped, since as many tests have failed as the arguments allow"
+        except PbsResetError as error:
+            return f"a host failed: {error}"
+        finally:
+            with signals.postponed():
+                stop()
+                wait(working)
+    return None
