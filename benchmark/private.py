@@ -34,7 +34,14 @@ def test_job(clean_pbs, number):
 
 
 def job(user: str, seconds: int = 0) -> list[str]:
-    return [shutil.which("runuser") or "/sbin/runuser", "-u", user, "--", *_JOB.split(), f"{seconds}"]
+    return [
+        shutil.which("runuser") or "/sbin/runuser",
+        "-u",
+        user,
+        "--",
+        *_JOB.split(),
+        f"{seconds}",
+    ]
 
 
 def run(*words: str | Path, cwd: str = "/") -> None:

@@ -10,6 +10,7 @@ pytest.register_assert_rewrite("tests.labs", "pbsreset.testing.contract")
 
 from pbsreset.testing import PrivateScheduler  # noqa: E402
 from pbsreset.testing.contract.running import ContractPlugin  # noqa: E402
+from tests.labs import CPUS  # noqa: E402
 
 _MARKERS = [
     "openpbs: needs OpenPBS or its stand-in",
@@ -83,8 +84,6 @@ def _real_schedulers_out_of_reach(request, tmp_path_factory):
 @pytest.fixture(scope="session", autouse=True)
 def _private_scheduler(request):
     real = request.config.getoption("--real")
-    # These two labs cannot add slots later, and their largest test runs 110 jobs.
-    cpus = 110 if real in ("htcondor", "slurm") else None
     is_wanted = real and request.config.getoption("--private")
-    with PrivateScheduler(real, cpus=cpus) if is_wanted else nullcontext():
+    with PrivateScheduler(real, cpus=CPUS.get(real)) if is_wanted else nullcontext():
         yield

@@ -23,6 +23,8 @@ BASELINE = "private"
 """The name under which a baseline from a file is known to the private scheduler."""
 ISOLATION_MARKER = "/run/pbsreset-isolated"
 """This file exists on an isolated host, and only there."""
+# Daemons that have been started are healthy long before this, or never.
+_HEALTHY_SECONDS = 90.0
 
 
 def place_of(folder: Path, record: Mapping[str, Any]) -> PrivatePlace:
@@ -82,7 +84,7 @@ def start(folder: folders.Folder, order: Mapping[str, Any]) -> dict[str, Any]:
     if not place.is_execution_host:
         with opened_private(place, _left(context)):
             pass
-        server = pbsreset.wait(timeout=_left(context)).server
+        server = pbsreset.wait(timeout=min(_left(context), _HEALTHY_SECONDS)).server
         if baseline:
             known_as = order["baseline_name"] or BASELINE
             pbsreset.import_baseline(known_as, baseline, timeout=_left(context))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import re
+import resource
 import shlex
 import socket
 from contextlib import closing
@@ -16,6 +17,8 @@ from pbsreset.schedulers.torque.scheduler import Torque
 from pbsreset.toolkit import installed
 from pbsreset.toolkit.onhost import files
 
+# The capability's bit, and less than any pbs_mom takes.
+_CAP_IPC_LOCK, _LOCKED_BYTES = 14, 16 << 20
 # Torque has no program that makes a home. These are the folders of a new one, by their modes.
 _FOLDERS = {
     0o755: "aux job_logs mom_logs sched_logs server_logs",
@@ -58,6 +61,7 @@ class PrivateTorque:
     def start(self, place: PrivatePlace) -> None:
         if place.hosts[1:]:
             raise Refused("a private Torque cannot have other execution hosts yet; drop --hosts")
+        _check_memory_can_be_locked()
         home = Path(os.environ["PBS_SERVER_HOME"])
         if place.hosts:
             # This is the isolated host's own copy.
@@ -130,6 +134,16 @@ class PrivateTorque:
         copy.write_bytes(content.replace(built_in, relative.ljust(len(built_in), b"\0")))
         copy.chmod(0o755)
         return copy
+
+
+def _check_memory_can_be_locked() -> None:
+    """Otherwise pbs_mom ends as it starts, and its log does not say why."""
+    effective = re.findall(r"CapEff:\s*(\w+)", files.text("/proc/self/status"))[0]
+    limit = resource.getrlimit(resource.RLIMIT_MEMLOCK)[1]
+    if not int(effective, 16) >> _CAP_IPC_LOCK & 1 and 0 <= limit < _LOCKED_BYTES:
+        raise Refused(
+            "Torque's pbs_mom must be able to lock its memory; give Docker --cap-add IPC_LOCK"
+        )
 
 
 def _make_home(home: Path, server: str) -> None:
