@@ -63,6 +63,7 @@ def _add_target(parser: ArgumentParser) -> ArgumentParser:
         help="reach other hosts with this instead of ssh, as in 'docker exec -i {host}'; or none",
     )
     add("--server-only", action="store_true", help="reach no other host, and trust the server")
+    add("--sudo", action="store_true", help="run as root through `sudo -n`")
     add("--timeout", metavar="SECONDS", type=float, help=f"default {DEFAULT_TIMEOUT:g}")
     return parser
 

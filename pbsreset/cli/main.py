@@ -5,6 +5,7 @@ from __future__ import annotations
 import gc
 import json
 import logging
+import os
 import signal
 import sys
 import traceback
@@ -63,7 +64,13 @@ def _dispatch(words: list[str]) -> Output:
         terminal.show_log()
     if options.pop("version", False):
         return commands.version()
-    if (name := options.pop("command", None)) is None:
+    name = options.pop("command", None)
+    # Leave --sudo to `private`, which runs only its scheduler as root.
+    if name != "private" and options.pop("sudo", False) and os.geteuid():
+        from pbsreset.system import sudo
+
+        raise SystemExit(sudo.run_as_root(sudo.python_command("pbsreset", *words)))
+    if name is None:
         return commands.reset(**options)
     known: dict[str, tuple[Callable[..., Output], set[str]]] = {
         **commands.COMMANDS,
