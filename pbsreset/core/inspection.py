@@ -18,7 +18,7 @@ def status(installation: OpenInstallation) -> Status:
     installation.find_hosts()
     workload = installation.workload_if_known()
     with installation.impatient():
-        problems = installation.health.problems()
+        problems = installation.health.problems() + installation.health.stale_records(workload)
     installation.processes.survey()
     for doubt in installation.processes.hidden:
         context.warn(doubt)

@@ -125,3 +125,22 @@ def test_every_route_leaves_the_sites_own_files_as_it_finds_them(scene, route):
     scene.assert_reached()
     assert (edited.read_text(), added.read_text()) == ("after", "after")
     assert not os.path.lexists(removed) and not old_homes(lab)
+
+
+@pytest.mark.real("openpbs")
+@LONG
+def test_a_restore_keeps_the_sites_own_file_in_a_separate_mom_home(scene):
+    lab, mom_home = scene.lab, scene.lab.home.with_name("mom")
+    lab.init_script("stop")
+    lab.undo.callback(lab.start_daemons)
+    lab.undo.callback(lab.run, "rm", "-rf", mom_home)
+    lab.undo.callback(lab.conf.write_text, lab.conf.read_text())
+    lab.undo.callback(lab.init_script, "stop")
+    lab.remove_jobs = lambda: None
+    lab.conf.write_text(f"{lab.conf.read_text()}PBS_MOM_HOME={mom_home}\n")
+    lab.reset("--strategy", "wipe")
+    (mom_home / "mom_priv/own.sh").write_text("ours")
+    lab.reset("baseline", "save", "saved")
+    lab.reset(*ROUTES["restore"])
+    assert (mom_home / "mom_priv/own.sh").read_text() == "ours"
+    lab.assert_runs_a_job()

@@ -111,6 +111,12 @@ class OpenPBS(ConfigurableScheduler):
     def list_jobs(self) -> list[Job]:
         return listing.list_jobs(self.cluster)
 
+    def drop_records(self) -> Sequence[str]:
+        return self.jobs.drop_records()
+
+    def cold_programs(self) -> Sequence[str]:
+        return ["cp", "tar"] if self._shortcuts else []
+
     def canary(self) -> PbsCanary:
         return PbsCanary(self.cluster)
 

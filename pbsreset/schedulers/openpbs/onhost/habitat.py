@@ -3,11 +3,11 @@
 import os
 import shutil
 import time
-from typing import Optional
+from typing import Dict, Optional
 
-from pbsreset.schedulers.openpbs.onhost import as_installed
+from pbsreset.schedulers.openpbs.onhost import as_installed, conf
 from pbsreset.schedulers.openpbs.onhost.layout import PbsLayout
-from pbsreset.toolkit.onhost import home, killing, launching, processes, supervisor
+from pbsreset.toolkit.onhost import files, home, killing, launching, processes, supervisor
 from pbsreset.toolkit.onhost.census import Census
 from pbsreset.toolkit.onhost.marks import Mark
 
@@ -29,6 +29,7 @@ def rebuild(layout: PbsLayout, datastore_user: Optional[str], seconds: float) ->
         environment["PBS_DATA_SERVICE_USER"] = datastore_user
     habitat = {"habitat": [f"{layout.conf.exec_dir}/libexec/pbs_habitat"]}
     began = time.monotonic()
+    _make_folders(layout, environment, seconds)
     try:
         launching.launch(habitat, environment, seconds)
     except OSError:
@@ -46,6 +47,17 @@ def rebuild(layout: PbsLayout, datastore_user: Optional[str], seconds: float) ->
     if layout.conf.starts("MOM"):
         with open(f"{layout.mom_home}/mom_priv/config", "a") as config:
             config.write(as_installed.system_uid_line())
+
+
+def _make_folders(layout: PbsLayout, environment: Dict[str, str], seconds: float) -> None:
+    """Habitat has this done only if the home is empty, and one that holds the old home is not."""
+    programs = layout.conf.exec_dir
+    script = f"{programs}/libexec/pbs_postinstall"
+    if files.names(layout.home) and os.path.exists(script):
+        part = "server" if os.path.exists(f"{programs}/sbin/pbs_server") else "execution"
+        words = [script, part, conf.version(layout.conf), programs, layout.home, "", "sameconf"]
+        command = ["/bin/sh", "-c", 'umask 022; exec "$@"', "sh", *words]
+        launching.launch({"pbs_postinstall": command}, environment, seconds)
 
 
 def furnish_mom_home(layout: PbsLayout, seconds: float) -> None:
