@@ -20,6 +20,8 @@ class Workload:
     """Why the caller may not remove all this, and what to do. A reset is then refused."""
     waiting_subjobs: int = 0
     """Of arrays, each of which is one of `jobs`. They take time to remove all the same."""
+    triggers: int = 0
+    """Programs that the server is to run on some event."""
 
     @property
     def not_running(self) -> int:
@@ -27,7 +29,7 @@ class Workload:
 
     @property
     def total(self) -> int:
-        return self.jobs + self.history + self.reservations + self.on_hosts
+        return self.jobs + self.history + self.reservations + self.triggers + self.on_hosts
 
     def __str__(self) -> str:
         parts = [f"{counted(self.jobs, 'job')} ({self.running} running)"]
@@ -37,6 +39,8 @@ class Workload:
             parts.append(counted(self.history, "finished job"))
         if self.reservations:
             parts.append(counted(self.reservations, "reservation"))
+        if self.triggers:
+            parts.append(counted(self.triggers, "trigger"))
         if self.on_hosts > self.running:
             parts.append(f"{counted(self.on_hosts, 'job record')} on execution hosts")
         return ", ".join(parts)

@@ -1,0 +1,115 @@
+"""The hosts and nodes of a Slurm cluster, and what slurmctld says of their health."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator, Sequence
+from functools import cached_property
+from pathlib import Path
+
+from pbsreset.plugin import Costs, Problem, Refused, SchedulerContext, SchedulerError, SiteFacts
+from pbsreset.schedulers.slurm import USUAL_FILES, conf_file, runtime
+from pbsreset.schedulers.slurm.commands import Commands
+from pbsreset.schedulers.slurm.onhost.conf import Conf
+from pbsreset.schedulers.slurm.onhost.layout import CONTROLLER, MUNGED, SLURMD, SlurmLayout
+from pbsreset.toolkit import machine
+from pbsreset.toolkit.cluster import Cluster
+from pbsreset.toolkit.onhost import pid_files, processes
+from pbsreset.toolkit.onhost.census import Census
+from pbsreset.toolkit.onhost.users import user_name
+
+_COSTS = Costs(
+    cancel_running=0.04,
+    cancel_queued=0.002,
+    force_running=0.02,
+    force_queued=0.002,
+    restore=0.8,
+    rebuild=0.8,
+    fixed=0.1,
+    purge=0.8,
+)
+# A cluster with more nodes is no test bed, and looking up all their names would take minutes.
+_MOST_LOOKUPS = 64
+
+
+class SlurmCluster(Cluster[SlurmLayout]):
+    layout = SlurmLayout
+    server_daemons = (CONTROLLER, MUNGED)
+    # A slurmd whose first report fails waits a second before the next.
+    server_starts_first = True
+
+    def __init__(self, context: SchedulerContext) -> None:
+        super().__init__(context)
+        try:
+            conf = self.conf = Conf(conf_file())
+        except OSError as error:
+            raise Refused(str(error)) from None
+        if not conf.controllers:
+            raise Refused(f"{conf.path} names no SlurmctldHost")
+        self.commands = Commands(context, conf.path)
+        server, _, address = conf.controllers[0].rstrip(")").partition("(")
+        me = user_name(os.geteuid())
+        self.site = SiteFacts(
+            version=self.commands.version(),
+            server=server,
+            home=Path(conf["StateSaveLocation"]),
+            server_is_here=machine.is_this_host(address or server) or machine.is_this_host(server),
+            privileged=os.geteuid() == 0 or me == conf["SlurmUser"] == conf["SlurmdUser"],
+            job_variable=SlurmLayout.job_variable,
+            failover=len(conf.controllers) > 1,
+            costs=_COSTS,
+            wipe_keeps_files=True,
+        )
+
+    def ask(self, name: str, *words: str, check: bool = True) -> str:
+        """Run a command that needs slurmctld. Without that, each would go on trying for 9 s."""
+        if self.site.server_is_here:
+            listed = processes.read(pid_files.pid_in(self.conf["SlurmctldPidFile"]) or 0)
+            is_up = listed and listed.name == CONTROLLER and listed.state not in "Tt"
+            if not is_up and (trouble := self.server_trouble()):
+                raise SchedulerError(f"no answer from the server: {trouble}")
+        return self.commands.run(name, *words, check=check)
+
+    def scontrol(self, *words: str) -> str:
+        return self.ask("scontrol", "--all", "--local", *words)
+
+    @cached_property
+    def _nodes_by_host(self) -> dict[str, list[str]]:
+        here, nodes, found = self.context.hosts.here, self.conf.nodes(), dict[str, list[str]]()
+        for node in nodes:
+            is_here = node.host in (here, here.partition(".")[0], "localhost")
+            is_here = is_here or (
+                len(nodes) <= _MOST_LOOKUPS and machine.is_this_host(node.address)
+            )
+            found.setdefault(here if is_here else node.host, []).append(node.name)
+        return found
+
+    def read_conf_again(self) -> None:
+        self.conf = Conf(self.conf.path)
+        vars(self).pop("_nodes_by_host", None)
+
+    def other_hosts(self) -> list[str]:
+        return sorted(self._nodes_by_host.keys() - {self.context.hosts.here})
+
+    def layout_arguments(self, host: str) -> Sequence[object]:
+        is_usual = self.conf.path in (*USUAL_FILES, f"{self.commands.prefix}/etc/slurm.conf")
+        has_controller = host == self.context.hosts.here and self.site.server_is_here
+        sbin, nodes = f"{self.commands.prefix}/sbin", self._nodes_by_host.get(host, [])
+        return self.conf.path, is_usual, sbin, has_controller, nodes
+
+    def ping(self) -> None:
+        self.commands.run("scontrol", "ping")
+
+    def problems_seen_by_server(self) -> Iterator[Problem]:
+        for name, node in runtime.nodes(self).items():
+            if runtime.is_lost(node) or runtime.is_unheard(node):
+                why = node.get("Reason", "its slurmd has not reported")
+                daemon = SLURMD if self.here.nodes == [name] else CONTROLLER
+                yield self.passing(f"node {name}", f"{node['State']} ({why})", daemon)
+
+    def start_obstacle(self) -> str | None:
+        port = self.conf["SlurmctldPort"].partition("-")[0]
+        is_dead = self.site.server_is_here and not Census(self.here).main(CONTROLLER)
+        if is_dead and port.isdecimal() and machine.is_listened_on(int(port)):
+            return f"another program has slurmctld's port, {port}"
+        return None

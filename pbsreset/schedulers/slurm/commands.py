@@ -1,0 +1,47 @@
+"""Runs Slurm's commands on one cluster, whatever the caller's environment asks of them."""
+
+from __future__ import annotations
+
+import os
+import re
+from pathlib import Path
+
+from pbsreset.plugin import Refused, SchedulerContext
+from pbsreset.toolkit import installed
+
+VARIABLES = ("SLURM", "SQUEUE_", "SCANCEL_", "SINFO_", "SCONTROL_", "SBATCH_", "SRUN_", "SALLOC_")
+"""Prefixes of those that narrow what a command sees, or send it to another cluster."""
+
+_versions: dict[tuple[Path, float], str] = {}
+
+
+def find_prefix(landmark: str = "bin/scontrol") -> Path:
+    return installed.prefix_of("Slurm", landmark, [], ["/usr", "/usr/local", "/opt/slurm"])
+
+
+class Commands:
+    def __init__(self, context: SchedulerContext, conf_file: str) -> None:
+        self._context = context
+        self.prefix = find_prefix()
+        dropped = dict.fromkeys(name for name in os.environ if name.startswith(VARIABLES))
+        self.environment: dict[str, str | None] = {**dropped, "SLURM_CONF": conf_file}
+
+    def path(self, name: str) -> str:
+        return str(self.prefix / "bin" / name)
+
+    def run(self, name: str, *words: str, check: bool = True) -> str:
+        return self._context.command(
+            self.path(name), *words, environment=self.environment, check=check
+        ).out
+
+    def version(self) -> str:
+        # Ask a daemon's program if there is one, since the others first read slurm.conf.
+        program = self.prefix / "sbin/slurmctld"
+        program = program if program.exists() else Path(self.path("sinfo"))
+        key = program, program.stat().st_mtime
+        if key not in _versions:
+            said = self._context.command(program, "-V", environment=self.environment, check=False)
+            if not (found := re.search(r"\d+\.\d+\.\S+", said.out)):
+                raise Refused(f"{program} does not run: {said.err.strip()}")
+            _versions[key] = found[0]
+        return _versions[key]

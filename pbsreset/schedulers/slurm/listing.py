@@ -1,0 +1,117 @@
+"""Lists the jobs, reservations and triggers that a request covers."""
+
+from __future__ import annotations
+
+import os
+import pwd
+import re
+from typing import NamedTuple
+
+from pbsreset.plugin import Job
+from pbsreset.schedulers.slurm.cluster import SlurmCluster
+
+_FINISHED = frozenset(
+    [
+        "BOOT_FAIL",
+        "CANCELLED",
+        "COMPLETED",
+        "DEADLINE",
+        "FAILED",
+        "NODE_FAIL",
+        "OUT_OF_MEMORY",
+        "PREEMPTED",
+        "REVOKED",
+        "TIMEOUT",
+    ]
+)
+_WAITING = frozenset(["PENDING", "REQUEUED", "REQUEUE_FED", "REQUEUE_HOLD", "SPECIAL_EXIT"])
+_FIELDS = ["JobID", "ArrayJobID", "HetJobID", "State", "UserID", "Reservation"]
+# A trigger's number, its kind, and for a job's trigger that job. Only SlurmUser can set one.
+_TRIGGER = re.compile(r"^ *(\d+) +(\S+) +(\S+)", re.M)
+
+
+class Listed(NamedTuple):
+    id: str
+    whole: str
+    """The array or heterogeneous job that it is a part of, or else its own id."""
+    state: str
+    uid: int
+    details: list[str]
+
+    @property
+    def is_finished(self) -> bool:
+        return self.state in _FINISHED
+
+    @property
+    def is_waiting(self) -> bool:
+        return self.state in _WAITING
+
+
+class Listing:
+    def __init__(self, cluster: SlurmCluster) -> None:
+        self._cluster, self._request = cluster, cluster.context.request
+        self.seen: dict[str, Listed] = {}
+        """Every job in scope that has been listed so far."""
+
+    def jobs(self, *details: str) -> list[Listed]:
+        request = self._request
+        # End each field with a word that no user can foresee: names and comments may hold newlines.
+        end, fields = f"|{os.urandom(8).hex()}", [*_FIELDS, *details]
+        form = ",".join(f"{field}:{end}" for field in fields)
+        options = ["--all", "--local", "--noheader", "--states=all", f"--Format={form}"]
+        options += [f"--user={pwd.getpwnam(request.user).pw_uid}"] if request.user else []
+        values, found = self._cluster.ask("squeue", *options).split(end), []
+        for start in range(0, len(values) - 1, len(fields)):
+            job, array, leader, state, uid, reservation, *rest = values[start : start + len(fields)]
+            whole = leader if leader.isdecimal() else array
+            is_covered = request.only != "reservations" or reservation != "(null)"
+            if is_covered and not request.spares(whole):
+                found.append(Listed(job.strip(), whole, state, int(uid), rest))
+        self.seen |= {job.id: job for job in found}
+        return found
+
+    def reservations(self) -> list[str]:
+        """They belong to the site, so none is in the scope of one user."""
+        if self._request.user or self._request.only == "jobs":
+            return []
+        text = self._cluster.scontrol("--oneliner", "show", "reservation")
+        names = re.findall(r"^ReservationName=(.*?) StartTime=", text, re.M)
+        return [name for name in names if not self._request.spares(name)]
+
+    def triggers(self) -> list[str]:
+        """In a narrowed scope, only those that wait for one of its jobs."""
+        request = self._request
+        if not self._cluster.site.privileged or request.guest:
+            return []
+        listed = _TRIGGER.findall(self._cluster.ask("strigger", "--get", "--noheader"))
+        is_narrowed = request.spares_jobs or request.only
+        return [
+            number
+            for number, kind, job in listed
+            if not is_narrowed or (kind == "job" and job in self.seen)
+        ]
+
+    def for_people(self) -> list[Job]:
+        found = {}
+        for job in self.jobs("Name", "Reason", "exit_code"):
+            name, reason, status = job.details
+            # An array is listed once, by a task that has not finished if there is one.
+            if job.whole not in found or not job.is_finished:
+                found[job.whole] = Job(
+                    job.whole,
+                    job.state.lower(),
+                    name,
+                    "" if reason == "None" else reason,
+                    str(exit_status(status)) if job.is_finished else "",
+                    ending=job.state == "COMPLETING",
+                    finished=job.is_finished,
+                )
+        reserved = [Job(name, "reserved", is_reservation=True) for name in self.reservations()]
+        return [*found.values(), *reserved]
+
+
+def exit_status(text: str) -> int:
+    """Negative for a signal. Up to 23.02 squeue gives what wait(2) does, later STATUS:SIGNAL."""
+    status, is_split, number = text.partition(":")
+    code, killed_by = (int(status), int(number)) if is_split else divmod(int(status), 256)
+    return -killed_by or code

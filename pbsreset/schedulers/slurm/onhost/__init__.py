@@ -1,0 +1,1 @@
+"""The parts of the Slurm plugin that also run on the other execution hosts."""

@@ -1,0 +1,142 @@
+"""Reads slurm.conf with its includes. No command is asked, since none runs on a faulty file."""
+
+import glob
+import os
+import re
+from typing import Dict, List, NamedTuple
+
+from pbsreset.toolkit.onhost import files
+
+_PAIR = re.compile(r'(\w+)\s*=\s*(?:"([^"]*)"|(\S*))')
+_INCLUDE = re.compile(r"\s*include\s+(\S+)", re.I)
+# A line that begins with one of these describes an object, and sets nothing for the cluster.
+_OBJECTS = ("nodename", "partitionname", "downnodes", "nodeset", "frontendname")
+_DEFAULTS = {
+    "slurmuser": "root",
+    "slurmduser": "root",
+    "slurmctldport": "6817",
+    "statesavelocation": "/var/spool",
+    "slurmdspooldir": "/var/spool/slurmd",
+    "slurmctldpidfile": "/var/run/slurmctld.pid",
+    "slurmdpidfile": "/var/run/slurmd.pid",
+}
+# The files that Slurm looks for beside slurm.conf. slurmdbd.conf is not among them: its database
+# is left alone, and it holds a password.
+COMPANIONS = [
+    "acct_gather.conf",
+    "burst_buffer.conf",
+    "burst_buffer.lua",
+    "cgroup.conf",
+    "cli_filter.lua",
+    "gres.conf",
+    "helpers.conf",
+    "job_container.conf",
+    "job_submit.lua",
+    "mpi.conf",
+    "oci.conf",
+    "plugstack.conf",
+    "topology.conf",
+    "topology.yaml",
+]
+# Several times as many as the largest clusters have.
+_MOST_NAMES = 200_000
+
+
+class Node(NamedTuple):
+    name: str
+    host: str
+    address: str
+
+
+class Conf:
+    def __init__(self, path: str) -> None:
+        self.path, self.folder = path, os.path.dirname(path)
+        self.controllers: List[str] = []
+        """Each is HOST or HOST(ADDRESS). The first is the primary."""
+        self._values: Dict[str, str] = {}
+        self._node_lines: List[Dict[str, str]] = []
+        self._read: List[str] = []
+        if not os.path.isfile(path):
+            raise OSError(f"there is no {path}; name Slurm's configuration in SLURM_CONF")
+        self._take_in(path)
+
+    def __getitem__(self, key: str) -> str:
+        return self._values.get(key.lower()) or _DEFAULTS.get(key.lower(), "")
+
+    def for_node(self, key: str, node: str) -> str:
+        return self[key].replace("%n", node).replace("%h", os.uname().nodename.partition(".")[0])
+
+    def nodes(self) -> List[Node]:
+        """Those that should have a slurmd."""
+        found: List[Node] = []
+        state = ""
+        for line in self._node_lines:
+            if line["nodename"].upper() == "DEFAULT":
+                state = line.get("state", state)
+            elif line.get("state", state).upper() not in ("FUTURE", "CLOUD"):
+                names = expand(line["nodename"])
+                hosts = _one_each(line.get("nodehostname"), names)
+                found += map(Node, names, hosts, _one_each(line.get("nodeaddr"), hosts))
+        return found
+
+    def all_files(self) -> List[str]:
+        """Also those that Slurm would read if they existed."""
+        found = [*self._read, *(os.path.join(self.folder, name) for name in COMPANIONS)]
+        found += filter(None, [self["PlugStackConfig"]])
+        # The list grows as it is gone through, so includes are followed to any depth.
+        for path in found:
+            if path.endswith(".conf") and os.path.isfile(path):
+                included = [one for line in _lines(path) for one in self._included(line)]
+                found += [one for one in included if one not in found]
+        return sorted(set(found))
+
+    def _included(self, line: str) -> List[str]:
+        named = _INCLUDE.match(line)
+        if not named:
+            return []
+        path = os.path.join(self.folder, named.group(1).replace("%c", self["ClusterName"].lower()))
+        return sorted(glob.glob(path)) if "*" in path else [os.path.normpath(path)]
+
+    def _take_in(self, path: str) -> None:
+        self._read.append(path)
+        for line in _lines(path):
+            for included in self._included(line):
+                if included not in self._read:
+                    self._take_in(included)
+            pairs = [(key.lower(), quoted or bare) for key, quoted, bare in _PAIR.findall(line)]
+            if pairs and pairs[0][0] == "nodename":
+                self._node_lines.append(dict(pairs))
+            elif pairs and pairs[0][0] not in _OBJECTS:
+                self._values.update(pairs)
+                for key, value in pairs:
+                    if key in ("slurmctldhost", "backupcontroller"):
+                        self.controllers += value.split(",")
+                    elif key == "controlmachine":
+                        self.controllers[:0] = value.split(",")
+
+
+def _lines(path: str) -> List[str]:
+    text = re.sub(r"(?<!\\)#.*", "", files.text(path).lstrip("\ufeff")).replace("\\#", "#")
+    return re.sub(r"\\[ \t\r]*\n", "", text).split("\n")
+
+
+def _one_each(listed: object, otherwise: List[str]) -> List[str]:
+    names = expand(str(listed)) if listed else otherwise
+    return names * len(otherwise) if len(names) == 1 else names
+
+
+def expand(hostlist: str) -> List[str]:
+    """In the order given: a[1-2],b stands for a1, a2 and b."""
+    names: List[str] = []
+    for entry in re.findall(r"(?:[^,\[\s]|\[[^\]]*\])+", hostlist):
+        made = [""]
+        for text, spans in re.findall(r"([^\[]*)(?:\[([^\]]*)\])?", entry):
+            numbers: List[str] = []
+            for first, last in re.findall(r"(\d{1,18})(?:-(\d{1,18}))?", spans):
+                span = range(int(first), int(last or first) + 1)
+                if len(names) + len(made) * (len(numbers) + len(span)) > _MOST_NAMES:
+                    raise OSError(f"{hostlist[:80]} names more than {_MOST_NAMES:,} nodes")
+                numbers += [str(number).zfill(len(first)) for number in span]
+            made = [head + text + number for head in made for number in numbers or [""]]
+        names += made
+    return names

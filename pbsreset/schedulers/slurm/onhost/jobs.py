@@ -1,0 +1,160 @@
+"""Ties this host's processes to jobs. No daemon is asked, so it works with all of them dead."""
+
+import os
+import re
+from contextlib import suppress
+from typing import Dict, Iterator, List, Optional, Set, Tuple
+
+from pbsreset.schedulers.slurm.onhost.layout import SLURMD, SlurmLayout
+from pbsreset.toolkit.onhost import cgroups, files, killing, processes
+from pbsreset.toolkit.onhost.marks import Mark
+from pbsreset.toolkit.onhost.processes import Process
+from pbsreset.toolkit.onhost.users import user_name
+
+_TITLE = re.compile(r"slurmstepd: \[(\d+)\.")
+_SOCKET = re.compile(r".*_(\d+)\.\d+(\.\d+)?$")
+# Anyone can export SLURM_JOB_ID, and another cluster uses the same numbers. So a process is known
+# by all of these together: the first as slurmstepd sets them, the second as salloc does.
+_OF_A_TASK = ("SLURM_TASK_PID", "SLURM_JOB_ID", "SLURM_CONF")
+_OF_AN_ALLOCATION = ("SLURM_JOB_ID", "SLURM_CONF", "SLURM_SUBMIT_DIR", "SLURM_JOB_NODELIST")
+
+
+def marks(layout: SlurmLayout, with_stepds: bool) -> List[Mark]:
+    """`with_stepds` makes each slurmstepd one of its job's processes. Not everyone may kill it."""
+    everyone = processes.table()
+    sessions: Dict[int, List[Process]] = {}
+    for process in everyone.values():
+        sessions.setdefault(process.session, []).append(process)
+    found, stepds = [], _stepds(layout, everyone)
+    for stepd, job in stepds.items():
+        tasks = [one for one in sessions[stepd.session] if one.name != stepd.name]
+        # A task with a terminal of its own leaves the session, and is found by its variables.
+        owners = sorted(filter(None, (processes.owner(one.pid) for one in tasks)))
+        user = user_name(owners[0] if owners else processes.owner(stepd.pid))
+        if with_stepds:
+            since = [(stepd.session, processes.start_time(stepd) + 1)]
+            inside = {path for one in tasks[:1] for path in cgroups.of(one.pid)}
+            own = [path for path in inside if path.endswith(f"/job_{job}")]
+            found.append(Mark(job, user, [], since, _identities([stepd]), own))
+        else:
+            found.append(Mark(job, user, [], [], _identities(tasks)))
+    return found + list(_by_variables(layout, everyone, {one.pid for one in stepds}))
+
+
+def _identities(found: List[Process]) -> List[Tuple[int, int]]:
+    return [(process.pid, process.started) for process in found]
+
+
+def _stepds(layout: SlurmLayout, everyone: Dict[int, Process]) -> Dict[Process, str]:
+    """Each slurmstepd that serves a socket in our spool, with its job."""
+    candidates = [one for one in everyone.values() if one.name == "slurmstepd"]
+    sockets, found = _listening(layout) if candidates else {}, {}
+    jobs = set(map(_job_of, sockets.values()))
+    for process in candidates:
+        title = _TITLE.match(" ".join(processes.arguments(process.pid)))
+        is_eligible = user_name(processes.owner(process.pid)) in ("root", layout.user)
+        if title and is_eligible and not processes.in_container(process.pid):
+            try:
+                opened = os.listdir(f"/proc/{process.pid}/fd")
+                is_ours = any(processes.link(process.pid, f"fd/{fd}") in sockets for fd in opened)
+            except OSError:
+                is_ours = False
+            # Go by its job's number, if it cannot be looked into.
+            if is_ours or (title.group(1) in jobs and processes.is_veiled(process.pid)):
+                found[process] = title.group(1)
+    return found
+
+
+def _listening(layout: SlurmLayout) -> Dict[str, str]:
+    """The path of each socket in our spools that is served, by the name it has among open files."""
+    with open("/proc/net/unix", "rb") as table:
+        rows = [os.fsdecode(line).rstrip("\n").split(None, 7) for line in table]
+    spools = set(map(os.path.normpath, layout.spools))
+    named = {f"socket:[{row[6]}]": os.path.normpath(row[7]) for row in rows if row[7:]}
+    return {name: path for name, path in named.items() if os.path.dirname(path) in spools}
+
+
+def _job_of(socket: str) -> Optional[str]:
+    named = _SOCKET.match(socket)
+    return named and named.group(1)
+
+
+def _by_variables(
+    layout: SlurmLayout, everyone: Dict[int, Process], stepds: Set[int]
+) -> Iterator[Mark]:
+    """Tasks and their orphans, even of jobs that have ended; srun; salloc and its command."""
+    oldest: Dict[Tuple[str, str], Process] = {}
+    # An orphan goes to init, or to whoever adopted slurmd when that became a daemon.
+    parents = {1, *stepds, *(one.parent for one in everyone.values() if one.name == SLURMD)}
+    for process in sorted(everyone.values(), key=lambda one: (one.started, one.pid)):
+        environment = processes.raw_environment(process.pid)
+        job = processes.variable(environment, "SLURM_JOB_ID")
+        is_client = process.name in ("srun", "salloc")
+        if not (job or is_client) or processes.in_container(process.pid):
+            continue
+        if not layout.is_our_file(processes.variable(environment, "SLURM_CONF")):
+            continue
+        if is_client and not job and not _names_a_cluster(process, environment):
+            yield Mark(
+                f"of {process.name} {process.pid}", _user(process), [], [], _identities([process])
+            )
+        parent = everyone.get(process.parent)
+        in_salloc = parent and parent.name == "salloc" and not _names_a_cluster(parent, environment)
+        names = _OF_AN_ALLOCATION if in_salloc else _OF_A_TASK
+        values = [processes.variable(environment, name) for name in names]
+        if job and None not in values:
+            secret = "\0".join(f"{name}={value}" for name, value in zip(names, values))
+            is_first = oldest.setdefault((job, secret), process) == process
+            if is_first and (in_salloc or process.parent in parents):
+                yield Mark(job, _user(process), [secret])
+
+
+def _user(process: Process) -> str:
+    return user_name(processes.owner(process.pid))
+
+
+def _names_a_cluster(client: Process, environment: bytes) -> bool:
+    """Whether it may have been sent to another cluster than that of its slurm.conf."""
+    by_option = any(
+        word.startswith(("-M", "--cluster")) for word in processes.arguments(client.pid)
+    )
+    return by_option or processes.variable(environment, "SLURM_CLUSTERS") is not None
+
+
+def scripts(layout: SlurmLayout) -> List[Process]:
+    """The processes of the site's Prolog and Epilog."""
+    environments = {one: processes.raw_environment(one.pid) for one in processes.scan()}
+    return [
+        process
+        for process, environment in environments.items()
+        if processes.variable(environment, "SLURM_SCRIPT_CONTEXT")
+        in ("prolog_slurmd", "epilog_slurmd")
+        and layout.is_our_file(processes.variable(environment, "SLURM_CONF"))
+        and user_name(processes.owner(process.pid)) == (layout.user or "root")
+        and not processes.in_container(process.pid)
+    ]
+
+
+def kill_scripts(layout: SlurmLayout, seconds: float) -> None:
+    """slurmd must be dead, or it would have the node drained for their failure."""
+    killing.kill_trees(scripts(layout), seconds)
+
+
+def held(layout: SlurmLayout) -> List[str]:
+    """The jobs that have a slurmstepd's socket here, served or not."""
+    names = [name for spool in layout.spools for name in files.names(spool)]
+    return sorted(set(filter(None, map(_job_of, names))))
+
+
+def discard_dead(layout: SlurmLayout) -> None:
+    """Remove what each killed slurmstepd would have removed. slurmd leaves it for ten minutes."""
+    listed = {spool: files.names(spool) for spool in layout.spools}
+    alive, doomed = set(map(_job_of, _listening(layout).values())), []
+    for spool, names in listed.items():
+        dead = set(map(_job_of, names)) - alive - {None}
+        for name in names:
+            of_job = re.match(r"(?:job0*|hwloc_topo_)(\d+)", name)
+            if _job_of(name) in dead or (of_job and of_job.group(1) in dead):
+                doomed.append(os.path.join(spool, name))
+    with suppress(PermissionError):
+        files.remove(*doomed)

@@ -1,0 +1,150 @@
+"""Slurm's daemons and folders on one host."""
+
+import glob
+import os
+import re
+from typing import Dict, List, Optional
+
+from pbsreset.schedulers.slurm.onhost.conf import Conf
+from pbsreset.toolkit.onhost import files, pid_files, processes
+from pbsreset.toolkit.onhost.layout import Daemon, Home, Layout
+from pbsreset.toolkit.onhost.processes import Process
+
+CONTROLLER, SLURMD, MUNGED = "slurmctld", "slurmd", "munged"
+OWN_MUNGE_FOLDER = "munge"
+"""Beside slurm.conf. Only a munged that has its socket there is Slurm's own, and ours to stop."""
+_CORE_FILES = ["core", "core.*"]
+
+
+class SlurmLayout(Layout):
+    """Where one host has several nodes, each has a daemon named 'slurmd NODE'."""
+
+    process_names = (CONTROLLER, SLURMD, MUNGED)
+    job_variable = "SLURM_JOB_ID"
+    home_name = "Slurm's folder"
+
+    def __init__(
+        self, path: str, is_usual: bool, sbin: str, has_controller: bool, nodes: List[str]
+    ) -> None:
+        """`is_usual` says whether programs that are given no file read this one."""
+        conf = self.conf = Conf(path)
+        self._is_usual, self._sbin, self.nodes = is_usual, sbin, nodes
+        self._slurmds = {f"{SLURMD} {node}" if nodes[1:] else SLURMD: node for node in nodes}
+        self.state = conf["StateSaveLocation"] if has_controller else None
+        self.spools = sorted({conf.for_node("SlurmdSpoolDir", node) for node in nodes})
+        self.munge = os.path.join(conf.folder, OWN_MUNGE_FOLDER)
+        has_munged = f"socket={self.munge}/socket" in conf["AuthInfo"].split(",")
+        self._daemons = [MUNGED] * has_munged + [CONTROLLER] * has_controller + [*self._slurmds]
+        self.programs = [self.daemon(name).command[0] for name in self._daemons]
+        # A daemon dumps core beside its log. Take no such folder for Slurm's unless it is named so.
+        beside_logs = {os.path.dirname(self.daemon(name).log) for name in self._daemons}
+        beside_logs = {one for one in beside_logs if "slurm" in one and os.path.isdir(one)}
+        folders = dict.fromkeys([*filter(None, [self.state]), *self.spools, *sorted(beside_logs)])
+        self.homes = [
+            Home(one, can_be_made=True, core_files=_CORE_FILES, archive_prefix=_prefix(one))
+            for one in folders
+        ]
+        self.user = None if conf["SlurmdUser"] == "root" else conf["SlurmdUser"]
+        kept = os.environ.keys() & {"PATH", "LD_LIBRARY_PATH"}
+        self.environment = {**{name: os.environ[name] for name in kept}, "SLURM_CONF": path}
+
+    def expected(self, everyone: Dict[int, Process]) -> List[str]:
+        return self._daemons
+
+    def daemon(self, name: str) -> Daemon:
+        conf = self.conf
+        if name == MUNGED:
+            parts = {"socket": "socket", "key-file": "key", "pid-file": "pid", "seed-file": "seed"}
+            options = [f"--{option}={self.munge}/{file}" for option, file in parts.items()]
+            log = f"{self.munge}/munged.log"
+            # Without --force it objects to a socket that other users cannot reach.
+            command = [self._program(MUNGED), "--force", f"--log-file={log}", *options]
+            return Daemon(command, log=log, pid_file=f"{self.munge}/pid")
+        if name == CONTROLLER:
+            # With -R it also takes back the partitions and nodes as scontrol had left them.
+            return Daemon(
+                [self._program(CONTROLLER), "-R"],
+                log=conf["SlurmctldLogFile"],
+                pid_file=conf["SlurmctldPidFile"],
+                options="cdDf:iL:n:rRsv",
+                one_time_options="cDirR",
+                changes_user=True,
+            )
+        node = self._slurmds.get(name, "")
+        return Daemon(
+            [self._program(SLURMD), "-N", node],
+            log=conf.for_node("SlurmdLogFile", node),
+            pid_file=conf.for_node("SlurmdPidFile", node),
+            options="bcd:Df:L:Mn:N:sv",
+            one_time_options="bcD",
+        )
+
+    def _program(self, name: str) -> str:
+        places = [f"{folder}/{name}" for folder in (self._sbin, "/usr/sbin", "/usr/local/sbin")]
+        return next(filter(os.path.exists, places), places[0])
+
+    def veiled_name(self, process: Process) -> Optional[str]:
+        name = process.name
+        if name == SLURMD and self.nodes[1:]:
+            name += f" {processes.option(process.pid, '-N')}"
+        return name if name in self._daemons else None
+
+    def identify(self, process: Process) -> Optional[str]:
+        name, pid = self.veiled_name(process), process.pid
+        if name is None or name == MUNGED:
+            return name if f"--socket={self.munge}/socket" in processes.arguments(pid) else None
+        environment = processes.raw_environment(pid)
+        named = processes.option(pid, "-f") or processes.variable(environment, "SLURM_CONF")
+        if named and os.path.isabs(named):
+            is_ours = self.is_our_file(named)
+        else:
+            is_ours = pid_files.pid_in(self.daemon(name).pid_file) == pid
+            is_ours = is_ours or (not named and self._is_usual and not processes.is_veiled(pid))
+        return name if is_ours else None
+
+    def is_chosen_by(self, environment: Dict[str, str]) -> bool:
+        return self.is_our_file(environment.get("SLURM_CONF"))
+
+    def environment_again(self, earlier: Dict[str, str]) -> Dict[str, str]:
+        # Since 23.11 a reconfigured daemon is handed its sockets through such variables.
+        handed_over = ("SLURMCTLD_RECONF", "SLURMD_RECONF")
+        kept = {name: value for name, value in earlier.items() if not name.startswith(handed_over)}
+        return kept if self.is_chosen_by(kept) else {**kept, "SLURM_CONF": self.conf.path}
+
+    def is_our_file(self, named: Optional[str]) -> bool:
+        """Whether a program that was given this slurm.conf, or none, uses this cluster."""
+        if not named:
+            return self._is_usual
+        return named == self.conf.path or os.path.realpath(named) == os.path.realpath(
+            self.conf.path
+        )
+
+    def configuration_files(self) -> List[str]:
+        inside = re.escape(os.path.join(self.conf.folder, ""))
+        return [re.sub(f"^{inside}", "", path) for path in self.conf.all_files()]
+
+    def path_of(self, name: str) -> str:
+        return os.path.join(self.conf.folder, name)
+
+    def other_logs(self) -> Dict[str, str]:
+        paths = [self.daemon(name).log for name in self._daemons]
+        if self.state:
+            paths.append(self.conf["SlurmSchedLogFile"])
+            if self.conf["JobCompType"].endswith("filetxt"):
+                paths.append(self.conf["JobCompLoc"])
+        # The star also finds rotated logs, and those that an interrupted reset was moving.
+        found = [
+            one
+            for folder, name in map(os.path.split, filter(os.path.isabs, paths))
+            for one in files.matching(folder, [glob.escape(name), f"{glob.escape(name)}.*"])
+            if os.path.isfile(one) and not os.path.islink(one)
+        ]
+        return {path: _prefix(os.path.dirname(path)) + os.path.basename(path) for path in found}
+
+
+def _prefix(folder: str) -> str:
+    return os.path.basename(folder.rstrip("/")) + "/"
+
+
+def slurmds(layout: SlurmLayout) -> List[str]:
+    return [name for name in layout.expected({}) if name.startswith(SLURMD)]

@@ -1,0 +1,162 @@
+"""Counts the jobs in scope, and removes them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from pbsreset.plugin import Mark, Settings, Workload
+from pbsreset.schedulers.slurm import runtime
+from pbsreset.schedulers.slurm.cluster import SlurmCluster
+from pbsreset.schedulers.slurm.listing import Listed, Listing
+from pbsreset.schedulers.slurm.onhost import jobs, state
+from pbsreset.schedulers.slurm.restart import STOPPED, Restart
+from pbsreset.toolkit.configuration import kind_of, name_of
+from pbsreset.toolkit.onhost.users import user_name
+
+# Well within the length that a command line may have.
+_IDS_AT_ONCE = 5000
+# The states in which a partition starts jobs, and for each the one in which it does not, while
+# taking or refusing new ones as before.
+_PAUSED = {"UP": "DOWN", "DRAIN": "INACTIVE"}
+
+
+class Removal:
+    def __init__(self, cluster: SlurmCluster) -> None:
+        self._cluster, self._context = cluster, cluster.context
+        self._request, self._privileged = cluster.context.request, cluster.site.privileged
+        self.listing, self.restart = Listing(cluster), Restart(cluster)
+
+    def pause(self) -> None:
+        partitions = {name: one["State"] for name, one in runtime.partitions(self._cluster).items()}
+        active = {name: state for name, state in partitions.items() if state in _PAUSED}
+        nodes = runtime.nodes(self._cluster)
+        states = {f"node {name}": runtime.use_of(node) for name, node in nodes.items()}
+        states = {section: use for section, use in states.items() if use == runtime.UP}
+        states |= {f"partition {name}": earlier for name, earlier in active.items()}
+        self._context.remember({section: {"State": one} for section, one in states.items()})
+        for name, earlier in active.items():
+            self._cluster.scontrol("update", f"partitionname={name}", f"State={_PAUSED[earlier]}")
+
+    def resume(self, earlier: Settings) -> None:
+        cluster = self._cluster
+        if STOPPED in earlier:
+            self.restart.start()
+        for name, node in runtime.nodes(cluster).items():
+            if f"node {name}" in earlier and runtime.is_spoilt(node):
+                cluster.scontrol("update", f"nodename={name}", "State=UNDRAIN")
+                self._context.warn(
+                    f"undrained node {name}, which this reset drained: {node['Reason']}"
+                )
+        existing = runtime.partitions(cluster)
+        for section, values in earlier.items():
+            if kind_of(section) == "partition" and (name := name_of(section)) in existing:
+                cluster.scontrol("update", f"partitionname={name}", f"State={values['State']}")
+
+    def look(self) -> Workload:
+        listed = self.listing.jobs()
+        unfinished = [job for job in listed if not job.is_finished]
+        history = len(listed) - len(unfinished)
+        if history and self.restart.obstacle:
+            history = 0
+            if not self._request.guest:
+                self._context.warn(
+                    f"finished jobs stay listed for MinJobAge, since {self.restart.obstacle}"
+                )
+        return Workload(
+            jobs=len(unfinished),
+            running=sum(not job.is_waiting for job in unfinished),
+            history=history,
+            reservations=len(self.listing.reservations()),
+            triggers=len(self.listing.triggers()),
+            on_hosts=len(self._held()),
+        )
+
+    def _held(self) -> list[str]:
+        found = self._cluster.everywhere(jobs.held) if self._privileged else {}
+        held = [job for ids in found.values() for job in ids]
+        return [job for job in held if job in self.listing.seen or not self._request.spares_jobs]
+
+    def job_marks(self) -> dict[str, list[Mark]]:
+        found = self._cluster.everywhere(jobs.marks, self._privileged)
+        by_listing = self._request.spared or self._request.only == "reservations"
+        if by_listing and any(found.values()):
+            # Only slurmctld knows the array or reservation of a job.
+            self.listing.jobs()
+        seen = self.listing.seen
+        return {
+            host: [
+                mark._replace(user=user_name(seen[mark.job].uid)) if mark.job in seen else mark
+                for mark in marks
+                if mark.job in seen or not by_listing
+            ]
+            for host, marks in found.items()
+        }
+
+    def cancel(self) -> None:
+        listed = self.listing.jobs()
+        self.clear_triggers()
+        if unfinished := [job for job in listed if not job.is_finished]:
+            self._scancel(unfinished)
+            return
+        self._discard_dead_steps()
+        self.delete_reservations()
+        if listed and not self.restart.obstacle and not self._held():
+            self.forget_history()
+
+    def delete_reservations(self) -> None:
+        """One that a job still uses cannot be deleted."""
+        for name in self.listing.reservations():
+            self._cluster.scontrol("delete", f"reservationname={name}")
+
+    def forget_history(self) -> None:
+        self.restart.stop(with_slurmds=False)
+        self.restart.forget_jobs()
+        self.restart.start()
+
+    def force_cancel(self, kill: Callable[[], None]) -> None:
+        if not self._privileged:
+            # Cancel first: with nothing paused, a job's death would start those that depend on it.
+            self.cancel()
+            kill()
+            return
+        # Kill first, slurmstepd included. slurmd then finds nothing to signal or to wait for.
+        kill()
+        self._discard_dead_steps()
+        if self._is_held_up_by_scripts():
+            self.clear_triggers()
+            self.restart.stop(with_slurmds=True)
+            self.drop_jobs()
+            self.restart.start()
+        self.cancel()
+
+    def _is_held_up_by_scripts(self) -> bool:
+        conf = self._cluster.conf
+        has_scripts = conf["Epilog"] or conf["Prolog"]
+        if not has_scripts or self._context.hosts.uninspected or self.restart.obstacle:
+            return False
+        is_ending = any(job.state == "COMPLETING" for job in self.listing.jobs())
+        return is_ending and any(self._cluster.everywhere(jobs.scripts).values())
+
+    def drop_jobs(self) -> None:
+        """With slurmctld and every slurmd stopped."""
+        self.restart.forget_jobs()
+        self._cluster.everywhere(state.clear_spools)
+
+    def clear_triggers(self) -> None:
+        """Before the jobs go, which would set them off."""
+        for number in self.listing.triggers():
+            self._cluster.ask("strigger", "--clear", f"--id={number}", check=False)
+
+    def _discard_dead_steps(self) -> None:
+        if self._privileged and self._held():
+            self._cluster.everywhere(jobs.discard_dead)
+
+    def _scancel(self, unfinished: list[Listed]) -> None:
+        going = [job for job in unfinished if job.state != "COMPLETING"]
+        waiting = {job.whole for job in going if job.is_waiting}
+        # Waiting jobs go first, and the newest of them, so that no dependency sets one off.
+        for group in (waiting, {job.whole for job in going} - waiting):
+            ids = sorted(group, key=int, reverse=True)
+            for start in range(0, len(ids), _IDS_AT_ONCE):
+                # It fails for a job that has ended meanwhile. The next look is what counts.
+                self._cluster.ask("scancel", *ids[start : start + _IDS_AT_ONCE], check=False)

@@ -1,0 +1,149 @@
+"""What scontrol can change in a running slurmctld: reads it, and sets it back."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator, Mapping
+from typing import TYPE_CHECKING
+
+from pbsreset.plugin import Configuration, SchedulerError
+from pbsreset.toolkit.configuration import kind_of, name_of, of_kind
+
+if TYPE_CHECKING:
+    from pbsreset.schedulers.slurm.cluster import SlurmCluster
+
+CONTROLLER, FILES, IN_FORCE = "controller", "slurm.conf", "in force"
+"""A section, its key for whether slurmctld has read the files as they are, and the value if so."""
+UP = "UP"
+_SETTERS = {
+    "SlurmctldDebug": "setdebug",
+    "SlurmSchedLogLevel": "schedloglevel",
+    "FairShareDampeningFactor": "fsdampeningfactor",
+    "DebugFlags": "setdebugflags",
+}
+_NODE_KEYS = ("Weight", "AvailableFeatures", "ActiveFeatures", "Gres", "Reason", "Comment", "Extra")
+_DERIVED = ("PartitionName", "TotalCPUs", "TotalNodes", "TRES")
+_UNSET = ("(null)", "N/A")
+# The reasons for which Slurm itself takes a node out of use: one whose slurmd was gone, and one on
+# which a job ended badly.
+_LOST = ("Not responding", "Node unexpectedly rebooted")
+_SPOILT = ("Kill task failed", "Epilog error", "Prolog error", "Duplicate jobid", "batch job comp")
+_FREE_TEXT = re.compile(r"^   (Reason|Comment|Extra)=(.*?)(?=\n   \w+=|\Z)", re.M | re.S)
+
+Values = dict[str, str]
+
+
+def parse_nodes(text: str) -> dict[str, Values]:
+    found = {}
+    for record in re.split(r"\n\n(?=NodeName=)", text.strip("\n")):
+        values = dict(re.findall(r"(\w+)=(\S*)", _FREE_TEXT.sub("", record)))
+        values |= {key: text.rstrip("\n") for key, text in _FREE_TEXT.findall(record)}
+        if "Reason" in values:
+            # Take off who gave it and when, and the indentation of its further lines.
+            reason = re.sub(r" \[[^\[\]]*@[^\[\]]*\]$", "", values["Reason"], count=1, flags=re.M)
+            values["Reason"] = re.sub(r"\n +", "\n", reason)
+        if "NodeName" in values:
+            found[values["NodeName"]] = values
+    return found
+
+
+def nodes(cluster: SlurmCluster) -> dict[str, Values]:
+    return parse_nodes(cluster.scontrol("show", "node"))
+
+
+def partitions(cluster: SlurmCluster) -> dict[str, Values]:
+    lines = cluster.scontrol("--oneliner", "show", "partition").split("\n")
+    listed = [dict(re.findall(r"(?:^| )(\w+)=(\S*)", line)) for line in lines]
+    return {one["PartitionName"]: one for one in listed if "PartitionName" in one}
+
+
+def controller(cluster: SlurmCluster) -> Values:
+    return dict(re.findall(r"^(\w+) += (.*)", cluster.scontrol("show", "config"), re.M))
+
+
+def use_of(node: Mapping[str, str]) -> str:
+    """UP, or the state that takes the node out of use."""
+    flags = re.findall(r"\w+", node["State"])
+    return "+".join(flag for flag in ("DOWN", "DRAIN", "FAIL") if flag in flags) or UP
+
+
+def is_lost(node: Mapping[str, str]) -> bool:
+    return "DOWN" in node["State"] and node.get("Reason", "").startswith(_LOST)
+
+
+def is_spoilt(node: Mapping[str, str]) -> bool:
+    return use_of(node) != UP and node.get("Reason", "").startswith(_SPOILT)
+
+
+def is_unheard(node: Mapping[str, str]) -> bool:
+    """Whether it is meant to be in use, and slurmctld is waiting to hear from it."""
+    state = node["State"]
+    is_silent = re.search(r"UNKNOWN|NOT_RESPONDING|\*", state) and "POWER" not in state
+    return bool(is_silent) and use_of(node) == UP
+
+
+def read(cluster: SlurmCluster, settings: Values | None = None) -> Configuration:
+    settings = settings or controller(cluster)
+    files = IN_FORCE if settings.get("HASH_VAL") == "Match" else "changed since it was read"
+    found = {CONTROLLER: {FILES: files, **_set(settings, list(_SETTERS))}}
+    for name, node in nodes(cluster).items():
+        found[f"node {name}"] = {"State": use_of(node), **_set(node, _NODE_KEYS)}
+    for name, one in partitions(cluster).items():
+        found[f"partition {name}"] = _set(one, [key for key in one if key not in _DERIVED])
+    return found
+
+
+def _set(values: Values, keys: list[str] | tuple[str, ...]) -> Values:
+    return {key: values[key] for key in keys if values.get(key, "") not in ("", *_UNSET)}
+
+
+def put_back(cluster: SlurmCluster, wanted: Configuration, present: Configuration) -> list[str]:
+    """Do what scontrol can, and return its complaints. Not every value can be set or unset."""
+    complaints = []
+
+    def send(*words: str) -> None:
+        try:
+            cluster.scontrol(*words)
+        except SchedulerError as error:
+            complaints.append(str(error))
+
+    for section in of_kind(present, "partition", "node"):
+        if section not in wanted:
+            send("delete", _naming(section))
+    if missing := [one for one in of_kind(wanted, "partition") if one not in present]:
+        for section in missing:
+            send("create", _naming(section))
+        present = read(cluster)
+    for section in of_kind(wanted, CONTROLLER, "node", "partition"):
+        for words in _orders(section, wanted[section], present.get(section, wanted[section])):
+            send(*words)
+    return complaints
+
+
+def _naming(section: str) -> str:
+    return f"{kind_of(section)}name={name_of(section)}"
+
+
+def _orders(section: str, wanted: Values, present: Values) -> Iterator[list[str]]:
+    changes = {key: wanted.get(key, "") for key in {**wanted, **present}}
+    changes = {key: value for key, value in changes.items() if value != present.get(key, "")}
+    if section == CONTROLLER:
+        for key in changes.keys() & _SETTERS.keys() - {"DebugFlags"}:
+            yield [_SETTERS[key], changes[key]]
+        if "DebugFlags" in changes:
+            want, have = (
+                set(one.get("DebugFlags", "").split(",")) - {""} for one in (wanted, present)
+            )
+            flags = [f"+{flag}" for flag in want - have] + [f"-{flag}" for flag in have - want]
+            yield ["--", _SETTERS["DebugFlags"], *flags]
+        return
+    update = ["update", _naming(section)]
+    if kind_of(section) == "node" and changes.keys() & {"State", "Reason"}:
+        changes = {key: value for key, value in changes.items() if key not in ("State", "Reason")}
+        if present["State"] != UP:
+            # RESUME has slurmctld doubt the node until its next ping. UNDRAIN does not.
+            yield [*update, "State=UNDRAIN" if present["State"] == "DRAIN" else "State=RESUME"]
+        for state in set(wanted["State"].split("+")) - {UP}:
+            yield [*update, f"State={state}", f"Reason={wanted.get('Reason', 'as saved')}"]
+    if changes:
+        yield [*update, *(f"{key}={value}" for key, value in changes.items())]

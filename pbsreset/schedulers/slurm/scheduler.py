@@ -1,0 +1,110 @@
+"""Joins up the parts of the Slurm plugin."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from pbsreset.plugin import (
+    Configuration,
+    Job,
+    PrivateSetup,
+    Refused,
+    SchedulerContext,
+    SchedulerError,
+)
+from pbsreset.schedulers.slurm.canary import SlurmCanary
+from pbsreset.schedulers.slurm.cluster import SlurmCluster
+from pbsreset.schedulers.slurm.onhost import jobs, state
+from pbsreset.schedulers.slurm.removal import Removal
+from pbsreset.toolkit.scheduler import ConfigurableScheduler
+
+if TYPE_CHECKING:
+    from pbsreset.schedulers.slurm.configurator import SlurmConfigurator
+
+
+class Slurm(ConfigurableScheduler):
+    has_reservations = True
+    own_programs = ("slurm", "munged")
+    cluster: SlurmCluster
+    jobs: Removal
+    _has_purged = False
+
+    def __init__(self, context: SchedulerContext) -> None:
+        cluster = SlurmCluster(context)
+        super().__init__(cluster.site, cluster, Removal(cluster))
+
+    @staticmethod
+    def private(context: SchedulerContext) -> PrivateSetup:
+        from pbsreset.schedulers.slurm.private import PrivateSlurm
+
+        return PrivateSlurm(context)
+
+    def make_configurator(self) -> SlurmConfigurator:
+        from pbsreset.schedulers.slurm.configurator import SlurmConfigurator
+
+        return SlurmConfigurator(self.cluster, self.jobs.restart)
+
+    def list_jobs(self) -> Sequence[Job]:
+        return self.jobs.listing.for_people()
+
+    def canary(self) -> SlurmCanary:
+        return SlurmCanary(self.cluster)
+
+    def run_canary(self) -> None:
+        was_empty = not self.jobs.look().total
+        super().run_canary()
+        # Slurm cannot forget one job alone, so beside others the canary stays listed as finished.
+        if was_empty and self.jobs.look().history == len(self.jobs.listing.jobs()) == 1:
+            self.jobs.forget_history()
+
+    def repair(self) -> Sequence[str]:
+        return self.jobs.restart.start()
+
+    def check_purge(self) -> None:
+        if obstacle := self.jobs.restart.obstacle:
+            raise Refused(f"will not purge: {obstacle}")
+        self.cluster.check_restart()
+
+    def stop_for_purge(self) -> None:
+        self.jobs.clear_triggers()
+        self.jobs.restart.stop(with_slurmds=True)
+
+    def purge(self) -> None:
+        self.jobs.drop_jobs()
+        self._has_purged = True
+
+    def start(self) -> None:
+        super().start()
+        if self._has_purged:
+            self.jobs.delete_reservations()
+
+    def check_rebuild(self, kept: Sequence[str]) -> None:
+        super().check_rebuild(kept)
+        if self.context.request.baseline is None:
+            try:
+                self.cluster.commands.run("scontrol", "show", "hostnames", "any")
+            except SchedulerError as error:
+                raise Refused(
+                    f"the daemons would not start again with these files: {error}"
+                ) from None
+
+    def stop(self) -> None:
+        super().stop()
+        self.cluster.everywhere(jobs.kill_scripts, self.context.deadline.remaining())
+
+    def rebuild(self) -> None:
+        self.jobs.restart.abandon_settings()
+        self.cluster.everywhere(state.clear)
+        if self.cluster.conf["AccountingStorageType"].endswith("slurmdbd"):
+            self.context.warn(
+                "slurmdbd's history and accounts remain, and job numbers start again, "
+                "so sacct may show an old job under a new job's number"
+            )
+
+    def restore_copy(self, file: Path, wanted: Configuration) -> None:
+        # Write the files first, since they say which folders the daemons will use.
+        self.configurator.write_files(wanted)
+        self.cluster.read_conf_again()
+        self.rebuild()
