@@ -1,14 +1,16 @@
 """What needs no HTCondor: its formats, and the choice of files for a wipe."""
 
 import random
+import re
 
 import pytest
 
-from pbsreset.errors import Refused, SchedulerError
-from pbsreset.schedulers.htcondor import dags, detect, spool
-from pbsreset.schedulers.htcondor.config import Config, host_of, parse
-from pbsreset.schedulers.htcondor.onhost import jobs
+from pbsreset.errors import SchedulerError
+from pbsreset.schedulers.htcondor import dags, detect
+from pbsreset.schedulers.htcondor.onhost import jobs, spool
+from pbsreset.schedulers.htcondor.onhost.config import Config, parse
 from pbsreset.schedulers.htcondor.pool import parse_ads
+from pbsreset.schedulers.htcondor.site import host_of
 
 
 def test_a_dump_gives_each_value_under_its_name_in_capitals():
@@ -112,6 +114,7 @@ def installation(root, *files):
         (root / name).touch()
     return Config(
         f"BIN = /bin\nSPOOL = {root}/spool\nLOG = {root}/log\nEXECUTE = {root}/tmp\n"
+        "DAEMON_LIST = SCHEDD\nSCHEDD = /sbin/condor_schedd\n"
         f"MASTER_LOG = {root}/log/MasterLog\nHISTORY = {root}/spool/history\n"
         f"JOB_QUEUE_LOG = {root}/spool/job_queue.log\nEVENT_LOG = {root}/events\n"
         f"SCHEDD_LOG = /dev/null\nGAHP_LOG = {root}/gahp\nVALID_SPOOL_FILES = 77, *.mine\n"
@@ -126,7 +129,7 @@ def test_a_wipe_touches_only_htcondors_files_in_shared_folders(tmp_path):
     others |= {"spool/77/a", "spool/a.mine"}
     config = installation(tmp_path, *logs, *state, *others)
 
-    spool.check(config, [])
+    assert spool.objection(config, []) is None
     spool.clear(config)
 
     assert set(spool.log_files(config)) == {f"{tmp_path}/{name}" for name in logs}
@@ -143,5 +146,4 @@ def test_a_wipe_touches_only_htcondors_files_in_shared_folders(tmp_path):
     ],
 )
 def test_a_folder_that_may_hold_other_things_is_refused(tmp_path, files, words):
-    with pytest.raises(Refused, match=words):
-        spool.check(installation(tmp_path, *files), [])
+    assert re.search(words, spool.objection(installation(tmp_path, *files), []))

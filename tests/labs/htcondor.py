@@ -51,7 +51,7 @@ def _users():
 
 class HTCondorLab(Lab):
     scheduler = "htcondor"
-    features = frozenset({"canary", "escapees", "force", "wipe"})
+    features = frozenset({"baselines", "canary", "escapees", "force", "wipe"})
 
     def __init__(self, pool=None):
         users = _users()

@@ -16,9 +16,10 @@ from pbsreset.plugin import (
     SchedulerError,
     Workload,
 )
-from pbsreset.schedulers.htcondor.config import Config, host_of
-from pbsreset.schedulers.htcondor.layout import STARTER, CondorLayout
 from pbsreset.schedulers.htcondor.onhost import jobs
+from pbsreset.schedulers.htcondor.onhost.config import Config
+from pbsreset.schedulers.htcondor.onhost.layout import STARTER, CondorLayout
+from pbsreset.schedulers.htcondor.site import host_of, is_here
 from pbsreset.toolkit.cluster import Cluster
 from pbsreset.toolkit.onhost import files, processes
 from pbsreset.toolkit.onhost.census import Census
@@ -76,11 +77,20 @@ class Pool(Cluster[CondorLayout]):
         self._unused_jobs: list[Ad] | None = None
         self._unused_ads: list[Ad] | None = None
         self._schedd_has_answered = False
+        self.foreign_hosts: set[str] = set()
+        """Hosts of other pools to which our jobs have flocked. Their daemons are left alone."""
 
     def layout_arguments(self, host: str) -> Sequence[object] | None:
         ours = _for_the_master(map("=".join, os.environ.items()))
         environment = dict(one.split("=", 1) for one in self.context.fact(_ENVIRONMENT) or ours)
-        return (self.config, environment) if host == self.context.hosts.here else None
+        if host == self.context.hosts.here:
+            return self.config, environment, self.config.schedd
+        if host in self.foreign_hosts:
+            return None
+        # Send only where the programs and the configuration are. Other values may not suit it.
+        there = {"PATH": f"{self.config['BIN']}:{self.config['SBIN']}:{os.defpath}"}
+        there |= {name: environment[name] for name in environment.keys() & {"CONDOR_CONFIG"}}
+        return None, there, self.config.schedd
 
     def serving_jobs(self, name: str) -> list[processes.Process]:
         """The starters or DAGMen of the jobs in scope."""
@@ -126,6 +136,17 @@ class Pool(Cluster[CondorLayout]):
         for name, kind in _ADS.items() if config["COLLECTOR_HOST"] else ():
             if name.upper() in config.daemons and (kind, config["FULL_HOSTNAME"]) not in ads:
                 yield self.passing(name, "is not known to the collector")
+        for host in sorted(set(self.context.hosts.others) - self.foreign_hosts):
+            if host not in {machine for _, machine in ads}:
+                yield self.passing(f"master on {host}", "is not known to the collector", "master")
+
+    def after_start(self) -> None:
+        """Wait for the negotiator's answer, which settings are read from next."""
+        if "NEGOTIATOR" in self.config.daemons:
+            for _ in self.context.deadline.poll("the negotiator to be known to the collector"):
+                with suppress(SchedulerError):
+                    if any(ad.get("MyType") == "Negotiator" for ad in self.advertised()):
+                        return
 
     def jobs(self, constraint: str, *attributes: str, factories: bool = False) -> list[Ad]:
         """The jobs in scope that match."""
@@ -174,8 +195,9 @@ class Pool(Cluster[CondorLayout]):
             self.require("schedd")
             # Add the jobs' hosts: our collector knows nothing of one that a job has flocked to.
             self._unused_jobs = self.jobs("true", "JobStatus", "RemoteHost")
-            names |= {host_of(ad["RemoteHost"]) for ad in self._unused_jobs if ad.get("RemoteHost")}
-        return sorted(name for name in names if not self.config.is_here(name))
+            busy = {host_of(ad["RemoteHost"]) for ad in self._unused_jobs if ad.get("RemoteHost")}
+            self.foreign_hosts = {name for name in busy - names if not is_here(self.config, name)}
+        return sorted(name for name in names | self.foreign_hosts if not is_here(self.config, name))
 
     def _refuse_further_schedds(self, ads: list[Ad]) -> None:
         """Refuse, since their jobs share this host's slots and would not survive a wipe."""

@@ -8,7 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from pbsreset.plugin import PrivatePlace, SchedulerContext
-from pbsreset.schedulers.htcondor import config
+from pbsreset.schedulers.htcondor import site
 from pbsreset.schedulers.htcondor.pool import Pool
 from pbsreset.toolkit import installed
 
@@ -25,7 +25,7 @@ RUN = $(LOCAL_DIR)/run
 PROCD_ADDRESS = $(RUN)/procd_pipe
 CREATE_LOCKS_ON_LOCAL_DISK = false
 LOCAL_CONFIG_FILE =
-LOCAL_CONFIG_DIR =
+LOCAL_CONFIG_DIR = {folder}/config.d
 USER_CONFIG_FILE =
 DAEMON_LIST = MASTER COLLECTOR NEGOTIATOR SCHEDD STARTD
 SCHEDD_NAME = private{port}
@@ -92,6 +92,7 @@ class PrivateHTCondor:
             prefix=self._prefix,
             libexec=next(filter(Path.exists, [libexec / "condor"]), libexec),
             local=local,
+            folder=place.folder,
             port=place.ports[0],
             first_job=place.first_job_number,
             owners=owners,
@@ -102,8 +103,9 @@ class PrivateHTCondor:
             settings += f"CONDOR_IDS = {account.pw_uid}.{account.pw_gid}\n"
         if place.cpus:
             settings += f"NUM_CPUS = {place.cpus}\nMEMORY = {place.cpus * _MEMORY_PER_CPU}\n"
+        (place.folder / "config.d").mkdir()
         (place.folder / "condor_config").write_text(settings)
-        Pool(self._context, config.load(self._context)).revive()
+        Pool(self._context, site.load(self._context)).revive()
 
     def submission(self, script: Path) -> tuple[list[str], str]:
         lines = ["executable = /bin/sh", f"arguments = {script}", "transfer_executable = false"]

@@ -13,8 +13,8 @@ from typing import TypeVar
 from pbsreset.plugin import Mark, Settings, SiteFacts, Workload
 from pbsreset.schedulers.htcondor import dags
 from pbsreset.schedulers.htcondor.dags import DAGMAN, IS_DAGMAN
-from pbsreset.schedulers.htcondor.layout import SHADOW, STARTER
 from pbsreset.schedulers.htcondor.onhost import jobs
+from pbsreset.schedulers.htcondor.onhost.layout import SHADOW, STARTER
 from pbsreset.schedulers.htcondor.pool import HELD, REMOVED, Pool, job_id, literal
 from pbsreset.toolkit.onhost import processes
 from pbsreset.toolkit.onhost.census import Census

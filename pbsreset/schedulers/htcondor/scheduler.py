@@ -1,42 +1,53 @@
 """Joins up the parts of the HTCondor plugin."""
 
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 from pbsreset.plugin import Refused, SchedulerContext
-from pbsreset.schedulers.htcondor import config, dags, spool
+from pbsreset.schedulers.htcondor import dags, site
 from pbsreset.schedulers.htcondor.canary import CondorCanary
+from pbsreset.schedulers.htcondor.onhost import layout
 from pbsreset.schedulers.htcondor.pool import Pool
 from pbsreset.schedulers.htcondor.removal import Removal
-from pbsreset.toolkit.scheduler import DescribedScheduler
+from pbsreset.toolkit.scheduler import ConfigurableScheduler
+
+if TYPE_CHECKING:
+    from pbsreset.schedulers.htcondor.configurator import CondorConfigurator
 
 
-class HTCondor(DescribedScheduler):
+class HTCondor(ConfigurableScheduler):
     own_programs = ("condor_",)
     cluster: Pool
 
     def __init__(self, context: SchedulerContext) -> None:
-        pool = Pool(context, config.load(context))
-        site = pool.config.site()
-        super().__init__(site, pool, Removal(pool, site))
+        pool = Pool(context, site.load(context))
+        facts = site.facts(pool.config)
+        super().__init__(facts, pool, Removal(pool, facts))
 
     def canary(self) -> CondorCanary:
         return CondorCanary(self.cluster)
 
     def check_rebuild(self, kept: Sequence[str]) -> None:
-        if others := self.context.hosts.others:
-            raise Refused(
-                f"htcondor does not support wipes of a pool with other hosts ({others[0]}) yet; "
-                "use qdel or fast-kill"
-            )
-        spool.check(self.cluster.config, list(kept))
+        hosts = self.context.hosts
+        asked = {host: (list(kept), host == hosts.here) for host in hosts.reachable()}
+        objections = self.cluster.each(layout.objection, asked)
+        objections |= dict.fromkeys(self.cluster.foreign_hosts, "it belongs to another pool")
+        for host, objection in objections.items():
+            if objection:
+                raise Refused(f"will not wipe {host}: {objection}")
         self.cluster.check_restart()
 
     def describe(self) -> str:
-        return self.cluster.config.dump
+        return f"{self.cluster.config.dump}\n{super().describe()}"
 
     def stop(self) -> None:
         dags.record(self.cluster)
         super().stop()
 
     def rebuild(self) -> None:
-        spool.clear(self.cluster.config)
+        self.cluster.everywhere(layout.clear)
+
+    def make_configurator(self) -> "CondorConfigurator":
+        from pbsreset.schedulers.htcondor.configurator import CondorConfigurator
+
+        return CondorConfigurator(self.cluster)

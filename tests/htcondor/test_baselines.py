@@ -1,0 +1,92 @@
+"""Whatever a test changes in a pool is undone, by a live route and by a cold one."""
+
+import pytest
+
+from benchmark.htcondor_pool import PrivatePool
+from pbsreset.testing.contract.lab import wait_until
+from tests.labs.htcondor import SETTINGS, HTCondorLab
+
+pytestmark = pytest.mark.real("htcondor")
+_NAMES = ("MAX_JOBS_RUNNING", "MAX_JOBS_SUBMITTED", "MAX_JOBS_PER_OWNER", "MAX_SHADOW_EXCEPTIONS")
+_SETTABLE = """
+LOCAL_CONFIG_DIR = $(CONFIG_ROOT)/config.d
+ENABLE_RUNTIME_CONFIG = true
+ENABLE_PERSISTENT_CONFIG = true
+PERSISTENT_CONFIG_DIR = $(CONFIG_ROOT)/persistent
+SETTABLE_ATTRS_ADMINISTRATOR = *
+"""
+
+
+@pytest.fixture
+def lab():
+    pool = PrivatePool(2, SETTINGS + _SETTABLE)
+    for name in ("config.d", "persistent"):
+        (pool.root / name).mkdir()
+    lab = HTCondorLab(pool)
+    lab.undo.callback(pool.close)
+    try:
+        lab.open()
+        yield lab
+    finally:
+        lab.close()
+
+
+def shown(lab):
+    """What the running daemons act on, and the files."""
+    files = [*lab.pool.root.glob("config.d/*"), *lab.pool.root.glob("persistent/.*")]
+    return (
+        lab.run("condor_config_val", "-schedd", *_NAMES).out.splitlines(),
+        lab.run("condor_config_val", "-startd", "DETECTED_CPUS", "NUM_CPUS").out,
+        lab.configuration(),
+        {file.name: file.read_text() for file in files},
+    )
+
+
+@pytest.mark.parametrize("strategy", ["fast-kill", "restore"])
+def test_changes_of_every_kind_are_undone_and_made_again(lab, strategy):
+    plain = shown(lab)
+    lab.reset("baseline", "save", "plain")
+    precious = lab.scratch / "precious"
+    precious.write_text("MAX_SHADOW_EXCEPTIONS = 4\n")
+    (lab.pool.root / "config.d/10 test").write_text(f"include : {precious}\n")
+    with lab.pool.config.open("a") as file:
+        file.write("MAX_JOBS_PER_OWNER = 33\n")
+    lab.run("condor_config_val", "-schedd", "-rset", "MAX_JOBS_RUNNING = 11")
+    lab.run("condor_config_val", "-schedd", "-set", "MAX_JOBS_SUBMITTED = 22")
+    lab.run("condor_reconfig")
+    lab.change_configuration()
+    wait_until(lambda: shown(lab)[0] == ["11", "22", "33", "4"], "the schedd to reconfigure")
+    changed = shown(lab)
+    lab.reset("baseline", "save", "changed")
+
+    lab.reset("--strategy", strategy, "--baseline", "plain")
+    assert shown(lab) == plain and precious.exists()
+
+    lab.reset("--strategy", strategy, "--baseline", "changed")
+    assert shown(lab) == changed
+    lab.assert_runs_a_job()
+
+
+def test_the_defaults_never_undo_an_edit_of_the_files(lab):
+    lab.reset("--no-preserve-state")
+    with lab.pool.config.open("a") as file:
+        file.write("MAX_JOBS_PER_OWNER = 33\n")
+
+    assert lab.reset("--no-preserve-state")["strategy"] == "wipe"
+
+    assert shown(lab)[0][2] == "33"
+
+
+def test_an_exported_baseline_can_be_edited_and_imported(lab):
+    file = lab.scratch / "pool.baseline"
+    lab.reset("baseline", "save", "plain")
+    lab.reset("baseline", "export", "plain", file)
+    assert str(lab.pool.root) not in file.read_text()
+    with file.open("a") as text:
+        text.write("[submitter somebody@lab]\nfactor = 77\n")
+        text.write("[file {{host}} config.d/more]\ncontent =\n | MAX_JOBS_RUNNING = 11\n")
+
+    lab.reset("baseline", "import", "edited", file)
+    lab.reset("--baseline", "edited")
+
+    assert shown(lab)[0][0] == "11" and lab.configuration().endswith("77.0")
