@@ -2,6 +2,7 @@
 
 # ruff: noqa: F403
 from pbsreset.testing.contract.test_auto import *
+from pbsreset.testing.contract.test_baselines import *
 from pbsreset.testing.contract.test_guards import *
 from pbsreset.testing.contract.test_health import *
 from pbsreset.testing.contract.test_strategies import *

@@ -137,7 +137,7 @@ def test_an_ailing_daemon_is_named_and_then_revived(lab, daemon, number):
     status = lab.pbsreset("status")
     report = lab.reset()
 
-    assert status.code == 1 and f"{daemon}: is " in status.out + status.err
+    assert status.code == 1 and f"\n  {daemon}: " in status.out + status.err
     assert report["repaired"]
     lab.assert_empty()
     lab.assert_runs_a_job()

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import psutil
 
-from pbsreset.testing.contract.lab import Job, Lab, wait_until
+from pbsreset.testing.contract.lab import FEATURES, Job, Lab, wait_until
 
 DAEMONS = ["trqauthd", "pbs_server", "pbs_sched", "pbs_mom"]
 _STATES = {
@@ -62,9 +62,7 @@ def find_prefix():
 
 class TorqueLab(Lab):
     scheduler = "torque"
-    features = frozenset(
-        {"arrays", "canary", "escapees", "force", "history", "survivors", "two_users", "wipe"}
-    )
+    features = frozenset(FEATURES.keys() - {"reservations"})
     user, other_user = "alice", "bob"
 
     def __init__(self):
@@ -177,17 +175,15 @@ class TorqueLab(Lab):
     def configuration(self):
         lines = self.qmgr("print server").splitlines(keepends=True)
         settings = [line for line in lines if line[0] != "#" and "next_job_number" not in line]
-        files = [self.home / name for name in ("server_priv/nodes", "mom_priv/config")]
+        # Ask the server for the nodes, since their file lags behind.
+        nodes = re.findall(r"^\w.*\n|^ +np = .*\n", self.torque("pbsnodes").out, re.M)
+        config = self.home / "mom_priv/config"
         # A server that has been restarted lists its queues in another order.
-        return "".join(sorted(settings) + [file.read_text() for file in files if file.exists()])
+        return "".join(sorted(settings) + nodes) + (config.read_text() if config.exists() else "")
 
     def default_configuration(self):
         settings = sorted(_DEFAULTS.format(node=self.node).splitlines(keepends=True))
-        node = f"{self.node} np={os.cpu_count()}"
-        if self.is_private:
-            ports = (self.launchers / "node_ports").read_text().split()
-            node += " mom_service_port={} mom_manager_port={}".format(*ports)
-        return "".join(settings) + node + "\n"
+        return "".join(settings) + f"{self.node}\n     np = {os.cpu_count()}\n"
 
     def set_kill_delay(self, seconds):
         self.set_server("kill_delay", seconds)

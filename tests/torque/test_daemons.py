@@ -92,7 +92,7 @@ def test_a_wipe_is_refused_while_another_program_has_the_servers_port(lab):
         daemons = lab.daemon_pids()
         outcome = lab.pbsreset("--strategy", "wipe")
 
-    assert outcome.code == 3 and "another program has its port, 15001" in outcome.err
+    assert outcome.code == 3 and "another program has the server's port, 15001" in outcome.err
     assert (lab.home / "server_priv/serverdb").read_bytes() == database
     assert lab.daemon_pids() == daemons
 

@@ -68,6 +68,11 @@ class TorqueCluster(Cluster[TorqueLayout]):
             return parse_nodes(files.text(f"{self.programs.home}/server_priv/nodes"))
         return []
 
+    def replace_nodes(self, names: list[str]) -> None:
+        """Take these for the nodes from now on, since their file has been rewritten."""
+        self.nodes = {name: machine.is_this_host(name) for name in names}
+        self.context.keep_fact("nodes", None)
+
     def layout_arguments(self, host: str) -> Sequence[object]:
         is_here, roles = host == self.context.hosts.here, ["trqauthd"]
         roles += ["pbs_server", "pbs_sched"] if is_here and self.site.server_is_here else []

@@ -1,28 +1,31 @@
 """Joins up the parts of the Torque plugin, and gives a wiped server its queue and nodes."""
 
 import os
-from contextlib import suppress
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-from pbsreset.plugin import Job, PrivateSetup, ResetFailed, SchedulerContext, SiteFacts
+from pbsreset.plugin import Configuration, Costs, Job, PrivateSetup, SchedulerContext, SiteFacts
 from pbsreset.schedulers.torque import home, programs
 from pbsreset.schedulers.torque.canary import TorqueCanary
 from pbsreset.schedulers.torque.cluster import TorqueCluster
 from pbsreset.schedulers.torque.onhost import defaults
 from pbsreset.schedulers.torque.removal import Removal
-from pbsreset.toolkit.configuration import dump, file_sections
 from pbsreset.toolkit.machine import is_this_host
 from pbsreset.toolkit.onhost import files, launching, supervisor
-from pbsreset.toolkit.scheduler import DescribedScheduler
+from pbsreset.toolkit.scheduler import ConfigurableScheduler
+
+if TYPE_CHECKING:
+    from pbsreset.schedulers.torque.configurator import TorqueConfigurator
 
 # The same as the script torque.setup gives a new server.
 _QUEUE = {"queue_type": "Execution", "started": "True", "enabled": "True"}
 _QUEUE |= {"resources_default.walltime": "1:00:00", "resources_default.nodes": "1"}
 _SERVER = {"default_queue": "batch", "keep_completed": "300", "scheduling": "True"}
-_DESCRIBE_SECONDS = 5.0
+# A wipe takes under a second, so a restore beats most live routes with a load.
+_COSTS = Costs(cancel_running=0.05, cancel_queued=0.005, restore=1.5, rebuild=1.5)
 
 
-class Torque(DescribedScheduler):
+class Torque(ConfigurableScheduler):
     cluster: TorqueCluster
     jobs: Removal
 
@@ -36,6 +39,7 @@ class Torque(DescribedScheduler):
             privileged=os.geteuid() == 0,
             job_variable="PBS_JOBID",
             failover=len(found.servers) > 1,
+            costs=_COSTS,
         )
         cluster = TorqueCluster(context, site, found)
         super().__init__(site, cluster, Removal(cluster))
@@ -52,13 +56,14 @@ class Torque(DescribedScheduler):
     def canary(self) -> TorqueCanary:
         return TorqueCanary(self.cluster)
 
-    def describe(self) -> str:
-        printed, found = "# The server did not answer.\n", self.cluster.programs
-        with suppress(ResetFailed, OSError), self.context.deadline.limited(_DESCRIBE_SECONDS):
-            self.cluster.ping()
-            qmgr = [found.program("bin/qmgr"), "-c", "print server"]
-            printed = self.context.command(*qmgr, environment=found.environment).out
-        return printed + dump(file_sections(self.cluster.everywhere(defaults.configuration)))
+    def make_configurator(self) -> "TorqueConfigurator":
+        from pbsreset.schedulers.torque.configurator import TorqueConfigurator
+
+        return TorqueConfigurator(self.cluster)
+
+    def restore_copy(self, file: Path, wanted: Configuration) -> None:
+        super().restore_copy(file, wanted)
+        self.make_configurator().write_nodes(wanted)
 
     def rebuild(self) -> None:
         cluster, here, left = self.cluster, self.context.hosts.here, self.context.deadline.remaining

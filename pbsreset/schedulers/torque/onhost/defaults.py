@@ -1,7 +1,6 @@
-"""Reads this host's Torque configuration, and returns it to how it was installed."""
+"""Returns this host's Torque configuration to how it was installed."""
 
 import os
-from typing import Dict
 
 from pbsreset.schedulers.torque.onhost.layout import (
     MOM_CONFIG,
@@ -9,7 +8,7 @@ from pbsreset.schedulers.torque.onhost.layout import (
     TorqueLayout,
     is_torques,
 )
-from pbsreset.toolkit.onhost import file_records, files, home
+from pbsreset.toolkit.onhost import files, home
 
 # What Torque 6.1.3 installs, less the comments and the options that are off.
 _SCHEDULER_FILES = {
@@ -20,15 +19,6 @@ _SCHEDULER_FILES = {
     ),
     **{f"sched_priv/{name}": "" for name in ("dedicated_time", "holidays", "resource_group")},
 }
-_CONFIGURATION = [
-    *("server_name", "pbs_environment", "torque.cfg", MOM_CONFIG, "mom_priv/*logue*"),
-    *("server_priv/serverdb", "server_priv/nodes", "server_priv/mom_hierarchy", *_SCHEDULER_FILES),
-]
-
-
-def configuration(layout: TorqueLayout) -> Dict[str, file_records.Record]:
-    paths = files.matching(layout.home, _CONFIGURATION)
-    return file_records.read({os.path.relpath(path, layout.home): path for path in paths})
 
 
 def reinstall(layout: TorqueLayout) -> int:

@@ -44,6 +44,11 @@ _HOME = Home(
 )
 # Take files with such names in the private folders for logs: daemons can be told to log anywhere.
 _LIKE_A_LOG = re.compile(r"log(?!ue)|account|sched_out|/\d{8}")
+# What the daemons keep in the private folders for themselves. Any other file there is the site's.
+_OWN_STATE = re.compile(
+    r"\w+/(\w+\.lock|core.*|jobs/.*|.*\.pbsreset)$|sched_priv/usage$|server_priv/"
+    r"(serverdb|tracking|node|acl_|arrays/|queues/|credentials/|disallowed_|bad_job_)"
+)
 # The names of the libraries that a program needs come early in its file.
 _HEAD_BYTES = 1 << 20
 
@@ -128,6 +133,11 @@ class TorqueLayout(Layout):
             for path, name in logs.files_under(self.home, _PRIVATE_FOLDERS).items()
             if _LIKE_A_LOG.search(name) and not name.startswith(_RECORD_FOLDERS)
         }
+
+    def configuration_files(self) -> List[str]:
+        names = set(logs.files_under(self.home, _PRIVATE_FOLDERS).values())
+        names = {name for name in names if not (_OWN_STATE.match(name) or _LIKE_A_LOG.search(name))}
+        return ["server_name", "pbs_environment", "torque.cfg", *sorted(names)]
 
     def objection(self) -> Optional[str]:
         if {"pbs_version", "datastore"} & set(files.names(self.home)):

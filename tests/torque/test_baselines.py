@@ -1,0 +1,100 @@
+"""Whatever a test changes on Torque is undone, by a live route and by a cold one."""
+
+import pytest
+
+pytestmark = pytest.mark.real("torque")
+ROUTES = pytest.mark.parametrize("strategy", ["fast-kill", "restore"])
+
+
+@pytest.fixture(autouse=True)
+def _back_to_the_first_state(lab):
+    lab.environment["PBSRESET_STATE_DIR"] = str(lab.scratch / "state")
+    lab.reset("baseline", "save", "first")
+    yield
+    lab.reset("--baseline", "first")
+
+
+def shown(lab):
+    node = [line for line in lab.torque("pbsnodes").out.splitlines() if "status = " not in line]
+    names = ("mom_priv/prologue", "mom_priv/site/tool", "sched_priv/sched_config", "torque.cfg")
+    texts = [(lab.home / name).exists() and (lab.home / name).read_text() for name in names]
+    return lab.configuration(), node, texts
+
+
+def change_everything(lab):
+    for directive in [
+        "set server managers = bob@*",
+        "set server managers += alice@*",
+        "unset server tcp_timeout",
+        "set server resources_max.walltime = 10:00:00",
+        "create queue onward queue_type = Route, route_destinations = batch, enabled = True",
+        "set queue onward acl_users = alice",
+        "set server default_queue = onward",
+        "delete queue parked",
+        "create queue parked queue_type = Route",
+        "set queue batch resources_max.mem = 1gb",
+        "unset queue batch resources_default.walltime",
+        f"set node {lab.node} np = 3",
+        f"set node {lab.node} properties = fast",
+        f"set node {lab.node} gpus = 2",
+        f"set node {lab.node} note = 'it is $odd'",
+    ]:
+        lab.qmgr(directive)
+    (lab.home / "mom_priv/site").mkdir(exist_ok=True)
+    for name, line in [
+        ("mom_priv/prologue", "#!/bin/sh"),
+        ("mom_priv/site/tool", "#!/bin/sh"),
+        ("mom_priv/config", "$logevent 255"),
+        ("sched_priv/sched_config", "strict_fifo: true all"),
+        ("torque.cfg", "QSUBSLEEP 0"),
+    ]:
+        with (lab.home / name).open("a") as file:
+            file.write(line + "\n")
+    (lab.home / "mom_priv/prologue").chmod(0o500)
+
+
+@ROUTES
+def test_changes_of_every_kind_are_undone_and_made_again(lab, strategy):
+    plain = shown(lab)
+    change_everything(lab)
+    changed = shown(lab)
+    lab.reset("baseline", "save", "changed")
+
+    lab.reset("--strategy", strategy, "--baseline", "first")
+    assert shown(lab) == plain
+    lab.assert_runs_a_job()
+
+    lab.reset("--strategy", strategy, "--baseline", "changed")
+    assert shown(lab) == changed
+
+
+def test_settings_alone_restart_no_daemon(lab):
+    before = shown(lab), lab.daemon_pids()
+    lab.qmgr("set server scheduling = False")
+    lab.qmgr("set queue batch max_running = 0")
+    lab.torque("pbsnodes", "-o", "-N", "broken", lab.node)
+
+    lab.reset("--baseline", "first")
+
+    assert (shown(lab), lab.daemon_pids()) == before
+
+
+@ROUTES
+def test_a_deleted_node_comes_back_usable(lab, strategy):
+    before = shown(lab)
+    lab.qmgr(f"delete node {lab.node}")
+
+    lab.reset("--strategy", strategy, "--baseline", "first")
+
+    assert shown(lab) == before
+    lab.assert_runs_a_job()
+
+
+def test_restore_needs_no_readable_database(lab):
+    before = shown(lab)
+    lab.run("kill", "-9", lab.daemon_pids()["pbs_server"])
+    (lab.home / "server_priv/serverdb").write_text("rubbish")
+
+    lab.reset("--strategy", "restore", "--baseline", "first")
+
+    assert shown(lab) == before
