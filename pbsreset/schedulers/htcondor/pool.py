@@ -9,6 +9,7 @@ from contextlib import suppress
 from typing import Any
 
 from pbsreset.plugin import (
+    Job,
     Problem,
     Refused,
     ResetFailed,
@@ -27,6 +28,9 @@ from pbsreset.toolkit.onhost.census import Census
 Ad = dict[str, Any]
 
 RUNNING, REMOVED, COMPLETED, HELD, TRANSFERRING, SUSPENDED = range(2, 8)
+_STATE_WORDS = dict(
+    enumerate(["idle", "running", "removed", "completed", "held", "transferring", "suspended"], 1)
+)
 # What condor_rm and its kin say, with exit code 1, if no job matched.
 _NO_MATCH = ("Couldn't find", "Failed to set attribute")
 # Until the collector has these ads, no job is matched.
@@ -96,7 +100,11 @@ class Pool(Cluster[CondorLayout]):
         """The starters or DAGMen of the jobs in scope."""
         scratch, user = self.here.scratch, self.context.request.user
         found = [(one, jobs.job_of(one, scratch)) for one in processes.scan() if one.name == name]
-        return [process for process, job in found if job and user in (None, job.user)]
+        return [
+            process
+            for process, job in found
+            if job and user in (None, job.user) and not self.context.request.spares(job.id)
+        ]
 
     def tool(self, name: str, *arguments: str, tolerated: Sequence[str] = ()) -> str:
         """Its output. A failure is raised, unless its message has one of the `tolerated` texts."""
@@ -176,6 +184,21 @@ class Pool(Cluster[CondorLayout]):
             on_hosts=starters,
         )
 
+    def list_jobs(self) -> list[Job]:
+        self.require("schedd")
+        return [
+            Job(
+                job_id(ad),
+                _STATE_WORDS.get(ad.get("JobStatus", 0), "unknown"),
+                os.path.basename(str(ad.get("Cmd", ""))),
+                str(ad.get("HoldReason", "")),
+                str(ad.get("ExitCode", "")),
+                ending=ad.get("JobStatus") == REMOVED,
+                finished=ad.get("JobStatus") == COMPLETED,
+            )
+            for ad in self.jobs("true", "JobStatus", "Cmd", "HoldReason", "ExitCode")
+        ]
+
     def advertised(self) -> list[Ad]:
         """What the collector knows."""
         ads, self._unused_ads = self._unused_ads, None
@@ -207,5 +230,9 @@ class Pool(Cluster[CondorLayout]):
             raise Refused(f"only one schedd can be reset, and this host has {', '.join(names)}")
 
     def _in_scope(self, constraint: str) -> str:
-        user = self.context.request.user
-        return constraint if user is None else f"Owner =?= {literal(user)} && ({constraint})"
+        request, conditions = self.context.request, [f"({constraint})"]
+        if request.user is not None:
+            conditions.append(f"Owner =?= {literal(request.user)}")
+        if spared := ",".join(filter(str.isdecimal, request.spared)):
+            conditions.append(f"!member(ClusterId, {{{spared}}})")
+        return " && ".join(conditions)

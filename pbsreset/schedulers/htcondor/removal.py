@@ -106,7 +106,7 @@ class Removal:
             site.version in _TESTED_VERSIONS
             and site.privileged
             and site.server_is_here
-            and not (context.request.user or context.hosts.others)
+            and not (context.request.spares_jobs or context.hosts.others)
             and not self._pool.jobs(_NEEDS_ITS_STARTER)
         )
 

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from pbsreset.plugin import Refused, SchedulerContext
+from pbsreset.plugin import Job, PrivateSetup, Refused, SchedulerContext
 from pbsreset.schedulers.htcondor import dags, site
 from pbsreset.schedulers.htcondor.canary import CondorCanary
 from pbsreset.schedulers.htcondor.onhost import layout
@@ -23,6 +23,15 @@ class HTCondor(ConfigurableScheduler):
         pool = Pool(context, site.load(context))
         facts = site.facts(pool.config)
         super().__init__(facts, pool, Removal(pool, facts))
+
+    @staticmethod
+    def private(context: SchedulerContext) -> PrivateSetup:
+        from pbsreset.schedulers.htcondor.private import PrivateHTCondor
+
+        return PrivateHTCondor(context)
+
+    def list_jobs(self) -> list[Job]:
+        return self.cluster.list_jobs()
 
     def canary(self) -> CondorCanary:
         return CondorCanary(self.cluster)

@@ -9,7 +9,7 @@ from __future__ import annotations
 import os
 from collections.abc import Mapping
 
-from pbsreset.plugin import Configuration, Refused, ResetFailed
+from pbsreset.plugin import Configuration, Portability, Refused, ResetFailed
 from pbsreset.schedulers.pbs_family.server import node_states
 from pbsreset.schedulers.torque.cluster import TorqueCluster
 from pbsreset.toolkit.configuration import hosts_of, name_of, of_kind, stale_files
@@ -53,6 +53,19 @@ class TorqueConfigurator(Configurator[TorqueCluster]):
             offline = {"state": "offline"} if "offline" in node_states(node) else {}
             found[f"node {name}"] = values | offline
         return found
+
+    def portability(self, present: Configuration) -> Portability:
+        """A host keeps its MoM's ports and its server's address, which a private Torque changes."""
+        installed = {
+            node: {key: value for key, value in present[node].items() if key.endswith("_port")}
+            for node in of_kind(present, "node")
+        }
+        local_lines = {
+            "server_name": "",
+            "pbs_environment": "PBS_DEFAULT=",
+            "mom_priv/config": r"(?i)\s*\$pbsserver",
+        }
+        return Portability(installed, local_lines=local_lines, kinds=("server", "queue", "node"))
 
     def differing(
         self, section: str, wanted: Mapping[str, str], present: Mapping[str, str]

@@ -59,8 +59,6 @@ class PrivateTorque:
         }
 
     def start(self, place: PrivatePlace) -> None:
-        if place.hosts[1:]:
-            raise Refused("a private Torque cannot have other execution hosts yet; drop --hosts")
         _check_memory_can_be_locked()
         home = Path(os.environ["PBS_SERVER_HOME"])
         if place.hosts:
@@ -69,8 +67,14 @@ class PrivateTorque:
         else:
             self._write_launchers(home, place.ports)
             shared_authd.join(self._context, self._prefix, self._built_in_home(), place)
-        _make_home(home, os.environ.get("PBS_DEFAULT", socket.gethostname()))
+        server = place.hosts[0] if place.hosts else os.environ["PBS_DEFAULT"]
+        _make_home(home, server)
+        if place.is_execution_host:
+            # The server's host starts this one's MoM, along with its own daemons.
+            return
         with closing(Torque(self._context)) as torque:
+            self._await_other_homes(home, place)
+            torque.cluster.replace_nodes(list(place.hosts))
             torque.rebuild()
             torque.start()
             if not place.hosts:
@@ -80,6 +84,13 @@ class PrivateTorque:
                 torque.cluster.server.assign(
                     f"node {socket.gethostname()}", {"np": str(place.cpus)}
                 )
+
+    def _await_other_homes(self, home: Path, place: PrivatePlace) -> None:
+        hosts, ours = self._context.hosts, files.text(f"{home}/pbs_environment")
+        hosts.include(place.hosts[1:])
+        for _ in self._context.deadline.poll("the other hosts' homes"):
+            if {*hosts.everywhere(files.text, f"{home}/pbs_environment").values()} == {ours}:
+                return
 
     def submission(self, script: Path) -> tuple[list[str], str]:
         words = ["qsub", "-S", "/bin/sh", "-o", os.devnull, "-e", os.devnull]

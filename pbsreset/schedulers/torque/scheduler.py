@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from pbsreset.plugin import Configuration, Costs, Job, PrivateSetup, SchedulerContext, SiteFacts
+from pbsreset.schedulers.pbs_family.onhost import strays
 from pbsreset.schedulers.torque import home, programs
 from pbsreset.schedulers.torque.canary import TorqueCanary
 from pbsreset.schedulers.torque.cluster import TorqueCluster
@@ -26,6 +27,7 @@ _COSTS = Costs(cancel_running=0.05, cancel_queued=0.005, restore=1.5, rebuild=1.
 
 
 class Torque(ConfigurableScheduler):
+    own_programs = strays.OWN_PROGRAMS
     cluster: TorqueCluster
     jobs: Removal
 
