@@ -152,8 +152,12 @@ def _scheduler_class(name: str, plugin: Any, warn: Warn) -> type[Scheduler]:
         _require_methods(loaded, Scheduler)
     except Exception as error:
         raise _broken("scheduler", name, _described(error)) from error
+    # Pass over the methods of whole capabilities, since two capabilities may share one.
+    whole = [capability for capability in CAPABILITIES if not _missing(loaded, capability)]
+    explained = {method for capability in whole for method in _methods(capability)}
     for capability, purpose in CAPABILITIES.items():
-        if 0 < len(missing := _missing(loaded, capability)) < len(_methods(capability)):
+        missing = _missing(loaded, capability)
+        if missing and set(_methods(capability)) - explained - set(missing):
             warn(
                 f"the scheduler plugin {name} has only a part of {capability.__name__}, so it "
                 f"does not support {purpose}: it lacks the method {', '.join(missing)}"
