@@ -33,6 +33,7 @@ _PROGRAMS = {
     "pgsql/postgres": "datastore postgres",
     "pgsql/pg_resetwal": "datastore pg_resetwal",
 }
+_TABLES = ("job", "job_scr", "resv", "queue", "node")
 _ENTER = (
     "import sys; sys.path.insert(0, sys.argv[1]); from pbsreset.standin import programs; "
     "sys.exit(programs.{}(*sys.argv[2:]))"
@@ -138,6 +139,9 @@ class StandIn:
             "pbs.conf": "".join(lines),
             "mail": "",
             "exec/lib/libpbs.so.0": "",
+            "exec/libexec/pbs_db_schema.sql": "".join(
+                f"CREATE TABLE pbs.{one};\n" for one in _TABLES
+            ),
             "exec/lib/pbsreset/__init__.py": "",
             "exec/sbin/sendmail": f"#!/bin/sh\ncat >> {shlex.quote(f'{self.root}/mail')}\n",
             **{f"exec/{path}": self._script(entry) for path, entry in _PROGRAMS.items()},

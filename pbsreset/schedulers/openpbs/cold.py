@@ -3,7 +3,6 @@
 import tempfile
 from pathlib import Path
 
-from pbsreset.plugin import Refused
 from pbsreset.schedulers.openpbs import datastore
 from pbsreset.schedulers.openpbs.cluster import PbsCluster
 from pbsreset.schedulers.openpbs.onhost import habitat
@@ -47,13 +46,12 @@ def save_copy(cluster: PbsCluster, file: Path) -> bool:
     }
     if links - {*files.matching(layout.home, HOME.log_folders)} or home.objection(layout, []):
         return False
+    if obstacle := datastore.obstacle(cluster):
+        cluster.context.warn(f"the baseline has no cold copy, and so no restore: {obstacle}")
+        return False
     with tempfile.TemporaryDirectory(prefix="pbsreset-") as folder:
         Path(folder).chmod(0o711)
-        try:
-            datastore.copy_without_jobs(cluster, Path(folder))
-        except Refused as refusal:
-            cluster.context.warn(f"the baseline has no cold copy, and so no restore: {refusal}")
-            return False
+        datastore.copy_without_jobs(cluster, Path(folder))
         cold_copy.add(cluster.context, file, folder, _NOT_COPIED)
     cold_copy.add(cluster.context, file, layout.home, [*_NOT_COPIED, "datastore"])
     return True

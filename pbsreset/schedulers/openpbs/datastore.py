@@ -1,6 +1,9 @@
-"""What is done to PostgreSQL behind the server's back, on tested versions only."""
+"""What is done to PostgreSQL behind the server's back, where it has what that needs."""
+
+from __future__ import annotations
 
 import os
+import re
 import shlex
 import signal
 from collections.abc import Iterator
@@ -15,10 +18,15 @@ SECTION, SETTINGS_FILE = "datastore", "postgresql.auto.conf"
 
 # The bit in a node's state that a job under admin-suspend sets, and only that job's end clears.
 _MAINTENANCE = 0x20000
+# PostgreSQL 10 renamed this program.
+_RESET_LOG = ("pg_resetwal", "pg_resetxlog")
+_CHANGED_TABLES = {"job", "job_scr", "resv", "queue", "node"}
+_OTHER_TABLES = {"info", "server", "scheduler", "mominfo_time"}
 _FORGET_JOBS = (
     f"UPDATE pbs.node SET nd_state = nd_state & ~{_MAINTENANCE};"
     "DELETE FROM pbs.queue WHERE qu_name IN (SELECT ri_queue FROM pbs.resv);"
-    "TRUNCATE pbs.job, pbs.job_scr, pbs.resv;\n"
+    # Cascade, since release 18 keeps the attributes in tables of their own.
+    "TRUNCATE pbs.job, pbs.job_scr, pbs.resv CASCADE;\n"
 )
 
 
@@ -32,7 +40,12 @@ def write_settings(cluster: PbsCluster, text: str) -> None:
 @contextmanager
 def unsynced_commits(cluster: PbsCluster) -> Iterator[None]:
     """Within the block a commit does not wait for the disk, which is most of a delete's cost."""
-    earlier = Path(cluster.here.home, "datastore", SETTINGS_FILE).read_text(encoding="latin-1")
+    file = Path(cluster.here.home, "datastore", SETTINGS_FILE)
+    # There is none before PostgreSQL 9.4, or with the datastore on another host.
+    if not file.is_file():
+        yield
+        return
+    earlier = file.read_text(encoding="latin-1")
     cluster.context.remember({SECTION: {SETTINGS_FILE: earlier}})
     write_settings(cluster, earlier + "\nsynchronous_commit = off\n")
     yield
@@ -43,6 +56,19 @@ def program(cluster: PbsCluster) -> str:
     """The PostgreSQL that last ran the datastore. Empty if that cannot be told or run."""
     words = shlex.split(files.text(f"{cluster.here.home}/datastore/postmaster.opts"))
     return words[0] if words and os.access(words[0], os.X_OK) else ""
+
+
+def obstacle(cluster: PbsCluster) -> str | None:
+    """Why `forget_jobs` might fail here, or leave a part of a job behind."""
+    if not program(cluster):
+        return "the datastore names no PostgreSQL program that this host has"
+    schemas = files.matching(cluster.here.conf.exec_dir, ["*/pbs_db_schema.sql"])
+    tables = set(re.findall(r"(?i)create table pbs\.(\w+)", "".join(map(files.text, schemas))))
+    if missing := _CHANGED_TABLES - tables:
+        return f"PBS_EXEC has no pbs_db_schema.sql with the table {min(missing)}"
+    if unknown := {one.removesuffix("_attr") for one in tables} - _CHANGED_TABLES - _OTHER_TABLES:
+        return f"the datastore has a table {min(unknown)}, of which pbsreset knows nothing"
+    return None
 
 
 def forget_jobs(cluster: PbsCluster, folder: Path, *settings: str) -> None:
@@ -63,4 +89,7 @@ def copy_without_jobs(cluster: PbsCluster, parent: Path) -> None:
         run("cp", "--archive", "--dereference", "--", source, copy)
     forget_jobs(cluster, copy, "fsync=off")
     # Drop the write-ahead log, which can reach a gigabyte and is not needed after a clean end.
-    run(Path(postgres).with_name("pg_resetwal"), "-D", copy, user=copy.owner())
+    for name in _RESET_LOG:
+        if (reset_log := Path(postgres).with_name(name)).exists():
+            run(reset_log, copy, user=copy.owner())
+            break

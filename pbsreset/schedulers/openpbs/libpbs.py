@@ -31,7 +31,6 @@ class Library(ifl.Library):
         errno_location.restype = POINTER(c_int)
         self.errno = errno_location().contents
         self.lib.pbs_geterrmsg.restype = self.lib.pbse_to_txt.restype = c_char_p
-        self.lib.pbs_deljoblist.restype = POINTER(_Refusal)
 
     def connect(self) -> None:
         self.handle = self.lib.pbs_connect(None)
@@ -48,13 +47,17 @@ class Library(ifl.Library):
         if code := self.lib.pbs_sigjob(self.handle, encode(job), encode(name), None):
             raise self.error(code)
 
-    def delete_list(self, jobs: list[str], extend: str) -> dict[str, int]:
+    def delete_list(self, jobs: list[str], extend: str) -> dict[str, int | None]:
         """One request, which can crash the server (see removal.py). Returns the refusals."""
+        if not hasattr(self.lib, "pbs_deljoblist"):
+            # Send one request for each, as the releases up to 20.0.1 have no other way.
+            return self.delete_each("job", jobs, extend)
+        self.lib.pbs_deljoblist.restype = POINTER(_Refusal)
         names, self.errno.value = (c_char_p * (len(jobs) + 1))(*map(encode, jobs), None), 0
         refusal = self.lib.pbs_deljoblist(self.handle, names, len(jobs), encode(extend) or None)
         if not refusal and self.errno.value:
             raise self.error(0)
-        codes = {}
+        codes: dict[str, int | None] = {}
         while refusal:
             codes[decode(refusal[0].name)] = refusal[0].code
             refusal = refusal[0].next

@@ -27,8 +27,6 @@ from pbsreset.toolkit.scheduler import ConfigurableScheduler
 if TYPE_CHECKING:
     from pbsreset.schedulers.openpbs.configuration.configurator import PbsConfigurator
 
-# Only on these are PBS's private files and tables touched.
-_TESTED_VERSIONS = {"23.06.06"}
 # From the crossover cases in docs/benchmark.md.
 _COSTS = Costs(
     cancel_running=0.01,
@@ -42,8 +40,8 @@ _COSTS = Costs(
 
 def _read_site() -> SiteFacts:
     settings = conf.load()
-    if not any(Path(settings.exec_dir, "lib").glob("libpbs.*")):
-        raise OSError(f"there is no libpbs in {settings.exec_dir}/lib; check PBS_EXEC")
+    if not any(Path(settings.library_dir).glob("libpbs.*")):
+        raise OSError(f"there is no libpbs in {settings.exec_dir}/lib or lib64; check PBS_EXEC")
     return SiteFacts(
         version=conf.version(settings),
         server=settings.server,
@@ -70,7 +68,7 @@ class OpenPBS(ConfigurableScheduler):
             site = _read_site()
         except OSError as error:
             raise Refused(f"cannot use this PBS installation: {error}") from None
-        self._shortcuts = site.version in _TESTED_VERSIONS and site.server_is_here
+        self._shortcuts = site.server_is_here
         cluster = PbsCluster(context)
         self._purging = purging.Purging(cluster, self._shortcuts)
         super().__init__(
