@@ -1,0 +1,28 @@
+"""One odd thing that a seeded scenario may draw."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+
+class Oddity(NamedTuple):
+    name: str
+    apply: Callable
+    needs: frozenset[str]
+    """Features of the lab, its scheduler's name, or 'real'."""
+    blocks_jobs: bool
+    """Whether no new job can run while it lasts."""
+
+
+class Catalogue(list):
+    def add(self, *needs, name=None, blocks_jobs=False):
+        def register(function):
+            label = name or function.__name__.replace("_", "-")
+            self.append(Oddity(label, function, frozenset(needs), blocks_jobs))
+            return function
+
+        return register
+
+    def draw(self, dice, lab, count):
+        has = {*lab.features, lab.scheduler, "real" if lab.real else "standin"}
+        possible = [one for one in self if one.needs <= has]
+        return dice.sample(possible, min(count, len(possible)))
