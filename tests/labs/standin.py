@@ -26,6 +26,9 @@ class StandInLab(OpenPBSCommands):
         return super().qmgr(directive, **options)
 
     def own(self, lines):
+        # An orphan without the variable names a job of ours even if another stand-in left it.
+        ours = {f"pid {pid} " for pid in self.processes()}
+        lines = [one for one in lines if "an orphan" not in one or one.startswith(tuple(ours))]
         return [line for line in lines if "PBS_JOBID=" not in line or self.standin.server in line]
 
     def remove_jobs(self):

@@ -5,11 +5,11 @@ from __future__ import annotations
 import os
 import signal
 import socket
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 
-from pbsreset.plugin import Problem, ResetFailed, SchedulerContext, TimedOut
-from pbsreset.schedulers.openpbs.onhost import conf, jobs
+from pbsreset.plugin import Problem, ResetFailed, SchedulerContext, SchedulerError, TimedOut
+from pbsreset.schedulers.openpbs.onhost import conf, moms
 from pbsreset.schedulers.openpbs.onhost.layout import PbsLayout
 from pbsreset.schedulers.openpbs.server import Server
 from pbsreset.schedulers.pbs_family.server import Objects, is_retired, is_unusable, node_states
@@ -59,11 +59,43 @@ class PbsCluster(Cluster[PbsLayout]):
         is_client = not (settings.starts("MOM") or os.path.isdir(f"{settings.mom_home}/mom_priv"))
         if is_client and len(others) < len(by_host):
             hosts.uninspected[hosts.here] = f"it runs jobs, but {settings.path} is a client's"
+        self._note_unknown_moms(nodes)
         self.other_nodes = {
             name: {"Mom": host, "Port": nodes[name].get("Port", "15002")}
             for host, name in others.items()
         }
         return sorted(others)
+
+    def _note_unknown_moms(self, nodes: Objects) -> None:
+        """Several ports that answer here, and fewer MoMs to be found, mean that one is hidden."""
+        up = [node for node in nodes.values() if "down" not in node_states(node)]
+        if len({node.get("Port") for node in up}) < 2:
+            return
+        ports = self._ports(up).get(self.context.hosts.here, [])
+        if len(ports) > 1 and conf.load().is_owner() and len(moms.running(self.here)) < len(ports):
+            self.context.hosts.uninspected[self.context.hosts.here] = (
+                f"it has MoMs on ports {', '.join(ports)}, and not all can be found; "
+                f"put each one's pbs.conf beside {conf.load().path}, as pbs.conf.NAME"
+            )
+
+    def _ports(self, nodes: Iterable[Mapping[str, str]]) -> dict[str, list[str]]:
+        """The ports of these nodes' MoMs, by host."""
+        found: dict[str, set[str]] = {}
+        for host, port in {(one.get("Mom", ""), one.get("Port", "15002")) for one in nodes}:
+            is_here = host not in self.context.hosts.others and machine.is_this_host(host)
+            found.setdefault(self.context.hosts.here if is_here else host, set()).add(port)
+        return {host: sorted(ports) for host, ports in found.items()}
+
+    def revive(self) -> list[str]:
+        """Also start each further MoM that is dead although it has a node."""
+        done = super().revive()
+        with suppress(SchedulerError):
+            ports = self._ports(one for one in self.nodes().values() if is_unusable(one))
+            seconds = self.context.deadline.allowance(self.start_seconds)
+            asked = {host: (ports[host], seconds) for host in ports}
+            for host, names in self.each(moms.start_further, asked).items():
+                done += [f"started {name}, which was not running on {host}" for name in names]
+        return done
 
     def problems_seen_by_server(self) -> Iterator[Problem]:
         for name, about in self.server.status("sched", attributes=["state", "scheduling"]).items():
@@ -97,12 +129,13 @@ class PbsCluster(Cluster[PbsLayout]):
             for _ in self.context.deadline.poll("the nodes"):
                 if not any(map(is_unusable, self.nodes().values())):
                     return
-                supervisor.send(self.here, ["pbs_mom"], signal.SIGCHLD)
+                supervisor.send(self.here, moms.running(self.here), signal.SIGCHLD)
 
     def stop_moms(self, kill: Callable[[], None]) -> None:
         """End them, then their jobs, and return once the server has missed them."""
         self.context.remember({STOPPED: {"pbs_mom": "running"}})
-        self.stop(["pbs_mom"])
+        running = self.everywhere(moms.running)
+        self.stop_on({host: sorted({"pbs_mom", *names}) for host, names in running.items()})
         kill()
         with suppress(TimedOut), self.context.deadline.limited(self.start_seconds):
             for _ in self.context.deadline.poll("the server to miss its MoMs"):
@@ -114,7 +147,7 @@ class PbsCluster(Cluster[PbsLayout]):
     @contextmanager
     def starting_empty_moms(self) -> Iterator[None]:
         """Run the block in the second or two that new MoMs take to greet the server."""
-        self.context.hosts.everywhere(jobs.discard_all)
+        self.everywhere(moms.discard_jobs)
         self.start_dead(self.context.hosts.reachable())
         yield
         self.after_start()

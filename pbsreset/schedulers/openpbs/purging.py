@@ -11,7 +11,7 @@ from pathlib import Path
 from pbsreset.plugin import Refused, ResetFailed, TimedOut
 from pbsreset.schedulers.openpbs import datastore
 from pbsreset.schedulers.openpbs.cluster import PbsCluster
-from pbsreset.schedulers.openpbs.onhost import jobs
+from pbsreset.schedulers.openpbs.onhost import moms
 from pbsreset.schedulers.pbs_family.server import node_states
 from pbsreset.toolkit.onhost import files
 
@@ -68,7 +68,7 @@ class Purging:
     def purge(self) -> None:
         home = self._cluster.here.home
         # Clear the hosts first: a job that only the server knows is simply deleted by a later run.
-        self._context.hosts.everywhere(jobs.discard_all)
+        self._cluster.everywhere(moms.discard_jobs)
         datastore.forget_jobs(self._cluster, Path(home, "datastore"))
         # Remove what the server keeps of jobs that were run again: checkpoints, and their output.
         files.empty(f"{home}/server_priv/jobs")

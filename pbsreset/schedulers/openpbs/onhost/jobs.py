@@ -1,12 +1,12 @@
-"""What this host's MoM knows of its jobs, read from files so that it works with the MoM dead."""
+"""What this host's MoMs know of their jobs, read from files so that it works with them dead."""
 
 import os
 import re
 import subprocess
 from contextlib import suppress
-from typing import Dict, List, Optional
+from typing import Dict, List, Optional, Sequence
 
-from pbsreset.schedulers.openpbs.onhost import conf
+from pbsreset.schedulers.openpbs.onhost import conf, further_moms
 from pbsreset.schedulers.pbs_family.onhost import strays
 from pbsreset.toolkit.onhost import files, killing, processes
 from pbsreset.toolkit.onhost.marks import Mark
@@ -26,9 +26,15 @@ _RUNNING_TASK = re.compile(
 )
 
 
-def marks(settings: conf.Conf, everyone: Dict[int, processes.Process]) -> List[Mark]:
-    recorded = _recorded(settings) if settings.is_owner() else []
-    return strays.added_to(recorded, settings.mom_home, _LOGGED, everyone, settings.home)
+def marks(
+    settings: conf.Conf, homes: Sequence[str], everyone: Dict[int, processes.Process]
+) -> List[Mark]:
+    """Of the MoMs with these homes."""
+    found = []
+    for home in homes:
+        recorded = _recorded(settings, home) if settings.is_owner() else []
+        found += strays.added_to(recorded, home, _LOGGED, everyone, settings.home)
+    return found
 
 
 def number(job: str) -> str:
@@ -37,29 +43,35 @@ def number(job: str) -> str:
 
 
 def held(user: Optional[str]) -> List[str]:
-    """The jobs that the MoM still holds."""
+    """The jobs that the MoMs still hold. A further one that is dead may be so for good."""
     settings = conf.load()
+    first, *others = further_moms.homes(settings, processes.scan())
+    homes = [first, *filter(further_moms.is_running, others)]
+    return [job for home in homes for job in _held(settings, home, user)]
+
+
+def _held(settings: conf.Conf, home: str, user: Optional[str]) -> List[str]:
     if settings.is_owner() and user is None:
-        return [os.path.basename(path)[: -len(".JB")] for path in _job_files(settings)]
+        return [os.path.basename(path)[: -len(".JB")] for path in _job_files(home)]
     if settings.is_owner():
-        return [mark.job for mark in _recorded(settings) if mark.user == user]
+        return [mark.job for mark in _recorded(settings, home) if mark.user == user]
     # Go by the node files and output files, the only ones that an ordinary user can see.
     found = []
-    for job in map(os.path.basename, files.matching(settings.mom_home, ["aux/*"])):
+    for job in map(os.path.basename, files.matching(home, ["aux/*"])):
         with suppress(FileNotFoundError):
-            if user in (None, user_name(os.stat(f"{settings.mom_home}/spool/{job}.OU").st_uid)):
+            if user in (None, user_name(os.stat(f"{home}/spool/{job}.OU").st_uid)):
                 found.append(job)
     return found
 
 
-def _job_files(settings: conf.Conf) -> List[str]:
-    folder = f"{settings.mom_home}/mom_priv/jobs"
+def _job_files(home: str) -> List[str]:
+    folder = f"{home}/mom_priv/jobs"
     return [f"{folder}/{name}" for name in files.names(folder) if name.endswith(".JB")]
 
 
-def _recorded(settings: conf.Conf) -> List[Mark]:
+def _recorded(settings: conf.Conf, home: str) -> List[Mark]:
     found: List[Mark] = []
-    waiting = _job_files(settings)
+    waiting = _job_files(home)
     while waiting:
         batch, waiting = waiting[:_FILES_PER_CALL], waiting[_FILES_PER_CALL:]
         # Run the binary, since the script around it would execute pbs.conf. With -a it prints no
@@ -74,7 +86,7 @@ def _recorded(settings: conf.Conf) -> List[Mark]:
             )
         except subprocess.TimeoutExpired:
             raise TimeoutError("timed out waiting for printjob") from None
-        read = parse_printjob(os.fsdecode(printed.stdout), f"{settings.mom_home}/mom_priv/jobs")
+        read = parse_printjob(os.fsdecode(printed.stdout), f"{home}/mom_priv/jobs")
         found += read.values()
         if printed.returncode:
             # Go on after the file at which it stopped, which has gone or is damaged.
@@ -100,12 +112,16 @@ def parse_printjob(text: str, folder: str) -> Dict[str, Mark]:
     return found
 
 
-def discard_all() -> None:
-    """Remove what a MoM would have removed when its jobs ended. The MoM must be dead."""
+def discard_all(further_homes: Sequence[str] = ()) -> None:
+    """Remove what the MoMs would have removed when their jobs ended. They must be dead."""
     settings = conf.load()
-    home = settings.mom_home
+    for home in [settings.mom_home, *further_homes]:
+        _discard(settings, home)
+
+
+def _discard(settings: conf.Conf, home: str) -> None:
     options = dict(re.findall(r"^\s*(\S+)[ \t]+(\S+)", files.text(f"{home}/mom_priv/config"), re.M))
-    recorded = _recorded(settings)
+    recorded = _recorded(settings, home)
     # Kill first: these files are the only evidence for a job begun in the MoM's last moments.
     killing.kill_jobs(strays.added_to(recorded, home, _LOGGED, processes.table()), _KILL_SECONDS)
     ids = {mark.job for mark in recorded}

@@ -2,10 +2,10 @@
 
 import os
 import signal
-from typing import Dict, List, Optional
+from typing import Dict, Iterable, List, Optional
 
-from pbsreset.schedulers.openpbs.onhost import conf, jobs
-from pbsreset.toolkit.onhost import files, processes
+from pbsreset.schedulers.openpbs.onhost import conf, further_moms, jobs
+from pbsreset.toolkit.onhost import files, pid_files, processes
 from pbsreset.toolkit.onhost.layout import Daemon, Home, Layout
 from pbsreset.toolkit.onhost.processes import Process
 from pbsreset.toolkit.onhost.users import user_name
@@ -63,7 +63,7 @@ def _is_taken(port: str) -> bool:
 
 
 class PbsLayout(Layout):
-    """A further scheduler is the daemon 'pbs_sched NAME'."""
+    """A further scheduler is the daemon 'pbs_sched NAME', and a further MoM 'pbs_mom HOME'."""
 
     process_names = frozenset([*_ALIASES, _MONITOR, *(f"pbs_{name}" for name in _LOCKS)])
     job_variable = "PBS_JOBID"
@@ -83,7 +83,16 @@ class PbsLayout(Layout):
 
     def expected(self, everyone: Dict[int, Process]) -> List[str]:
         is_local = self.conf.starts("SERVER") and not self.conf.values.get("PBS_DATA_SERVICE_HOST")
-        return self._enabled + (["datastore"] if is_local else [])
+        # No file asks for a further MoM, so expect those that this reset has stopped.
+        further = [name for name in self.startups if name.startswith(further_moms.PREFIX)]
+        return self._enabled + further + (["datastore"] if is_local else [])
+
+    def moms(self, everyone: Iterable[Process]) -> Dict[str, str]:
+        """The home of each MoM, dead or alive, by the daemon's name."""
+        prefix = further_moms.PREFIX
+        names = [prefix + home for home in further_moms.find(self.conf, everyone)]
+        names += [name for name in self.startups if name.startswith(prefix)]
+        return {"pbs_mom": self.mom_home, **{name: name[len(prefix) :] for name in sorted(names)}}
 
     def daemon(self, name: str) -> Daemon:
         datastore = f"{self.home}/datastore"
@@ -99,15 +108,16 @@ class PbsLayout(Layout):
                 needs_all_processes=True,
             )
         program, _, instance = name.partition(" ")
-        kind = program[len("pbs_") :]
-        home = self.mom_home if kind == "mom" else self.home
+        kind, home = program[len("pbs_") :], self.home
+        if kind == "mom":
+            home, instance = instance or self.mom_home, ""
         # With -p a MoM takes over the jobs that still run, instead of giving them up.
-        has_jobs = kind == "mom" and files.names(f"{home}/mom_priv/jobs")
+        has_jobs = kind == "mom" and self.conf.is_owner() and files.names(f"{home}/mom_priv/jobs")
         options = ["-I", instance] if instance else ["-p"] if has_jobs else []
         # Remove the datastore's locks: their pids may have been reused, and would block the start.
         locks = ["postmaster.pid", "pbs_dblock"] if kind == "server" else []
         return Daemon(
-            [*self._command(name), *options],
+            [*self._selection(name), *self._command(name), *options],
             program=f"{self.conf.exec_dir}/sbin/{program}",
             options=_OPTIONS[kind],
             one_time_options=_ONE_TIME[kind],
@@ -115,6 +125,20 @@ class PbsLayout(Layout):
             pid_file=f"{home}/{_LOCKS[kind]}{'_' if instance else ''}{instance}/{kind}.lock",
             stale_files=[f"{datastore}/{lock}" for lock in locks],
         )
+
+    def _selection(self, name: str) -> List[str]:
+        """What makes a further MoM read its own pbs.conf in the place of ours."""
+        if not name.startswith(further_moms.PREFIX):
+            return []
+        home, before = name[len(further_moms.PREFIX) :], self.startups.get(name)
+        theirs = further_moms.find(self.conf, ()).get(home)
+        if before and before.environment is not None:
+            theirs = further_moms.with_environment(self.conf, home, before.environment)
+        if not theirs:
+            return []
+        dropped = [f"--unset={key}" for key in self.conf.overrides]
+        given = {**theirs.overrides, "PBS_CONF_FILE": theirs.path, _STARTED_FOR: home}
+        return ["/usr/bin/env", *dropped, *map("=".join, given.items())]
 
     def _command(self, name: str) -> List[str]:
         folder, program = self.conf.exec_dir, name.partition(" ")[0]
@@ -174,9 +198,15 @@ class PbsLayout(Layout):
         place = (name == _MONITOR and processes.link(pid, "fd/0")) or place
         if place.startswith((self.home + "/", self.mom_home + "/")):
             return name
+        if name == "pbs_mom" and further_moms.of_process(self.conf, process):
+            return further_moms.PREFIX + os.path.dirname(place)
         environment = processes.raw_environment(pid)
+        started_for = processes.variable(environment, _STARTED_FOR)
+        if name == "pbs_mom" and started_for in self.moms(()).values():
+            # It has not changed to its home yet.
+            return name if started_for == self.mom_home else f"{further_moms.PREFIX}{started_for}"
         conf_file = processes.variable(environment, "PBS_CONF_FILE") or "/etc/pbs.conf"
-        is_started_for_us = processes.variable(environment, _STARTED_FOR) == self.home
+        is_started_for_us = started_for == self.home
         return name if is_started_for_us or (" " in name and conf_file == self.conf.path) else None
 
     def veiled_name(self, process: Process) -> Optional[str]:
@@ -184,6 +214,9 @@ class PbsLayout(Layout):
         name = self._name(process)
         if name != "datastore" and not self._is_run_by_us(process):
             return None
+        for mom, home in self.moms(()).items() if name == "pbs_mom" else ():
+            if pid_files.vouches_for(f"{home}/mom_priv/mom.lock", process):
+                return mom
         # Without a home, ours can only be running if its port is taken.
         port = self.conf.values.get("PBS_BATCH_SERVICE_PORT", "15001")
         return name if os.path.exists(f"{self.home}/server_priv") or _is_taken(port) else None
@@ -203,4 +236,5 @@ class PbsLayout(Layout):
         return [self.conf.path]
 
     def discard_jobs(self) -> None:
-        jobs.discard_all()
+        further = list(self.moms(()).values())[1:]
+        jobs.discard_all([home for home in further if not further_moms.is_running(home)])

@@ -23,21 +23,23 @@ _SHORT_RUN_SECONDS = 1.0
 def marks(layout: PbsLayout, with_hook_runs: bool) -> List[Mark]:
     """For this host's jobs and their scripts, and if asked for periodic hooks in mid-run."""
     census = Census(layout)
-    of_jobs = jobs.marks(layout.conf, census.everyone)
-    of_scripts = _serving_jobs(layout, census, {mark.job: mark.user for mark in of_jobs})
+    moms = layout.moms(census.everyone.values())
+    of_jobs = jobs.marks(layout.conf, list(moms.values()), census.everyone)
+    owners = {mark.job: mark.user for mark in of_jobs}
+    of_scripts = [one for name in moms for one in _serving_jobs(name, moms[name], census, owners)]
     return [*of_jobs, *of_scripts, *(hook_runs(census) if with_hook_runs else [])]
 
 
-def _serving_jobs(layout: PbsLayout, census: Census, owners: Dict[str, str]) -> List[Mark]:
+def _serving_jobs(name: str, home: str, census: Census, owners: Dict[str, str]) -> List[Mark]:
     moms = {pid for pid, process in census.everyone.items() if process.name == "pbs_mom"}
-    private, found = f"{layout.mom_home}/mom_priv/", []
+    private, found = f"{home}/mom_priv/", []
     for pid, process in census.everyone.items():
         if process.parent in moms or (process.parent == 1 and processes.owner(pid) == 0):
             job = _job_served(processes.arguments(pid), private)
             if job and not processes.in_container(pid):
                 found.append(Mark(job, owners.get(job, ""), processes=[(pid, process.started)]))
     # Take a fork of the MoM that has become another user for a copy of that user's job files.
-    mom = census.main("pbs_mom")
+    mom = census.main(name)
     for fork in (census.everyone[pid] for pid in moms):
         owner = processes.owner(fork.pid)
         if mom and fork.parent == mom.pid and owner not in (None, processes.owner(mom.pid)):
@@ -105,7 +107,7 @@ def kill_hook_runs(layout: PbsLayout, hooks: List[str], seconds: float) -> None:
     prefixes = [f"/hook_exechost_periodic_{hook}_" for hook in hooks]
     on_mom = [
         child
-        for child in census.children("pbs_mom")
+        for child in census.children(*layout.moms(census.everyone.values()))
         if child.name == "pbs_python"
         and processes.owner(child.pid) == 0
         and any(prefix in word for word in processes.arguments(child.pid) for prefix in prefixes)

@@ -1,0 +1,38 @@
+"""Orphans that are hard to see, and a pbsreset that sees less."""
+
+import os
+import shutil
+
+import pytest
+
+from pbsreset.testing.contract.lab import wait_until
+
+_DOCKERS_CAPABILITIES = (
+    "chown dac_override fowner fsetid kill setgid setuid setpcap net_bind_service net_raw "
+    "sys_chroot mknod audit_write setfcap"
+)
+DETACHED = "</dev/null >/dev/null 2>&1"
+
+
+def as_in_docker(lab, *arguments, before=()):
+    """Run pbsreset without the capability to look into any process."""
+    words = lab.command(*arguments, "--json", "--timeout", str(lab.patience_seconds))
+    if os.geteuid() == 0:
+        if not shutil.which("setpriv"):
+            pytest.skip("needs setpriv")
+        kept = ",+".join(_DOCKERS_CAPABILITIES.split())
+        words = ["setpriv", f"--bounding-set=-all,+{kept}", *words]
+    return lab.run(*before, *words, check=False)
+
+
+def finished_jobs_orphan(lab, prefix=""):
+    """Its pid. It keeps no file of its job open."""
+    sleep = lab.sleeper("job/orphan")
+    lab.submit(f"setsid -w sh -c '{prefix} {sleep} &' {DETACHED}")
+    wait_until(lambda: all(job.state == "finished" for job in lab.jobs()), "the job to end")
+    (pid,) = wait_until(lambda: lab.processes("job/orphan"), "the orphan")
+    return pid
+
+
+def is_named(pid, lines):
+    return any(f"pid {pid} " in line for line in lines)
