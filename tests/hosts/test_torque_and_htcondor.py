@@ -12,7 +12,7 @@ from pbsreset.testing import IsolatedHost
 from pbsreset.testing.contract.lab import wait_until
 
 pytestmark = pytest.mark.isolation
-_JOB = "setsid -f sleep 777; exec sleep 777"
+JOB = "setsid -f sleep 777; exec sleep 777"
 _POOL = """
 RELEASE_DIR = {prefix}
 LIBEXEC = {libexec}
@@ -49,7 +49,7 @@ UPDATE_INTERVAL = 2
 class TwoHosts:
     def __init__(self, hosts, scheduler):
         self.hosts, self.scheduler = hosts, scheduler
-        self.head, self.other = hosts.names
+        self.head, self.other = hosts.names[:2]
         for name in hosts.names:
             self.sh("useradd -m -u 4321 tester", name)
 
@@ -84,7 +84,7 @@ class Torque(TwoHosts):
     def submit(self):
         for name in self.hosts.names:
             qsub = f"qsub -d /tmp -k oe -l nodes={name}"
-            self.sh(f"setpriv --reuid tester --regid tester --clear-groups {qsub}", stdin=_JOB)
+            self.sh(f"setpriv --reuid tester --regid tester --clear-groups {qsub}", stdin=JOB)
 
     def jobs(self):
         return self.sh("qstat")
@@ -100,7 +100,8 @@ class HTCondor(TwoHosts):
         levels = ("READ", "WRITE", "DAEMON", "NEGOTIATOR", "ADMINISTRATOR")
         allowed = "\n".join(f"ALLOW_{level} = *" for level in levels)
         self.hosts.environment.pop("CONDOR_CONFIG", None)
-        for name, more in [(self.head, "COLLECTOR NEGOTIATOR SCHEDD"), (self.other, "")]:
+        for name in self.hosts.names:
+            more = "COLLECTOR NEGOTIATOR SCHEDD" if name == self.head else ""
             self.sh(
                 f"mkdir -p /etc/condor; cat >{self.file}\n"
                 "install -d -o 1 -g 1 /var/pool/log /var/pool/spool /var/pool/execute\n"
@@ -111,17 +112,17 @@ class HTCondor(TwoHosts):
                 ),
             )
         machines = "condor_status -af Machine 2>/dev/null || true"
-        wait_until(lambda: len(set(self.sh(machines).split())) == 2, "both hosts to join")
+        wait_until(lambda: {*self.sh(machines).split()} == {*self.hosts.names}, "the hosts to join")
 
     def submit(self):
         description = f"""executable = /bin/sh
-            arguments = "-c '{_JOB}'"
+            arguments = "-c '{JOB}'"
             environment = PATH=/usr/bin:/bin
             transfer_executable = false
             initialdir = /tmp
             request_memory = 1
             request_disk = 1
-            queue 2\n"""
+            queue {len(self.hosts.names)}\n"""
         self.sh(
             "setpriv --reuid tester --regid tester --clear-groups condor_submit -",
             stdin=description,
