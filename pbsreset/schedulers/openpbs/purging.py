@@ -48,9 +48,9 @@ class Purging:
             return "the datastore is on another host (PBS_DATA_SERVICE_HOST)"
         if not settings.starts("SERVER"):
             return "the server would not start again, since PBS_START_SERVER is 0"
-        if not (self._shortcuts and datastore.program(self._cluster)):
-            return "the datastore is not of a kind on which that is known to work"
-        return None
+        if not self._shortcuts:
+            return "the server runs on another host"
+        return datastore.obstacle(self._cluster)
 
     def stop(self) -> None:
         nodes = self._server.status("node", attributes=["state"])
