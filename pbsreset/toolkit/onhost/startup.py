@@ -18,6 +18,7 @@ class Startup(NamedTuple):
 
 def from_json(row: Sequence[Any]) -> Startup:
     traits, identity, options, environment, service = row
-    return Startup(
-        Traits(*traits), Identity(*identity), options, environment, service and Service(*service)
-    )
+    had = Traits(*traits)
+    # Make the pair a tuple again: as the list that JSON gives, it would equal no process's.
+    had = had._replace(policy=(had.policy[0], had.policy[1]))
+    return Startup(had, Identity(*identity), options, environment, service and Service(*service))
