@@ -2,6 +2,7 @@
 
 import time
 from contextlib import suppress
+from pathlib import Path
 
 from ptl.lib.pbs_testlib import (
     JOB,
@@ -80,8 +81,11 @@ class TestReverts(PBSTestSuite):
         self.scheduler.set_sched_config({"strict_ordering": "True ALL"})
         self.scheduler.add_dedicated_time(start=time.time() + 9000, end=time.time() + 9900)
         self.mom.add_config({"$logevent": "0xffffffff"})
+        server.manager(MGR_CMD_CREATE, QUEUE, {"queue_type": "execution"}, id="logged")
+        server.log_match("logged", max_attempts=1)
 
     def test_2_finds_none_of_it_but_the_logs(self):
+        self.server.log_match("logged", n=200, existence=False)
         self.assertEqual(view(self), self.first_view)
         self.server.log_match(f"{self.job};Job Queued", n="ALL", max_attempts=1)
 
@@ -115,6 +119,26 @@ class TestReverts(PBSTestSuite):
 
     def test_7_so_has_a_new_baseline(self):
         self.assertEqual(view(self), self.first_view)
+        self.server.manager(MGR_CMD_SET, SERVER, {"comment": "mess"})
+        self.scheduler.set_sched_config({"strict_ordering": "True ALL"})
+
+
+class TestSecondClass(PBSTestSuite):
+    maxDiff = None
+
+    def test_1_finds_nothing_of_the_first(self):
+        self.scheduler.parse_sched_config()
+        self.assertEqual(view(self), TestReverts.first_view)
+        self.assertIs(self.server.queues["workq"].server, self.server)
+        self.environment().write_text(self.environment().read_text() + "KEPT=1\n")
+
+    def test_2_finds_what_ptl_does_not_revert(self):
+        text = self.environment().read_text()
+        self.environment().write_text(text.replace("KEPT=1\n", ""))
+        self.assertIn("KEPT=1", text)
+
+    def environment(self):
+        return Path(self.server.pbs_conf["PBS_HOME"], "pbs_environment")
 
 
 class TestSwitches(PBSTestSuite):

@@ -50,12 +50,16 @@ def test_the_comparison_reads_times_and_verdicts_from_ptls_log():
 @pytest.mark.parametrize("drop_in", [True, pytest.param(False, marks=pytest.mark.long)])
 def test_a_ptl_suite(lab, drop_in):
     suite = shutil.copy(Path(__file__).with_name("ptl_suite.py"), lab.scratch / "pbs_suite.py")
-    words = ["pbs_benchpress", "-f", suite, "-t", "TestReverts,TestSwitches"]
-    words += ["--user-plugins", "pbsreset.testing.ptl=DropIn"] * drop_in
+    words = ["pbs_benchpress", "-f", suite, "-t", "TestReverts,TestSecondClass,TestSwitches"]
+    words += ["--user-plugins", f"pbsreset.testing.ptl={'DropIn' if drop_in else 'Plugin'}"]
     with CleanPbs():
         baselines = pbsreset.list_baselines()
         log = lab.run(*words, check=False, seconds=600).err
         assert pbsreset.list_baselines() == baselines
-    assert list(read_log(log.splitlines()).verdicts.values()) == ["ok"] * 9, log[-8000:]
-    # PTL itself reverts for the first test of a class, where a switch is off, and as a fallback.
-    assert log.count("server " + lab.node + ": reverting configuration") == (4 if drop_in else 9)
+    assert list(read_log(log.splitlines()).verdicts.values()) == ["ok"] * 11, log[-8000:]
+    # PTL itself reverts first, as a fallback, where it keeps a change, and where a switch is off.
+    assert log.count("server " + lab.node + ": reverting configuration") == (5 if drop_in else 11)
+    if drop_in:
+        account = log[log.rindex("hand-overs to PTL took") :]
+        for reason in ("the run's first", "pbs_environment", "sched_revert_to_defaults is off"):
+            assert reason in account

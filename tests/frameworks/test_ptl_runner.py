@@ -1,0 +1,125 @@
+"""The parts of `pbsreset ptl` that need no PTL and no host."""
+
+import json
+import time
+from xml.etree import ElementTree
+
+import pytest
+
+from pbsreset import Refused, UsageError
+from pbsreset.cli.ptl import ptl
+from pbsreset.testing.ptl_account import Account
+from pbsreset.testing.ptl_runner import arguments, folder, results
+from pbsreset.testing.ptl_runner.workers import longest_first
+
+
+def finished(verdicts, drop_in=True, why="", not_run=()):
+    cases = {tuple(name.split(".")): status for name, status in verdicts.items()}
+    return results.Results(
+        chosen=[*cases, *not_run],
+        run={"arguments": ["-t", "A"], "hosts": 2, "drop_in": drop_in},
+        cases={test: results.own_case(status, why, time.time()) for test, status in cases.items()},
+        suites={suite: {} for suite, _ in cases},
+    )
+
+
+def saved(path, *given, **named):
+    with folder.opened(path) as kept:
+        kept.write(finished(*given, **named))
+    return str(path)
+
+
+def test_the_choice_of_tests_is_kept_apart_from_how_they_run():
+    found = arguments.parse(
+        ["-tA,B.test_c", "--tags=smoke", "-l", "DEBUG", "-p", "x=1", "--user-plugins", "m=P"]
+    )
+    assert found.choosing == ["-t", "A,B.test_c", "--tags", "smoke"]
+    words = found.for_a_run(["ours=Q"], ["one", "two"])
+    assert words[:4] == ["-l", "DEBUG", "-p", "x=1,moms=one:two"]
+    assert words[-1] == "--user-plugins=m=P,ours=Q"
+    assert "moms=two" in arguments.parse(["-p", "moms=two"]).for_a_run([], ["one", "two"])
+
+
+@pytest.mark.parametrize(
+    ("words", "named"),
+    [
+        (["SmokeTest"], "-t NAME"),
+        (["--db-name=x"], "--results"),
+        (["--timeout=3"], "before the --"),
+        (["--tag-s=x"], "--tag-s"),
+        (["-t"], "requires argument"),
+        (["--cumulative-tc-failure-threshold=many"], "whole number"),
+    ],
+)
+def test_arguments_that_cannot_be_honoured_are_named(words, named):
+    with pytest.raises(UsageError, match=named):
+        arguments.parse(words)
+
+
+def test_the_longest_class_goes_first_and_an_unknown_test_counts_as_a_usual_one():
+    chosen = [("A", "a"), ("B", "a"), ("B", "b"), ("C", "a")]
+    assert [order.suite for order in longest_first(chosen, {})] == ["B", "A", "C"]
+    times = {"A.a": 1, "C.a": 50, "D.a": 4}
+    assert [order.suite for order in longest_first(chosen, times)] == ["C", "B", "A"]
+
+
+def test_results_are_read_back_and_times_outlast_the_run(tmp_path):
+    saved(tmp_path, {"A.a": "PASS"})
+    saved(tmp_path, {"B.b": "FAIL"}, not_run=[("B", "c")])
+    verdicts = {("B", "b"): "FAIL", ("B", "c"): "not run"}
+    assert results.read(tmp_path / folder.RESULTS) == results.Saved(verdicts, True, ["-t", "A"], 2)
+    assert sorted(folder.Folder(tmp_path).times) == ["A.a", "B.b"]
+
+
+def test_junit_holds_any_text_and_counts_each_kind():
+    verdicts = {"A.a": "PASS", "A.b": "FAIL", "B.a": "TIMEDOUT", "B.b": "SKIP"}
+    run = finished(verdicts, why="first\n<&\x1b\0 \udcff", not_run=[("B", "c")])
+    root = ElementTree.fromstring(run.as_junit())
+    assert [root.get(key) for key in ("tests", "failures", "errors", "skipped")] == list("5112")
+    assert root.find(".//failure").get("message") == r"<&\x1b\x00 \udcff"
+
+
+def test_a_folder_of_other_files_or_of_another_run_is_refused(tmp_path):
+    with folder.opened(tmp_path), pytest.raises(Refused, match="another run"):
+        saved(tmp_path, {})
+    (tmp_path / "failed").mkdir()
+    with pytest.raises(Refused, match="other files"):
+        saved(tmp_path, {})
+
+
+def test_a_difference_stands_until_ptl_alone_has_had_that_verdict_too(tmp_path):
+    alone = saved(tmp_path / "1", {"A.a": "PASS", "A.b": "PASS", "B.a": "PASS"}, drop_in=False)
+    ours = saved(tmp_path / "2", {"A.a": "PASS", "A.b": "FAIL"}, not_run=[("B", "a")])
+    fields, lines = ptl(compare=[ours, alone])
+    assert (fields["ok"], fields["same"], fields["on_one_side"]) == (False, 1, ["B.a"])
+    assert "differs: A.b: PASS under PTL alone; FAIL with the drop-in" in lines
+    again = saved(tmp_path / "3", {"A.b": "FAIL"}, drop_in=False)
+    fields, _ = ptl(compare=[ours, alone, again])
+    assert (fields["ok"], list(fields["varying"])) == (True, ["A.b"])
+
+
+def test_runs_with_no_test_in_common_do_not_agree(tmp_path):
+    runs = [saved(tmp_path / name, {f"{name}.a": "PASS"}) for name in "AB"]
+    assert not ptl(compare=runs).fields["ok"]
+
+
+@pytest.mark.parametrize(
+    "content",
+    ["", "[]", '{"testsuites": 1}', json.dumps({"additional_data": {"pbsreset": {"format": 2}}})],
+)
+def test_a_file_that_is_not_results_is_named(tmp_path, content):
+    (tmp_path / "odd").write_text(content)
+    with pytest.raises(UsageError, match="odd"):
+        ptl(compare=[str(tmp_path / "odd")] * 2)
+
+
+def test_the_account_adds_up_and_groups_hand_overs_by_reason():
+    total, entry = Account(), {"task": "the reverts", "reason": "why", "seconds": 2.0}
+    for test in ("A.a", "A.b"):
+        part = Account(3, 0.5, [{**entry, "test": test}])
+        total.add(part.take())
+        assert part == Account()
+    assert total.lines() == [
+        "6 resets took 1.0 s; 2 hand-overs to PTL took 4.0 s",
+        "  the reverts of A.a and 1 more, 4.0 s: why",
+    ]
