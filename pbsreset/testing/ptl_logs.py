@@ -23,7 +23,7 @@ class LogWindow:
         self._reverts: list[float] = []
 
     def note_revert(self) -> None:
-        """For a revert that begins now, and that PTL does not do itself."""
+        """For a revert that has just ended, and that PTL did not do itself."""
         self._reverts.append(time.time())
 
     def log_lines(self, own: Callable[..., Any], *given: Any, **named: Any) -> Any:

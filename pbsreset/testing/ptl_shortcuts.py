@@ -165,8 +165,8 @@ class _Shortcuts:
             def revert_servers() -> None:
                 try:
                     caches = self._caches_for(suite)
-                    self.window.note_revert()
                     ptl_resets.return_to_baseline(suite)
+                    self.window.note_revert()
                     caches.put_back(suite)
                     return
                 except PbsResetError as error:

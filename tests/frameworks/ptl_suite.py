@@ -85,7 +85,7 @@ class TestReverts(PBSTestSuite):
         server.log_match("logged", max_attempts=1)
 
     def test_2_finds_none_of_it_but_the_logs(self):
-        self.server.log_match("logged", n=200, existence=False)
+        self.server.log_match("logged", existence=False)
         self.assertEqual(view(self), self.first_view)
         self.server.log_match(f"{self.job};Job Queued", n="ALL", max_attempts=1)
 

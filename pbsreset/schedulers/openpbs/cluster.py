@@ -107,7 +107,9 @@ class PbsCluster(Cluster[PbsLayout]):
                 self.context.warn(f"scheduler {name}, which pbs.conf does not start, is down")
         for name, node in self.nodes().items():
             if is_unusable(node):
-                message = f"{node['state']} ({node.get('comment', 'its pbs_mom does not answer')})"
+                is_stale = "stale" in node_states(node)
+                cause = "its pbs_mom " + ("no longer reports it" if is_stale else "does not answer")
+                message = f"{node['state']} ({node.get('comment', cause)})"
                 daemon = "pbs_server" if name in self.other_nodes else "pbs_mom"
                 yield self.passing(f"node {name}", message, daemon)
 
