@@ -9,9 +9,10 @@ from benchmark.openpbs.host import Unfit
 from benchmark.openpbs.sitting import sit
 from benchmark.timing import Failed
 
-_CASES = """cases: idle, running-150, running-1000, queued-10000, queued-100000, baseline-1000,
-baseline-10000, baseline-100000, few-to-baseline, few-to-defaults, logs, crossover-running-N and
-crossover-queued-N. The first words of a name, as in 'crossover', stand for all that begin so."""
+_CASES = """cases: idle, running-150, running-1000, queued-10000, queued-50000, queued-100000,
+array-100000, baseline-1000, baseline-10000, baseline-100000, few-to-baseline, few-to-defaults,
+logs, crossover-running-N and crossover-queued-N. The first words of a name, as in 'crossover',
+stand for all that begin so."""
 
 
 def positive(text: str) -> float:

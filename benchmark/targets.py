@@ -57,6 +57,7 @@ def verdicts(records: Records) -> list[Verdict]:
         *_idle(records),
         *_faster(records),
         *_growth(records),
+        *_any_load(records),
         *_memory(records),
         *_crossovers(records),
     ]
@@ -103,6 +104,17 @@ def _growth(records: Records) -> Iterator[Verdict]:
         large, small = ("baseline-100000", contender), ("baseline-1000", contender)
         ratio = _ratio(_median(records, large), _median(records, small))
         yield Verdict(large, "time / time for a hundredth of the jobs", ratio, "under", 2, (small,))
+
+
+def _any_load(records: Records) -> Iterator[Verdict]:
+    for ours in [
+        ("queued-50000", "pbsreset"),
+        ("array-100000", "pbsreset"),
+        ("array-100000", "pbsreset-to-baseline"),
+    ]:
+        restore = (ours[0], "pbsreset-restore")
+        ratio = _ratio(_median(records, ours), _median(records, restore))
+        yield Verdict(ours, "time / restore", ratio, "at most", _AUTO_SLACK, (restore,))
 
 
 def _memory(records: Records) -> Iterator[Verdict]:

@@ -34,6 +34,7 @@ class Cases:
         yield self._running_150()
         yield self._running_1000()
         yield from self._queued()
+        yield from self._against_a_restore()
         yield self._few_to_baseline()
         yield self._few_to_defaults()
         yield self._logs()
@@ -106,6 +107,36 @@ class Cases:
             yield self._jobs(f"baseline-{count}", "queued", count, lambda _: both, True)
         watched = [ways.command("--timeout", "900", memory=True)]
         yield self._jobs("queued-100000", "queued", 100_000, lambda _: watched, repeats=1)
+
+    def _against_a_restore(self) -> Iterator[Case]:
+        stage = self.stage
+        queued, subjobs = (max(2, round(count * self.scale)) for count in (50_000, 100_000))
+
+        def loader(state: Callable[[], str], jobs: int) -> Callable[[], None]:
+            def load() -> None:
+                stage.record(stage.paused(), *_SAVE)
+                stage.enter(state(), jobs)
+                stage.expect(stage.paused())
+                stage.settle()
+
+            return load
+
+        field = [ways.command(), ways.command(*_TO_BASELINE, strategy="restore")]
+        yield Case(
+            name="queued-50000",
+            title=f"{queued:,} queued, state preserved",
+            load=loader(lambda: stage.queued(queued), queued),
+            observer=stage.observer,
+            contenders=field,
+            size={"queued": queued},
+        )
+        yield Case(
+            name="array-100000",
+            title=f"an array of {subjobs:,}",
+            load=loader(lambda: stage.array(subjobs), 1),
+            observer=stage.observer,
+            contenders=[*field, replace(ways.command(*_TO_BASELINE), name="pbsreset-to-baseline")],
+        )
 
     def _rung(self, kind: str, count: int) -> Case:
         routes = ["auto", "fast-kill", "restore"]

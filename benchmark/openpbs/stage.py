@@ -51,6 +51,21 @@ class Stage:
         name = f"queued-{count}-{self.host.user.pw_name}"
         return self.state(name, self.site, lambda: self._queue_many(count))
 
+    def paused(self) -> str:
+        """With the settings of the queued states, but no job."""
+        return self.state(
+            "paused", self.site, lambda: self.host.qmgr("set server scheduling = False")
+        )
+
+    def array(self, count: int) -> str:
+        def build() -> None:
+            self.host.qmgr(f"set server max_array_size = {count}")
+            qsub = ["qsub", "-f", "-J", f"1-{count}", "-o", "/dev/null", "-e", "/dev/null"]
+            as_user = ["runuser", "-u", self.host.user.pw_name, "--", "env", "--chdir=/"]
+            run(*as_user, *qsub, "--", "/bin/sleep", "3600")
+
+        return self.state(f"array-{count}-{self.host.user.pw_name}", self.paused, build)
+
     def state(self, name: str, parent: Callable[[], str] | None, build: Callable[[], None]) -> str:
         copy = self._folder / name
         if not copy.exists():
