@@ -65,6 +65,14 @@ class PrivateSetup(Protocol):
 
 
 @runtime_checkable
+class SetsCpus(Protocol):
+    """For a PrivateSetup whose number of CPUs is a setting, which a baseline would replace."""
+
+    def set_cpus(self, count: int) -> None:
+        """Called last, on a healthy scheduler."""
+
+
+@runtime_checkable
 class Demonstrable(Protocol):
     """`pbsreset demo` can show a scheduler whose PrivateSetup also has this."""
 

@@ -12,8 +12,9 @@ import pbsreset
 from pbsreset.core import registry
 from pbsreset.core.installation import OpenInstallation, opened
 from pbsreset.errors import Refused
-from pbsreset.plugin import PrivatePlace, SchedulerContext
+from pbsreset.plugin import PrivatePlace, PrivateSetup, SchedulerContext
 from pbsreset.plugin.model import Request
+from pbsreset.plugin.private import SetsCpus
 from pbsreset.private import choice, folders, ports
 from pbsreset.toolkit.onhost import kinship
 
@@ -84,12 +85,22 @@ def start(folder: folders.Folder, order: Mapping[str, Any]) -> dict[str, Any]:
     if not place.is_execution_host:
         with opened_private(place, _left(context)):
             pass
-        server = pbsreset.wait(timeout=min(_left(context), _HEALTHY_SECONDS)).server
-        if baseline:
-            known_as = order["baseline_name"] or BASELINE
-            pbsreset.import_baseline(known_as, baseline, timeout=_left(context))
-            pbsreset.reset(baseline=known_as, server=server, timeout=_left(context))
+        _configure(setup, order, baseline, context)
     return {**aim, "folder": str(place.folder), "warnings": context.warnings}
+
+
+def _configure(
+    setup: PrivateSetup, order: Mapping[str, Any], file: Path | None, context: SchedulerContext
+) -> None:
+    server = pbsreset.wait(timeout=min(_left(context), _HEALTHY_SECONDS)).server
+    name = order["baseline_name"] or BASELINE
+    if file:
+        pbsreset.import_baseline(name, file, timeout=_left(context))
+        pbsreset.reset(baseline=name, server=server, timeout=_left(context))
+    if order["cpus"] and isinstance(setup, SetsCpus):
+        setup.set_cpus(order["cpus"])
+        if file:
+            pbsreset.save_baseline(name, cold_copy=False, timeout=_left(context))
 
 
 def _left(context: SchedulerContext) -> float:

@@ -53,10 +53,11 @@ class PrivateOpenPBS:
         cluster.revive()
         for host in place.hosts[1:]:
             cluster.server.create("node", host, {"Mom": host})
-        for node in cluster.nodes() if place.cpus else ():
-            cpus = f"set node {node} resources_available.ncpus = {place.cpus}"
-            self._context.command(self._exec / "bin/qmgr", "-c", cpus)
         cluster.disconnect()
+
+    def set_cpus(self, count: int) -> None:
+        setting = f"set node @default resources_available.ncpus = {count}"
+        self._context.command(self._exec / "bin/qmgr", "-c", setting)
 
     def submission(self, script: Path) -> tuple[list[str], str]:
         return ["qsub", "-f", "-o", os.devnull, "-e", os.devnull, "--", "/bin/sh", str(script)], ""

@@ -80,17 +80,10 @@ class PrivateTorque:
             if not place.hosts:
                 numbering = {"next_job_number": str(place.first_job_number)}
                 torque.cluster.server.assign("server", numbering)
-            if place.cpus:
-                torque.cluster.server.assign(
-                    f"node {socket.gethostname()}", {"np": str(place.cpus)}
-                )
 
-    def _await_other_homes(self, home: Path, place: PrivatePlace) -> None:
-        hosts, ours = self._context.hosts, files.text(f"{home}/pbs_environment")
-        hosts.include(place.hosts[1:])
-        for _ in self._context.deadline.poll("the other hosts' homes"):
-            if {*hosts.everywhere(files.text, f"{home}/pbs_environment").values()} == {ours}:
-                return
+    def set_cpus(self, count: int) -> None:
+        setting = f"set node {socket.gethostname()} np = {count}"
+        self._context.command(self._prefix / "bin/qmgr", "-c", setting)
 
     def submission(self, script: Path) -> tuple[list[str], str]:
         words = ["qsub", "-S", "/bin/sh", "-o", os.devnull, "-e", os.devnull]
