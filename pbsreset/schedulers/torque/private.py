@@ -81,9 +81,17 @@ class PrivateTorque:
                 numbering = {"next_job_number": str(place.first_job_number)}
                 torque.cluster.server.assign("server", numbering)
 
+    def _await_other_homes(self, home: Path, place: PrivatePlace) -> None:
+        hosts, ours = self._context.hosts, files.text(f"{home}/pbs_environment")
+        hosts.include(place.hosts[1:])
+        for _ in self._context.deadline.poll("the other hosts' homes"):
+            if {*hosts.everywhere(files.text, f"{home}/pbs_environment").values()} == {ours}:
+                return
+
     def set_cpus(self, count: int) -> None:
-        setting = f"set node {socket.gethostname()} np = {count}"
-        self._context.command(self._prefix / "bin/qmgr", "-c", setting)
+        with closing(Torque(self._context)) as torque:
+            for node in torque.cluster.server.status("node", attributes=["state"]):
+                torque.cluster.server.assign(f"node {node}", {"np": str(count)})
 
     def submission(self, script: Path) -> tuple[list[str], str]:
         words = ["qsub", "-S", "/bin/sh", "-o", os.devnull, "-e", os.devnull]
