@@ -15,6 +15,8 @@ from pbsreset.toolkit.onhost import files
 
 # Stop waiting for a node that has not come up this long after its daemons.
 _SETTLING_SECONDS = 60.0
+# If the reset started no daemon, allow only for one that its caller has just started.
+_UNTOUCHED_SECONDS = 20.0
 # An execution daemon clears a job away well within this time of the server letting it go.
 _RECORD_SECONDS = 2.0
 
@@ -74,12 +76,13 @@ class Health:
         self.repaired += done
         return bool(done)
 
-    def settle(self) -> None:
+    def settle(self, restarted: bool = True) -> None:
         """Return once healthy. Give up at once on what neither time nor one repair will cure."""
         deadline, may_repair = self._context.deadline, True
         problems: tuple[Problem, ...] = ()
         try:
-            with deadline.limited(_SETTLING_SECONDS):
+            seconds = _SETTLING_SECONDS if restarted or self.repaired else _UNTOUCHED_SECONDS
+            with deadline.limited(seconds):
                 for _ in deadline.poll("health"):
                     problems = self.problems()
                     if not problems:
@@ -92,6 +95,8 @@ class Health:
         except TimedOut:
             if not problems:
                 raise
+            advice = "this did not pass by itself; mend it, or take a node that is away offline"
+            raise Unhealthy(f"{unhealthy(problems)}\n  {advice}") from None
         raise unhealthy(problems)
 
 

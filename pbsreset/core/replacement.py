@@ -53,8 +53,6 @@ class Replacement:
         journal.old_home = old = {"token": os.urandom(4).hex(), "whole": False, "settings": {}}
         journal.save(must=True)
         old["whole"] = self._scheduler.keep_old_home(str(old["token"]))
-        if not old["whole"]:
-            self._context.warn("the disk has no room for two homes, so the old one was not kept")
 
     def begin(self, unfinished: dict[str, Any]) -> None:
         """The settings that are to be put back belong to the old home, and go with it."""

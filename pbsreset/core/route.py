@@ -185,7 +185,10 @@ class Route:
         first = next(index for index, step in enumerate(own) if step.replaces_home)
         steps = [(Stage.COMMON, step) for step in own[:first]]
         if isinstance(self._scheduler, KeepOldHome):
-            steps.append(_staged(Stage.COMMON, "set the old home aside", self._set_aside))
+            # Do it before the logs go, which may take settings along, unless their room is needed.
+            logs_go_last = first > 0 and own[first - 1].action is StepContext.archive_logs
+            place = first - (logs_go_last and not has_full_disk(self.situation.problems))
+            steps.insert(place, _staged(Stage.COMMON, "set the old home aside", self._set_aside))
         steps += [
             _staged(Stage.REPLACING, step.name, partial(self._replace, index))
             for index, step in enumerate(own[first:], first)
@@ -285,7 +288,8 @@ class Route:
 
     def _verify_health(self, context: StepContext) -> None:
         self._installation.require_all_hosts()
-        self._installation.health.settle()
+        restarted = self.plan.cold or self.plan.restarts or self.situation.drift
+        self._installation.health.settle(bool(restarted))
 
     def _verify_configuration(self, context: StepContext) -> None:
         assert self.situation.baseline

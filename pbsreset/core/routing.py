@@ -36,8 +36,8 @@ _MOST_REPAIRS = 3
 _PATIENCE_SECONDS, _PATIENCE_FOR_RECORDS_SECONDS = 3.0, 12.0
 # With none, the route fails after this long. A server looks at a reservation every 30 s.
 _HOPELESS_SECONDS, _HOPELESS_WITH_RESERVATIONS_SECONDS = 15.0, 45.0
-# How long one request may go unanswered: with a cold route in reserve, and with none. A setting
-# takes milliseconds, unless a hook holds it up for its 30 s. A removal covers up to 1,000 jobs.
+# How long one request may go unanswered: with a route in reserve that could help, and with none.
+# A setting takes milliseconds, unless a hook holds it up for its 30 s. A removal covers 1,000 jobs.
 _SILENCE_SECONDS = {Stage.SETTING: (6.0, 40.0), Stage.REMOVING: (30.0, math.inf)}
 
 
@@ -189,6 +189,8 @@ class Router:
         route = self._route
         seconds_with, seconds = _SILENCE_SECONDS.get(stage, (math.inf, math.inf))
         cold = next((plan for plan in _in_reserve(route.plan) if plan.cold), None)
+        if route.plan.fallback and stage is Stage.REMOVING:
+            seconds = seconds_with
         if cold and not route.plan.cold and stage in _SILENCE_SECONDS:
             needed = checks.seconds_needed(route.situation, cold)
             spare = self._context.deadline.remaining() - needed
@@ -225,7 +227,9 @@ class Router:
             elif only_records:
                 advice = "restart the execution daemon, or run pbsreset as root for all users"
             else:
-                advice = f"try --strategy {'fast-kill' if route.plan.gentle else 'wipe'}"
+                can_purge = Purge in route.situation.capabilities and not route.plan.restarts
+                harder = "fast-kill" if route.plan.gentle else "purge" if can_purge else "wipe"
+                advice = f"try --strategy {harder}"
             lines = [f"{left} stopped going away {seconds_stalled:.0f} s ago; {advice}"]
             raise TimedOut("\n  ".join([*lines, *map(str, self._installation.health.problems())]))
 

@@ -17,7 +17,7 @@ class KeepOldHome(Protocol):
         """Raise Refused if a program is missing, or a new home would not fit at all."""
 
     def keep_old_home(self, token: str) -> bool:
-        """Keep the home where `rebuild` spares it. False if there is no room for all of it."""
+        """Keep the home, but for its logs, where `rebuild` spares it. False if that cannot be."""
 
     def carry_over_own_files(self, token: str) -> None:
         """Give a restored home those files of the old one that a live route leaves alone."""

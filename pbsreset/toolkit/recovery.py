@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from pbsreset.plugin import Refused, SchedulerContext
+from pbsreset.plugin import Refused, ResetFailed, SchedulerContext
 from pbsreset.system import commands
 from pbsreset.toolkit.cluster import Cluster
 from pbsreset.toolkit.onhost import old_home, room
@@ -28,13 +28,17 @@ class Recovery:
                 raise Refused(f"on {host}, {shortage}")
 
     def keep_old_home(self, token: str) -> bool:
-        return all(self.cluster.everywhere(old_home.keep, token).values())
+        kept = self.cluster.everywhere(old_home.keep, token)
+        for host in (host for host in kept if kept[host] is False):
+            self.context.warn(f"{host} has no room for two homes, so the old one was not kept")
+        return bool(kept[self.context.hosts.here]) and False not in kept.values()
 
     def carry_over_own_files(self, token: str) -> None:
         self.cluster.everywhere(old_home.carry_over, token)
 
     def bring_back_old_home(self, token: str) -> None:
-        self.cluster.everywhere(old_home.bring_back, token)
+        if not self.cluster.everywhere(old_home.bring_back, token)[self.context.hosts.here]:
+            raise ResetFailed("the old home is not there any more; make one with --strategy wipe")
 
     def drop_old_home(self) -> None:
         self.cluster.everywhere(old_home.drop)

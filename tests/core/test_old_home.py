@@ -103,6 +103,17 @@ def test_without_room_for_two_homes_only_the_sites_own_files_are_kept(tmp_path):
     assert "no space for a new" in room.shortage(layout)
 
 
+def test_in_a_shared_folder_only_the_schedulers_names_go_back(tmp_path):
+    layout = Folder(tmp_path, own_names=["state*"])
+    (layout.path / "state").write_text("old"), (layout.path / "theirs").write_text("old")
+    old_home.keep(layout, "1")
+    for name in ("state", "state.new", "theirs", "theirs.new"):
+        files.write(str(layout.path / name), b"new", 0o644)
+    old_home.bring_back(layout, "1")
+    found = {path.name: path.read_text() for path in layout.path.glob("[a-z]*")}
+    assert found == {"state": "old", "theirs": "new", "theirs.new": "new"}
+
+
 def test_only_the_plain_output_of_jobs_in_scope_is_cut(tmp_path, monkeypatch):
     layout = Folder(tmp_path, job_output=["*.OU"])
     monkeypatch.setattr(room, "_free", lambda path: 0)

@@ -1,4 +1,4 @@
-"""States in which every reset used to wait until its deadline, or fail."""
+"""States that would never end by themselves, however long a reset waited."""
 
 import os
 import shutil
@@ -26,7 +26,7 @@ def node_deleted_behind_the_mom(scene):
     (job,) = lab.start()
     scene.kill("pbs_mom")
     lab.pbs("qdel", "-Wforce", job)
-    lab.qmgr(f"delete node {lab.node}", undo=f"create node {lab.node}")
+    lab.qmgr(f"delete node {lab.node}")
     lab.run(lab.bin.parent / "sbin/pbs_mom")
 
 
@@ -42,8 +42,8 @@ def test_a_record_that_the_mom_would_keep_for_good_is_reported_and_dropped(scene
     assert status.code == 1 and "job record" in status.out
     lab.reset("--timeout", "40")
     scene.assert_reached()
-    if cause is removed_output:
-        lab.assert_runs_a_job()
+    lab.pbs("qmgr", "-c", f"create node {lab.node}", check=False)
+    lab.assert_runs_a_job()
 
 
 @REAL

@@ -61,7 +61,7 @@ def test_a_new_home_that_does_not_start_gives_way_to_the_old_one(scene, changed,
     lab.assert_runs_a_job()
 
 
-@pytest.mark.thorough
+@LONG
 def test_a_kill_while_going_back_and_a_lost_baseline_still_leave_the_old_home(scene, changed):
     lab = scene.lab
     assert spoil(scene, "restore", killed="yes").code == -signal.SIGKILL
@@ -101,7 +101,7 @@ def test_a_cold_route_needs_no_path(scene, route, path):
     assert not old_homes(lab)
 
 
-@pytest.mark.thorough
+@LONG
 def test_a_missing_program_is_found_out_before_anything_changes(scene, changed):
     lab, daemons = scene.lab, scene.lab.daemon_pids()
     code = "import os, pbsreset.cli.main as m; os.defpath = ''; raise SystemExit(m.main())"

@@ -21,6 +21,7 @@ def own_file(cluster, lab, monkeypatch):
     return lambda: cluster.sh(cluster.sister, f"cat {path}; ls -A {lab.home} | grep old", False)
 
 
+@pytest.mark.long
 def test_a_restore_keeps_the_sites_own_file_on_another_host(cluster, lab, own_file):
     lab.reset(*RESTORE, *cluster.named)
     assert own_file() == "ours\n"

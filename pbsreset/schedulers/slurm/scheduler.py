@@ -103,6 +103,10 @@ class Slurm(ConfigurableScheduler):
                 "so sacct may show an old job under a new job's number"
             )
 
+    def bring_back_old_home(self, token: str) -> None:
+        super().bring_back_old_home(token)
+        self.cluster.read_conf_again()
+
     def restore_copy(self, file: Path, wanted: Configuration) -> None:
         # Write the files first, since they say which folders the daemons will use.
         self.configurator.write_files(wanted)

@@ -56,6 +56,8 @@ class Home(NamedTuple):
     kept: Sequence[str] = ()
     set_aside: bool = False
     """Keep it for going back, as if it had `emptied` folders: the plugin clears it by itself."""
+    own_names: Sequence[str] = ()
+    """If other programs share the folder, patterns of the only names that are set aside."""
     new_bytes: int = 1 << 20
     """The room that a new home takes."""
     job_output: Sequence[str] = ()

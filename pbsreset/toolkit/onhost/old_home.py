@@ -6,15 +6,18 @@ name only when whole, and going back only reads it, so a kill at any moment leav
 """
 
 import errno
+import filecmp
 import json
 import os
 import shutil
 import stat
 from contextlib import suppress
 from fnmatch import fnmatch
+from operator import attrgetter
 from typing import Callable, List, Optional, Set
 
 from pbsreset.toolkit.onhost import file_records, files, room
+from pbsreset.toolkit.onhost.home import log_files
 from pbsreset.toolkit.onhost.layout import Home, Layout
 
 # In an old home: its files, the records of files outside it, and a sign that it has only the
@@ -22,6 +25,9 @@ from pbsreset.toolkit.onhost.layout import Home, Layout
 _TREE, _OUTSIDE, _PARTIAL = "home", "outside.json", "partial"
 # What link() says on a file system without hard links, or for a file that is a mount point.
 _NO_LINKS = (errno.EPERM, errno.EXDEV, errno.EMLINK, errno.EOPNOTSUPP)
+
+Choice = Callable[[str], bool]
+"""Says whether a path is to be mirrored."""
 
 
 def _replaced(layout: Layout) -> List[Home]:
@@ -34,48 +40,54 @@ def _place(home: Home, token: str) -> str:
     return os.path.join(home.path, files.OLD_HOME + token)
 
 
-def keep(layout: Layout, token: str) -> bool:
-    """Say whether there is room to keep all of it. No daemon may run, and no log be left."""
+def keep(layout: Layout, token: str) -> Optional[bool]:
+    """Say whether there was room for all of it, or None if there is no home. No daemon may run."""
     drop(layout)
     # Clear the jobs' files first: they are not worth keeping, and may be what fills the disk.
     layout.discard_jobs()
-    homes = _replaced(layout)
+    homes = [home for home in _replaced(layout) if os.path.isdir(home.path)]
     whole = all(map(room.has_room_for_two, homes))
-    inside = tuple(os.path.join(home.path, "") for home in homes)
+    # Leave out the logs, which go to the archive.
+    logs = set(map(_in_real_folder, log_files(layout)))
+    linked = tuple(os.path.join(home.path, "") for home in homes if not home.own_names)
     outside = [
-        one for one in layout.changed_files() if not os.path.realpath(one).startswith(inside)
+        path
+        for path in layout.changed_files()
+        if _in_real_folder(path) in logs or not os.path.realpath(path).startswith(linked)
     ]
+    found = file_records.read({path: path for path in outside})
+    records = json.dumps({path: found.get(path) for path in outside}).encode()
     for home in homes:
-        os.makedirs(home.path, mode=0o755, exist_ok=True)
         draft = _place(home, token + ".draft")
         os.mkdir(draft, 0o700)
-        chosen = (lambda name: True) if whole else _choice_of_own_files(home)
-        _mirror(home.path, f"{draft}/{_TREE}", chosen, _mounts(home))
-        found = file_records.read({path: path for path in outside})
-        records = json.dumps({path: found.get(path) for path in outside}).encode()
+        in_scope = _scope(home, home.path) if whole else _sites_own(home)
+        _mirror(home.path, f"{draft}/{_TREE}", _without(logs, in_scope), _mounts(home))
         files.write(f"{draft}/{_OUTSIDE if whole else _PARTIAL}", records, 0o600)
         os.rename(draft, _place(home, token))
-    return whole
+    return whole if homes else None
 
 
-def bring_back(layout: Layout, token: str) -> None:
-    """Make each home what it was. No daemon may run, and no log be left."""
-    for home in _replaced(layout):
+def bring_back(layout: Layout, token: str) -> bool:
+    """Say whether there was a home to bring back. No daemon may run, and no log be left."""
+    kept = [home for home in _replaced(layout) if _is_ours(f"{_place(home, token)}/{_OUTSIDE}")]
+    for home in kept:
         place = _place(home, token)
-        if not os.path.exists(f"{place}/{_OUTSIDE}"):
-            continue
-        _mirror(f"{place}/{_TREE}", home.path, lambda name: True, _mounts(home))
         records = json.loads(files.text(f"{place}/{_OUTSIDE}"))
+        tree = f"{place}/{_TREE}"
+        _mirror(tree, home.path, _scope(home, tree), _mounts(home))
         present = file_records.read({path: path for path in records})
         for path in sorted(records):
             if records[path] != present.get(path):
                 file_records.write(path, records[path])
+    return bool(kept)
 
 
 def carry_over(layout: Layout, token: str) -> None:
     """Give the new homes the old ones' files of the site's own, as a live route leaves them."""
     for home in _replaced(layout):
         old = f"{_place(home, token)}/{_TREE}"
+        if not _is_ours(_place(home, token)):
+            continue
         # Go folder by folder, so that one which the old home had lost keeps the copy's files.
         for pattern, names in home.shared_folders:
             for folder in filter(os.path.isdir, files.matching(old, [pattern])):
@@ -92,7 +104,31 @@ def drop(layout: Layout) -> None:
         files.remove(*(os.path.join(home.path, name) for name in olds))
 
 
-def _choice_of_own_files(home: Home) -> Callable[[str], bool]:
+def _is_ours(path: str) -> bool:
+    """A home may belong to a service account, which could put something else in this place."""
+    status = _status(path)
+    return bool(status and status.st_uid == os.geteuid() and not stat.S_ISLNK(status.st_mode))
+
+
+def _in_real_folder(path: str) -> str:
+    return os.path.join(os.path.realpath(os.path.dirname(path)), os.path.basename(path))
+
+
+def _without(paths: Set[str], chosen: Choice) -> Choice:
+    return lambda path: path not in paths and chosen(path)
+
+
+def _scope(home: Home, top: str) -> Choice:
+    """All under `top`, but of a folder that others share only the scheduler's own names."""
+
+    def chosen(path: str) -> bool:
+        folder, name = os.path.split(path)
+        return folder != top or any(fnmatch(name, own) for own in home.own_names or ["*"])
+
+    return chosen
+
+
+def _sites_own(home: Home) -> Choice:
     """Leaves out what is the scheduler's, but for the folders that it shares with the site."""
     shared = {
         os.path.normpath(folder): names
@@ -117,7 +153,7 @@ def _names(folder: str) -> List[str]:
     return [name for name in names if name != "lost+found" and not files.is_old_home(name)]
 
 
-def _mirror(source: str, target: str, chosen: Callable[[str], bool], mounts: Set[str]) -> None:
+def _mirror(source: str, target: str, chosen: Choice, mounts: Set[str]) -> None:
     """Make `target` the same as `source`, with hard links. What is the same already stays."""
     if source in mounts or target in mounts:
         return
@@ -125,7 +161,7 @@ def _mirror(source: str, target: str, chosen: Callable[[str], bool], mounts: Set
     if wanted is None:
         files.remove(target)
     elif not stat.S_ISDIR(wanted.st_mode):
-        if not (present and os.path.samestat(wanted, present)):
+        if not (present and _is_same(source, target, wanted, present)):
             _link(source, target, wanted, exists=bool(present))
     else:
         if not (present and stat.S_ISDIR(present.st_mode)):
@@ -135,6 +171,13 @@ def _mirror(source: str, target: str, chosen: Callable[[str], bool], mounts: Set
             if chosen(f"{source}/{name}"):
                 _mirror(f"{source}/{name}", f"{target}/{name}", chosen, mounts)
         _copy_attributes(source, target, wanted)
+
+
+def _is_same(source: str, target: str, wanted: os.stat_result, present: os.stat_result) -> bool:
+    """A copy counts too: a file that could not be linked, such as a mount, may not be removable."""
+    facts = attrgetter("st_mode", "st_uid", "st_gid", "st_mtime_ns")
+    may_be_copy = stat.S_ISREG(wanted.st_mode) and facts(wanted) == facts(present)
+    return os.path.samestat(wanted, present) or (may_be_copy and filecmp.cmp(source, target, False))
 
 
 def _status(path: str) -> Optional[os.stat_result]:
@@ -157,6 +200,5 @@ def _link(source: str, target: str, status: os.stat_result, exists: bool) -> Non
 
 
 def _copy_attributes(source: str, target: str, status: os.stat_result) -> None:
-    is_link = stat.S_ISLNK(status.st_mode)
-    os.chown(target, status.st_uid, status.st_gid, follow_symlinks=not is_link)
-    shutil.copystat(source, target, follow_symlinks=not is_link)
+    os.chown(target, status.st_uid, status.st_gid, follow_symlinks=False)
+    shutil.copystat(source, target, follow_symlinks=False)

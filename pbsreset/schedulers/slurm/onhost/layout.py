@@ -14,6 +14,11 @@ CONTROLLER, SLURMD, MUNGED = "slurmctld", "slurmd", "munged"
 OWN_MUNGE_FOLDER = "munge"
 """Beside slurm.conf. Only a munged that has its socket there is Slurm's own, and ours to stop."""
 _CORE_FILES = ["core", "core.*"]
+_SAVED_STATE = [
+    *(f"{kind}_state*" for kind in ("assoc_mgr", "fed_mgr", "front_end", "job", "node", "part")),
+    *("resv_state*", "trigger_state*", "assoc_usage*", "qos_usage*", "clustername", "hash.[0-9]"),
+    *("last_config_lite*", "last_tres*", "priority_last_decay_ran*"),
+]
 
 
 class SlurmLayout(Layout):
@@ -44,6 +49,8 @@ class SlurmLayout(Layout):
             Home(one, can_be_made=True, core_files=_CORE_FILES, archive_prefix=_prefix(one))
             for one in folders
         ]
+        if self.state:
+            self.homes[0] = self.homes[0]._replace(set_aside=True, own_names=_SAVED_STATE)
         self.user = None if conf["SlurmdUser"] == "root" else conf["SlurmdUser"]
         kept = os.environ.keys() & {"PATH", "LD_LIBRARY_PATH"}
         self.environment = {**{name: os.environ[name] for name in kept}, "SLURM_CONF": path}

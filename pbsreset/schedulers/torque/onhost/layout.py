@@ -41,6 +41,7 @@ _HOME = Home(
     emptied=["aux", "checkpoint", "spool", "undelivered"],
     stripped=[*_PRIVATE_FOLDERS, *_RECORD_FOLDERS],
     kept=[MOM_CONFIG, "mom_priv/mom.layout", SCHEDULER_LOCK],
+    job_output=["spool/*.OU", "spool/*.ER", "undelivered/*.OU", "undelivered/*.ER"],
 )
 # Take files with such names in the private folders for logs: daemons can be told to log anywhere.
 _LIKE_A_LOG = re.compile(r"log(?!ue)|account|sched_out|/\d{8}")

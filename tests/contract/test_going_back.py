@@ -1,0 +1,25 @@
+"""Every built-in scheduler goes back to its old home if a cold route fails on the new one."""
+
+import pytest
+
+import pbsreset
+
+
+@pytest.mark.long
+def test_a_wipe_that_fails_at_its_last_moment_leaves_the_queue_and_the_settings(lab):
+    lab.require("wipe")
+    lab.change_configuration()
+    (held,), changed = lab.submit(state="held"), lab.configuration()
+
+    def fail(step):
+        if step == "start the daemons":
+            raise pbsreset.ResetFailed("they would not start")
+
+    with pytest.raises(pbsreset.ResetFailed) as failure:
+        pbsreset.reset("wipe", scheduler=lab.scheduler, progress=fail)
+
+    assert any("went back" in line for line in failure.value.report.warnings)
+    lab.reset("wait")
+    assert [job.id for job in lab.jobs()] == [held] and lab.configuration() == changed
+    lab.reset()
+    lab.assert_runs_a_job()
