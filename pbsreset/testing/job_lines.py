@@ -33,12 +33,12 @@ def leaks(installation: OpenInstallation) -> list[str]:
 
 
 def details(jobs: Sequence[Job]) -> list[str]:
-    lines = []
-    for job in jobs[:_MOST_JOBS]:
+    """Of the newest, since a scheduler may still list the finished jobs of earlier tests."""
+    lines = [f"{len(jobs) - _MOST_JOBS} more, and:"] if jobs[_MOST_JOBS:] else []
+    for job in jobs[-_MOST_JOBS:]:
         status = f", exit status {job.exit_status}" if job.exit_status else ""
         lines.append(_with(_title(job) + status, [job.comment] if job.comment else []))
-    rest = len(jobs) - _MOST_JOBS
-    return [*lines, f"and {rest} more"] if rest > 0 else lines
+    return lines
 
 
 def _title(job: Job) -> str:
