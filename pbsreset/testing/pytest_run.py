@@ -20,6 +20,7 @@ from pbsreset.testing.pytest_plugin import FIXTURES, asks, is_on
 from pbsreset.testing.pytest_settings import Settings, in_terms_of_settings
 
 _BOOKMARK = pytest.StashKey[Bookmark]()
+_MOST_HOSTS_NAMED = 10
 
 
 class _SwitchedOff(CleanPbs):
@@ -71,7 +72,8 @@ class PytestResets:
         report = (yield).get_result()
         bookmark = item.stash.get(_BOOKMARK, None)
         if bookmark is None:
-            self.is_clean = False
+            # A test that was skipped before its first fixture has done nothing.
+            self.is_clean &= getattr(item, "funcargs", None) == {}
         elif report.failed and self.state:
             # Go without the evidence if it cannot be had: the test's own failure matters more.
             with suppress(PbsResetError), self._clock.our_time():
@@ -192,6 +194,9 @@ class PytestResets:
         for warning in (*report.warnings, *self.layers.doomed):
             self._warn(warning)
         self.layers.doomed.clear()
+        if hosts := sorted(report.uninspected_hosts):
+            named = ", ".join(hosts[:_MOST_HOSTS_NAMED]) + ", ..." * bool(hosts[_MOST_HOSTS_NAMED:])
+            self._warn(f"processes and files were not inspected on {named}")
         return report, leaks
 
     def _warn(self, text: str) -> None:

@@ -14,6 +14,11 @@ def test_the_option_covers_every_test_but_those_marked_false(suite, lab):
         def test_leaky():
             submit("-h")
 
+        @pytest.mark.skip
+        def test_costs_no_reset(): pass
+
+        def test_tidy(): pass
+
         @pytest.mark.pbsreset(False)
         def test_exempt():
             assert jobs() == []
@@ -23,7 +28,9 @@ def test_the_option_covers_every_test_but_those_marked_false(suite, lab):
         def test_exempt_too(clean_pbs):
             assert len(jobs()) == 1
         """
-    run(suite, source, "--pbsreset").assert_outcomes(passed=3)
+    result = run(suite, source, "--pbsreset")
+    result.assert_outcomes(passed=4, skipped=1)
+    result.stdout.fnmatch_lines(["4 resets in *"])
     lab.assert_empty()
     source = "def test_it(clean_pbs, clean_pbs_module): submit('-h')"
     run(suite, source, "--no-pbsreset", "-opbsreset=true").assert_outcomes(passed=1)
