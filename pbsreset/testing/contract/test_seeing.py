@@ -2,6 +2,7 @@
 
 import sys
 
+import psutil
 import pytest
 
 from pbsreset.testing.contract.hiding import DETACHED, as_in_docker, finished_jobs_orphan, is_named
@@ -86,3 +87,19 @@ def test_an_orphan_that_cannot_be_looked_into_goes_or_fails_the_reset(lab):
         lab.kill_processes(f"{lab.tag}veiled/")
         outcome = as_in_docker(lab)
     assert outcome.code == 0, outcome
+
+
+@pytest.mark.needs("wipe", "two_users")
+@pytest.mark.long
+def test_a_wipe_under_dockers_capabilities_leaves_no_old_daemon(lab):
+    lab.start()
+    daemons = lab.daemon_pids()
+    # Kill the oldest, whose children then have no parent to be known by.
+    min(map(psutil.Process, daemons.values()), key=psutil.Process.create_time).kill()
+
+    outcome = as_in_docker(lab, "--strategy", "wipe")
+
+    assert outcome.code == 0, outcome
+    assert [name for name, pid in daemons.items() if is_alive(pid)] == []
+    assert lab.daemon_pids().keys() == daemons.keys()
+    lab.assert_empty()
