@@ -1,5 +1,6 @@
 """Keeps track of the jobs' processes on every host, and kills them."""
 
+import os
 import time
 from collections.abc import Callable
 from itertools import islice
@@ -8,7 +9,7 @@ from pbsreset.core.journal import Journal
 from pbsreset.errors import ResetFailed
 from pbsreset.plugin.context import SchedulerContext
 from pbsreset.plugin.scheduler import Scheduler
-from pbsreset.toolkit.onhost import killing, marks
+from pbsreset.toolkit.onhost import killing, looking, marks
 from pbsreset.toolkit.onhost.marks import Mark
 
 # A killed process frees even a terabyte in this time. One that outlasts it is stuck in the kernel.
@@ -36,6 +37,8 @@ class JobProcesses:
         hosts, user = self._context.hosts, self._context.request.user
         known, fresh = self._journal().marks, self._scheduler.job_marks()
         variable, spares = self._scheduler.site.job_variable, self._context.request.spares
+        if os.geteuid() and not self._context.request.guest and looking.others_are_hidden():
+            self._context.warn("/proc has hidepid, so only your own dumpable processes were seen")
         own_programs = getattr(self._scheduler, "own_programs", ())
         arguments = {
             host: ([*known.get(host, []), *fresh.get(host, [])], variable, user, own_programs)

@@ -28,7 +28,8 @@ def claimed(site: SiteFacts, tester: int, deadline: Deadline) -> Iterator[bool]:
         return
     make_private(path.parent)
     check_trusted(path.parent)
-    with path.open("a+") as file:
+    flags = os.O_RDWR | os.O_CREAT | os.O_APPEND | os.O_NOFOLLOW
+    with open(os.open(path, flags, 0o600), "a+") as file:
         for _ in deadline.poll(f"what is left of a killed test run to let go of {path}"):
             if try_lock(file.fileno()):
                 break

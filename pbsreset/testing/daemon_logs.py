@@ -11,6 +11,7 @@ from pbsreset.core.archive import archive_root
 from pbsreset.core.installation import opened
 from pbsreset.core.options import Target, request_for
 from pbsreset.plugin.scheduler import Rebuild
+from pbsreset.toolkit.onhost import paths
 
 MOST_LINES = 100
 _MOST_BYTES = 1 << 20
@@ -28,7 +29,7 @@ class Bookmark:
         self._ends: dict[str, tuple[int, bytes]] = {}
         files, self._archives = self._survey()
         for name, path in files:
-            with suppress(OSError), path.open("rb") as file:
+            with suppress(OSError), paths.reading(str(path), trust_folder=True) as file:
                 size = file.seek(0, os.SEEK_END)
                 self._ends[name] = size, _bytes_before(file, size)
 
@@ -38,7 +39,7 @@ class Bookmark:
         archived = [pair for folder in sorted(archives - self._archives) for pair in _in(folder)]
         found: dict[str, list[str]] = {}
         for name, path in [*archived, *files]:
-            with suppress(OSError), path.open("rb") as file:
+            with suppress(OSError), paths.reading(str(path), trust_folder=True) as file:
                 if lines := self._new_lines(name, file):
                     found.setdefault(name, []).extend(lines)
         return {

@@ -130,6 +130,14 @@ def test_our_own_links_resolve_as_the_system_does(tmp_path):
     assert not paths.is_trusted(f"{tmp_path}/loop")
 
 
+def test_a_link_in_proc_leads_where_the_kernel_says(tmp_path):
+    with open(tmp_path / "file", "w+") as file:
+        print("deleted", file=file, flush=True)
+        (tmp_path / "file").unlink()
+        (tmp_path / "file (deleted)").write_text("another")
+        assert files.text(f"/proc/self/fd/{file.fileno()}") == "deleted\n"
+
+
 def test_an_error_names_the_path_that_was_given(tmp_path):
     (tmp_path / "folder/inside").mkdir(parents=True)
     with pytest.raises(IsADirectoryError, match=f"{tmp_path}/folder"):

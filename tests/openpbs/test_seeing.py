@@ -138,6 +138,28 @@ def test_a_root_that_cannot_see_the_processes_changes_nothing(lab, script, cause
     assert everything(lab) == before
 
 
+@pytest.mark.skipif(os.geteuid() != 0, reason="only root can make another user's link")
+@pytest.mark.thorough
+def test_a_link_in_place_of_holidays_shows_no_private_file(lab, tmp_path):
+    holidays, private = lab.home / "sched_priv/holidays", tmp_path / "private"
+    private.write_text("for root's eyes\n")
+    private.chmod(0o600)
+    original = holidays.read_bytes()
+    lab.reset("baseline", "save", "links")
+    lab.undo.callback(lab.pbsreset, "baseline", "delete", "links")
+    holidays.unlink()
+    holidays.symlink_to(private)
+    os.lchown(holidays, 54321, 54321)
+
+    difference, saving = (lab.pbsreset("baseline", verb, "links") for verb in ("diff", "save"))
+    report = lab.reset("--baseline", "links")
+
+    assert "holidays" in difference.out and (saving.code, "holidays" in saving.err) == (3, True)
+    assert "eyes" not in f"{difference}{saving}{report}"
+    assert (holidays.is_symlink(), holidays.read_bytes()) == (False, original)
+    assert private.read_text() == "for root's eyes\n"
+
+
 class SecondMom:
     """Made as PTL makes one."""
 

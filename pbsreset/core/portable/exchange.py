@@ -12,6 +12,7 @@ from pbsreset.core.portable import syntax
 from pbsreset.core.portable.placeholders import Placeholders, short_name
 from pbsreset.core.portable.syntax import BadLine, Entry, Section
 from pbsreset.core.portable.translation import Translation
+from pbsreset.core.store import resolved
 from pbsreset.errors import Refused
 from pbsreset.plugin.portability import Portability, Portable
 from pbsreset.plugin.scheduler import Configure
@@ -37,6 +38,7 @@ def export(installation: OpenInstallation, name: str, file: Path) -> None:
     content = (_TITLE + syntax.render(sections)).encode()
     if len(content) > _LARGEST_BYTES:
         raise Refused(f"baseline {name} takes over {_LARGEST_MB} MB, the most that a file may have")
+    resolved(file)  # Refuses another user's link.
     try:
         file.write_bytes(content)
     except OSError as error:
@@ -64,6 +66,7 @@ def import_(installation: OpenInstallation, name: str, file: Path) -> bool:
 
 
 def _content(file: Path) -> bytes:
+    resolved(file)  # Refuses another user's link.
     try:
         if file.exists() and not file.is_file():
             raise Refused(f"{file} is not a regular file")

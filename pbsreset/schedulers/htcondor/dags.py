@@ -5,10 +5,9 @@ import os
 import re
 from contextlib import suppress
 
-import psutil
-
 from pbsreset.plugin import ResetFailed
 from pbsreset.schedulers.htcondor.pool import Pool
+from pbsreset.toolkit.onhost import processes
 
 DAGMAN = "condor_dagman"
 IS_DAGMAN = 'JobUniverse =?= 7 && regexp("(^|/)condor_dagman$", Cmd) =?= true'
@@ -56,9 +55,8 @@ def record(pool: Pool) -> bool:
     """Journal the DAGs before they go, nested ones included. Say if there are any."""
     found: dict[str, str] = {}
     for dagman in pool.serving_jobs(DAGMAN):
-        with suppress(psutil.Error):
-            process = psutil.Process(dagman.pid)
-            found |= files_of(process.cwd(), process.cmdline())
+        if folder := processes.link(dagman.pid, "cwd"):
+            found |= files_of(folder, processes.arguments(dagman.pid))
     with suppress(ResetFailed):
         pool.require("schedd")
         for ad in pool.jobs(IS_DAGMAN, "Iwd", "Arguments"):

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from pbsreset.schedulers.openpbs.cluster import PbsCluster
 from pbsreset.toolkit import cold_copy
-from pbsreset.toolkit.onhost import files, supervisor
+from pbsreset.toolkit.onhost import files, paths, supervisor
 
 SECTION, SETTINGS_FILE = "datastore", "postgresql.auto.conf"
 
@@ -32,7 +32,7 @@ _FORGET_JOBS = (
 
 def write_settings(cluster: PbsCluster, text: str) -> None:
     file = f"{cluster.here.home}/datastore/{SETTINGS_FILE}"
-    status = os.stat(file)
+    status = os.stat(os.path.dirname(file))
     files.write(file, text.encode("latin-1"), 0o600, (status.st_uid, status.st_gid))
     supervisor.send(cluster.here, ["datastore"], signal.SIGHUP)
 
@@ -45,7 +45,7 @@ def unsynced_commits(cluster: PbsCluster) -> Iterator[None]:
     if not file.is_file():
         yield
         return
-    earlier = file.read_text(encoding="latin-1")
+    earlier = os.fsencode(files.text(str(file))).decode("latin-1")
     cluster.context.remember({SECTION: {SETTINGS_FILE: earlier}})
     write_settings(cluster, earlier + "\nsynchronous_commit = off\n")
     yield
@@ -85,6 +85,8 @@ def copy_without_jobs(cluster: PbsCluster, parent: Path) -> None:
     run, postgres = cluster.context.command, program(cluster)
     # Copy it while frozen. The files are then as after a crash, which PostgreSQL recovers from.
     with cold_copy.frozen(cluster, "datastore"):
+        for link in filter(Path.is_symlink, source.rglob("*")):
+            paths.resolve(str(link))  # Raises if PostgreSQL's user has linked what is not theirs.
         # Copy what links lead to, or the commands below would change the live files.
         run("cp", "--archive", "--dereference", "--", source, copy)
     forget_jobs(cluster, copy, "fsync=off")

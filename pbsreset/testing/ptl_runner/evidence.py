@@ -8,6 +8,7 @@ from pathlib import Path
 
 from pbsreset.private.isolation.host import IsolatedHost
 from pbsreset.schedulers.openpbs.onhost import conf
+from pbsreset.toolkit.onhost import paths
 
 _LOGS = ("*_logs*/*", "server_priv/accounting/*")
 # Of each log, the end is kept. A test that logs in a loop must not fill the user's disk.
@@ -29,7 +30,7 @@ class Evidence:
 
     def keep(self, folder: Path) -> None:
         for name, path in self._logs():
-            with suppress(OSError), path.open("rb") as file:
+            with suppress(OSError), paths.reading(str(path), trust_folder=True) as file:
                 size, earlier = path.stat().st_size, self._sizes.get(path, 0)
                 file.seek(max(earlier if earlier <= size else 0, size - _MOST_BYTES))
                 if text := file.read(_MOST_BYTES):

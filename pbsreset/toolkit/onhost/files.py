@@ -56,11 +56,7 @@ def _write(path: str, content: bytes, mode: int, owner: Tuple[int, int], durable
 
 def text(path: str) -> str:
     """Empty if there is no such file. Encode it again with `os.fsencode`."""
-    if not os.path.exists(path):
-        return ""
-    # The folder is where the configuration says. Only the file may have been tampered with.
-    folder, name = os.path.split(path)
-    with suppress(FileNotFoundError), paths.reading(f"{os.path.realpath(folder)}/{name}") as file:
+    with suppress(FileNotFoundError), paths.reading(path, trust_folder=True) as file:
         return os.fsdecode(file.read())
     return ""
 

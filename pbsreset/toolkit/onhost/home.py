@@ -68,4 +68,4 @@ def clear(layout: Layout) -> None:
             files.empty(os.path.join(home.path, name))
         for path, name in logs.files_under(home.path, list(home.stripped)).items():
             if name not in home.kept:
-                os.unlink(path)
+                files.remove(path)

@@ -8,7 +8,7 @@ import errno
 import os
 import stat
 from contextlib import ExitStack, contextmanager, suppress
-from typing import BinaryIO, Iterator, List
+from typing import BinaryIO, Iterator, List, Optional
 
 from pbsreset.toolkit.onhost.users import user_name
 
@@ -25,10 +25,13 @@ def is_ours(uid: int) -> bool:
 
 
 @contextmanager
-def held(path: str) -> Iterator[str]:
-    """Give a name for what is at the path now, which keeps its meaning for the whole block."""
+def held(path: str, trust_folder: bool = False) -> Iterator[str]:
+    """Give a name for what is at the path now, which keeps its meaning for the whole block.
+
+    `trust_folder` checks only the path's last part, for a folder that the configuration names.
+    """
     with ExitStack() as stack:
-        name = f"/proc/self/fd/{_walk(path, stack)}"
+        name = f"/proc/self/fd/{_walk(path, trust_folder, stack)}"
         try:
             yield name
         except OSError as error:
@@ -74,9 +77,9 @@ def is_trusted(path: str) -> bool:
     return True
 
 
-def reading(path: str) -> BinaryIO:
+def reading(path: str, trust_folder: bool = False) -> BinaryIO:
     """Open a regular file. A FIFO or a device is never opened, since that can block or act."""
-    with held(path) as name:
+    with held(path, trust_folder) as name:
         status = os.stat(name)
         if not stat.S_ISREG(status.st_mode):
             raise Untrusted(f"{path} is not a regular file")
@@ -90,23 +93,26 @@ def reading(path: str) -> BinaryIO:
         return open(name, "rb")
 
 
-def _walk(path: str, stack: ExitStack) -> int:
+def _walk(path: str, trust_folder: bool, stack: ExitStack) -> int:
     """Return a descriptor of type O_PATH, which the stack closes."""
 
-    def step(name: str, folder: int) -> int:
+    def step(name: str, folder: Optional[int], flags: int = os.O_NOFOLLOW) -> int:
         try:
-            descriptor = os.open(name, os.O_PATH | os.O_NOFOLLOW, dir_fd=folder)
+            descriptor = os.open(name, os.O_PATH | flags, dir_fd=folder)
         except OSError as error:
             raise OSError(error.errno, error.strerror, path) from None
         stack.callback(os.close, descriptor)
         return descriptor
 
-    def follow(route: str, here: int, links: List[str]) -> int:
-        here = step("/" if route.startswith("/") else ".", here)
+    def follow(route: str, start: Optional[int], links: List[str]) -> int:
+        here = step("/" if route.startswith("/") else ".", start)
         for name in filter(None, route.split("/")):
             folder, here = here, step(name, here)
             link = os.fstat(here)
-            if stat.S_ISLNK(link.st_mode):
+            if stat.S_ISLNK(link.st_mode) and link.st_dev == os.stat("/proc").st_dev:
+                # Leave it to the kernel: /proc/PID/root does not lead where its text says.
+                here = step(name, folder, 0)
+            elif stat.S_ISLNK(link.st_mode):
                 links.append(name)
                 if len(links) > _MOST_LINKS:
                     raise Untrusted(f"{path}: {os.strerror(errno.ELOOP)}")
@@ -116,9 +122,9 @@ def _walk(path: str, stack: ExitStack) -> int:
                     raise _refusal(os.path.join(place, name), link.st_uid)
         return here
 
-    start = os.open("/" if os.path.isabs(path) else ".", os.O_PATH)
-    stack.callback(os.close, start)
-    return follow(path, start, [])
+    if trust_folder:
+        return follow(os.path.basename(path), step(os.path.dirname(path) or ".", None, 0), [])
+    return follow(path, None, [])
 
 
 def _refusal(link: str, uid: int) -> Untrusted:

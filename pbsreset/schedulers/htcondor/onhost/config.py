@@ -8,7 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Dict, List
 
-from pbsreset.toolkit.onhost import processes
+from pbsreset.toolkit.onhost import files, processes
 from pbsreset.toolkit.onhost.users import user_name
 
 DUMP = ("-dump", "-expand")
@@ -78,7 +78,7 @@ class Config:
     def _schedd_name(self) -> str:
         """How its jobs' GlobalJobId begins. Other schedds' jobs may run on this host too."""
         with suppress(OSError):
-            own_ad = Path(self["SCHEDD_DAEMON_AD_FILE"]).read_text(errors="replace")
+            own_ad = files.text(self["SCHEDD_DAEMON_AD_FILE"])
             found = _NAME.search(own_ad)
             if found and not self["SCHEDD_HOST"]:
                 return found.group(1)
