@@ -128,6 +128,8 @@ def test_each_host_keeps_its_local_lines():
     text = exported(here, **rules)
     assert "Port" not in text
     assert imported(text, present=here, **rules) == here
+    changed = {"file head conf": file("a=1\nPort=1\nb=3\nc=4")}
+    assert imported(text, present=changed, **rules) == here
     there = {"file head conf": file("Port=2\nc=3\n")}
     assert imported(text, present=there, **rules) == {"file head conf": file("Port=2\na=1\nb=2\n")}
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Callable
 from difflib import SequenceMatcher
 
 from pbsreset.core.portable.syntax import ADD, KEEP, REMOVE, WHOLE, BadLine, TextLine
@@ -69,6 +70,21 @@ def applied(lines: list[TextLine], installed: str) -> str:
         else:
             cursor += 1
     return "".join(result)
+
+
+def woven(text: str, present: str, is_local: Callable[[str], object]) -> str:
+    """Put the present text's local lines into another, each after the line that it follows now."""
+    new, old, local = lines_of(text), list[str](), list[tuple[int, str]]()
+    for line in lines_of(present):
+        if is_local(line):
+            local.append((len(old), line))
+        else:
+            old.append(line)
+    blocks = SequenceMatcher(None, old, new).get_matching_blocks()
+    for place, line in reversed(local):
+        ends = [one.b + min(place - one.a, one.size) for one in blocks if one.a < place]
+        new.insert(max(ends, default=0), line)
+    return "".join(line.removesuffix("\n") + "\n" for line in new[:-1]) + "".join(new[-1:])
 
 
 def _find(lines: list[list[str]], wanted: list[str], start: int) -> int:

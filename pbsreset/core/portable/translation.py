@@ -8,6 +8,7 @@ import pwd
 import re
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
+from itertools import filterfalse
 
 from pbsreset.core.portable import texts
 from pbsreset.core.portable.placeholders import Placeholders
@@ -36,21 +37,18 @@ class Translation:
             blank["owner"] = f"{os.geteuid()}:{os.getegid()}"
         return blank | dict(self._portability.new_section(section))
 
-    def _split(self, section: str, content: str) -> tuple[str, str]:
-        """A file's lines that belong to the host, and the others."""
+    def _local_line(self, section: str) -> re.Pattern[str] | None:
+        """What the lines of a file that belong to the host look like, if it has any."""
         name = section.split(" ", 2)[-1] if kind_of(section) == "file" else None
-        for files, lines in self._portability.local_lines.items():
-            if name and re.fullmatch(files, name):
-                local, shared = list[str](), list[str]()
-                for line in texts.lines_of(content):
-                    (local if re.match(lines, line) else shared).append(line)
-                return "".join(line.removesuffix("\n") + "\n" for line in local), "".join(shared)
-        return "", content
+        rules = self._portability.local_lines
+        found = (re.compile(rules[files]) for files in rules if name and re.fullmatch(files, name))
+        return next(found, None)
 
     def _shared(self, section: str, values: dict[str, str]) -> dict[str, str]:
-        if "content" not in values:
+        if "content" not in values or not (local := self._local_line(section)):
             return dict(values)
-        return values | {"content": self._split(section, values["content"])[1]}
+        lines = filterfalse(local.match, texts.lines_of(values["content"]))
+        return values | {"content": "".join(lines)}
 
     def to_sections(self, configuration: Configuration) -> list[Section]:
         sections, installed = [], self._portability.installed
@@ -104,7 +102,7 @@ class Translation:
                 wanted[name] = self._values(name, section)
         for name, values in wanted.items():
             if "content" in values:
-                values["content"] = self._with_local_lines(name, values["content"])
+                values["content"] = self._with_local_lines(name, values)
         try:
             return self._portability.check(wanted)
         except Mistake as mistake:
@@ -159,12 +157,13 @@ class Translation:
             values.setdefault("content", "")
         return values
 
-    def _with_local_lines(self, section: str, content: str) -> str:
+    def _with_local_lines(self, section: str, values: dict[str, str]) -> str:
+        """Local lines that the file gives count only on a host that has none of its own."""
         present = self._present.get(section, {}).get("content", "")
-        local, shared = self._split(section, present)
-        content = self._split(section, content)[1] if local else content
-        # Keep the order of the lines if nothing else differs, or daemons would restart for it.
-        return present if shared == content else local + content
+        local = self._local_line(section)
+        if not (local and any(map(local.match, texts.lines_of(present)))):
+            return values["content"]
+        return texts.woven(self._shared(section, values)["content"], present, local.match)
 
 
 @contextmanager

@@ -47,12 +47,12 @@ class Moms:
 
     def _await(self, what: str, find_late: Callable[[], list[str]]) -> bool:
         """Whether it took a wait."""
-        hosts, deadline = self._context.hosts, self._context.deadline
+        deadline = self._context.deadline
         late: list[str] = []
         may_restart, had_to_wait = True, False
         with deadline.limited(_LONGEST_WAIT_SECONDS):
             for waited in deadline.poll(lambda: f"pbs_mom on {', '.join(late)} to {what}"):
-                if not (late := sorted(set(find_late()) - hosts.uninspected.keys())):
+                if not (late := sorted(find_late())):
                     break
                 had_to_wait = True
                 if may_restart and waited > _RESTART_AFTER_SECONDS:
@@ -66,7 +66,8 @@ class Moms:
 
         def find_late() -> list[str]:
             nodes = self._nodes()
-            return [host for host in self.vnodes if self._is_late(host, nodes, released)]
+            seen = self.vnodes.keys() - self._context.hosts.uninspected.keys()
+            return [host for host in seen if self._is_late(host, nodes, released)]
 
         return self._await("report", find_late)
 
@@ -100,8 +101,10 @@ class Moms:
             shared = [name for name in names if name not in hooks or _runs_on_moms(hooks[name])]
             originals = config_files.hook_checksums(self._cluster.here, "server_priv", shared)
             lingers = any(file.rpartition(".")[0] not in hooks for file in originals)
+            if lingers:
+                return list(asked)
             copies = self._cluster.each(config_files.hook_checksums, asked)
-            return [host for host in copies if lingers or copies[host] != originals]
+            return [host for host in copies if copies[host] != originals]
 
         self._await(f"take the changes to hook {', '.join(names)}", find_late)
 
