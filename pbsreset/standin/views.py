@@ -58,4 +58,4 @@ def _counters(jobs: Iterable[Attributes]) -> Attributes:
         if "array_id" not in job or job["job_state"] in "RS"
     )
     by_state = "".join(f"{state}:{states[state[0]]} " for state in _STATES)
-    return {"total_jobs": str(states.total()), "state_count": by_state}
+    return {"total_jobs": str(sum(states.values())), "state_count": by_state}

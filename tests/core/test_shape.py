@@ -152,6 +152,7 @@ def test_every_package_is_listed_for_the_wheel():
 
 
 @pytest.mark.skipif(sys.version_info < (3, 10), reason="needs the list of standard modules")
+@pytest.mark.skipif(sys.version_info < (3, 10), reason="needs sys.stdlib_module_names")
 def test_code_for_other_hosts_imports_only_what_is_sent_along():
     assert ON_HOST
     for path in ON_HOST:

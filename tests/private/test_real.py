@@ -40,7 +40,7 @@ def wait_for_nothing_new(before):
 
 
 def test_the_demo_resets_a_private_one_and_leaves_the_machines_alone(lab):
-    lab.submit(2)
+    lab.submit(count=2)
     wait_until(lambda: len(lab.processes()) == 2, "the jobs")
     state = lambda: (lab.jobs(), lab.processes(), lab.configuration(), lab.daemon_pids())  # noqa: E731
     before, traces = state(), footprint()
