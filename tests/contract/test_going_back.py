@@ -1,5 +1,7 @@
 """Every built-in scheduler goes back to its old home if a cold route fails on the new one."""
 
+import time
+
 import pytest
 
 import pbsreset
@@ -10,6 +12,8 @@ def test_a_wipe_that_fails_at_its_last_moment_leaves_the_queue_and_the_settings(
     lab.require("wipe")
     lab.change_configuration()
     (held,), changed = lab.submit(state="held"), lab.configuration()
+    # Slurm saves its queue only every five seconds.
+    time.sleep(6 if lab.scheduler == "slurm" else 0)
 
     def fail(step):
         if step == "start the daemons":

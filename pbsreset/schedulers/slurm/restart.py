@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import signal
+from contextlib import suppress
 from functools import cached_property
 
-from pbsreset.plugin import Configuration, Refused
+from pbsreset.plugin import Configuration, Refused, ResetFailed
 from pbsreset.schedulers.slurm import runtime
 from pbsreset.schedulers.slurm.cluster import SlurmCluster
 from pbsreset.schedulers.slurm.onhost import jobs, layout, state
@@ -14,11 +15,14 @@ from pbsreset.schedulers.slurm.onhost.layout import CONTROLLER
 STOPPED = "daemons"
 """The section of the remembered settings that says that they may have to be started."""
 _SETTINGS, _NEXT_JOB = "settings before the restart", "next job"
+# A cold route waits no longer for an ailing slurmctld.
+_ASKING_SECONDS = 1.0
 
 
 class Restart:
     def __init__(self, cluster: SlurmCluster) -> None:
         self._cluster, self._context = cluster, cluster.context
+        self._of_old_home: Configuration | None = None
 
     @cached_property
     def obstacle(self) -> str | None:
@@ -58,6 +62,16 @@ class Restart:
 
     def forget_jobs(self) -> None:
         state.forget_jobs(self._cluster.here, self._context.fact(_NEXT_JOB, int) or 0)
+
+    def note_settings(self) -> None:
+        """Before a cold route's first stop, in case it has to go back to the old home."""
+        if self._of_old_home is None:
+            self._of_old_home = {}
+            with suppress(ResetFailed), self._context.deadline.limited(_ASKING_SECONDS):
+                self._of_old_home = runtime.read(self._cluster)
+
+    def return_to_noted_settings(self) -> None:
+        self._context.keep_fact(_SETTINGS, self._of_old_home)
 
     def abandon_settings(self) -> None:
         """For a route that ends with other settings than it found."""

@@ -91,6 +91,7 @@ class Slurm(ConfigurableScheduler):
                 ) from None
 
     def stop(self) -> None:
+        self.jobs.restart.note_settings()
         super().stop()
         self.cluster.everywhere(jobs.kill_scripts, self.context.deadline.remaining())
 
@@ -106,6 +107,7 @@ class Slurm(ConfigurableScheduler):
     def bring_back_old_home(self, token: str) -> None:
         super().bring_back_old_home(token)
         self.cluster.read_conf_again()
+        self.jobs.restart.return_to_noted_settings()
 
     def restore_copy(self, file: Path, wanted: Configuration) -> None:
         # Write the files first, since they say which folders the daemons will use.

@@ -1,16 +1,27 @@
 """Joins up the parts of the Torque plugin, and gives a wiped server its queue and nodes."""
 
 import os
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from pbsreset.plugin import Configuration, Costs, Job, PrivateSetup, SchedulerContext, SiteFacts
+from pbsreset.plugin import (
+    Configuration,
+    Costs,
+    Job,
+    PrivateSetup,
+    Refused,
+    ResetFailed,
+    SchedulerContext,
+    SiteFacts,
+)
 from pbsreset.schedulers.pbs_family.onhost import strays
 from pbsreset.schedulers.torque import home, programs
 from pbsreset.schedulers.torque.canary import TorqueCanary
 from pbsreset.schedulers.torque.cluster import TorqueCluster
 from pbsreset.schedulers.torque.onhost import defaults
 from pbsreset.schedulers.torque.removal import Removal
+from pbsreset.toolkit.configuration import of_kind
 from pbsreset.toolkit.machine import is_this_host
 from pbsreset.toolkit.onhost import files, launching, supervisor
 from pbsreset.toolkit.scheduler import ConfigurableScheduler
@@ -24,6 +35,8 @@ _QUEUE |= {"resources_default.walltime": "1:00:00", "resources_default.nodes": "
 _SERVER = {"default_queue": "batch", "keep_completed": "300", "scheduling": "True"}
 # A wipe takes under a second, so a restore beats most live routes with a load.
 _COSTS = Costs(cancel_running=0.05, cancel_queued=0.005, restore=1.5, rebuild=1.5)
+# A cold route waits no longer for an ailing server.
+_ASKING_SECONDS = 2.0
 
 
 class Torque(ConfigurableScheduler):
@@ -45,6 +58,8 @@ class Torque(ConfigurableScheduler):
         )
         cluster = TorqueCluster(context, site, found)
         super().__init__(site, cluster, Removal(cluster))
+        self._has_stopped = False
+        self._before_stop: Configuration = {}
 
     def list_jobs(self) -> list[Job]:
         return self.jobs.list_jobs()
@@ -66,6 +81,19 @@ class Torque(ConfigurableScheduler):
     def restore_copy(self, file: Path, wanted: Configuration) -> None:
         super().restore_copy(file, wanted)
         self.make_configurator().write_nodes(wanted)
+
+    def stop(self) -> None:
+        # Ask for the nodes, in case the old home comes back: a killed server has not saved them.
+        if not self._has_stopped:
+            with suppress(Refused, ResetFailed), self.context.deadline.limited(_ASKING_SECONDS):
+                self._before_stop = self.make_configurator().objects()
+        self._has_stopped = True
+        super().stop()
+
+    def bring_back_old_home(self, token: str) -> None:
+        super().bring_back_old_home(token)
+        if of_kind(self._before_stop, "node"):
+            self.make_configurator().write_nodes(self._before_stop)
 
     def rebuild(self) -> None:
         cluster, here, left = self.cluster, self.context.hosts.here, self.context.deadline.remaining
