@@ -92,7 +92,6 @@ OpenPBS.save_copy = save_copy
 
 @pytest.mark.thorough
 def test_the_beginning_is_not_charged_to_a_tests_timeout(suite):
-    pytest.importorskip("pytest_timeout")
     suite.makeconftest(SLOW_COPY.format("time.sleep(2.5)"))
     source = "def test_quick(clean_pbs): pass\ndef test_slow(clean_pbs): time.sleep(60)"
     result = run(suite, source, "-p", "pytest_timeout", "--timeout=2")
