@@ -16,12 +16,25 @@ from pbsreset.testing.contract.lab import wait_until
 
 pytestmark = pytest.mark.real()
 PBSRESET = [sys.executable, "-m", "pbsreset"]
-_PLACES = ["/dev/shm", "/run/postgresql", "/tmp", "/var/tmp"]
+# In the temporary folders only these count, since other programs write there too.
+_NAMES = [
+    "pbs[._]*",
+    "pbsreset-*",
+    "*_env_save",
+    ".s.PGSQL*",
+    "trqauthd*",
+    "*condor*",
+    "FS_*",
+    "*slurm*",
+    "demo-*",
+]
+_FILES = ["dev/shm/*", "run/postgresql/*"]
+_FILES += [f"{folder}/{name}" for folder in ("tmp", "var/tmp") for name in _NAMES]
 
 
 def footprint():
     """The processes, listening ports, shared memory and files that a private one could leave."""
-    files = [path for place in _PLACES for path in Path(place).glob("*")]
+    files = [path for pattern in _FILES for path in Path("/").glob(pattern)]
     segments = Path("/proc/sysvipc/shm").read_text().splitlines()
     living = psutil.process_iter(["name", "status"])
     return {
