@@ -63,6 +63,7 @@ def test_daemons_keep_their_own_circumstances_and_take_none_of_the_callers(scene
     assert seen.read_text().split()[::2] == ["unlimited", str(before["pbs_mom"]["nice"])]
 
 
+@pytest.mark.standin
 def test_the_next_run_starts_them_as_they_were_before_a_run_that_was_killed(scene):
     lab = scene.lab
     scene.prepare("restore")
@@ -77,6 +78,7 @@ def test_the_next_run_starts_them_as_they_were_before_a_run_that_was_killed(scen
     scene.assert_reached()
 
 
+@pytest.mark.thorough
 def test_a_caller_who_cannot_give_a_limit_back_is_refused(scene):
     lab = scene.lab
     if os.geteuid() == 0 and not shutil.which("setpriv"):
@@ -92,6 +94,7 @@ def test_a_caller_who_cannot_give_a_limit_back_is_refused(scene):
     assert everything(lab) == before
 
 
+@pytest.mark.standin
 def test_a_daemon_that_was_found_dead_is_started_like_the_others(scene):
     lab = scene.lab
     before = circumstances(lab)["pbs_mom"]
@@ -107,7 +110,7 @@ def test_a_daemon_that_was_found_dead_is_started_like_the_others(scene):
     assert "CALLER" not in after["environment"]
 
 
-@pytest.mark.thorough
+@pytest.mark.long
 def test_a_server_that_is_restarted_for_its_dead_datastore_keeps_its_own(scene):
     lab = scene.lab
     psutil.Process(scene.pid("pbs_server")).rlimit(resource.RLIMIT_MSGQUEUE, (4321, 4321))

@@ -78,6 +78,7 @@ def test_auto_counts_waiting_subjobs_but_never_purges_for_a_part(lab):
     lab.assert_empty()
 
 
+@pytest.mark.standin
 def test_it_is_refused_for_a_part(lab):
     lab.submit(state="held")
     before = everything(lab)

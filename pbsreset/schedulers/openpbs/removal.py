@@ -27,6 +27,8 @@ _LASTING_HISTORY = {"job_history_enable": "True", "job_history_duration": None}
 _UNSYNCED_FROM = 200
 _LISTS_FROM = 500
 _MOM_RESTART_FROM = 400
+# A running job is saved as it changes state, and then deleted: each is a commit.
+_RUNNING_COMMITS = 2
 # This many running jobs can be deleted in the second that a new MoM takes to greet the server.
 _MOST_BEFORE_GREETING = 1500
 
@@ -87,7 +89,10 @@ class Removal:
             if in_lists := self._inventory.waiting() >= _LISTS_FROM:
                 stack.enter_context(self._jobs_cannot_vanish())
             groups = self._inventory.groups()
-            if self._shortcuts and sum(len(group.ids) for group in groups) >= _UNSYNCED_FROM:
+            commits = sum(
+                len(one.ids) * (_RUNNING_COMMITS if one.on_a_host else 1) for one in groups
+            )
+            if self._shortcuts and commits >= _UNSYNCED_FROM:
                 stack.enter_context(datastore.unsynced_commits(self._cluster))
             if groups:
                 stack.enter_context(self._without_mail(groups))

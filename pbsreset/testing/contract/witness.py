@@ -1,20 +1,21 @@
 """Notes what a reset must not harm, and checks it afterwards."""
 
-import re
-from contextlib import suppress
+import os
+import resource
+import zlib
+from contextlib import contextmanager, suppress
 from pathlib import Path
+from unittest import mock
 
 import psutil
 import pytest
 
 LIVE = ["qdel", pytest.param("fast-kill", marks=pytest.mark.needs("force"))]
 WIPE = pytest.param("wipe", marks=pytest.mark.needs("wipe"))
-PURGE = pytest.param("purge", marks=[pytest.mark.needs("purge"), pytest.mark.thorough])
+PURGE = pytest.param("purge", marks=[pytest.mark.needs("purge"), pytest.mark.long])
 STRATEGIES = [*LIVE, WIPE]
-# Variables that a start script, a daemon's parent or pbsreset sets anew at each start.
-_OWN = re.compile(
-    r"_|SHLVL|OLDPWD|PBSRESET_STARTED_FOR|CONDOR_(\w+_)?(INHERIT|ID)|_CONDOR_ANCESTOR_\d+"
-)
+# Variables that a start script or pbsreset sets anew at each start.
+_OWN = {"_", "SHLVL", "OLDPWD", "PBSRESET_STARTED_FOR"}
 
 
 def whole_lines(files):
@@ -27,10 +28,11 @@ def files_under(folder):
 
 def circumstances(lab):
     """What each daemon has inherited from whoever started it."""
-    return {name: _inherited(psutil.Process(pid)) for name, pid in lab.daemon_pids().items()}
+    pids = lab.daemon_pids()
+    return {name: _inherited(psutil.Process(pids[name]), pids.values()) for name in pids}
 
 
-def _inherited(process):
+def _inherited(process, daemons):
     status = Path(f"/proc/{process.pid}/status").read_text().splitlines()
     limits = Path(f"/proc/{process.pid}/limits").read_text().splitlines()[1:]
     found = {
@@ -40,11 +42,29 @@ def _inherited(process):
         "user": (process.uids().real, process.gids().real),
         "status": [line for line in status if line.startswith(("Umask", "CapBnd", "NoNewPrivs"))],
     }
-    with suppress(psutil.AccessDenied):
-        found["environment"] = {
-            name: value for name, value in process.environ().items() if not _OWN.fullmatch(name)
-        }
+    # A daemon that starts another gives it new variables each time.
+    if process.ppid() not in daemons:
+        with suppress(psutil.AccessDenied):
+            # Keep checksums, so that a test that fails prints no secret.
+            found["environment"] = {
+                name: zlib.crc32(os.fsencode(value))
+                for name, value in process.environ().items()
+                if name not in _OWN
+            }
     return found
+
+
+@contextmanager
+def _odd_caller():
+    """Commands inherit a limit, a umask and a variable that no daemon may end up with."""
+    limits, umask = resource.getrlimit(resource.RLIMIT_MSGQUEUE), os.umask(0o027)
+    resource.setrlimit(resource.RLIMIT_MSGQUEUE, (0, limits[1]))
+    try:
+        with mock.patch.dict(os.environ, OF_THE_CALLER="1"):
+            yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_MSGQUEUE, limits)
+        os.umask(umask)
 
 
 class Witness:
@@ -65,7 +85,8 @@ class Witness:
 
     def reset(self, *arguments):
         self.look()
-        report = self.lab.reset("--strategy", self.strategy, *arguments)
+        with _odd_caller():
+            report = self.lab.reset("--strategy", self.strategy, *arguments)
         self.lab.assert_empty()
         self.assert_no_harm(report)
         return report
@@ -75,8 +96,7 @@ class Witness:
         assert self.strategy in (report["strategy"], "auto")
         assert self.bystander.poll() is None
         if self.strategy == "wipe":
-            assert lab.daemon_pids().keys() == self.daemons.keys()
-            assert lab.configuration() == self.defaults
+            self.assert_nothing_lost(self.defaults, report["archive"])
             assert self.log_lines - whole_lines(files_under(report["archive"])) == set()
         elif report["strategy"] == "purge":
             self.assert_nothing_lost()
