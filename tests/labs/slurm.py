@@ -93,7 +93,7 @@ class SlurmLab(Lab):
         self._pid_files = {
             name: Path(self.setting(f"{name}PidFile")) for name in ("slurmctld", "slurmd")
         }
-        self._is_changed = False
+        self._is_changed, self._restorations = False, []
         self._users_with_history = set()
 
     def setting(self, key):
@@ -111,10 +111,7 @@ class SlurmLab(Lab):
     def write(self, name, text, mode=0o644):
         """A file beside slurm.conf, for the length of the test."""
         file, self._is_changed = self.conf.parent / name, True
-        if file.exists():
-            self._restorations.append((file, file.read_bytes()))
-        else:
-            self._restorations.append((file, None))
+        self._restorations.append((file, file.read_bytes() if file.exists() else None))
         file.write_text(text)
         file.chmod(mode)
         return file
@@ -125,7 +122,6 @@ class SlurmLab(Lab):
         self.start_afresh()
 
     def open(self):
-        self._restorations = []
         if _ADDED not in self.conf.read_text():
             self.conf.write_text(self.conf.read_text() + _ADDED)
             self._is_changed = True

@@ -2,7 +2,6 @@
 
 import os
 import re
-from contextlib import suppress
 from typing import Dict, Iterator, List, Optional, Set, Tuple
 
 from pbsreset.schedulers.slurm.onhost.layout import SLURMD, SlurmLayout
@@ -12,7 +11,6 @@ from pbsreset.toolkit.onhost.processes import Process
 from pbsreset.toolkit.onhost.users import user_name
 
 _TITLE = re.compile(r"slurmstepd: \[(\d+)\.")
-_SOCKET = re.compile(r".*_(\d+)\.\d+(\.\d+)?$")
 # Anyone can export SLURM_JOB_ID, and another cluster uses the same numbers. So a process is known
 # by all of these together: the first as slurmstepd sets them, the second as salloc does.
 _OF_A_TASK = ("SLURM_TASK_PID", "SLURM_JOB_ID", "SLURM_CONF")
@@ -49,7 +47,7 @@ def _stepds(layout: SlurmLayout, everyone: Dict[int, Process]) -> Dict[Process, 
     """Each slurmstepd that serves a socket in our spool, with its job."""
     candidates = [one for one in everyone.values() if one.name == "slurmstepd"]
     sockets, found = _listening(layout) if candidates else {}, {}
-    jobs = set(map(_job_of, sockets.values()))
+    jobs = _served(layout, sockets)
     for process in candidates:
         title = _TITLE.match(" ".join(processes.arguments(process.pid)))
         is_eligible = user_name(processes.owner(process.pid)) in ("root", layout.user)
@@ -74,9 +72,8 @@ def _listening(layout: SlurmLayout) -> Dict[str, str]:
     return {name: path for name, path in named.items() if os.path.dirname(path) in spools}
 
 
-def _job_of(socket: str) -> Optional[str]:
-    named = _SOCKET.match(socket)
-    return named and named.group(1)
+def _served(layout: SlurmLayout, sockets: Dict[str, str]) -> Set[Optional[str]]:
+    return {layout.job_of_file(os.path.basename(path)) for path in sockets.values()}
 
 
 def _by_variables(
@@ -143,18 +140,13 @@ def kill_scripts(layout: SlurmLayout, seconds: float) -> None:
 def held(layout: SlurmLayout) -> List[str]:
     """The jobs that have a slurmstepd's socket here, served or not."""
     names = [name for spool in layout.spools for name in files.names(spool)]
-    return sorted(set(filter(None, map(_job_of, names))))
+    sockets = [name for name in names if name.rpartition("_")[0] in layout.nodes]
+    return sorted(set(filter(None, map(layout.job_of_file, sockets))))
 
 
 def discard_dead(layout: SlurmLayout) -> None:
     """Remove what each killed slurmstepd would have removed. slurmd leaves it for ten minutes."""
-    listed = {spool: files.names(spool) for spool in layout.spools}
-    alive, doomed = set(map(_job_of, _listening(layout).values())), []
-    for spool, names in listed.items():
-        dead = set(map(_job_of, names)) - alive - {None}
-        for name in names:
-            of_job = re.match(r"(?:job0*|hwloc_topo_)(\d+)", name)
-            if _job_of(name) in dead or (of_job and of_job.group(1) in dead):
-                doomed.append(os.path.join(spool, name))
-    with suppress(PermissionError):
-        files.remove(*doomed)
+    dead = set(held(layout)) - _served(layout, _listening(layout))
+    for spool in layout.spools:
+        names = [name for name in files.names(spool) if layout.job_of_file(name) in dead]
+        files.remove(*(f"{spool}/{name}" for name in names))

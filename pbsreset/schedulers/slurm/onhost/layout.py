@@ -13,6 +13,7 @@ from pbsreset.toolkit.onhost.processes import Process
 CONTROLLER, SLURMD, MUNGED = "slurmctld", "slurmd", "munged"
 OWN_MUNGE_FOLDER = "munge"
 """Beside slurm.conf. Only a munged that has its socket there is Slurm's own, and ours to stop."""
+_OF_A_STEP = re.compile(r"(?P<node>.+)_(?P<job>\d+)\.\d+(\.\d+|\.xml)?|job(?P<folder>\d{5,})")
 _CORE_FILES = ["core", "core.*"]
 _SAVED_STATE = [
     *(f"{kind}_state*" for kind in ("assoc_mgr", "fed_mgr", "front_end", "job", "node", "part")),
@@ -125,6 +126,13 @@ class SlurmLayout(Layout):
         return named == self.conf.path or os.path.realpath(named) == os.path.realpath(
             self.conf.path
         )
+
+    def job_of_file(self, name: str) -> Optional[str]:
+        """The job whose step has a socket, script folder or topology of this name in the spool."""
+        found = _OF_A_STEP.fullmatch(name)
+        if not found or found.group("node") not in (None, "hwloc_topo", *self.nodes):
+            return None
+        return found.group("job") or found.group("folder").lstrip("0")
 
     def configuration_files(self) -> List[str]:
         inside = re.escape(os.path.join(self.conf.folder, ""))

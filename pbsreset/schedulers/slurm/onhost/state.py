@@ -28,7 +28,6 @@ _THE_REST = [
     "heartbeat",
 ]
 _JOB_FOLDERS = "hash.[0-9]"
-_OF_STEPS = ["job[0-9][0-9][0-9][0-9][0-9]*", "*_[0-9]*.[0-9]*"]
 _TRASH = ".pbsreset-trash-"
 # Up to this many jobs' folders are deleted at once. More take seconds, and go in the background.
 _FEW = 50
@@ -76,7 +75,9 @@ def forget(layout: SlurmLayout, names: Iterable[str]) -> None:
 
 def clear_spools(layout: SlurmLayout) -> None:
     for spool in layout.spools:
-        files.remove(*files.matching(spool, _OF_STEPS))
+        files.remove(
+            *(f"{spool}/{name}" for name in files.names(spool) if layout.job_of_file(name))
+        )
 
 
 def clear(layout: SlurmLayout) -> None:

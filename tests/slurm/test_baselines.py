@@ -1,0 +1,93 @@
+"""Baselines undo changes to files and by scontrol, live and cold."""
+
+import pytest
+
+pytestmark = pytest.mark.real("slurm")
+ROUTES = [["--strategy", "fast-kill"], ["--strategy", "restore"]]
+
+
+@pytest.fixture(autouse=True)
+def _own_state_directory(lab):
+    (lab.scratch / "state").mkdir(mode=0o700)
+    lab.environment["PBSRESET_STATE_DIR"] = str(lab.scratch / "state")
+
+
+def update_node(lab, *words):
+    lab.scontrol("update", f"nodename={lab.node}", *words)
+
+
+@pytest.mark.parametrize("route", ROUTES, ids=lambda route: route[1])
+def test_what_scontrol_changed_is_undone(lab, route):
+    lab.scontrol("create", "partitionname=saved", f"nodes={lab.node}", "MaxTime=5", "Hidden=yes")
+    update_node(lab, "Weight=3", "Comment=as saved")
+    saved = lab.configuration()
+    lab.reset("baseline", "save", "b")
+    lab.scontrol("delete", "partitionname=saved")
+    lab.scontrol("create", "partitionname=new", "Default=YES")
+    lab.scontrol("update", "partitionname=debug", "DefaultTime=9", "DenyAccounts=x", "State=DRAIN")
+    update_node(lab, "State=DRAIN", "Reason=test", "Weight=8", "AvailableFeatures=f", "Comment=")
+    lab.scontrol("setdebugflags", "+steps")
+    drift = lab.pbsreset("baseline", "diff", "b").out
+    assert "partition saved: removed" in drift and "Weight is '8', was '3'" in drift
+
+    assert lab.reset("--baseline", "b", *route)["warnings"] == []
+
+    assert lab.configuration() == saved
+    lab.assert_runs_a_job()
+
+
+def test_plain_changes_are_undone_with_no_restart(lab):
+    update_node(lab, "State=DRAIN", "Reason=kept")
+    saved, server = lab.configuration(), lab.pid("slurmctld")
+    lab.reset("baseline", "save", "b")
+    lab.change_configuration()
+    update_node(lab, "State=UNDRAIN")
+
+    lab.reset("--baseline", "b")
+
+    assert (lab.configuration(), lab.pid("slurmctld")) == (saved, server)
+
+
+@pytest.mark.parametrize("route", ROUTES, ids=lambda route: route[1])
+def test_files_and_their_includes_are_put_back_and_into_force(lab, route):
+    part = lab.write("part.conf", "MinJobAge=200\n")
+    lab.configure("Include part.conf")
+    saved = lab.configuration()
+    lab.reset("baseline", "save", "b")
+    theirs = lab.script("PartitionName=extra Nodes=ALL")
+    part.write_text(f"MinJobAge=100\nInclude {theirs}\n")
+    lab.write("gres.conf", "")
+    lab.scontrol("reconfigure")
+
+    lab.reset("--baseline", "b", *route)
+
+    assert lab.configuration() == saved and theirs.exists()
+    lab.assert_runs_a_job()
+
+
+def test_a_file_that_killed_slurmctld_is_refused_by_a_wipe_and_mended_by_a_baseline(lab):
+    saved = lab.configuration()
+    lab.reset("baseline", "save", "b")
+    lab.write("slurm.conf", lab.conf.read_text() + "NoSuchKey=1\n")
+    lab.kill("slurmctld")
+    slurmd = lab.pid("slurmd")
+
+    outcome = lab.pbsreset("--strategy", "wipe")
+    assert (outcome.code, lab.pid("slurmd")) == (3, slurmd) and "NoSuchKey" in outcome.err
+
+    lab.reset("--baseline", "b")
+    assert lab.configuration() == saved
+
+
+def test_an_exported_baseline_comes_back(lab):
+    lab.change_configuration()
+    saved, file = lab.configuration(), lab.scratch / "exported"
+    lab.reset("baseline", "save", "b")
+    lab.reset("baseline", "export", "b", file)
+    lab.start_afresh()
+
+    lab.reset("baseline", "import", "again", file)
+    lab.reset("--baseline", "again")
+
+    assert lab.configuration() == saved
+    assert "SlurmctldPidFile" not in file.read_text()

@@ -1,0 +1,183 @@
+"""Every kind of job goes, and nothing else does."""
+
+import subprocess
+
+import pytest
+
+from pbsreset.testing import CleanPbs
+from pbsreset.testing.contract.lab import wait_until
+from pbsreset.testing.contract.witness import everything
+from tests.labs.slurm import program
+
+pytestmark = pytest.mark.real("slurm")
+LONG = pytest.mark.long
+QUIET = dict.fromkeys(["stdin", "stdout", "stderr"], subprocess.DEVNULL)
+
+
+def client(lab, name, *words):
+    process = lab.spawn(program(name), *words, user=lab.user, start_new_session=True, **QUIET)
+    lab.undo.callback(process.wait)
+    lab.undo.callback(process.kill)
+    return process
+
+
+def reserve(lab, name, start="now"):
+    words = [f"reservationname={name}", f"start={start}", "duration=60", "flags=ignore_jobs"]
+    lab.scontrol("create", *words, f"users={lab.user}", f"nodes={lab.node}")
+
+
+@pytest.mark.parametrize("strategy", ["qdel", "fast-kill", "purge", "wipe"])
+def test_jobs_of_every_kind_go_and_set_nothing_off(lab, strategy):
+    set_off = lab.scratch / "set-off"
+    escaping = f"(setsid {lab.sleeper('job/orphan')} &); exec {lab.sleep}"
+    clients = [client(lab, name, "sh", "-c", escaping) for name in ("srun", "salloc")]
+    clients.append(client(lab, "srun", "-p", "parked", "true"))
+    parts = ["-n1", ":", "-n1"]
+    lab.submit(options=parts, state="held")
+    lab.submit(options=["--array=1-99:2%1"])
+    lab.submit("true")
+    first, suspended, requeued = lab.start(f"srun {lab.sleep}", count=3)
+    lab.submit(f"touch {set_off}", options=[f"--dependency=afterany:{first}"])
+    lab.submit(options=["--job-name=x\n99 RUNNING|1|$(id)", "--comment=\udcff\nJobId=3"])
+    wait_until(lambda: len(lab.processes("job/orphan")) == 2, "srun and salloc")
+    lab.scontrol("suspend", suspended)
+    lab.scontrol("requeuehold", requeued)
+    reserve(lab, "later", "now+1day")
+    trigger = lab.script(f"#!/bin/sh\ntouch {set_off}")
+    lab.slurm("strigger", "--set", f"--jobid={first}", "--fini", f"--program={trigger}")
+    lab.slurm("strigger", "--set", "--node", "--down", f"--program={trigger}")
+
+    report = lab.reset("--strategy", strategy)
+
+    lab.assert_empty()
+    assert [process.poll() is None for process in clients] == [False] * 3
+    assert (report["reservations_removed"], report["suspects"]) == (1, [])
+    lab.assert_runs_a_job()
+    assert not set_off.exists()
+
+
+def test_variables_do_not_narrow_what_is_seen(lab):
+    lab.submit(state="held")
+    narrowing = {"SQUEUE_USERS": "nobody", "SQUEUE_PARTITION": "parked", "SCANCEL_NAME": "other"}
+    narrowing |= {"SCANCEL_INTERACTIVE": "true", "SLURM_CLUSTERS": "other", "SQUEUE_ARRAY": "1"}
+
+    assert lab.reset(environment=narrowing)["jobs_removed"] == 1
+    lab.assert_empty()
+
+
+def test_a_shell_that_only_names_a_job_survives(lab):
+    (job,) = lab.start()
+    (task,) = lab.processes()
+    named = {"SLURM_JOB_ID": job, "SLURM_CONF": str(lab.conf)}
+    # The second is a task of another cluster, with the same numbers.
+    alike = named | {"SLURM_TASK_PID": str(task), "SLURM_CONF": "/another/slurm.conf"}
+    bystanders = [lab.bystander(environment=variables) for variables in (named, alike)]
+
+    report = lab.reset("--strategy", "fast-kill")
+
+    lab.assert_empty()
+    assert [process.poll() for process in bystanders] == [None, None]
+    assert f"pid {bystanders[0].pid} " in report["suspects"][0]
+
+
+def test_a_slow_epilog_is_cut_short_without_draining_the_node(lab):
+    epilog = lab.write("epilog", f"#!/bin/sh\nexec {lab.sleeper('job/epilog')}\n", 0o755)
+    lab.configure(f"Epilog={epilog}")
+    lab.submit("true")
+    wait_until(lambda: lab.processes("job/epilog"), "the epilog")
+
+    report = lab.reset()
+
+    lab.assert_empty()
+    assert (report["strategy"], lab.node_state()) == ("fast-kill", "idle")
+
+
+def test_a_node_that_an_epilog_drains_during_the_reset_is_undrained(lab):
+    epilog = lab.write("epilog", "#!/bin/sh\nexit 1\n", 0o755)
+    lab.configure(f"Epilog={epilog}")
+    lab.start()
+
+    report = lab.reset("--strategy", "qdel")
+
+    assert lab.node_state() == "idle" and "Epilog error" in report["warnings"][0]
+
+
+@pytest.mark.parametrize("strategy", [pytest.param("qdel", marks=LONG), "purge"])
+def test_what_the_site_set_stays_and_job_numbers_go_on(lab, strategy):
+    (last,) = lab.start()
+    lab.scontrol("update", f"nodename={lab.node}", "state=drain", "reason=a b=c", "comment=x y")
+    lab.scontrol("create", "partitionname=made", f"nodes={lab.node}", "state=drain")
+    lab.scontrol("setdebug", "debug")
+    lab.scontrol("setdebugflags", "+backfill")
+    before = lab.configuration()
+
+    assert lab.reset("--strategy", strategy)["warnings"] == []
+
+    lab.assert_empty()
+    assert (lab.configuration(), lab.node_state()) == (before, "drained")
+    assert int(lab.submit(state="held")[0]) > int(last)
+
+
+def test_only_limits_the_scope(lab):
+    (outside,) = lab.start(f"exec {lab.sleeper('job/outside')}")
+    reserve(lab, "now")
+    lab.start(options=["--reservation=now"])
+
+    assert lab.reset("--only", "reservations")["reservations_removed"] == 1
+    assert [job.id for job in lab.jobs() if job.state != "finished"] == [outside]
+    assert lab.processes() == lab.processes("job/outside") != []
+
+    reserve(lab, "kept", "now+1day")
+    lab.reset("--only", "jobs")
+    assert (lab.jobs(), lab.processes(), lab.leftovers()) == ([], [], ["ReservationName=kept"])
+
+
+def test_an_edit_that_is_not_in_force_is_not_put_into_force(lab):
+    lab.submit(state="held")
+    lab.write("slurm.conf", lab.conf.read_text() + "MinJobAge=299\n")
+    before = lab.configuration(), lab.pid("slurmctld")
+
+    report = lab.reset()
+
+    assert (lab.configuration(), lab.pid("slurmctld")) == before
+    assert "finished jobs stay listed" in report["warnings"][0]
+    assert lab.pbsreset("--strategy", "purge").code == 3
+
+
+@pytest.mark.parametrize(
+    ("line", "sign"),
+    [
+        ("NodeName=c[1-9000]", "other execution hosts (c1, "),
+        ("SlurmctldHost=spare.invalid", "failover pair"),
+    ],
+)
+def test_what_looks_like_a_real_cluster_is_refused(lab, line, sign):
+    lab.submit(state="held")
+    before, copy = everything(lab), lab.script(f"{lab.conf.read_text()}{line}")
+
+    outcome = lab.pbsreset(environment={"SLURM_CONF": str(copy)})
+
+    assert outcome.code == 3 and sign in outcome.err
+    assert everything(lab) == before
+
+
+@pytest.mark.needs("two_users")
+def test_an_ordinary_user_may_remove_only_its_own_jobs(lab):
+    lab.start(f"trap '' TERM; (setsid {lab.sleep} &); exec {lab.sleep}")
+    (others,) = lab.start(f"exec {lab.sleeper('job/other')}", user=lab.other_user)
+    assert lab.pbsreset(user=lab.user).code == 3
+
+    lab.reset("--user", lab.user, "--strategy", "fast-kill", user=lab.user)
+
+    assert [job.id for job in lab.jobs()] == [others]
+    assert lab.processes() == lab.processes("job/other") != []
+
+
+def test_the_own_scope_spares_earlier_jobs(lab):
+    lab.start(f"exec {lab.sleeper('job/earlier')}", array=2)
+    earlier = lab.jobs()
+    with CleanPbs(scheduler="slurm", scope="own"):
+        lab.start()
+
+    assert [job for job in lab.jobs() if job.state != "finished"] == earlier
+    assert lab.processes() == lab.processes("job/earlier") != []

@@ -1,0 +1,144 @@
+"""slurm.conf, scontrol's output and the saved state, with no Slurm installed."""
+
+import os
+import pwd
+import struct
+
+import pytest
+from ClusterShell.NodeSet import NodeSet
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from pbsreset.core import registry
+from pbsreset.errors import Refused
+from pbsreset.schedulers import slurm
+from pbsreset.schedulers.slurm import runtime
+from pbsreset.schedulers.slurm.listing import exit_status
+from pbsreset.schedulers.slurm.onhost import state
+from pbsreset.schedulers.slurm.onhost.conf import Conf, Node, expand
+from pbsreset.schedulers.slurm.onhost.layout import SlurmLayout
+
+CLEAN = "SlurmctldHost=head(10.0.0.1)\nStateSaveLocation=/s\nNodeName=n[1-2] NodeHostname=h[1-2]\n"
+AS_TYPED = {
+    "crlf": CLEAN.replace("\n", "\r\n"),
+    "bom": "\ufeff" + CLEAN,
+    "case": CLEAN.lower(),
+    "comments": "#SlurmctldHost=old\n\n" + CLEAN.replace("\n", " # NodeName=x\n"),
+    "quotes": CLEAN.replace("=/s", ' = "/s"'),
+    "continued": CLEAN.replace("] ", "] \\\n   "),
+    "overridden": "StateSaveLocation=/old\n" + CLEAN,
+    "future": CLEAN + "NodeName=DEFAULT State=FUTURE\nNodeName=later[1-9]\n",
+}
+SEEDED = settings(derandomize=True, max_examples=60, deadline=None, database=None)
+
+
+def conf_of(folder, text):
+    (folder / "slurm.conf").write_bytes(text.encode())
+    return Conf(str(folder / "slurm.conf"))
+
+
+@pytest.mark.parametrize("text", AS_TYPED.values(), ids=AS_TYPED)
+def test_a_file_as_people_type_it(tmp_path, text):
+    conf = conf_of(tmp_path, text)
+    assert (conf.controllers, conf["StateSaveLocation"]) == (["head(10.0.0.1)"], "/s")
+    assert conf.nodes() == [Node("n1", "h1", "h1"), Node("n2", "h2", "h2")]
+
+
+def test_includes_are_followed_once_each(tmp_path):
+    (tmp_path / "plug.d").mkdir()
+    (tmp_path / "plug.d/a.conf").touch()
+    (tmp_path / "plugstack.conf").write_text("include plug.d/*.conf\n")
+    (tmp_path / "lab.nodes").write_text("NodeName=n\nInclude slurm.conf\nSlurmctldHost=spare\n")
+
+    conf = conf_of(tmp_path, "ClusterName=Lab\nSlurmctldHost=head\nINCLUDE %c.nodes\n")
+
+    assert (conf.controllers, conf.nodes()) == (["head", "spare"], [Node("n", "n", "n")])
+    assert {f"{tmp_path}/lab.nodes", f"{tmp_path}/plug.d/a.conf"} <= set(conf.all_files())
+
+
+@SEEDED
+@given(st.sets(st.builds("{}{:02}".format, st.sampled_from(["a", "b-c"]), st.integers(0, 99))))
+def test_a_host_list_is_expanded_to_the_names_that_were_folded(names):
+    assert sorted(expand(str(NodeSet.fromlist(names)))) == sorted(names)
+
+
+def test_host_lists_keep_their_order_and_have_a_limit():
+    assert expand("z,r[2,1]n[9-10]") == ["z", "r2n9", "r2n10", "r1n9", "r1n10"]
+    with pytest.raises(OSError, match="more than 200,000"):
+        expand("a[1-999]b[1-999999999999]")
+
+
+@SEEDED
+@given(st.text("ab =[]@,", min_size=1), st.text("ab =,", min_size=1))
+def test_a_nodes_texts_are_not_taken_for_its_fields(reason, comment):
+    reason, comment = f"State=DOWN {reason}", f"Weight=9 {comment}"
+    text = (
+        f"NodeName=n CoresPerSocket=1\n   State=IDLE+DRAIN Weight=1\n"
+        f"   Reason={reason} [root@2024-01-01T00:00:00]\n   Comment={comment}\n\n"
+        "NodeName=m\n   State=IDLE\n\n"
+    )
+    found = runtime.parse_nodes(text)
+    values = [found["n"][key] for key in ("State", "Weight", "Reason", "Comment")]
+    assert (values, list(found)) == (["IDLE+DRAIN", "1", reason, comment], ["n", "m"])
+
+
+@pytest.mark.parametrize(("text", "status"), [("10752", 42), ("9", -9), ("42:0", 42), ("0:9", -9)])
+def test_both_forms_of_an_exit_status(text, status):
+    assert exit_status(text) == status
+
+
+@pytest.fixture
+def layout(tmp_path):
+    me = pwd.getpwuid(os.geteuid()).pw_name
+    folders = f"StateSaveLocation={tmp_path}\nSlurmdSpoolDir={tmp_path}\n"
+    conf = conf_of(tmp_path, f"SlurmUser={me}\nSlurmdUser={me}\n{folders}")
+    return SlurmLayout(conf.path, False, "/nowhere", True, ["n"])
+
+
+def test_a_wipe_takes_only_slurms_files_out_of_a_shared_folder(tmp_path, layout):
+    slurms = ["job_state", "node_state.old", "cred_state", "n_7.4294967291", "n_7.0.1"]
+    others = ["mail", "dbd.messages", "jwt_hs256.key", "app_1.2.tar", "job00001.txt", "my_state"]
+    for name in [*slurms, *others]:
+        (tmp_path / name).touch()
+    for name in ("hash.7/job.7", "job00007"):
+        (tmp_path / name).mkdir(parents=True)
+
+    state.clear(layout)
+
+    assert sorted(os.listdir(tmp_path)) == sorted([*others, "slurm.conf"])
+
+
+@pytest.mark.parametrize(("protocol", "backfill"), [(36 << 8, b""), (42 << 8, b"12345678")])
+def test_forgetting_jobs_keeps_the_header_and_the_higher_number(
+    tmp_path, layout, protocol, backfill
+):
+    def head(number):
+        return b"\0\0\0\x11PROTOCOL_VERSION\0" + struct.pack(">HQI", protocol, 5, number) + backfill
+
+    (tmp_path / "job_state").write_bytes(head(7) + b"a job's record")
+    assert state.can_forget_jobs(layout)
+
+    state.forget_jobs(layout, 9)
+
+    assert (tmp_path / "job_state").read_bytes() == head(9)
+    (tmp_path / "job_state").write_bytes(b"some other form, of about the same length as that")
+    assert not state.can_forget_jobs(layout)
+
+
+def test_slurm_is_picked_only_where_no_other_scheduler_is(tmp_path, monkeypatch):
+    for name in ("PBS_CONF_FILE", "PBSRESET_SCHEDULER"):
+        monkeypatch.delenv(name, raising=False)
+    for name, plugin in registry.schedulers(print).items():
+        if name not in ("slurm", "htcondor"):
+            monkeypatch.setattr(plugin, "detect", lambda: False)
+    monkeypatch.setenv("SLURM_CONF", str(tmp_path / "slurm.conf"))
+    monkeypatch.setenv("CONDOR_CONFIG", str(tmp_path / "condor_config"))
+    assert not slurm.detect()
+    with pytest.raises(Refused, match="found no scheduler"):
+        registry.scheduler(None, print)
+
+    (tmp_path / "slurm.conf").touch()
+    assert registry.scheduler(None, print)[0] == "slurm"
+
+    (tmp_path / "condor_config").touch()
+    assert registry.scheduler(None, print)[0] == "htcondor"

@@ -1,0 +1,53 @@
+"""A private Slurm of an ordinary user's."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+
+from pbsreset.testing.contract.lab import wait_until
+
+pytestmark = pytest.mark.real("slurm")
+
+
+def private(*words):
+    return [sys.executable, "-m", "pbsreset", "private", "--scheduler", "slurm", *words]
+
+
+def test_it_has_the_cpus_asked_for_and_leaves_nothing(lab):
+    escaping = f"(setsid env -i {lab.sleep} &); exec {lab.sleep}"
+    script = f"""echo $SLURM_CONF; sinfo -ho %c; sbatch -Q -o /dev/null --wrap '{escaping}'
+        srun -Q --mem=64G -n 8 id -un; until squeue -ho %T | grep -q RUN; do sleep 0.1; done"""
+
+    outcome = lab.run(*private("--cpus", "9", "--", "sh", "-ec", script), user=lab.user)
+
+    conf, cpus, *users = outcome.out.split()
+    assert (cpus, users) == ("9", [lab.user] * 8)
+    assert not os.path.exists(conf) and conf != str(lab.conf)
+    lab.assert_empty()
+
+
+@pytest.mark.needs("two_users")
+def test_another_user_cannot_submit_to_it(lab):
+    told, proof = lab.scratch / "conf", lab.scratch / "proof"
+    command = private("--", "sh", "-c", f"echo $SLURM_CONF > {told}; read word; squeue -htall")
+    with lab.spawn(*command, user=lab.user, stdout=subprocess.PIPE) as owner:
+        conf = wait_until(lambda: told.exists() and told.read_text().strip(), "it to start")
+        with open(conf) as file:
+            lines = [line for line in file if not line.startswith("Auth")]
+        # With its own munged, with the machine's, and with no credential.
+        for file in (
+            conf,
+            *(lab.script("".join([*lines, one])) for one in ("", "AuthType=auth/none")),
+        ):
+            outcome = lab.run(
+                *("sbatch", "--wrap", f"touch {proof}"),
+                user=lab.other_user,
+                environment={"SLURM_CONF": str(file)},
+                check=False,
+            )
+            assert outcome.code == 1, outcome
+        listed = owner.communicate(b"\n")[0]
+
+    assert (listed, owner.returncode, proof.exists()) == (b"", 0, False)
