@@ -210,13 +210,16 @@ class SlurmLab(Lab):
 
     def pbsreset(self, *arguments, **options):
         if "--user" in arguments:
-            self._users_with_history.add(arguments[arguments.index("--user") + 1])
+            self.let_history_stay(arguments[arguments.index("--user") + 1])
         if "wait" in arguments and "--canary" in arguments:
-            self._users_with_history.update([self.user, self.other_user])
+            self.let_history_stay(self.user, self.other_user)
         return super().pbsreset(*arguments, **options)
 
+    def let_history_stay(self, *users):
+        """Slurm cannot forget some jobs only, so those that a narrowed reset ends stay listed."""
+        self._users_with_history.update(users)
+
     def jobs(self):
-        """Slurm cannot forget some jobs only, so those that --user or a canary ends stay listed."""
         return [
             job
             for job in self._listed()

@@ -29,8 +29,8 @@ def reserve(lab, name, start="now"):
 @pytest.mark.parametrize("strategy", ["qdel", "fast-kill", "purge", "wipe"])
 def test_jobs_of_every_kind_go_and_set_nothing_off(lab, strategy):
     set_off = lab.scratch / "set-off"
-    escaping = f"(setsid {lab.sleeper('job/orphan')} &); exec {lab.sleep}"
-    clients = [client(lab, name, "sh", "-c", escaping) for name in ("srun", "salloc")]
+    escaping = lab.script(f"(setsid {lab.sleeper('job/orphan')} &); exec {lab.sleep}")
+    clients = [client(lab, name, "sh", escaping) for name in ("srun", "salloc")]
     clients.append(client(lab, "srun", "-p", "parked", "true"))
     parts = ["-n1", ":", "-n1"]
     lab.submit(options=parts, state="held")
@@ -44,8 +44,10 @@ def test_jobs_of_every_kind_go_and_set_nothing_off(lab, strategy):
     lab.scontrol("requeuehold", requeued)
     reserve(lab, "later", "now+1day")
     trigger = lab.script(f"#!/bin/sh\ntouch {set_off}")
-    lab.slurm("strigger", "--set", f"--jobid={first}", "--fini", f"--program={trigger}")
-    lab.slurm("strigger", "--set", "--node", "--down", f"--program={trigger}")
+    for event in ([f"--jobid={first}", "--fini"], ["--node", "--down"]):
+        lab.slurm(
+            "strigger", "--set", *event, f"--program={trigger}", user=lab.setting("SlurmUser")
+        )
 
     report = lab.reset("--strategy", strategy)
 
