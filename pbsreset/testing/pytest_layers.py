@@ -10,7 +10,7 @@ import pytest
 from pbsreset.testing.clean import CleanPbs
 from pbsreset.testing.errands import Snapshot
 from pbsreset.testing.known_state import Layer
-from pbsreset.testing.pytest_plugin import LAYER_FIXTURES, asks
+from pbsreset.testing.pytest_plugin import LAYER_FIXTURES
 
 if TYPE_CHECKING:
     from pbsreset.testing.pytest_run import PytestResets
@@ -24,16 +24,18 @@ _REMEDIES = {
 class Layers:
     """A plugin. Its hooks never raise, since that would break the fixture for every later test."""
 
-    def __init__(self, run: PytestResets, session: pytest.Session) -> None:
+    def __init__(self, run: PytestResets) -> None:
         self._run = run
-        asking = filter(asks, session.items)
-        self._watched = {name for item in asking for name in getattr(item, "fixturenames", ())}
+        self._watched: set[str] = set()
         self._open_scopes = 0
         self._layers: dict[object, Layer] = {}
         self.failures: dict[object, BaseException] = {}
         """Why a live fixture's layer could not be made. The tests that ask fail with it."""
         self.doomed: list[str] = []
         """A warning for each fixture whose work the next reset undoes."""
+
+    def watch_fixtures_of(self, items: list[pytest.Item]) -> None:
+        self._watched = {name for item in items for name in getattr(item, "fixturenames", ())}
 
     @property
     def are_open(self) -> bool:

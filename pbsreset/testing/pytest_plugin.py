@@ -58,14 +58,17 @@ def pytest_configure(config: pytest.Config) -> None:
         config.option.maxfail = 1
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection(session: pytest.Session) -> None:
+    # The process that hands tests to xdist's workers imports none of them.
+    is_controller = session.config.pluginmanager.has_plugin("dsession")
+    if is_on(session.config, "pbsreset_private") and not is_controller:
+        _run(session).before_collection()
+
+
 def pytest_collection_finish(session: pytest.Session) -> None:
-    if not (is_on(session.config, "pbsreset_private") or any(map(asks, session.items))):
-        return
-    if int(pytest.__version__.partition(".")[0]) < _OLDEST_PYTEST:
-        raise pytest.UsageError(
-            f"pbsreset needs pytest {_OLDEST_PYTEST} or later, and this is {pytest.__version__}"
-        )
-    _run(session)
+    if is_on(session.config, "pbsreset_private") or any(map(asks, session.items)):
+        _run(session).after_collection()
 
 
 @pytest.fixture(autouse=True)
@@ -141,6 +144,10 @@ def is_on(config: pytest.Config, switch: str) -> bool:
 
 
 def _run(session: pytest.Session) -> PytestResets:
+    if int(pytest.__version__.partition(".")[0]) < _OLDEST_PYTEST:
+        raise pytest.UsageError(
+            f"pbsreset needs pytest {_OLDEST_PYTEST} or later, and this is {pytest.__version__}"
+        )
     from pbsreset.testing.pytest_run import PytestResets
 
     plugins = session.config.pluginmanager

@@ -35,12 +35,10 @@ class PytestResets:
     def __init__(self, session: pytest.Session) -> None:
         self._session, self._config = session, session.config
         self._clock = Clock()
-        self.layers = Layers(self, session)
+        self.layers = Layers(self)
         for plugin in (self._clock, self.layers):
             self._config.pluginmanager.register(plugin)
-        # A worker collects every test, and cannot know whether it will be given one that asks.
-        is_worker = hasattr(self._config, "workerinput")
-        self._is_wanted = not is_worker and any(map(asks, session.items))
+        self._is_wanted = False
         self.is_off = self._config.getoption("pbsreset") is False
         self.is_clean = False
         """Whether nothing has run since the last reset, so that the next test needs none."""
@@ -50,6 +48,20 @@ class PytestResets:
         self._suspects: tuple[str, ...] = ()
         """As of the last reset. They are left alone, and so are no later test's doing."""
         self._account = _new_account()
+
+    def before_collection(self) -> None:
+        """Start the private scheduler. A test module may run its commands as it is imported."""
+        # An error in the settings is raised again for each test.
+        with suppress(PbsResetError, pytest.UsageError):
+            if self._settings.missing == "error" or not self._settings.scheduler_is_missing:
+                self._private_failure  # noqa: B018 (reading it starts the scheduler)
+
+    def after_collection(self) -> None:
+        asking = list(filter(asks, self._session.items))
+        self.layers.watch_fixtures_of(asking)
+        # A worker collects every test, and cannot know whether it will be given one that asks.
+        is_worker = hasattr(self._config, "workerinput")
+        self._is_wanted = not is_worker and bool(asking)
 
     def pytest_runtest_setup(self, item: pytest.Item) -> None:
         """Before any fixture: those of the session may already use the scheduler."""

@@ -10,6 +10,19 @@ from pbsreset.testing.contract.lab import wait_until
 
 pytestmark = pytest.mark.real("slurm")
 
+_SUITE = """
+from subprocess import check_output
+import pytest
+
+CPUS = int(check_output(["sinfo", "-ho", "%c"]))
+
+@pytest.mark.parametrize("number", range(4))
+def test_it(number):
+    assert (CPUS, check_output(["squeue", "-htall"])) == (7, b"")
+    check_output(["sbatch", "--hold", "--wrap", "true"])
+    assert number
+"""
+
 
 def private(*words):
     return [sys.executable, "-m", "pbsreset", "private", "--scheduler", "slurm", *words]
@@ -51,3 +64,16 @@ def test_another_user_cannot_submit_to_it(lab):
         listed = owner.communicate(b"\n")[0]
 
     assert (listed, owner.returncode, proof.exists()) == (b"", 0, False)
+
+
+def test_each_pytest_worker_has_one_from_before_it_imports_the_tests(lab):
+    ini = "pbsreset=true\npbsreset_private=true\npbsreset_scheduler=slurm\npbsreset_private_cpus=7"
+    (lab.scratch / "pytest.ini").write_text(f"[pytest]\n{ini}")
+    (lab.scratch / "test_it.py").write_text(_SUITE)
+
+    outcome = lab.run(
+        sys.executable, "-m", "pytest", "-n2", "test_it.py", user=lab.user, check=False
+    )
+
+    assert "1 failed, 3 passed" in outcome.out, outcome
+    assert "pbsreset: log/slurmctld.log" in outcome.out
