@@ -97,6 +97,9 @@ class Removal:
         self.clear_triggers()
         if unfinished := [job for job in listed if not job.is_finished]:
             self._scancel(unfinished)
+            if ending := [job.id for job in unfinished if job.state == "COMPLETING"]:
+                seconds = self._context.deadline.remaining()
+                self._cluster.everywhere(jobs.kill_lingering, ending, seconds)
             return
         self._discard_dead_steps()
         self.delete_reservations()

@@ -118,6 +118,19 @@ def _names_a_cluster(client: Process, environment: bytes) -> bool:
     return by_option or processes.variable(environment, "SLURM_CLUSTERS") is not None
 
 
+def kill_lingering(layout: SlurmLayout, ending: List[str], seconds: float) -> None:
+    """Kill the orphans of those of these jobs that have no task left.
+
+    Slurm never signals them, but slurmstepd waits for them to close the step's output, and after
+    a minute has the node drained.
+    """
+    everyone = processes.table()
+    parents = {process.parent for process in everyone.values()}
+    busy = {job for stepd, job in _stepds(layout, everyone).items() if stepd.pid in parents}
+    done = set(ending) - busy
+    killing.kill_jobs([mark for mark in marks(layout, False) if mark.job in done], seconds)
+
+
 def scripts(layout: SlurmLayout) -> List[Process]:
     """The processes of the site's Prolog and Epilog."""
     environments = {one: processes.raw_environment(one.pid) for one in processes.scan()}
