@@ -26,7 +26,7 @@ _OURS, _FORCED, _SCANCEL = "pbsreset", "pbsreset --strategy fast-kill", "scancel
 _BATCH_KILL, _KILL_FIRST = "scancel -b -f -s KILL", "kill, then scancel"
 _BY_HAND = "by hand"
 # For each case: one of ours, what it is held against, and the least that theirs / ours may be.
-_TARGETS = {
+_TARGETS: dict[str, list[tuple[str, str, float]]] = {
     "slurm-ignoring": [(_OURS, _SCANCEL, 15), (_FORCED, _SCANCEL, 15)],
     "slurm-running": [(_OURS, _SCANCEL, 5), (_OURS, _BATCH_KILL, 1), (_OURS, _KILL_FIRST, 1)],
     "slurm-running-baseline": [(_OURS, _SCANCEL, 15)],

@@ -39,7 +39,7 @@ class Removal:
 
     def resume(self, earlier: Settings) -> None:
         cluster = self._cluster
-        if STOPPED in earlier:
+        if STOPPED in earlier and not self.restart.is_complete:
             self.restart.start()
         for name, node in runtime.nodes(cluster).items():
             if f"node {name}" in earlier and runtime.is_spoilt(node):

@@ -22,6 +22,8 @@ _ASKING_SECONDS = 1.0
 class Restart:
     def __init__(self, cluster: SlurmCluster) -> None:
         self._cluster, self._context = cluster, cluster.context
+        self.is_complete = False
+        """Whether this run has started the daemons, and not stopped them since."""
         self._of_old_home: Configuration | None = None
 
     @cached_property
@@ -49,6 +51,7 @@ class Restart:
         context.keep_fact(
             _SETTINGS, context.fact(_SETTINGS, Configuration) or runtime.read(cluster, settings)
         )
+        self.is_complete = False
         context.remember({STOPPED: {CONTROLLER: "running"}})
         if with_slurmds:
             # End them first: slurmctld waits for their answers as it stops, unless they are gone.
@@ -90,4 +93,5 @@ class Restart:
                 if runtime.is_lost(node):
                     cluster.scontrol("update", f"nodename={name}", "State=RESUME")
                     done.append(f"resumed node {name}, which was down ({node['Reason']})")
+        self.is_complete = True
         return done
