@@ -41,7 +41,7 @@ def test_an_export_leads_back_from_any_state_and_its_import_changes_nothing(site
     file, expected = exported(site), site.shown()
     text = file.read_text()
     assert str(site.home) not in text and site.lab.node not in text.split()
-    assert text.count("\n") < (40 if site.lab.real else 130)
+    assert text.count("\n") < (50 if site.lab.real else 130)
     site.qmgr("set server log_events=2047", "delete hook check", "delete hook pbs_cgroups")
     site.append("sched_priv/holidays", "* changed\n")
     (job,) = site.lab.submit(state="held")

@@ -95,10 +95,12 @@ class _Installed:
         built_in = [name for name in of_kind(present, "resource") if name_of(name) not in custom]
         default = {
             "sched_host": present.get("sched default", {}).get("sched_host", self.mom_here),
-            "partition": "pbs-default",
             "sched_priv": f"{home}/sched_priv",
             "sched_log": f"{home}/sched_logs",
         }
+        # Only the later releases give it a partition, which cannot be changed.
+        if partition := present.get("sched default", {}).get("partition"):
+            default["partition"] = partition
         return {
             **{name: present[name] for name in built_in},
             "server": _SERVER | self._where_shown("server"),

@@ -17,7 +17,7 @@ from pbsreset.toolkit.onhost import supervisor
 _COUNTS = {"total_jobs", "state_count", "resources_assigned", "pbs_version"}
 _NOT_CONFIGURATION = {
     "server": _COUNTS
-    | {"server_state", "server_host", "license_count"}
+    | {"server_state", "server_host", "license_count", "FLicenses"}
     | {"power_provisioning", "provision_enable"},
     "sched": {"state", "pbs_version"},
     "queue": _COUNTS | {"hasnodes"},

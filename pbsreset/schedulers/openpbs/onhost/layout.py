@@ -160,6 +160,10 @@ class PbsLayout(Layout):
         return os.path.realpath(conf_file) == os.path.realpath(self.conf.path)
 
     def environment_again(self, earlier: Dict[str, str]) -> Dict[str, str]:
+        # Take off what the script sbin/pbs_server appends, or it would grow with each restart.
+        appended = f":{self.conf.exec_dir}/lib/:{self.conf.exec_dir}/lib64/"
+        if earlier.get("LD_LIBRARY_PATH", "").endswith(appended):
+            earlier = {**earlier, "LD_LIBRARY_PATH": earlier["LD_LIBRARY_PATH"][: -len(appended)]}
         if not self.is_chosen_by(earlier):
             return {
                 **self.environment,
