@@ -68,7 +68,7 @@ def wait(
     **target: Unpack[Target],
 ) -> Status:
     """Block until healthy, and with `canary` until a real job has run."""
-    with opened(request_for(target, canary=canary), progress) as installation:
+    with opened(request_for(target, canary=canary, waits=True), progress) as installation:
         return inspection.wait(installation)
 
 

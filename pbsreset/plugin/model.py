@@ -51,6 +51,8 @@ class Request:
     """Whether the caller only tidies up after itself, on a system that others look after."""
     server_only: bool = False
     """Whether other hosts are left uninspected, and the server's word on them is enough."""
+    waits: bool = False
+    """Whether the call is `wait`, whose canary must disturb nothing."""
 
     def spares(self, job: str) -> bool:
         return bool(self.spared) and job_number(job) in self.spared
