@@ -100,3 +100,20 @@ def test_nothing_is_claimed_for_a_host_out_of_reach(lab, second):
     outcome = lab.pbsreset("--server", lab.node, "--remote-command", "none")
 
     assert outcome.code == 1 and f"could not inspect {second.name}" in outcome.err
+
+
+def test_on_a_login_node_only_a_named_server_is_reset(lab, second):
+    second.kill_slurmd()
+    lab.write(lab.conf.name, lab.conf.read_text().replace(f"NodeName={second.name}", "#"))
+    lab.start_afresh()
+    second.sh(f"cat > {lab.conf}", lab.conf.read_text())
+    lab.start()
+    (others,) = lab.submit(state="held", user=lab.other_user)
+    words = ["ssh", second.name, "runuser", "-u", lab.user, "--", *lab.command("--user", lab.user)]
+
+    refused = lab.run(*words, check=False)
+    assert refused.code == 3 and "another host" in refused.err and lab.processes()
+
+    lab.run(*words, "--server", lab.node, "--server-only")
+    lab.let_history_stay(lab.user)
+    assert ([job.id for job in lab.jobs()], lab.processes()) == ([others], [])

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 
@@ -48,6 +49,7 @@ class SlurmCluster(Cluster[SlurmLayout]):
             raise Refused(f"{conf.path} names no SlurmctldHost")
         self.commands = Commands(context, conf.path)
         server, _, address = conf.controllers[0].rstrip(")").partition("(")
+        self.has_database = conf["AccountingStorageType"].endswith("slurmdbd")
         me = user_name(os.geteuid())
         self.site = SiteFacts(
             version=self.commands.version(),
@@ -57,7 +59,8 @@ class SlurmCluster(Cluster[SlurmLayout]):
             privileged=os.geteuid() == 0 or me == conf["SlurmUser"] == conf["SlurmdUser"],
             job_variable=SlurmLayout.job_variable,
             failover=len(conf.controllers) > 1,
-            costs=_COSTS,
+            # With no estimate, auto never picks purge, whose jobs slurmdbd would list as running.
+            costs=replace(_COSTS, purge=0.0) if self.has_database else _COSTS,
             wipe_keeps_files=True,
         )
 

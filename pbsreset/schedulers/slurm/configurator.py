@@ -79,13 +79,12 @@ class SlurmConfigurator(Configurator[SlurmCluster]):
             cluster.await_server()
             return
         # Restart the daemons: reconfiguring cannot change plugins, and a new node kills slurmctld.
-        self._restart.stop(with_slurmds=True)
-        self._restart.abandon_settings()
-        self.write_files(wanted, present)
-        cluster.read_conf_again()
-        self._restart.forget_jobs()
-        state.forget(cluster.here, state.SETTINGS)
-        self._restart.start()
+        with self._restart.stopped(with_slurmds=True):
+            self._restart.abandon_settings()
+            self.write_files(wanted, present)
+            cluster.read_conf_again()
+            self._restart.forget_jobs()
+            state.forget(cluster.here, state.SETTINGS)
 
     def _is_unstoppable(self) -> bool:
         try:

@@ -9,10 +9,12 @@ from pbsreset.schedulers.slurm import runtime
 from pbsreset.schedulers.slurm.cluster import SlurmCluster
 from pbsreset.schedulers.slurm.listing import Listed, Listing
 from pbsreset.schedulers.slurm.onhost import jobs, state
-from pbsreset.schedulers.slurm.restart import STOPPED, Restart
+from pbsreset.schedulers.slurm.restart import Restart
 from pbsreset.toolkit.configuration import kind_of, name_of
 from pbsreset.toolkit.onhost.users import user_name
 
+STOPPED = "daemons"
+"""The section of the remembered settings that says that they may have to be started."""
 # Well within the length that a command line may have.
 _IDS_AT_ONCE = 5000
 # The states in which a partition starts jobs, and for each the one in which it does not, while
@@ -112,9 +114,8 @@ class Removal:
             self._cluster.scontrol("delete", f"reservationname={name}")
 
     def forget_history(self) -> None:
-        self.restart.stop(with_slurmds=False)
-        self.restart.forget_jobs()
-        self.restart.start()
+        with self.restart.stopped(with_slurmds=False):
+            self.restart.forget_jobs()
 
     def force_cancel(self, kill: Callable[[], None]) -> None:
         if not self._privileged:
@@ -127,9 +128,8 @@ class Removal:
         self._discard_dead_steps()
         if self._is_held_up_by_scripts():
             self.clear_triggers()
-            self.restart.stop(with_slurmds=True)
-            self.drop_jobs()
-            self.restart.start()
+            with self.restart.stopped(with_slurmds=True):
+                self.drop_jobs()
         self.cancel()
 
     def _is_held_up_by_scripts(self) -> bool:

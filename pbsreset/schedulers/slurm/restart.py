@@ -3,18 +3,19 @@
 from __future__ import annotations
 
 import signal
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from functools import cached_property
 
-from pbsreset.plugin import Configuration, Refused, ResetFailed
+from pbsreset.plugin import Configuration, Refused, ResetFailed, TimedOut
 from pbsreset.schedulers.slurm import runtime
 from pbsreset.schedulers.slurm.cluster import SlurmCluster
 from pbsreset.schedulers.slurm.onhost import jobs, layout, state
 from pbsreset.schedulers.slurm.onhost.layout import CONTROLLER
 
-STOPPED = "daemons"
-"""The section of the remembered settings that says that they may have to be started."""
 _SETTINGS, _NEXT_JOB = "settings before the restart", "next job"
+# A restarted slurmd reports at once. One that has not by then is left to the health check.
+_REPORT_SECONDS = 10.0
 # A cold route waits no longer for an ailing slurmctld.
 _ASKING_SECONDS = 1.0
 
@@ -22,6 +23,7 @@ _ASKING_SECONDS = 1.0
 class Restart:
     def __init__(self, cluster: SlurmCluster) -> None:
         self._cluster, self._context = cluster, cluster.context
+        self._has_forgotten = self._has_stopped_slurmds = False
         self.is_complete = False
         """Whether this run has started the daemons, and not stopped them since."""
         self._of_old_home: Configuration | None = None
@@ -44,6 +46,15 @@ class Restart:
             return str(refusal)
         return None
 
+    @contextmanager
+    def stopped(self, with_slurmds: bool) -> Iterator[None]:
+        try:
+            self.stop(with_slurmds)
+            yield
+        finally:
+            with self._context.deadline.tidying():
+                self.start()
+
     def stop(self, with_slurmds: bool) -> None:
         cluster, context = self._cluster, self._context
         settings = runtime.controller(cluster)
@@ -52,19 +63,22 @@ class Restart:
             _SETTINGS, context.fact(_SETTINGS, Configuration) or runtime.read(cluster, settings)
         )
         self.is_complete = False
-        context.remember({STOPPED: {CONTROLLER: "running"}})
         if with_slurmds:
             # End them first: slurmctld waits for their answers as it stops, unless they are gone.
-            self.stop_slurmds()
+            self._stop_slurmds()
         # On SIGTERM it saves its state, which may otherwise be five seconds old.
         cluster.stop([CONTROLLER], {CONTROLLER: signal.SIGTERM})
 
-    def stop_slurmds(self) -> None:
+    def _stop_slurmds(self) -> None:
+        self._has_stopped_slurmds = True
         self._cluster.stop_on(self._cluster.everywhere(layout.slurmds))
         self._cluster.everywhere(jobs.kill_scripts, self._context.deadline.remaining())
 
     def forget_jobs(self) -> None:
         state.forget_jobs(self._cluster.here, self._context.fact(_NEXT_JOB, int) or 0)
+        self._has_forgotten = True
+        if self._cluster.has_database:
+            self._context.warn("slurmdbd's history and accounts remain")
 
     def note_settings(self) -> None:
         """Before a cold route's first stop, in case it has to go back to the old home."""
@@ -84,6 +98,8 @@ class Restart:
         """Start what is not running, and give back what a restart loses, such as node weights."""
         cluster = self._cluster
         done = cluster.revive()
+        if self._has_forgotten and self._has_stopped_slurmds:
+            self._await_free_nodes()
         if earlier := self._context.fact(_SETTINGS, Configuration):
             for complaint in runtime.put_back(cluster, earlier, runtime.read(cluster)):
                 self._context.warn(f"the restart of slurmctld lost a setting: {complaint}")
@@ -95,3 +111,11 @@ class Restart:
                     done.append(f"resumed node {name}, which was down ({node['Reason']})")
         self.is_complete = True
         return done
+
+    def _await_free_nodes(self) -> None:
+        """slurmctld takes a node for as busy as it was, until the new slurmd has reported."""
+        deadline = self._context.deadline
+        with suppress(TimedOut), deadline.limited(_REPORT_SECONDS):
+            for _ in deadline.poll("the nodes to report"):
+                if not any(map(runtime.is_busy, runtime.nodes(self._cluster).values())):
+                    return

@@ -67,6 +67,10 @@ def use_of(node: Mapping[str, str]) -> str:
     return "+".join(flag for flag in ("DOWN", "DRAIN", "FAIL") if flag in flags) or UP
 
 
+def is_busy(node: Mapping[str, str]) -> bool:
+    return bool(re.search("ALLOCATED|MIXED|COMPLETING", node["State"]))
+
+
 def is_lost(node: Mapping[str, str]) -> bool:
     return "DOWN" in node["State"] and node.get("Reason", "").startswith(_LOST)
 

@@ -17,7 +17,7 @@ from pbsreset.plugin import (
 from pbsreset.schedulers.slurm.canary import SlurmCanary
 from pbsreset.schedulers.slurm.cluster import SlurmCluster
 from pbsreset.schedulers.slurm.onhost import jobs, state
-from pbsreset.schedulers.slurm.removal import Removal
+from pbsreset.schedulers.slurm.removal import STOPPED, Removal
 from pbsreset.toolkit.scheduler import ConfigurableScheduler
 
 if TYPE_CHECKING:
@@ -53,10 +53,11 @@ class Slurm(ConfigurableScheduler):
         return SlurmCanary(self.cluster)
 
     def run_canary(self) -> None:
-        was_empty = not self.jobs.look().total
         super().run_canary()
         # Slurm cannot forget one job alone, so beside others the canary stays listed as finished.
-        if was_empty and self.jobs.look().history == len(self.jobs.listing.jobs()) == 1:
+        if self.context.request.waits or self.jobs.restart.obstacle:
+            return
+        if len(self.jobs.listing.jobs()) == 1:
             self.jobs.forget_history()
 
     def repair(self) -> Sequence[str]:
@@ -69,11 +70,14 @@ class Slurm(ConfigurableScheduler):
 
     def stop_for_purge(self) -> None:
         self.jobs.clear_triggers()
+        self.context.remember({STOPPED: {"slurmctld": "running"}})
         self.jobs.restart.stop(with_slurmds=True)
 
     def purge(self) -> None:
         self.jobs.drop_jobs()
         self._has_purged = True
+        if self.cluster.has_database:
+            self.context.warn("slurmdbd never hears of these jobs' end; see: sacctmgr show runaway")
 
     def start(self) -> None:
         super().start()
@@ -98,7 +102,7 @@ class Slurm(ConfigurableScheduler):
     def rebuild(self) -> None:
         self.jobs.restart.abandon_settings()
         self.cluster.everywhere(state.clear)
-        if self.cluster.conf["AccountingStorageType"].endswith("slurmdbd"):
+        if self.cluster.has_database:
             self.context.warn(
                 "slurmdbd's history and accounts remain, and job numbers start again, "
                 "so sacct may show an old job under a new job's number"
