@@ -25,3 +25,19 @@ def test_both_routes_return_to_a_random_baseline(site, seed):
         site.reset(strategy)
         site.assert_shows(saved)
         assert site.diff() == []
+
+
+@pytest.mark.parametrize("seed", range(1, 9))
+@pytest.mark.long
+def test_a_purge_keeps_a_random_configuration(site, seed):
+    site.lab.submit(state="held")
+    changes.make(site, Random(seed), 20 if site.lab.real else 4)
+    if site.lab.real:
+        site.await_hook_copies()
+    before = site.shown()
+
+    assert site.lab.reset("--strategy", "purge")["jobs_removed"] == 1
+
+    if site.lab.real:
+        site.await_hook_copies()
+    site.assert_shows(before)

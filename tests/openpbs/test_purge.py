@@ -51,6 +51,7 @@ def test_a_node_keeps_its_settings_and_has_nothing_assigned(lab, suspended):
     jobs = lab.start(flags=["-q", reservation, "-l", "ncpus=1"])
     if suspended:
         lab.pbs("qsig", "-s", "admin-suspend", *jobs)
+    lab.qmgr(f"set node {lab.node} comment=mine", f"unset node {lab.node} comment")
     lab.pbs("pbsnodes", "-o", lab.node)
     lab.undo.callback(lab.pbs, "pbsnodes", "-r", lab.node)
 
@@ -58,7 +59,7 @@ def test_a_node_keeps_its_settings_and_has_nothing_assigned(lab, suspended):
 
     node = lab.pbs("pbsnodes", lab.node).out
     assert re.findall(r" (state|jobs|resv|maintenance_jobs) = (.*)", node) == [("state", "offline")]
-    assert "resources_assigned.ncpus = 0" in node
+    assert "resources_assigned.ncpus = 0" in node and "comment = mine" in node
 
 
 @pytest.mark.real("openpbs")

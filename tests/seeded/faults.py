@@ -15,16 +15,17 @@ _QUIET = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
 _ENDINGS = [signal.SIGKILL, signal.SIGKILL, signal.SIGTERM, signal.SIGINT]
 
 
-def _a_daemon(scenario):
+def _a_daemon(scenario, spared=()):
     pids = scenario.lab.daemon_pids()
-    name = scenario.dice.choice(sorted(pids))
+    name = scenario.dice.choice(sorted(pids.keys() - spared))
     scenario.note(name)
     return name, pids[name]
 
 
 @FAULTS.add()
 def dead_daemon(scenario):
-    name, pid = _a_daemon(scenario)
+    is_fragile = any(one.dies_with_server for one in scenario.settings)
+    name, pid = _a_daemon(scenario, ["pbs_server"] if is_fragile else [])
     scenario.found_dead.add(name)
     os.kill(pid, signal.SIGKILL)
     wait_until(lambda: not is_alive(pid), "its death")

@@ -11,13 +11,15 @@ class Oddity(NamedTuple):
     """Features of the lab, its scheduler's name, or 'real'."""
     blocks_jobs: bool
     """Whether no new job can run while it lasts."""
+    dies_with_server: bool
+    """Whether the scheduler itself forgets it in a crash."""
 
 
 class Catalogue(list):
-    def add(self, *needs, name=None, blocks_jobs=False):
+    def add(self, *needs, name=None, blocks_jobs=False, dies_with_server=False):
         def register(function):
             label = name or function.__name__.replace("_", "-")
-            self.append(Oddity(label, function, frozenset(needs), blocks_jobs))
+            self.append(Oddity(label, function, frozenset(needs), blocks_jobs, dies_with_server))
             return function
 
         return register

@@ -30,7 +30,7 @@ def periodic_hook(lab):
     lab.hook("tick", "periodic", _ACCEPT, freq=600)
 
 
-@SETTINGS.add(*_REAL_PBS, blocks_jobs=True)
+@SETTINGS.add(*_REAL_PBS, blocks_jobs=True, dies_with_server=True)
 def node_offline(lab):
     lab.pbs("pbsnodes", "-o", "-C", "for a test", lab.node)
     lab.undo.callback(lab.pbs, "pbsnodes", "-r", lab.node, check=False)
@@ -47,7 +47,7 @@ def slow_end_hook(lab):
     lab.hook("slow", "execjob_end", "import time\ntime.sleep(1)\n" + _ACCEPT)
 
 
-@SETTINGS.add(*_REAL_PBS)
+@SETTINGS.add(*_REAL_PBS, dies_with_server=True)
 def unset_defaults(lab):
     for name, default in {"resend_term_delay": 5, "node_fail_requeue": 310}.items():
         lab.qmgr(f"unset server {name}", f"set server {name}={default}")

@@ -53,8 +53,17 @@ class Purging:
         return datastore.obstacle(self._cluster)
 
     def stop(self) -> None:
-        nodes = self._server.status("node", attributes=["state"])
+        nodes = self._server.status("node", attributes=["state", "comment"])
         self._were_up = {name for name in nodes if "down" not in node_states(nodes[name])}
+        # A node's comment does not outlive the server, unless it is the server's own.
+        comments = {name: nodes[name].get("comment", "") for name in nodes}
+        self._context.remember(
+            {
+                f"node {name}": {"comment": text}
+                for name, text in comments.items()
+                if text and not text.startswith("node down")
+            }
+        )
         unset = dict.fromkeys(sorted(set(_SET_AT_START) - self._attributes()))
         self._context.remember({SECTION: {"daemons": "running", **unset}})
         self._context.warn(_SIDE_EFFECTS)
