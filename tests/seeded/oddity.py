@@ -8,7 +8,7 @@ class Oddity(NamedTuple):
     name: str
     apply: Callable
     needs: frozenset[str]
-    """Features of the lab, its scheduler's name, or 'real'."""
+    """Features of the lab, its scheduler's name, 'real', or 'state-preserved'."""
     blocks_jobs: bool
     """Whether no new job can run while it lasts."""
     dies_with_server: bool
@@ -24,7 +24,7 @@ class Catalogue(list):
 
         return register
 
-    def draw(self, dice, lab, count):
-        has = {*lab.features, lab.scheduler, "real" if lab.real else "standin"}
+    def draw(self, dice, lab, count, also=()):
+        has = {*lab.features, lab.scheduler, "real" if lab.real else "standin", *also}
         possible = [one for one in self if one.needs <= has]
         return dice.sample(possible, min(count, len(possible)))

@@ -47,7 +47,8 @@ def slow_end_hook(lab):
     lab.hook("slow", "execjob_end", "import time\ntime.sleep(1)\n" + _ACCEPT)
 
 
-@SETTINGS.add(*_REAL_PBS, dies_with_server=True)
+# To a baseline, an attribute that is unset is the same as one that has its default.
+@SETTINGS.add(*_REAL_PBS, "state-preserved", dies_with_server=True)
 def unset_defaults(lab):
     for name, default in {"resend_term_delay": 5, "node_fail_requeue": 310}.items():
         lab.qmgr(f"unset server {name}", f"set server {name}={default}")

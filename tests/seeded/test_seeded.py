@@ -15,7 +15,8 @@ from tests.seeded.faults import FAULTS
 from tests.seeded.jobs import JOBS
 from tests.seeded.settings import SETTINGS
 
-_QUICK_SEEDS, _LONG_SEEDS = 3, 60
+# Those that run by default take quick routes.
+_QUICK_SEEDS, _LONG_SEEDS = (1, 4, 7), 60
 # The arguments of each route, the feature that it needs, and how often it is drawn.
 _ROUTES = {
     "auto": ([], "force", 3),
@@ -36,8 +37,8 @@ def seeds():
     if chosen := os.environ.get("SEEDS"):
         spans = [part.split("-") for part in chosen.split(",")]
         return [seed for span in spans for seed in range(int(span[0]), int(span[-1]) + 1)]
-    marks = [()] * _QUICK_SEEDS + [pytest.mark.long] * (_LONG_SEEDS - _QUICK_SEEDS)
-    return [pytest.param(seed, marks=mark) for seed, mark in enumerate(marks)]
+    marks = dict.fromkeys(range(_LONG_SEEDS), pytest.mark.long) | dict.fromkeys(_QUICK_SEEDS, ())
+    return [pytest.param(seed, marks=marks[seed]) for seed in marks]
 
 
 class Scenario:
@@ -47,7 +48,8 @@ class Scenario:
         (self.route,) = dice.choices(routes, [_ROUTES[name][2] for name in routes])
         self.arguments = _ROUTES[self.route][0]
         self.jobs = JOBS.draw(dice, lab, dice.randint(1, 3))
-        self.settings = SETTINGS.draw(dice, lab, dice.randint(0, 3))
+        end_state = [] if "--baseline" in self.arguments else ["state-preserved"]
+        self.settings = SETTINGS.draw(dice, lab, dice.randint(0, 3), end_state)
         self.faults = FAULTS.draw(dice, lab, dice.choice([0, 1, 1]))
         self.callers = CALLERS.draw(dice, lab, dice.randint(0, 3))
         # These are made before the jobs, and so are part of the baseline.
