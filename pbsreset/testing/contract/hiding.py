@@ -7,9 +7,10 @@ import pytest
 
 from pbsreset.testing.contract.lab import wait_until
 
+# Docker's defaults, and ipc_lock, without which Torque's MoM does not start.
 _DOCKERS_CAPABILITIES = (
     "chown dac_override fowner fsetid kill setgid setuid setpcap net_bind_service net_raw "
-    "sys_chroot mknod audit_write setfcap"
+    "sys_chroot mknod audit_write setfcap ipc_lock"
 )
 DETACHED = "</dev/null >/dev/null 2>&1"
 
