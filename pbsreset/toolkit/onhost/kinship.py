@@ -14,3 +14,8 @@ def is_of_our_scheduler(environment: bytes) -> bool:
     """A private scheduler's jobs have its folder in some variable, such as TMPDIR."""
     ours = _NAME.search(os.fsencode(os.environ.get(VARIABLE, "")))
     return ours.group() in environment if ours else not _NAME.search(environment)
+
+
+def is_of_another(environment: bytes) -> bool:
+    """Whether it names a private scheduler, and not ours. An empty one could be anybody's."""
+    return bool(_NAME.search(environment)) and not is_of_our_scheduler(environment)

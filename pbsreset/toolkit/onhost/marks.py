@@ -157,10 +157,10 @@ def survey(
     pinned = {job: _merged(evidence[job], members[job], sessions[job]) for job in evidence}
     suspects = _with_job_variable(ties, job_variable, user)
     for process, job in _born_in_a_job(ties, pinned.values(), job_variable, own_programs):
-        story = f"{processes.describe(process)}, an orphan that {pinned[job].user} started"
-        story += f" during job {job}"
+        owner = pinned[job].user
+        story = f"{processes.describe(process)} is an orphan that {owner} started during job {job}"
         if processes.is_veiled(process.pid):
-            story += f", cannot be looked into; end it, or {looking.REMEDY}"
+            story += f", and cannot be looked into; end it, or {looking.REMEDY}"
             pinned[job] = pinned[job]._replace(hidden=[*pinned[job].hidden, story])
         else:
             suspects.append(story)
@@ -211,8 +211,10 @@ def _born_in_a_job(
     lives = [(mark.user, mark.job, life) for mark in marks for life in mark.lives]
     ours = own_lineage()
     for process in orphans.among(ties.everyone, own_programs) if lives else ():
-        names_a_job = processes.variable(ties.environments[process.pid], job_variable) is not None
-        if names_a_job or process.pid in ours or ties.job_of(process):
+        environment = ties.environments[process.pid]
+        if process.pid in ours or ties.job_of(process) or kinship.is_of_another(environment):
+            continue
+        if processes.variable(environment, job_variable) is not None:
             continue
         user, born = orphans.starter(process), processes.start_time(process)
         jobs = [job for owner, job, life in lives if owner == user and life[0] <= born <= life[1]]

@@ -37,14 +37,23 @@ def added_to(
     mom = _Mom(os.path.realpath(mom_home), everyone)
     loose = orphans.among(everyone, OWN_PROGRAMS)
     claimants = mom.oldest_by_cookie(recorded, loose)
-    moments = [moment for one in [*loose, *claimants.values()] for moment in mom.starts(one)]
+    nameless = [one for one in loose if _variable(one, "PBS_JOBID") is None]
+    # Read the logs only for processes that need them, and as a rule there are none.
+    moments = [moment for one in [*nameless, *claimants.values()] for moment in mom.starts(one)]
     known = mom.lives(event, server_home or mom_home, moments) if moments else []
+    by_job: Dict[str, List[Life]] = {}
+    for life in known:
+        by_job.setdefault(life.job, []).append(life)
     found = [mom.with_own_children(mark) for mark in recorded]
     for (job, cookie), process in claimants.items():
-        found += mom.judge(process, job, cookie, [life for life in known if life.job == job])
-    for process in loose:
+        found += mom.judge(process, job, cookie, by_job.get(job, []))
+    for process in nameless:
         found += mom.by_output(process) or mom.by_time(process, known)
     return found
+
+
+def _variable(process: Process, name: str) -> Optional[str]:
+    return processes.variable(processes.raw_environment(process.pid), name)
 
 
 class _Mom:
@@ -52,6 +61,7 @@ class _Mom:
         self._home, self._everyone = home, everyone
         lock = f"{home}/mom_priv/mom.lock"
         self._process = everyone.get(pid_files.lock_holder(lock) or 0)
+        self._cgroups = cgroups.of(self._process.pid) if self._process else set()
         self._clock_steps = [0.0]
         with suppress(OSError):
             step = self._process and os.path.getmtime(lock) - processes.start_time(self._process)
@@ -68,7 +78,7 @@ class _Mom:
         groups = [
             path
             for child in children
-            for path in cgroups.of(child.pid) - cgroups.of(child.parent)
+            for path in cgroups.of(child.pid) - self._cgroups
             if _names_job(os.path.basename(path), mark.job)
         ]
         return mark._replace(processes=[(one.pid, one.started) for one in children], cgroups=groups)
@@ -106,7 +116,7 @@ class _Mom:
     def judge(self, process: Process, job: str, cookie: str, known: List[Life]) -> List[Mark]:
         """Whether a process is the job's that it says it is."""
         user = user_name(processes.owner(process.pid))
-        node_file = processes.variable(processes.raw_environment(process.pid), "PBS_NODEFILE")
+        node_file = _variable(process, "PBS_NODEFILE")
         # Job ids repeat among the installations of one host, but each has its own node files.
         if node_file and os.path.realpath(os.path.dirname(node_file)) != f"{self._home}/aux":
             return []
