@@ -209,6 +209,7 @@ class SlurmLab(Lab):
         return [Job(job, _word(state, float(rank)), user) for job, state, user, rank in rows]
 
     def pbsreset(self, *arguments, **options):
+        self._is_changed |= "--baseline" in arguments
         if "--user" in arguments:
             self.let_history_stay(arguments[arguments.index("--user") + 1])
         if "wait" in arguments and "--canary" in arguments:

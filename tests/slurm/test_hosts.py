@@ -95,7 +95,7 @@ def test_a_dead_slurmd_and_a_changed_file_on_the_other_host_are_mended(lab, seco
 
 
 def test_nothing_is_claimed_for_a_host_out_of_reach(lab, second):
-    start_spanning_job(lab, second)
+    lab.submit(options=[f"--nodelist={second.name}"], state="held")
 
     outcome = lab.pbsreset("--server", lab.node, "--remote-command", "none")
 

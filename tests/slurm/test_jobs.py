@@ -1,5 +1,6 @@
 """Every kind of job goes, and nothing else does."""
 
+import getpass
 import subprocess
 
 import pytest
@@ -176,10 +177,11 @@ def test_an_ordinary_user_may_remove_only_its_own_jobs(lab):
 
 
 def test_the_own_scope_spares_earlier_jobs(lab):
-    lab.start(f"exec {lab.sleeper('job/earlier')}", array=2)
+    me = getpass.getuser()
+    lab.start(f"exec {lab.sleeper('job/earlier')}", user=me, array=2)
     earlier = lab.jobs()
     with CleanPbs(scheduler="slurm", scope="own"):
-        lab.start()
+        lab.start(user=me)
 
     assert [job for job in lab.jobs() if job.state != "finished"] == earlier
     assert lab.processes() == lab.processes("job/earlier") != []

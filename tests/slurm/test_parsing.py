@@ -125,6 +125,18 @@ def test_forgetting_jobs_keeps_the_header_and_the_higher_number(
     assert not state.can_forget_jobs(layout)
 
 
+def test_the_numbers_of_jobs_that_were_never_saved_are_not_used_again(tmp_path, layout):
+    def saved(number):
+        return b"\0\0\0\x11PROTOCOL_VERSION\0" + struct.pack(">HQI", 42 << 8, 5, number) + b"jobs"
+
+    (tmp_path / "job_state").write_bytes(saved(2))
+    (tmp_path / "hash.3/job.13").mkdir(parents=True)
+
+    for on_hosts, following in [(["7"], 14), (["20"], 21), ([], 21)]:
+        state.skip_lost_numbers(layout, on_hosts)
+        assert (tmp_path / "job_state").read_bytes() == saved(following)
+
+
 def test_slurm_is_picked_only_where_no_other_scheduler_is(tmp_path, monkeypatch):
     for name in ("PBS_CONF_FILE", "PBSRESET_SCHEDULER"):
         monkeypatch.delenv(name, raising=False)

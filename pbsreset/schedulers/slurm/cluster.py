@@ -110,9 +110,13 @@ class SlurmCluster(Cluster[SlurmLayout]):
                 daemon = SLURMD if self.here.nodes == [name] else CONTROLLER
                 yield self.passing(f"node {name}", f"{node['State']} ({why})", daemon)
 
+    def has_controller(self) -> bool:
+        """Whether slurmctld lives on this host, even if frozen."""
+        return bool(Census(self.here).main(CONTROLLER))
+
     def start_obstacle(self) -> str | None:
         port = self.conf["SlurmctldPort"].partition("-")[0]
-        is_dead = self.site.server_is_here and not Census(self.here).main(CONTROLLER)
+        is_dead = self.site.server_is_here and not self.has_controller()
         if is_dead and port.isdecimal() and machine.is_listened_on(int(port)):
             return f"another program has slurmctld's port, {port}"
         return None

@@ -97,6 +97,9 @@ class Restart:
     def start(self) -> list[str]:
         """Start what is not running, and give back what a restart loses, such as node weights."""
         cluster = self._cluster
+        if cluster.site.server_is_here and not (self._has_forgotten or cluster.has_controller()):
+            held = [job for found in cluster.everywhere(jobs.held).values() for job in found]
+            state.skip_lost_numbers(cluster.here, held)
         done = cluster.revive()
         if self._has_forgotten and self._has_stopped_slurmds:
             self._await_free_nodes()

@@ -8,6 +8,7 @@ import os
 import pwd
 import struct
 import tempfile
+from contextlib import suppress
 from typing import Iterable, List
 
 from pbsreset.schedulers.slurm.onhost.layout import SlurmLayout
@@ -40,31 +41,42 @@ _LABEL, _BACKFILL_BYTES, _PROTOCOL_OF_21_08 = b"PROTOCOL_VERSION\0", 8, 37 << 8
 
 def can_forget_jobs(layout: SlurmLayout) -> bool:
     """Whether job_state has the form that is known. A new slurmctld has not written one yet."""
-    head = _head(layout)
-    return not head or (len(head) >= _HEAD.size and _HEAD.unpack_from(head)[1] == _LABEL)
-
-
-def _head(layout: SlurmLayout) -> bytes:
-    path = f"{layout.state}/job_state"
-    if not os.path.exists(path):
-        return b""
-    with paths.reading(path) as file:
-        return file.read(_HEAD.size + _BACKFILL_BYTES)
+    head = _job_state(layout, _HEAD.size)
+    return not head or (len(head) == _HEAD.size and _HEAD.unpack(head)[1] == _LABEL)
 
 
 def forget_jobs(layout: SlurmLayout, next_job: int) -> None:
     """Keep the next job's number: slurmd turns down a new job that has a recent one's."""
-    if not layout.state:
-        return
-    head, path = _head(layout), f"{layout.state}/job_state"
+    head = _job_state(layout, _HEAD.size + _BACKFILL_BYTES)
     if head:
-        *first, protocol, saved_at, saved_next = _HEAD.unpack_from(head)
-        rest = head[_HEAD.size :] if protocol >= _PROTOCOL_OF_21_08 else b""
-        head = _HEAD.pack(*first, protocol, saved_at, max(saved_next, next_job)) + rest
-        status = os.stat(path)
-        files.remove(f"{path}.old", f"{path}.new")
-        files.write(path, head, 0o600, (status.st_uid, status.st_gid))
-    _discard_job_folders(layout.state)
+        has_backfill = _HEAD.unpack_from(head)[2] >= _PROTOCOL_OF_21_08
+        files.remove(f"{layout.state}/job_state.old", f"{layout.state}/job_state.new")
+        _write_job_state(layout, head if has_backfill else head[: _HEAD.size], next_job)
+    if layout.state:
+        _discard_job_folders(layout.state)
+
+
+def skip_lost_numbers(layout: SlurmLayout, on_hosts: List[str]) -> None:
+    """A slurmctld that died has not saved its newest jobs, and would use their numbers again."""
+    folders = files.matching(layout.state or "", [f"{_JOB_FOLDERS}/job.[0-9]*"])
+    known = [*on_hosts, *(folder.rpartition(".")[2] for folder in folders)]
+    highest = max(map(int, filter(str.isdecimal, known)), default=0)
+    content = _job_state(layout, -1) if highest and can_forget_jobs(layout) else b""
+    if content and _HEAD.unpack_from(content)[-1] <= highest:
+        _write_job_state(layout, content, highest + 1)
+
+
+def _job_state(layout: SlurmLayout, most_bytes: int) -> bytes:
+    with suppress(FileNotFoundError), paths.reading(f"{layout.state}/job_state") as file:
+        return file.read(most_bytes)
+    return b""
+
+
+def _write_job_state(layout: SlurmLayout, content: bytes, next_job: int) -> None:
+    path = f"{layout.state}/job_state"
+    *others, saved_next = _HEAD.unpack_from(content)
+    head, status = _HEAD.pack(*others, max(saved_next, next_job)), os.stat(path)
+    files.write(path, head + content[_HEAD.size :], 0o600, (status.st_uid, status.st_gid))
 
 
 def forget(layout: SlurmLayout, names: Iterable[str]) -> None:
