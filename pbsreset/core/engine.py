@@ -9,6 +9,7 @@ from dataclasses import replace
 
 from pbsreset.core import guards, registry
 from pbsreset.core.installation import OpenInstallation, opened
+from pbsreset.core.question import consequences
 from pbsreset.core.route import Route
 from pbsreset.core.routing import Router, first_route, possible_fallbacks
 from pbsreset.errors import PbsResetError, Refused, UsageError
@@ -133,7 +134,7 @@ def _ask(confirm: Confirm | None, installation: OpenInstallation, routes: list[R
     if confirm is None or not any(route.steps() for route in routes):
         return
     asked_at = time.monotonic()
-    if not confirm("\n".join(route.consequences() for route in routes)):
+    if not confirm("\n".join(map(consequences, routes))):
         raise Refused("not confirmed; nothing was changed")
     installation.context.deadline.extend(time.monotonic() - asked_at)
 

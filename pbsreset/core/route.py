@@ -13,11 +13,10 @@ from pbsreset.core.baselines import DEFAULTS
 from pbsreset.core.emptying import CheckPace, Emptying
 from pbsreset.core.installation import OpenInstallation, has_full_disk
 from pbsreset.errors import Refused, ResetFailed
-from pbsreset.plugin.model import EndState
 from pbsreset.plugin.recovery import KeepOldHome
 from pbsreset.plugin.scheduler import Canary, Configure, Rebuild, Repair
 from pbsreset.plugin.strategy import ObservedSituation, Plan, Step, StepContext
-from pbsreset.results import Workload, counted
+from pbsreset.results import Workload
 
 _MOST_LINES_SHOWN = 20
 
@@ -83,30 +82,6 @@ class Route:
             self._context.warn(f"the old home's logs are in {self.archive.path}")
             self.archive = Archive(self._context, self._installation.site)
         self.plan = plan
-
-    def consequences(self) -> str:
-        situation, request = self.situation, self.situation.request
-        lost = [str(situation.workload or "all jobs (the server cannot say how many)")]
-        lost.append(counted(situation.job_processes, "job process"))
-        if request.end_state is not EndState.EMPTY:
-            target = f"baseline {request.baseline}" if request.baseline else "the defaults"
-            lost += [
-                f"all configuration that differs from {target}",
-                *situation.drift[:_MOST_LINES_SHOWN],
-            ]
-        if self.plan.cold:
-            lost.append(self._loss_of_home())
-        if has_full_disk(situation.problems):
-            lost.append("the jobs' spooled output, since the disk is full")
-        for plan in self.fallbacks:
-            loss = self._loss_of_home() if plan.cold else "the same, by force"
-            lost.append(f"if it has to fall back to {plan.strategy or self.strategy}: {loss}")
-        whose = f", for user {request.user}" if request.user else ""
-        heading = f"{self.strategy} on {situation.site.server}{whose} will destroy:"
-        return "\n  ".join([heading, *lost])
-
-    def _loss_of_home(self) -> str:
-        return f"the contents of {self.situation.site.home}; logs go to {self.archive.path}"
 
     def steps(self) -> list[Step]:
         """What a dry run prints, and what a real run executes."""
