@@ -40,7 +40,8 @@ class Outcome:
 def inform(words: Sequence[str]) -> int:
     """For -L and its like, which run no test. Returns pbs_benchpress's exit code."""
     with _setting(words, 1, False) as (setting, _), IsolatedHost() as host:
-        plugin = "--user-plugins=pbsreset.testing.ptl=DropIn"
+        # nose's empty base class, but from the module that mends nose for this Python.
+        plugin = "--user-plugins=pbsreset.testing.ptl=Plugin"
         environment = setting.ptl.environment(host.environment)
         command = setting.command([plugin, *words])
         return int(host.run(command, env=environment, stdin=subprocess.DEVNULL).returncode)

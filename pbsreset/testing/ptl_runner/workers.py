@@ -114,6 +114,8 @@ class Worker:
             try:
                 heard = press.hear(began + (self._timeout or seconds) - time.time())
             except Lost as lost:
+                if test == "setUpClass" and self._is_used:
+                    return False  # The cause may be an earlier test, so try a new host first.
                 case = own_case("TIMEDOUT" if lost.is_late else "ERROR", str(lost), began)
                 self._record(order, {"test": test, "case": case}, evidence)
                 return False
