@@ -29,6 +29,8 @@ class _SwitchedOff(CleanPbs):
 
 
 class PytestResets:
+    """A plugin. No property may have an effect: pytest 7 and 8 read every attribute of a plugin."""
+
     switched_off = _SwitchedOff()
     """The value of a fixture in a test that gets no resets."""
 
@@ -43,6 +45,8 @@ class PytestResets:
         self.is_clean = False
         """Whether nothing has run since the last reset, so that the next test needs none."""
         self.state: KnownState | None = None
+        self._has_tried_private = False
+        self._private_failure: PbsResetError | None = None
         self._opened: CleanPbs | BaseException | None = None
         self._is_used = self._was_asked = self._is_kept = False
         self._suspects: tuple[str, ...] = ()
@@ -54,7 +58,7 @@ class PytestResets:
         # An error in the settings is raised again for each test.
         with suppress(PbsResetError, pytest.UsageError):
             if self._settings.missing == "error" or not self._settings.scheduler_is_missing:
-                self._private_failure  # noqa: B018 (reading it starts the scheduler)
+                self._start_private()
 
     def after_collection(self) -> None:
         asking = list(filter(asks, self._session.items))
@@ -74,9 +78,11 @@ class PytestResets:
                 needs_one = FIXTURES.intersection(getattr(item, "fixturenames", ()))
                 if asks(item) and (needs_one or self._settings.missing == "skip"):
                     pytest.skip("pbsreset: no batch scheduler is installed")
-            elif is_private and self._private_failure:
-                # Fail every test, or it would use the machine's own scheduler.
-                raise self._private_failure
+            elif is_private:
+                self._start_private()
+                if self._private_failure:
+                    # Fail every test, or it would use the machine's own scheduler.
+                    raise self._private_failure
         self._is_wanted |= asks(item)
 
     @pytest.hookimpl(hookwrapper=True)
@@ -162,9 +168,10 @@ class PytestResets:
     def _settings(self) -> Settings:
         return Settings(self._config)
 
-    @cached_property
-    def _private_failure(self) -> PbsResetError | None:
-        """Start this process's private scheduler, which lasts until pytest ends."""
+    def _start_private(self) -> None:
+        """Start this process's private scheduler, once. It lasts until pytest ends."""
+        if self._has_tried_private:
+            return
         from pbsreset.private.owner import PrivateScheduler
 
         settings, exits = self._settings, ExitStack()
@@ -175,8 +182,8 @@ class PytestResets:
                 private = PrivateScheduler(settings.scheduler, sudo=settings.sudo, **options)
                 exits.enter_context(private)
         except PbsResetError as error:
-            return error
-        return None
+            self._private_failure = error
+        self._has_tried_private = True
 
     def _clean_up(self, item: pytest.Item, strategy: str | None) -> None:
         if self._is_kept:

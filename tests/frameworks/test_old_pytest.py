@@ -32,6 +32,8 @@ def test_pytest_6_runs_as_without_the_plugin_until_a_test_asks(suite, use_pytest
 def test_pytest_7_is_enough(suite, lab, use_pytest):
     use_pytest("7.0.0")
     source = """
+        import sys
+
         @pytest.fixture(scope="module")
         def held(clean_pbs_module):
             return submit("-h")
@@ -39,6 +41,7 @@ def test_pytest_7_is_enough(suite, lab, use_pytest):
         @pytest.mark.parametrize("turn", [1, 2])
         def test_it(held, turn):
             assert (pytest.__version__, jobs()) == ("7.0.0", [held])
+            assert comment() == "site" and "pbsreset.private.owner" not in sys.modules
             submit("-h")
         """
     run(suite, source, "--assert=plain").assert_outcomes(passed=2)
