@@ -40,12 +40,15 @@ FAULTS = {
     "slurmd-frozen": lambda lab: freeze(lab, "slurmd"),
     "slurmstepd-frozen": lambda lab: lab.stepds()[0].suspend(),
 }
+_QUICK = ("slurmctld-dead", "slurmd-frozen")
 
 
 @pytest.mark.parametrize(
     ("fault", "strategy"),
     [
-        pytest.param(fault, strategy, marks=[] if strategy == "auto" else [LONG])
+        pytest.param(
+            fault, strategy, marks=[] if strategy == "auto" and fault in _QUICK else [LONG]
+        )
         for fault in FAULTS
         for strategy in ("auto", "fast-kill", "purge", "wipe")
     ],

@@ -27,7 +27,9 @@ def reserve(lab, name, start="now"):
     lab.scontrol("create", *words, f"users={lab.user}", f"nodes={lab.node}")
 
 
-@pytest.mark.parametrize("strategy", ["qdel", "fast-kill", "purge", "wipe"])
+@pytest.mark.parametrize(
+    "strategy", ["qdel", "fast-kill", "purge", pytest.param("wipe", marks=LONG)]
+)
 def test_jobs_of_every_kind_go_and_set_nothing_off(lab, strategy):
     set_off = lab.scratch / "set-off"
     escaping = lab.script(f"(setsid {lab.sleeper('job/orphan')} &); exec {lab.sleep}")
