@@ -64,6 +64,23 @@ def test_fast_kill_of_many_jobs_replaces_the_mom_of_every_host(cluster, lab, mon
     assert [host for host in cluster.hosts if cluster.mom_pid(host) in (None, earlier[host])] == []
 
 
+def test_purge_empties_every_host_and_starts_its_mom_as_it_ran(cluster, lab):
+    def open_files():
+        return cluster.sh(cluster.sister, f"grep 'open files' /proc/{mom()}/limits").split()[3:5]
+
+    def mom():
+        return cluster.mom_pid(cluster.sister)
+
+    earlier = mom()
+    cluster.sh(cluster.sister, f"prlimit --pid {earlier} --nofile=2222:3333")
+    bystander = load(cluster)
+
+    lab.reset("--strategy", "purge", *cluster.named)
+
+    assert_reset(cluster, bystander)
+    assert mom() != earlier and open_files() == ["2222", "3333"]
+
+
 @pytest.mark.parametrize("strategy", ["wipe", "restore"])
 def test_a_cold_route_covers_every_host_and_keeps_its_logs(cluster, lab, strategy):
     arguments = ["--strategy", strategy, "--archive-dir", lab.scratch / "archives"]
