@@ -62,7 +62,7 @@ def find_prefix():
 
 class TorqueLab(Lab):
     scheduler = "torque"
-    features = frozenset(FEATURES.keys() - {"reservations"})
+    features = frozenset(FEATURES.keys() - {"purge", "reservations"})
     user, other_user = "alice", "bob"
 
     def __init__(self):

@@ -160,9 +160,9 @@ class PbsLayout(Layout):
         return os.path.realpath(conf_file) == os.path.realpath(self.conf.path)
 
     def environment_again(self, earlier: Dict[str, str]) -> Dict[str, str]:
-        # Take off what the script sbin/pbs_server appends, or it would grow with each restart.
+        # If the server's script is run again, take off what it appends, or that would grow.
         appended = f":{self.conf.exec_dir}/lib/:{self.conf.exec_dir}/lib64/"
-        if earlier.get("LD_LIBRARY_PATH", "").endswith(appended):
+        if "PGSQL_BIN" not in earlier and earlier.get("LD_LIBRARY_PATH", "").endswith(appended):
             earlier = {**earlier, "LD_LIBRARY_PATH": earlier["LD_LIBRARY_PATH"][: -len(appended)]}
         if not self.is_chosen_by(earlier):
             return {
