@@ -319,8 +319,13 @@ def test_the_example_in_the_readme(suite, lab):
     example = re.search(r"```python\n(.*?)```", section, re.DOTALL)[1]
     assert len(example.splitlines()) < 10
     before = lab.configuration()
-    suite.makepyfile(test_once=example, test_again=example)
-    suite.runpytest_subprocess(timeout=200).assert_outcomes(passed=2)
+    for name in ("test_once.py", "test_again.py"):
+        (lab.scratch / name).write_text(example)
+    # With settings of its own, the example is an ordinary user's.
+    settings = "".join(re.findall(r"```ini\n(.*?)```", section.partition("\n## ")[0], re.DOTALL))
+    (lab.scratch / "pytest.ini").write_text(settings)
+    outcome = lab.run(sys.executable, "-m", "pytest", user=lab.user if settings else None)
+    assert "2 passed" in outcome.out
     lab.assert_empty()
     assert lab.configuration() == before
 

@@ -17,9 +17,9 @@ def test_the_option_covers_every_test_but_those_marked_false(suite, lab):
         @pytest.mark.skip
         def test_costs_no_reset(): pass
 
-        def test_reading_the_plugin_as_pytest_8_does_starts_nothing(pytestconfig):
+        def test_reading_the_plugin_as_pytest_8_does_starts_nothing(request):
             import inspect, sys
-            assert inspect.getmembers(pytestconfig.pluginmanager.get_plugin("pbsreset-run"))
+            assert inspect.getmembers(request.config.pluginmanager.get_plugin("pbsreset-run"))
             assert "pbsreset.private.owner" not in sys.modules
 
         @pytest.mark.pbsreset(False)
