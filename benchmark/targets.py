@@ -22,6 +22,8 @@ _FASTER = [
     (("few-to-baseline", "pbsreset-library"), ("few-to-baseline", "ptl-between-tests"), 15),
     (("few-to-defaults", "pbsreset"), ("few-to-defaults", "stop-delete-start"), 10),
     (("ptl-smoke", "pbsreset"), ("ptl-smoke", "ptl"), 8),
+    (("ptl-classes", "pbsreset"), ("ptl-classes", "ptl"), 12),
+    (("ptl-classes-whole", "pbsreset-jobs-12"), ("ptl-classes-whole", "ptl"), 10),
 ]
 _MOST_MEGABYTES = 150
 _MOST_CONNECTIONS = 6
