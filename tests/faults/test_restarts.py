@@ -110,6 +110,19 @@ def test_a_daemon_that_was_found_dead_is_started_like_the_others(scene):
     assert "CALLER" not in after["environment"]
 
 
+@pytest.mark.standin
+@pytest.mark.thorough
+def test_with_no_daemon_to_go_by_they_take_nothing_of_the_callers(scene):
+    lab = scene.lab
+    scene.kill(*lab.daemon_pids())
+
+    assert run_after(lab, ODD_CALLER, *lab.command()).code == 0
+
+    for found in circumstances(lab).values():
+        assert found["limits"]["Max open files"][0] != "200"
+        assert found["limits"]["Max cpu time"][0] != "100"
+
+
 @pytest.mark.long
 def test_a_server_that_is_restarted_for_its_dead_datastore_keeps_its_own(scene):
     lab = scene.lab

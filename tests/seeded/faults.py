@@ -6,6 +6,8 @@ import subprocess
 import time
 from contextlib import suppress
 
+import psutil
+
 from pbsreset.testing.contract.lab import is_alive, wait_until
 from tests.faults.test_interruptions import SIGNAL_AT_STEP
 from tests.seeded.oddity import Catalogue
@@ -25,8 +27,12 @@ def _a_daemon(scenario, spared=()):
 @FAULTS.add()
 def dead_daemon(scenario):
     is_fragile = any(one.dies_with_server for one in scenario.settings)
-    name, pid = _a_daemon(scenario, ["pbs_server"] if is_fragile else [])
-    scenario.found_dead.add(name)
+    _, pid = _a_daemon(scenario, ["pbs_server"] if is_fragile else [])
+    # The daemons that it has started are restarted with it.
+    family = {pid, *(child.pid for child in psutil.Process(pid).children(recursive=True))}
+    scenario.found_dead |= {
+        name for name, one in scenario.lab.daemon_pids().items() if one in family
+    }
     os.kill(pid, signal.SIGKILL)
     wait_until(lambda: not is_alive(pid), "its death")
 

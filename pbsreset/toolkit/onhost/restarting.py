@@ -12,6 +12,9 @@ from pbsreset.toolkit.onhost.managers import Service
 from pbsreset.toolkit.onhost.processes import Process
 from pbsreset.toolkit.onhost.startup import Startup
 
+# What systemd gives a service. Its own limit is so high that a daemon may never finish starting.
+_OPEN_FILES_UNDER_SYSTEMD = (1024, 524288)
+
 
 class Observation(NamedTuple):
     startups: Dict[str, Startup]
@@ -142,10 +145,9 @@ def _service_of_dead(
 
 def _plain_traits() -> traits.Traits:
     """With no daemon to go by: those of the first process, from which a boot script gets them."""
-    ours = traits.read(os.getpid())
-    assert ours
-    first = traits.read(1) or ours
-    # Keep our limit on open files: systemd gives itself one that no daemon expects.
+    first, process = traits.read(1) or traits.read(os.getpid()), processes.read(1)
+    assert first
     limits = list(first.limits)
-    limits[resource.RLIMIT_NOFILE] = ours.limits[resource.RLIMIT_NOFILE]
+    if process and process.name == managers.SYSTEMD:
+        limits[resource.RLIMIT_NOFILE] = ("max open files", *_OPEN_FILES_UNDER_SYSTEMD)
     return first._replace(limits=limits, umask=0o022, oom_score=0)
