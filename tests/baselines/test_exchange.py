@@ -2,12 +2,14 @@
 
 import re
 from pathlib import Path
+from random import Random
 
 import pytest
 
 import pbsreset
 from pbsreset.errors import Refused
 from pbsreset.standin.installation import StandIn
+from tests.baselines import changes
 
 MANUAL = Path(__file__).parents[2] / "docs/baseline-files.md"
 SETTINGS = [
@@ -152,3 +154,18 @@ def test_a_baseline_without_its_copy_serves_the_live_route(site):
     site.qmgr("set server comment=changed")
     site.reset("auto")
     assert "changed" not in site.lab.qmgr("print server")
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("seed", range(1, 9))
+def test_a_random_configuration_comes_back_through_a_file(site, seed):
+    chance, file = Random(seed), site.lab.scratch / "random.baseline"
+    changes.make(site, chance, 20)
+    site.save("original")
+    changes.make(site, chance, 10)
+    pbsreset.export_baseline("original", file, scheduler="openpbs")
+    print(file.read_text())
+    changes.make(site, chance, 10)
+    pbsreset.import_baseline("saved", file, scheduler="openpbs")
+    site.reset()
+    assert site.diff("original") == []

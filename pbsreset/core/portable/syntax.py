@@ -17,7 +17,7 @@ WHOLE, KEEP, REMOVE, ADD = "|", "@", "-", "+"
 _ABSENT, _UNSET = "absent", "unset"
 _QUOTED = r'"(?:[^"\\]|\\.)*"'
 _COMMENT = r"(?:\s*[#;].*)?"
-_HEADING = re.compile(rf'\[\s*({_QUOTED}|[^"].*?)\]{_COMMENT}')
+_HEADING = re.compile(rf'\[\s*({_QUOTED}|[^"\s].*?)\]{_COMMENT}')
 _ASSIGNMENT = re.compile(rf'({_QUOTED}|[^\s="]+)\s*=(.*)')
 _UNSETTING = re.compile(rf'{_UNSET}\s+({_QUOTED}|[^\s="#;]+){_COMMENT}', re.IGNORECASE)
 _QUOTED_VALUE = re.compile(rf"({_QUOTED}|'[^']*'){_COMMENT}")
@@ -128,7 +128,7 @@ def _check_format(head: Section, may_follow: bool = False) -> None:
 
 
 def _heading(line: str) -> str:
-    if not (found := _HEADING.fullmatch(line)) or not found[1].strip():
+    if not (found := _HEADING.fullmatch(line)):
         raise ValueError(f"{line!r:.60} is no heading; write [KIND NAME] on a line of its own")
     return _unquoted(found[1]) if found[1][0] == '"' else " ".join(found[1].split())
 

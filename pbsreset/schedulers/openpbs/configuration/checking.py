@@ -31,10 +31,19 @@ _ALWAYS_SET = [
 class Checker:
     def __init__(self, cluster: PbsCluster, present: Configuration, mom_here: str) -> None:
         self._cluster, self._present, self._mom_here = cluster, present, mom_here
-        self._server_knows = cache(self._ask_server)
+        # Work these out once, since a site can have thousands of vnodes.
+        self._server_knows, self._is_here = cache(self._ask_server), cache(is_this_host)
+        self._shown: dict[str, set[str]] = {}
+        for section, values in present.items():
+            names = (key.partition(".")[0] for key in values)
+            self._shown.setdefault(kind_of(section), set()).update(names)
+        self._resources: dict[str, str] = {}
 
     def check(self, typed: Configuration) -> Configuration:
         wanted = {name: dict(values) for name, values in typed.items()}
+        self._resources = {
+            name_of(one).lower(): name_of(one) for one in of_kind(wanted, "resource")
+        }
         # Resources come first, since other values are spelled by their types.
         for section in of_kind(wanted, *sections.OBJECTS):
             self._check_name(section)
@@ -84,7 +93,7 @@ class Checker:
                 value = value if is_indirect else speller(value)
             except ValueError as error:
                 raise Mistake(f"{key} cannot be {value!r:.60}; {error}", section, typed) from None
-            yield key, self._mom_here if key == "Mom" and is_this_host(value) else value
+            yield key, self._mom_here if key == "Mom" and self._is_here(value) else value
 
     def _attribute(
         self, section: str, typed: str, wanted: Configuration
@@ -93,20 +102,19 @@ class Checker:
         fixed = {"resource": vocabulary.OF_A_RESOURCE}
         fixed |= dict.fromkeys(sections.HOOKS, vocabulary.OF_A_HOOK)
         spellers = fixed.get(kind, vocabulary.OF_OTHERS)
-        shown = {key for one in of_kind(self._present, kind) for key in self._present[one]}
-        known = [*spellers, *vocabulary.OF_RESOURCES, *(key.partition(".")[0] for key in shown)]
+        known = [*spellers, *vocabulary.OF_RESOURCES, *self._shown.get(kind, ())]
         name = next((one for one in known if one.lower() == name.lower()), name)
         if not (name + dot in spellers if kind in fixed else self._server_knows(kind, name)):
             meant = hint(name, set(spellers if kind in fixed else known) - {name})
             raise ValueError(f"a {kind} has no attribute {typed:.80}{meant}")
         if reading.is_not_configuration(kind, name) and name != "state":
             raise ValueError(f"{name} is set by PBS itself, and is no part of a baseline")
-        takes_one = name in vocabulary.OF_RESOURCES or "_res" in name.removesuffix("_soft")[-4:]
+        takes_one = name in vocabulary.OF_RESOURCES or name.endswith(("_res", "_res_soft"))
         if takes_one != bool(dot) and name in known:
             raise ValueError(f"write {name}{'.RESOURCE' if takes_one else ''} = VALUE")
         if not dot:
             return name, spellers.get(name, str)
-        resources = {name_of(one).lower(): name_of(one) for one in of_kind(wanted, "resource")}
+        resources = self._resources
         if resource.lower() not in resources:
             meant = hint(resource, resources.values()) or f"; add [resource {resource:.60}]"
             raise ValueError(f"there is no resource {resource:.60}{meant}")

@@ -15,6 +15,7 @@ from pbsreset.toolkit.configuration import file_sections, kind_of, name_of, of_k
 from pbsreset.toolkit.machine import is_this_host
 from pbsreset.toolkit.onhost import files
 
+_MOM_PORT = "15002"
 _SERVER = {
     "default_queue": "workq",
     "log_events": "511",
@@ -85,7 +86,9 @@ class _Installed:
     def __init__(self, cluster: PbsCluster, present: Configuration) -> None:
         self._cluster, self._present, self._conf = cluster, present, cluster.here.conf
         self._here = cluster.context.hosts.here
-        local = [mom for mom in sections.vnodes_by_mom(present) if mom and is_this_host(mom)]
+        by_mom = sections.vnodes_by_mom(present)
+        local = [mom for mom in by_mom if mom and is_this_host(mom)]
+        self._port = present[by_mom[local[0]][0]].get("Port", _MOM_PORT) if local else _MOM_PORT
         self.mom_here = local[0] if local else socket.getfqdn(self._here)
         """This host, as the server spells it."""
 
@@ -119,8 +122,7 @@ class _Installed:
             shown = self._where_shown("sched default")
             return _SCHEDULER | {key: shown[key] for key in shown if key != "sched_port"} | folders
         if kind == "node":
-            mom = self._present.get(next(iter(self._nodes_here()), ""), {})
-            return self._vnode(name, self.mom_here) | {"Port": mom.get("Port", "15002")}
+            return self._vnode(name, self.mom_here) | {"Port": self._port}
         if kind == "file":
             path = Path(section.split(" ", 2)[2])
             if path.name.startswith("sched_priv"):
@@ -134,9 +136,6 @@ class _Installed:
     def _where_shown(self, section: str) -> dict[str, str]:
         shown = self._present.get(section, {})
         return {key: value for key, value in _WHERE_SHOWN[kind_of(section)].items() if key in shown}
-
-    def _nodes_here(self) -> list[str]:
-        return sections.vnodes_by_mom(self._present).get(self.mom_here, [])
 
     def _vnode(self, name: str, mom: str) -> dict[str, str]:
         return {
@@ -161,7 +160,7 @@ class _Installed:
         """For a host that cannot be asked, go by what the server has heard of it."""
         name = host.partition(".")[0]
         if not (shown := self._present.get(f"node {name}")):
-            return {"Port": "15002"}
+            return {"Port": _MOM_PORT}
         keys = ("Port", sections.ARCH, sections.CPUS, "resources_available.mem")
         cpus = self._cluster.server.status("node", name, ["pcpus"]).get(name, {}).get("pcpus")
         return {key: shown[key] for key in keys if key in shown} | (
