@@ -119,7 +119,7 @@ def test_values_may_be_typed_as_qmgr_takes_them(site):
 
 
 MISTAKES = {
-    "[queue a]\nenabled = True": "line 2: a queue needs queue_type",
+    "[queue a]\nenabled = True": "line 2: an enabled queue needs queue_type",
     "[queue workq]\nenabled = maybe": "line 3: enabled cannot be 'maybe'; write True or False",
     "[queue workq]\nresources_max.ncpu = 1": "line 3: .* no resource ncpu; did you mean ncpus",
     "[queue workq]\nresources_max.mem = 1.5gb": "line 3: .* write a size",

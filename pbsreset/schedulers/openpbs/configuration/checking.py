@@ -154,17 +154,14 @@ def _add_what_follows(wanted: Configuration) -> None:
 
 def _check_references(section: str, wanted: Configuration) -> None:
     kind, values = kind_of(section), wanted[section]
-    if kind == "queue" and "queue_type" not in values:
-        raise Mistake("a queue needs queue_type = Execution, or Route", section)
+    if kind == "queue" and values.get("enabled") == "True" and "queue_type" not in values:
+        raise Mistake("an enabled queue needs queue_type = Execution, or Route", section)
     key = {"server": "default_queue", "node": "queue"}.get(kind, "")
     if key in values and (queue := f"queue {values[key]}") not in wanted:
         meant = hint(values[key], map(name_of, of_kind(wanted, "queue")))
         why = f"the {kind}'s {key} is {values[key]}, and there is no such queue{meant}"
         # Blame the line that removes the queue, unless another line names it.
         raise Mistake(why, queue) if values[key] == "workq" else Mistake(why, section, key)
-    is_routing = values.get("queue_type") == "Route" and values.get("enabled") == "True"
-    if is_routing and "route_destinations" not in values:
-        raise Mistake("an enabled routing queue needs route_destinations", section)
 
 
 def _check_file(section: str, wanted: Configuration, scheduler_folders: list[str]) -> None:
