@@ -27,13 +27,14 @@ class Library(ifl.Library):
 
     def __init__(self, path: str) -> None:
         self.lib = ctypes.CDLL(path)
-        errno_location = self.lib["__pbs_errno_location"]
-        errno_location.restype = POINTER(c_int)
-        self.errno = errno_location().contents
+        self._errno_location = self.lib["__pbs_errno_location"]
+        self._errno_location.restype = POINTER(c_int)
         self.lib.pbs_geterrmsg.restype = self.lib.pbse_to_txt.restype = c_char_p
 
     def connect(self) -> None:
         self.handle = self.lib.pbs_connect(None)
+        # Look it up only now: the first connection moves it, and the old place then stays at 0.
+        self.errno = self._errno_location().contents
         if self.handle < 0:
             raise self.error(0)
 

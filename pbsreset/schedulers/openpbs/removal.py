@@ -179,7 +179,8 @@ class Removal:
         return self._changed(_LASTING_HISTORY)
 
     def _without_mail(self, groups: list[Group]) -> AbstractContextManager[None]:
-        if self._server.attribute("mailer"):
+        # List all attributes, since asking for one that a release lacks is an error.
+        if "mailer" in self._server.attributes():
             return self._changed({"mailer": "/bin/true"})
         if any(group.on_a_host and group.owner != "root" for group in groups):
             self._context.warn("this PBS has no `mailer` to switch off, so owners may get mail")

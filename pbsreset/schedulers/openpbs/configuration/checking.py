@@ -124,16 +124,16 @@ class Checker:
         return f"{name}.{resource}", spellers.get(name, speller)
 
     def _ask_server(self, kind: str, attribute: str) -> bool:
-        """Asked for an attribute that does not exist, the server lists no object at all."""
+        """Listing an attribute that does not exist is an error, whether or not any is set."""
         if not re.fullmatch(r"\w+", attribute, re.ASCII):
             return False
         try:
-            listed = self._cluster.server.status(kind, attributes=[attribute])
+            self._cluster.server.status(kind, attributes=[attribute])
         except Rejected as rejection:
             if rejection.code != _UNDEFINED_ATTRIBUTE:
                 raise
             return False
-        return bool(listed) or not of_kind(self._present, kind)
+        return True
 
 
 def _add_what_follows(wanted: Configuration) -> None:
