@@ -40,7 +40,7 @@ def random_listing(draw, folder):
                 task_file.touch()
                 os.utime(task_file, (0, 1000 + task))
                 sessions += [(session, 1000 + task)] if status == RUNNING and session > 0 else []
-        secrets = [f"PBS_JOBCOOKIE={cookie}"] if has_file else []
+        secrets = [f"PBS_JOBCOOKIE={cookie}\0PBS_JOBID={job}"] if has_file else []
         wanted[str(file)] = (job, user_name(uid), secrets, sessions)
     return text, wanted
 

@@ -1,5 +1,6 @@
 """Which processes count as a job's, and which must survive."""
 
+import psutil
 import pytest
 
 from pbsreset.testing.contract.lab import wait_until
@@ -23,6 +24,17 @@ def test_forged_evidence_gets_nobody_killed(lab, strategy):
 
     assert copyist.poll() is None
     assert str(copyist.pid) in suspect and job in suspect
+
+
+def test_another_servers_job_with_the_same_cookie_goes_on(lab):
+    """MoMs that start in the same second hand out the same cookies."""
+    lab.start()
+    cookie = psutil.Process(lab.processes()[0]).environ()["PBS_JOBCOOKIE"]
+    twin = lab.bystander(environment={"PBS_JOBID": "0.elsewhere", "PBS_JOBCOOKIE": cookie})
+
+    lab.reset("--strategy", "fast-kill")
+
+    assert twin.poll() is None
 
 
 def test_a_wrong_cookie_gets_nobody_killed(lab):

@@ -12,7 +12,13 @@ def among(everyone: Dict[int, Process], own_programs: Sequence[str]) -> List[Pro
     """`own_programs` is how the names of the scheduler's daemons and commands begin."""
     own = {pid for pid, one in everyone.items() if one.name.startswith(tuple(own_programs))}
     # An orphan goes to init, or to whoever adopted the scheduler's daemons.
-    adopters = {1, *(everyone[pid].parent for pid in own if everyone[pid].session == pid)} - own
+    # Another user's command may lead a session too, but its parent is only whoever ran it.
+    leaders = [
+        pid
+        for pid in own
+        if everyone[pid].session == pid and processes.owner(pid) in (0, os.geteuid())
+    ]
+    adopters = {1, *(everyone[pid].parent for pid in leaders)} - own
     # Each job has a session of its own. Session 0 is one from outside our pid namespace.
     no_jobs = {0, os.getsid(0), *(everyone[pid].session for pid in adopters & everyone.keys())}
     return [

@@ -107,7 +107,9 @@ def parse_printjob(text: str, folder: str) -> Dict[str, Mark]:
             with suppress(FileNotFoundError):
                 sessions.append((int(session), os.path.getmtime(task_file) + _CLOCK_SLACK_SECONDS))
         with suppress(FileNotFoundError), open(path, "rb") as file:
-            secrets = ["PBS_JOBCOOKIE=" + value.decode() for value in _COOKIE.findall(file.read())]
+            # Require the id too: MoMs that start in the same second hand out the same cookies.
+            cookies = _COOKIE.findall(file.read())
+            secrets = [f"PBS_JOBCOOKIE={one.decode()}\0PBS_JOBID={job}" for one in cookies]
         found[path] = Mark(job, user_name(int(uid.group(1))) if uid else "", secrets, sessions)
     return found
 

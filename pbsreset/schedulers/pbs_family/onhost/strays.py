@@ -123,7 +123,7 @@ class _Mom:
         spans = [(life.began - _EARLY_SECONDS, life.ended) for life in known]
         in_time = any(began <= at <= ended for began, ended in spans for at in self.starts(process))
         if in_time or self.by_output(process):
-            return [Mark(job, user, ["PBS_JOBCOOKIE=" + cookie])]
+            return [Mark(job, user, [f"PBS_JOBCOOKIE={cookie}\0PBS_JOBID={job}"])]
         if known or not node_file:
             return []
         doubt = (
