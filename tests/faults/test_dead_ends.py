@@ -43,6 +43,7 @@ def test_a_record_that_the_mom_would_keep_for_good_is_reported_and_dropped(scene
     lab.reset("--timeout", "40")
     scene.assert_reached()
     lab.pbs("qmgr", "-c", f"create node {lab.node}", check=False)
+    lab.reset("wait")
     lab.assert_runs_a_job()
 
 
