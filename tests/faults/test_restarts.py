@@ -20,6 +20,12 @@ FIRST_CPU = min(os.sched_getaffinity(0))
 ODD_CALLER = f"ulimit -St 100; ulimit -Sn 200; umask 077; trap '' HUP; taskset -cp {FIRST_CPU} $$"
 
 
+def may_lower_niceness():
+    """Whether we have CAP_SYS_NICE, bit 23, which Docker withholds from root."""
+    status = Path("/proc/self/status").read_text()
+    return bool(int(status.partition("CapEff:")[2].split()[0], 16) >> 23 & 1)
+
+
 def run_after(lab, preamble, *words, **options):
     script = f'{{ {preamble}; }} >/dev/null; exec "$@"'
     return lab.run("bash", "-c", script, "bash", *words, **{"check": False, **options})
@@ -46,13 +52,15 @@ def test_daemons_keep_their_own_circumstances_and_take_none_of_the_callers(scene
     options = ["-t", "1"] if lab.real else []
     start_by_hand(scene, "ulimit -n 777; renice -n 3 $$; export SITE=$'a b\\n\\xff'", *options)
     before, pids = circumstances(lab), lab.daemon_pids()
-    caller = ODD_CALLER + "; export CALLER=1" + "; renice -n 7 $$" * (os.geteuid() == 0)
+    caller = ODD_CALLER + "; export CALLER=1" + "; renice -n 7 $$" * may_lower_niceness()
 
     outcome = run_after(lab, caller, *lab.command(*RESTORE))
 
     assert outcome.code == 0, outcome
     assert set(lab.daemon_pids().values()).isdisjoint(pids.values())
-    assert circumstances(lab) == before
+    for name, now in circumstances(lab).items():
+        # Under Docker, the environment of a server that has run a job is hidden.
+        assert {key: now[key] for key in before[name]} == before[name]
     scheduler = psutil.Process(scene.pid("pbs_sched"))
     assert b"SITE=a b\n\xff\0" in Path(f"/proc/{scheduler.pid}/environ").read_bytes()
     assert scheduler.rlimit(resource.RLIMIT_NOFILE) == (777, 777)

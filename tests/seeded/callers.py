@@ -1,7 +1,6 @@
 """Odd callers. Each gives the Python that runs in the process which then becomes pbsreset."""
 
-import os
-
+from tests.faults.test_restarts import may_lower_niceness
 from tests.seeded.oddity import Catalogue
 
 CALLERS = Catalogue()
@@ -27,8 +26,7 @@ for _name, _text in _PREAMBLES.items():
 
 @CALLERS.add()
 def low_priority(lab):
-    # Only root can take it back.
-    return "os.nice(5)" if os.geteuid() == 0 else ""
+    return "os.nice(5)" if may_lower_niceness() else ""
 
 
 @CALLERS.add("openpbs")
