@@ -32,6 +32,12 @@ def circumstances(lab):
     return {name: _inherited(psutil.Process(pids[name]), pids.values()) for name in pids}
 
 
+def _environments_stay_readable():
+    """Without CAP_SYS_PTRACE, bit 19, root cannot read that of a daemon which has run a job."""
+    effective = Path("/proc/self/status").read_text().partition("CapEff:")[2].split()[0]
+    return bool(os.geteuid() or int(effective, 16) >> 19 & 1)
+
+
 def _inherited(process, daemons):
     status = Path(f"/proc/{process.pid}/status").read_text().splitlines()
     limits = Path(f"/proc/{process.pid}/limits").read_text().splitlines()[1:]
@@ -43,7 +49,7 @@ def _inherited(process, daemons):
         "status": [line for line in status if line.startswith(("Umask", "CapBnd", "NoNewPrivs"))],
     }
     # A daemon that starts another gives it new variables each time.
-    if process.ppid() not in daemons:
+    if process.ppid() not in daemons and _environments_stay_readable():
         with suppress(psutil.AccessDenied):
             # Keep checksums, so that a test that fails prints no secret.
             found["environment"] = {
