@@ -58,6 +58,7 @@ def test_if_unsure_it_stops_and_either_command_settles_it(suite, lab, doubt, cho
     assert copies(lab) == []
 
 
+@pytest.mark.thorough
 def test_keep_leaves_the_first_failure_to_be_looked_at(suite, lab):
     source = """
         def test_fails(clean_pbs):
