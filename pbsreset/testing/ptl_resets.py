@@ -25,6 +25,11 @@ _TIMEOUT_SECONDS = 120.0
 _REVERT_SECONDS = 30.0
 # PTL deletes all vnodes with one request, and wins from about this many differences.
 _MOST_DIFFERENCES = 1000
+_NEW_QUEUE = (
+    "delete queue workq",
+    "create queue workq queue_type=Execution,enabled=True,started=True",
+    "set server default_queue=workq",
+)
 # Lines of drift about what PTL's reverts leave as it is, so that later tests may count on it.
 _KEPT_BY_PTL = re.compile(
     r"\S*pbs_environment on |pbshook |hook pbs_cgroups(?!: enabled is)"
@@ -81,6 +86,16 @@ def return_to_baseline(suite: Any) -> None:
     for mom in suite.moms.values():
         _rewrite_config(mom, lines, suite.conf)
     _reset(server, _REVERT_SECONDS, baseline=_BASELINE)
+    _renew_queue(server)
+
+
+def _renew_queue(server: Any) -> None:
+    """As PTL does. A queue that has run a job shows resources_assigned for as long as it exists."""
+    qmgr = os.path.join(server.pbs_conf["PBS_EXEC"], "bin", "qmgr")
+    for directive in _NEW_QUEUE:
+        done = server.du.run_cmd(cmd=[qmgr, "-c", directive], logerr=False)
+        if done["rc"]:
+            raise Refused(f"workq could not be made anew: {' '.join(done['err'])}")
 
 
 def _rewrite_config(mom: Any, lines: list[str], parameters: dict[str, Any]) -> None:

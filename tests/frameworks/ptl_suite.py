@@ -42,8 +42,10 @@ def view(test):
     files = [test.du.cat(filename=f"{server.pbs_conf['PBS_HOME']}/{n}")["out"] for n in names]
     # The init script adds this line whenever PTL restarts the MoM, as it does to drop vnodes.
     files = [[line for line in file if "$restrict_user_maxsysid" not in line] for file in files]
-    # PTL makes the node anew each time, which changes these.
-    lines = [line for text in printed for line in text if "_time = " not in line]
+    # PTL makes the node anew each time, which changes its times. It unsets the other two, and they
+    # return if it then restarts the server, as it does to edit pbs.conf.
+    varying = ("_time = ", "max_job_sequence_id = 9999999", "resend_term_delay = 5")
+    lines = [line for text in printed for line in text if not any(one in line for one in varying)]
     return remembered, sorted(lines), files, server.status(JOB), server.status(RESV)
 
 
@@ -86,6 +88,7 @@ class TestReverts(PBSTestSuite):
 
     def test_2_finds_none_of_it_but_the_logs(self):
         self.server.log_match("logged", existence=False)
+        self.assertNotIn("resources_assigned.ncpus", self.server.status(QUEUE, id="workq")[0])
         self.assertEqual(view(self), self.first_view)
         self.server.log_match(f"{self.job};Job Queued", n="ALL", max_attempts=1)
 
