@@ -77,11 +77,16 @@ def strategies() -> dict[str, str]:
     return {name: found.destroys for name, found in sorted(registry.strategies(warn).items())}
 
 
-def save_baseline(name: str, *, cold_copy: bool = True, **target: Unpack[Target]) -> bool:
-    """Record the configuration, and say whether it replaced a baseline. Jobs are untouched.
+def save_baseline(name: str, *, cold_copy: bool = True, **target: Unpack[Target]) -> None:
+    """Record the configuration, replacing any baseline of that name. Jobs are untouched.
 
     Without the cold copy this is much quicker, but only the live routes can return to it.
     """
+    save_or_replace_baseline(name, cold_copy, **target)
+
+
+def save_or_replace_baseline(name: str, cold_copy: bool = True, **target: Unpack[Target]) -> bool:
+    """For the command: `save_baseline`, which also says whether it replaced one."""
     checked_name(name)
     with opened(request_for(target)) as installation:
         replaces = name in installation.baselines.names()

@@ -90,7 +90,9 @@ def baseline(action: str, name: str = "", file: str = "", **options: Any) -> Out
     if action == "import":
         done, replaced = "imported", pbsreset.import_baseline(name, file, **options)
     else:
-        done, replaced = "saved", pbsreset.save_baseline(name, **options)
+        from pbsreset.api import save_or_replace_baseline
+
+        done, replaced = "saved", save_or_replace_baseline(name, **options)
     line = f"{done} baseline {name}" + (", which replaced an earlier one" if replaced else "")
     return Output({"ok": True, "baseline": name, "replaced": replaced}, [line])
 

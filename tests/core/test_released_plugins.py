@@ -2,6 +2,7 @@
 
 import os
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -49,3 +50,9 @@ def test_a_baseline_comes_back_and_no_log_is_lost(toy, run, strategy):
     assert toy.state() == (0, "on")
     (log,) = Path(report["archive"] or toy.home).rglob("daemon.log")
     assert log.read_text() == "a line"
+
+
+def test_saving_a_baseline_returns_nothing(toy, run):
+    program = "import sys, pbsreset; sys.exit(pbsreset.save_baseline('b', scheduler='complete'))"
+    run("baseline", "save", "b")
+    subprocess.run([sys.executable, "-c", program], env=os.environ | toy.environment, check=True)
