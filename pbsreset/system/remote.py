@@ -20,6 +20,7 @@ from pbsreset.system.deadline import Deadline
 from pbsreset.system.shapes import conform
 from pbsreset.toolkit.onhost import receiver
 
+# How many hosts are called at once, and how long each may take to accept the connection.
 _FANOUT = 32
 _CONNECT_SECONDS = 10
 # Every host gets this long, so that a sound one is not written off at the end of some short wait.
@@ -115,7 +116,8 @@ def _sources(package: str) -> dict[str, str]:
 def _program(calls: _Calls) -> bytes:
     """Send the functions' own packages, and each `onhost` package that they may have imported."""
     packages = {function.__module__.rpartition(".")[0] for function, _ in calls}
-    packages.update(name for name in list(sys.modules) if name.endswith(".onhost"))
+    named_onhost = [name for name in list(sys.modules) if name.endswith(".onhost")]
+    packages.update(name for name in named_onhost if hasattr(sys.modules[name], "__path__"))
     sources = {name: text for package in packages for name, text in _sources(package).items()}
     named = [(function.__module__, function.__name__, arguments) for function, arguments in calls]
     order = json.dumps([sources, named])

@@ -4,6 +4,7 @@ import os
 import shlex
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from types import ModuleType
 
 import pytest
 
@@ -192,3 +193,8 @@ def test_calls_work_from_a_thread_and_leave_no_descriptor(login):
         found = list(pool.map(lambda host: ask_names(hosts_behind(prefix, host)), "abcd"))
     assert found == [{host: [f"I am {host}"]} for host in "abcd"]
     assert len(os.listdir("/proc/self/fd")) <= before
+
+
+def test_a_plugins_onhost_may_be_a_single_module(login, monkeypatch):
+    monkeypatch.setitem(sys.modules, "plugin.onhost", ModuleType("plugin.onhost"))
+    assert ask_names(hosts_behind(login(WRITE_NAME), "a")) == {"a": ["I am a"]}
