@@ -73,6 +73,12 @@ def _prepare(installation: OpenInstallation, request: Request) -> list[Route]:
             raise Refused(
                 "an earlier reset of everything is unfinished; run pbsreset once by itself"
             )
+        if request.server_only and seen.uninspected_hosts:
+            # Do not go back either: this host alone would, and the others stay half replaced.
+            raise Refused(
+                f"an interrupted {unfinished['strategy']} has to be finished on every host; "
+                "run pbsreset once without --server-only"
+            )
         earlier = replace(
             request,
             strategy=unfinished["strategy"],

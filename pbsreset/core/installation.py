@@ -110,7 +110,7 @@ class OpenInstallation:
         self.processes.kill()
         if not isinstance(self.scheduler, CutOutput):
             return False
-        killed = [mark.job for marks in self.journal.marks.values() for mark in marks]
+        killed = [mark.job for marks in self.processes.marks().values() for mark in marks]
         cut = self.scheduler.cut_output(killed if self.context.request.spares_jobs else None)
         if cut:
             more = f" and {len(cut) - 1:,} more" if cut[1:] else ""

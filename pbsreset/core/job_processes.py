@@ -72,7 +72,9 @@ class JobProcesses:
         """Journal the evidence, which the scheduler destroys along with each job."""
         self.survey()
         journal = self._journal()
-        journal.marks |= {host: found for host, found in self._marks.items() if found}
+        for host, found in self._marks.items():
+            if found:
+                journal.marks[host] = [*self._out_of_scope(host), *found]
         journal.save()
 
     def kill(self) -> None:
@@ -95,10 +97,15 @@ class JobProcesses:
         """Drop the evidence for hosts that were seen clean. Other users' evidence is kept."""
         journal = self._journal()
         for host in self._context.hosts.reachable():
-            surveyed = {mark.job for mark in self._marks.get(host, [])}
-            others = [mark for mark in journal.marks.pop(host, []) if mark.job not in surveyed]
+            others = self._out_of_scope(host)
+            journal.marks.pop(host, None)
             if others and self._context.request.spares_jobs:
                 journal.marks[host] = others
+
+    def _out_of_scope(self, host: str) -> list[Mark]:
+        """The journal's evidence for jobs that the last survey left out, such as other users'."""
+        surveyed = {mark.job for mark in self._marks.get(host, [])}
+        return [mark for mark in self._journal().marks.get(host, []) if mark.job not in surveyed]
 
     def _kill(self, jobs: list[tuple[str, Mark]]) -> None:
         by_host: dict[str, list[Mark]] = {}

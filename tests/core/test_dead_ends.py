@@ -2,8 +2,10 @@
 
 import json
 import os
+import pwd
 import random
 import signal
+import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -99,6 +101,25 @@ def test_a_replacement_that_cannot_be_finished_names_the_way_out(toy):
     toy.install("ailing", _AILING, schedulers={"ailing": "ailing:Ailing"})
     outcome = toy.run(scheduler="ailing")
     assert outcome.code == 3 and "--strategy wipe" in outcome.err
+
+
+def test_with_server_only_a_replacement_on_several_hosts_is_left_for_a_full_reset(toy):
+    old_home = {"token": "ab", "whole": True, "settings": {}}
+    path = journal_of(toy, hosts=["node1"], unfinished=JOURNAL["unfinished"], old_home=old_home)
+    toy.install("ailing", _AILING, schedulers={"ailing": "ailing:Ailing"})
+    before = path.read_text()
+    outcome = toy.run("--server-only", "--server", "toyserver", scheduler="ailing")
+    assert outcome.code == 3 and "without --server-only" in outcome.err
+    assert toy.state() == (3, "on") and path.read_text() == before
+
+
+def test_one_users_reset_keeps_what_a_killed_reset_knew_of_other_jobs(toy):
+    me = pwd.getpwuid(os.geteuid()).pw_name
+    with subprocess.Popen(["cat"], stdin=subprocess.PIPE, env={"SECRET": str(toy.home)}) as orphan:
+        marks = [["1", me, [], [], []], ["2", "other", [f"SECRET={toy.home}"], [], []]]
+        journal_of(toy, marks={socket.gethostname(): marks})
+        assert toy.run("--user", me).code == 0 and orphan.poll() is None
+        assert toy.run().code == 0 and orphan.poll() == -signal.SIGKILL
 
 
 _AILING = """
