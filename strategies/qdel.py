@@ -1,4 +1,4 @@
-"""The ordinary path: jobs get their signals, and epilogues and end hooks context."""
+"""The ordinary path: jobs get their signals, and epilogues and end hooks run."""
 
 from pbsreset.plugin import EndState, ObservedSituation, Plan, Refused, Step, StepContext, Workload
 

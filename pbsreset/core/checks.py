@@ -67,7 +67,7 @@ def _check_cold(
 
 
 def seconds_needed(situation: ObservedSituation, plan: Plan) -> float:
-    """For a cold plan. One that gives no estimate is taken to be as slow as the built-in one."""
+    """For a plan that stops the daemons. With no estimate, it counts as a restore or a wipe."""
     costs = situation.site.costs
     return (plan.seconds or (costs.restore if plan.uses_copy else costs.rebuild)) * _TIME_MARGIN
 

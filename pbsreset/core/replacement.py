@@ -46,7 +46,7 @@ class Replacement:
         return self._on_trial is not None and not self._installation.journal.unfinished
 
     def set_old_home_aside(self) -> None:
-        """If an earlier attempt has begun, the home that it kept is the one to go back to."""
+        """Keep the home for going back, unless an earlier attempt has begun to replace it."""
         journal = self._installation.journal
         if self.is_open or not isinstance(self._scheduler, KeepOldHome):
             return
@@ -55,7 +55,7 @@ class Replacement:
         old["whole"] = self._scheduler.keep_old_home(str(old["token"]))
 
     def begin(self, unfinished: dict[str, Any]) -> None:
-        """The settings that are to be put back belong to the old home, and go with it."""
+        """Journal that the replacing begins. The settings to put back stay with the old home."""
         journal = self._installation.journal
         before = journal.settings, journal.unfinished
         if journal.old_home and not self.is_open:

@@ -214,7 +214,7 @@ class Route:
             step.action(context)
         if step.replaces_home and self.plan.uses_copy:
             replacement.carry_over_own_files()
-        # With no way back, a new home is better than none, even if it has yet to start.
+        # Journal the home as whole after the last step, or at once if there is none to go back to.
         if index == len(self.plan.steps) - 1 or not replacement.can_go_back:
             replacement.started()
 

@@ -30,7 +30,9 @@ from pbsreset.plugin import (
 )
 from pbsreset.plugin.recovery import DropRecords
 
+# Up to this many jobs, `auto` lets them end the ordinary way.
 DEFAULT_THRESHOLD = 100
+# A route is run again at most this often, since a daemon may die each time.
 _MOST_REPAIRS = 3
 # With a fallback at hand, jobs that have not gone away for this long are not waited for.
 _PATIENCE_SECONDS, _PATIENCE_FOR_RECORDS_SECONDS = 3.0, 12.0

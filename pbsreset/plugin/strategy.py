@@ -81,7 +81,7 @@ class Step:
     name: str
     action: Callable[[StepContext], object]
     replaces_home: bool = False
-    """Once such a step has begun there is no way back, so the next run finishes this plan."""
+    """If a run is killed once such a step has begun, the next run finishes this plan."""
 
 
 @dataclass(frozen=True)

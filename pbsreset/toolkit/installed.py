@@ -22,7 +22,7 @@ def path_with(prefix: Path) -> str:
     """PATH, with the prefix's programs ahead of another scheduler's of the same name."""
     path = os.get_exec_path()
     ours = [str(prefix / "bin"), str(prefix / "sbin")]
-    # Moving /usr/bin to the front would hide a virtual environment's Python.
+    # Put a system prefix last: /usr/bin at the front would hide a virtual environment's Python.
     if str(prefix) in ("/", "/usr", "/usr/local"):
         return os.pathsep.join(dict.fromkeys([*path, *ours]))
     return os.pathsep.join(dict.fromkeys([*ours, *path]))

@@ -85,7 +85,7 @@ class Census:
         return found
 
     def _would_be_seen(self, name: str) -> bool:
-        """If it ran. Root must see every daemon, since it would start or wipe beside this one."""
+        """Whether it would show if it ran. Root gets an error if not, or it would start a twin."""
         if os.geteuid() != 0:
             home = self._layout.homes[0].path if self._layout.homes else ""
             is_own = os.path.exists(home) and os.stat(home).st_uid == os.geteuid()

@@ -16,8 +16,8 @@ from pbsreset.toolkit.onhost import paths
 _LEAVING = ".leaving-for-"
 # Users can name files too, so ARCHIVE counts only if it is one plain name.
 _LEFT = re.compile(rf"(.*){re.escape(_LEAVING)}(\w[\w.-]*)", re.DOTALL)
-_TAIL_BYTES = 16384
-_ROOM_FOR_MANIFEST = 1 << 20
+# Enough for a log's last few lines, and for a manifest of thousands of files.
+_TAIL_BYTES, _ROOM_FOR_MANIFEST = 16384, 1 << 20
 
 
 def files_under(home: str, folders: List[str]) -> Dict[str, str]:

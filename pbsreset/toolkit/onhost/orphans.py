@@ -12,7 +12,7 @@ def among(everyone: Dict[int, Process], own_programs: Sequence[str]) -> List[Pro
     """`own_programs` is how the names of the scheduler's daemons and commands begin."""
     own = {pid for pid, one in everyone.items() if one.name.startswith(tuple(own_programs))}
     # An orphan goes to init, or to whoever adopted the scheduler's daemons.
-    # Another user's command may lead a session too, but its parent is only whoever ran it.
+    # Count only root's and our own as daemons: another user's command may lead a session too.
     leaders = [
         pid
         for pid in own

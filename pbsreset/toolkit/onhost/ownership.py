@@ -100,7 +100,7 @@ def _program(daemon: Process, everyone: Dict[int, Process]) -> Optional[Service]
             "[supervisorctl] and [rpcinterface:supervisor]"
         ) from None
     for name, state, pid in listed:
-        # The list gives no pid in a program's first seconds.
+        # Ask for the pid of a program that is starting, since the list leaves it out.
         pid = managers.ask(service, "pid", name) if state == "STARTING" else pid
         if pid == str(chain[-1].pid):
             return service._replace(name=name)
@@ -152,9 +152,9 @@ def _unit(daemon: Process, scripts: Collection[str]) -> Optional[Service]:
     try:
         is_main = managers.ask(service, "show", "--property=MainPID", service.name)
     except FileNotFoundError:
-        # The path is that of the machine around a container.
+        # Take it for no unit: with no systemctl, the cgroup is the container's, on its machine.
         return None
-    # A daemon that was started by hand lies in some other unit, such as sshd's or cron's.
+    # Require that the unit starts it: one started by hand lies in another, such as sshd's.
     is_its_own = is_main == f"MainPID={daemon.pid}" or runs_script(service, [daemon.name, *scripts])
     return service if is_its_own else None
 

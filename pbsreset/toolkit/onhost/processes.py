@@ -11,7 +11,10 @@ from pbsreset.toolkit.onhost import looking
 _TICKS_PER_SECOND = os.sysconf("SC_CLK_TCK")
 _KERNEL = tuple(int(part) for part in re.findall(r"\d+", os.uname().release)[:2])
 _HAS_PIDFD = hasattr(signal, "pidfd_send_signal") and _KERNEL >= (5, 1)
+# The flag PF_KTHREAD in /proc/PID/stat.
 _KERNEL_THREAD = 0x00200000
+# The number of CLOCK_BOOTTIME, for which Python 3.6 has no name.
+_CLOCK_SINCE_BOOT = 7
 # A scan follows at most this many new pids, or it would never end on a host that forks quickly.
 _MOST_LATECOMERS = 20000
 
@@ -141,7 +144,7 @@ def in_container(pid: int) -> bool:
 
 def moment(ticks: int) -> float:
     """From clock ticks since boot to seconds since the epoch."""
-    since_boot = time.clock_gettime(getattr(time, "CLOCK_BOOTTIME", 7))
+    since_boot = time.clock_gettime(_CLOCK_SINCE_BOOT)
     return time.time() - since_boot + ticks / _TICKS_PER_SECOND
 
 

@@ -97,7 +97,7 @@ def revive(layout: Layout, seconds: float, only: Optional[Sequence[str]] = None)
     if names:
         orphans = [name for name in census.names() if layout.daemon(name).parent in names]
         _ask_to_end(census, {name: layout.daemon(name).orphan_signal for name in orphans})
-        # One of them still runs if it is only its child that has died.
+        # Record how they run before killing them: a parent whose child has died is still alive.
         layout.startups = {**layout.startups, **restarting.observe(layout, names).startups}
         _kill(layout, names, seconds, {}, with_children=False)
         differences = start(layout, names, seconds)
