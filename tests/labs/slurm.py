@@ -85,6 +85,7 @@ class SlurmLab(Lab):
         if os.geteuid() == 0:
             self.user, self.other_user = "alice", "bob"
             self.features |= {"two_users"}
+            self.environment["PBSRESET_CANARY_USER"] = self.user
         if not self.conf.exists():
             set_up_host(self, self.node)
         self.home, self.spool = map(
