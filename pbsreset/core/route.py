@@ -111,7 +111,11 @@ class Route:
         installation.replacement.drop_old_home()
         if journal.pending:
             journal.facts = {}
-            installation.processes.forget()
+            if installation.processes.hidden:
+                # Keep when the jobs ran, or the next reset would not doubt the same process.
+                installation.processes.record()
+            else:
+                installation.processes.forget()
             journal.save()
         installation.require_all_hosts()
         installation.processes.require_all_seen()
