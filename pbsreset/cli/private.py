@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from pbsreset.cli.commands import Output
-from pbsreset.errors import UsageError
+from pbsreset.errors import ResetFailed, UsageError
 
 OPTIONS = {
     *("words", "scheduler", "baseline", "cpus", "archive_dir", "timeout"),
@@ -47,7 +47,11 @@ def private(words: Sequence[str] = (), list: bool = False, **options: Any) -> Ou
 
     if not logging.getLogger("pbsreset").handlers:
         logging.basicConfig(format="pbsreset: %(message)s")
-    code = command.run(words, **options)
+    try:
+        code = command.run(words, **options)
+    except KeyboardInterrupt:
+        # Replace the usual advice: to run pbsreset again would reset the machine's scheduler.
+        raise ResetFailed("interrupted; the machine's own scheduler was not touched") from None
     return Output({"ok": code == 0, "exit_code": code}, [])
 
 

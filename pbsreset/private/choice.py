@@ -12,7 +12,7 @@ from pbsreset.plugin import Private, PrivateSetup, SchedulerContext
 def setup_of(name: str, context: SchedulerContext) -> PrivateSetup:
     plugin = registry.scheduler(name, context.warn)[1]
     if not isinstance(plugin, Private):
-        raise Refused(f"{name} does not support private schedulers yet")
+        raise Refused(f"{name} does not support private schedulers")
     return plugin.private(context)
 
 

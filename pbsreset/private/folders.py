@@ -115,7 +115,8 @@ def abandoned() -> list[Folder]:
     found = []
     running = part("running")
     with exclusive(running):
-        for path in sorted(running.iterdir()):
+        # Go by the name, since PBSRESET_PRIVATE_DIR may have had a `running` of the user's own.
+        for path in sorted(running.glob(f"{kinship.PREFIX}*")):
             with suppress(BlockingIOError, FileNotFoundError, NotADirectoryError):
                 found.append(Folder(path))
     return found

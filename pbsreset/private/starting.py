@@ -65,7 +65,7 @@ def start(folder: folders.Folder, order: Mapping[str, Any]) -> dict[str, Any]:
     if hosts and not os.path.exists(ISOLATION_MARKER):
         raise Refused("only on an isolated host may a scheduler take the standard places")
     if hosts[1:] and not setup.has_standard_places:
-        raise Refused(f"a private {name} cannot have other execution hosts yet; drop --hosts")
+        raise Refused(f"a private {name} cannot have other execution hosts; drop --hosts")
     baseline = _baseline_file(folder.path, name, order)
 
     ports.reserve(folder)

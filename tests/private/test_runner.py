@@ -92,6 +92,22 @@ def test_the_next_run_removes_one_whose_keeper_was_killed_and_no_other(machine):
         assert set(machine.left()) == living
 
 
+def test_a_folder_of_the_users_own_is_not_taken_for_an_abandoned_one(machine):
+    theirs = machine.base / "running/experiment"
+    for folder in (machine.base, theirs.parent, theirs):
+        folder.mkdir(mode=0o755)
+    assert machine.private("--", "true").code == 0
+    assert machine.left() == [theirs]
+
+
+def test_an_interrupted_start_does_not_advise_a_reset(machine):
+    with machine.private("--", "true", how=machine.spawn, TOY_START_SECONDS="500") as owner:
+        wait_until(machine.daemons, "the daemon")
+        owner.terminate()
+        said = owner.communicate()[1]
+    assert "interrupted" in said and "run pbsreset again" not in said
+
+
 def test_a_failed_start_says_where_its_logs_are(machine):
     done = machine.private("--", "echo", "ran", TOY_FAILS="1")
     (kept,) = machine.base.glob("failed/*")
