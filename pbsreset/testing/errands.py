@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
+from pathlib import Path
 from typing import NamedTuple
 
 from pbsreset.core import engine
@@ -27,6 +28,12 @@ class Snapshot(NamedTuple):
     """The numbers of the jobs and reservations."""
     with_processes: frozenset[str]
     """The numbers of the jobs that have processes, be they listed or not."""
+
+
+def locate(request: Request) -> tuple[str, Path]:
+    """The server and the home to which the environment leads."""
+    with opened(request) as installation:
+        return installation.site.server, installation.site.home.resolve()
 
 
 def snapshot(request: Request) -> Snapshot:

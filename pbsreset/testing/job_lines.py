@@ -43,9 +43,8 @@ def details(jobs: Sequence[Job]) -> list[str]:
 
 def _title(job: Job) -> str:
     about = ", ".join(filter(None, [_one_line(job.name), job.state]))
-    return f"{'reservation' if job.is_reservation else 'job'} {job.id}" + f" ({about})" * bool(
-        about
-    )
+    title = f"{'reservation' if job.is_reservation else 'job'} {job.id}"
+    return f"{title} ({about})" if about else title
 
 
 def _with(title: str, texts: Sequence[str]) -> str:

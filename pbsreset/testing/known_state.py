@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from pbsreset.core.options import Target, request_for, with_end_state
-from pbsreset.errors import UsageError
+from pbsreset.errors import Refused, UsageError
 from pbsreset.plugin.model import Request
 from pbsreset.results import Report
 from pbsreset.system.sudo import Runner, runner
@@ -54,14 +54,20 @@ class KnownState:
         )
         self._runner = Runner()
         self._begun: beginning.Beginning | None = None
+        self._private_folder: Path | None = None
+        self._first_place: tuple[str, Path] | None = None
         self._saved_layers: list[Layer] = []
         self._has_reset = self._is_astray = False
         self.layers: list[Layer] = []
 
     @contextmanager
-    def opened(self, warn: Callable[[str], None]) -> Iterator[None]:
-        """Claim the server, and record the beginning."""
+    def opened(
+        self, warn: Callable[[str], None], private_folder: Path | None = None
+    ) -> Iterator[None]:
+        """Claim the server, and record the beginning. Only a home in `private_folder` will do."""
         self._runner = runner(self._sudo)
+        self._private_folder, self._first_place = private_folder, None
+        self._check_place()
         order = beginning.Order(self._request, self._target, self._file, os.getpid(), self._flags())
         with self._runner.entered(beginning.held, order) as begun:
             self._begun, self._has_reset, self._is_astray = begun, False, False
@@ -79,6 +85,7 @@ class KnownState:
         self, strategy: str | None = None, name_leaks: bool = False
     ) -> tuple[Report, list[str] | None]:
         request = self._request_now(self.layers)
+        self._check_place()
         if request.baseline and (changed := [one for one in self.layers if one.changes]):
             assert self._begun
             name = f"{self._begun.spare_name}.layers"
@@ -118,6 +125,23 @@ class KnownState:
         logs = self._runner.call(bookmark.lines_since)
         jobs = self._runner.call(errands.describe_jobs, self._request_now([]))
         return {"jobs": jobs, **logs} if jobs else logs
+
+    def _check_place(self) -> None:
+        """Refuse if a fixture has pointed the environment at a scheduler whose jobs must stay."""
+        if not (self._private_folder or self._request.guest):
+            return
+        server, home = place = self._runner.call(errands.locate, self._request)
+        self._first_place = self._first_place or place
+        if self._private_folder and self._private_folder not in home.parents:
+            expected = "the private scheduler"
+        elif self._request.guest and place != self._first_place:
+            expected = "the scheduler that the run began with"
+        else:
+            return
+        raise Refused(
+            f"the environment leads to server {server} with home {home}, which is not {expected}; "
+            "leave variables such as PBS_CONF_FILE and SLURM_CONF as they were"
+        )
 
     def _request_now(self, layers: list[Layer]) -> Request:
         if self._begun is None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Generator, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 import pytest
@@ -47,6 +48,7 @@ class PytestResets:
         self.state: KnownState | None = None
         self._has_tried_private = False
         self._private_failure: PbsResetError | None = None
+        self._private_folder: Path | None = None
         self._opened: CleanPbs | BaseException | None = None
         self._is_used = self._was_asked = self._is_kept = False
         self._suspects: tuple[str, ...] = ()
@@ -116,7 +118,7 @@ class PytestResets:
         try:
             with self.working():
                 clean = self._settings.clean_pbs()
-                exits.enter_context(clean._state.opened(self._warn))
+                exits.enter_context(clean._state.opened(self._warn, self._private_folder))
         except (Exception, pytest.fail.Exception) as error:
             self._opened = error
         else:
@@ -180,7 +182,7 @@ class PytestResets:
         try:
             with self._clock.our_time():
                 private = PrivateScheduler(settings.scheduler, sudo=settings.sudo, **options)
-                exits.enter_context(private)
+                self._private_folder = exits.enter_context(private).folder
         except PbsResetError as error:
             self._private_failure = error
         self._has_tried_private = True

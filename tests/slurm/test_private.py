@@ -1,11 +1,14 @@
 """A private Slurm of an ordinary user's."""
 
+import getpass
 import os
 import subprocess
 import sys
 
 import pytest
 
+from pbsreset import Refused
+from pbsreset.testing import CleanPbs, PrivateScheduler
 from pbsreset.testing.contract.lab import wait_until
 
 pytestmark = pytest.mark.real("slurm")
@@ -77,3 +80,26 @@ def test_each_pytest_worker_has_one_from_before_it_imports_the_tests(lab):
 
     assert "1 failed, 3 passed" in outcome.out, outcome
     assert "pbsreset: log/slurmctld.log" in outcome.out
+
+
+def test_a_fixture_cannot_point_a_private_runs_resets_at_the_machines(lab):
+    lab.start(user=lab.user)
+    jobs = lab.jobs()
+    ini = "pbsreset=true\npbsreset_private=true\npbsreset_scheduler=slurm"
+    (lab.scratch / "pytest.ini").write_text(f"[pytest]\n{ini}")
+    astray = f"import os\nos.environ['SLURM_CONF'] = {str(lab.conf)!r}\ndef test_it(): pass"
+    (lab.scratch / "test_it.py").write_text(astray)
+
+    outcome = lab.run(sys.executable, "-m", "pytest", "test_it.py", check=False)
+
+    assert "is not the private scheduler" in outcome.out and lab.jobs() == jobs
+
+
+def test_the_own_scope_stays_with_the_scheduler_that_it_began_with(lab, monkeypatch):
+    lab.start(user=getpass.getuser())
+    jobs = lab.jobs()
+    with PrivateScheduler("slurm"), CleanPbs(scope="own") as clean, monkeypatch.context() as patch:
+        patch.setenv("SLURM_CONF", str(lab.conf))
+        with pytest.raises(Refused, match="that the run began with"):
+            clean.reset()
+    assert lab.jobs() == jobs
