@@ -1,9 +1,27 @@
 """Baselines undo changes to files and by scontrol, live and cold."""
 
+import sys
+
 import pytest
 
 pytestmark = pytest.mark.real("slurm")
 ROUTES = [["--strategy", "fast-kill"], ["--strategy", "restore"]]
+_LAYERED_SUITE = """
+import os
+from subprocess import check_output
+import pytest
+
+@pytest.fixture(scope="module")
+def job(clean_pbs_module):
+    return check_output(["sbatch", "--parsable", "--hold", "--wrap", "true"])
+
+def test_edit(job):
+    with open(os.environ["SLURM_CONF"], "a") as file:
+        file.write("MinJobAge=123\\n")
+
+def test_after(job):
+    assert check_output(["squeue", "-ho", "%A"]) == job
+"""
 
 
 @pytest.fixture(autouse=True)
@@ -91,3 +109,13 @@ def test_an_exported_baseline_comes_back(lab):
 
     assert lab.configuration() == saved
     assert "SlurmctldPidFile" not in file.read_text()
+
+
+def test_a_layers_job_outlasts_the_restart_that_undoes_an_edit(lab):
+    saved = lab.configuration()
+    (lab.scratch / "test_it.py").write_text(_LAYERED_SUITE)
+
+    lab.run(sys.executable, "-m", "pytest", "-o", "pbsreset_scheduler=slurm", "test_it.py")
+
+    assert lab.configuration() == saved
+    lab.assert_empty()

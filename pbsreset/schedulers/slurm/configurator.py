@@ -83,7 +83,8 @@ class SlurmConfigurator(Configurator[SlurmCluster]):
             self._restart.abandon_settings()
             self.write_files(wanted, present)
             cluster.read_conf_again()
-            self._restart.forget_jobs()
+            if not self.context.request.spares_jobs:
+                self._restart.forget_jobs()
             state.forget(cluster.here, state.SETTINGS)
 
     def _is_unstoppable(self) -> bool:

@@ -55,7 +55,6 @@ _MEGABYTES = 1 << 20
 _KEY_BYTES = 128
 # A socket's path holds 107 bytes. Each step's ends in its job and its own number.
 _LONGEST_SOCKET, _LONGEST_ENDING = 107, "_67108863.4294967291"
-_MOST_CPUS = 65533
 
 
 class PrivateSlurm:
@@ -84,8 +83,6 @@ class PrivateSlurm:
                 f"Slurm cannot use {folder}; name a short folder without spaces or punctuation "
                 "in PBSRESET_PRIVATE_DIR"
             )
-        if cpus > _MOST_CPUS:
-            raise Refused(f"a Slurm node has at most {_MOST_CPUS:,} CPUs")
         for made in (folder, folder / "state", folder / "spool", folder / "log", munge):
             made.mkdir()
             made.chmod(0o755)
@@ -111,10 +108,8 @@ class PrivateSlurm:
         cluster.revive()
 
     def submission(self, script: Path) -> tuple[list[str], str]:
-        return [
-            "sbatch",
-            "--output=/dev/null",
-        ], f"#!/bin/sh\nexec /bin/sh {shlex.quote(str(script))}\n"
+        wrapper = f"#!/bin/sh\nexec /bin/sh {shlex.quote(str(script))}\n"
+        return ["sbatch", "--output=/dev/null"], wrapper
 
     def clean_up(self, place: PrivatePlace) -> None:
         """It has nothing outside its folder."""

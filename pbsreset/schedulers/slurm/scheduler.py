@@ -88,6 +88,7 @@ class Slurm(ConfigurableScheduler):
         super().check_rebuild(kept)
         if self.context.request.baseline is None:
             try:
+                # Have Slurm parse the files, with a command that needs no slurmctld.
                 self.cluster.commands.run("scontrol", "show", "hostnames", "any")
             except SchedulerError as error:
                 raise Refused(

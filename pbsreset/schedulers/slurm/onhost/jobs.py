@@ -30,6 +30,7 @@ def marks(layout: SlurmLayout, with_stepds: bool) -> List[Mark]:
         owners = sorted(filter(None, (processes.owner(one.pid) for one in tasks)))
         user = user_name(owners[0] if owners else processes.owner(stepd.pid))
         if with_stepds:
+            # Claim the session as of a second after its start, to allow for rounding.
             since = [(stepd.session, processes.start_time(stepd) + 1)]
             inside = {path for one in tasks[:1] for path in cgroups.of(one.pid)}
             own = [path for path in inside if path.endswith(f"/job_{job}")]
@@ -115,7 +116,8 @@ def _names_a_cluster(client: Process, environment: bytes) -> bool:
     by_option = any(
         word.startswith(("-M", "--cluster")) for word in processes.arguments(client.pid)
     )
-    return by_option or processes.variable(environment, "SLURM_CLUSTERS") is not None
+    names = ("SLURM_CLUSTERS", "SALLOC_CLUSTERS")
+    return by_option or any(processes.variable(environment, name) is not None for name in names)
 
 
 def kill_lingering(layout: SlurmLayout, ending: List[str], seconds: float) -> None:
