@@ -69,7 +69,8 @@ def _removals(slurm: HandMadeSlurm, scale: float) -> Iterator[Case]:
         scancel()
 
     def save_baseline() -> None:
-        if not pbsreset.list_baselines(scheduler="slurm"):
+        is_set_up = (slurm.root / "slurm.conf").exists()
+        if not (is_set_up and pbsreset.list_baselines(scheduler="slurm")):
             slurm.load_idle()
             pbsreset.save_baseline("saved", scheduler="slurm")
 
