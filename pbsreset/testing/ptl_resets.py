@@ -75,6 +75,9 @@ def drift(server: Any) -> list[str]:
         raise Refused(f"PTL is faster at undoing {counted(len(lines), 'change')}")
     if kept := next(filter(_KEPT_BY_PTL.match, lines), None):
         raise Refused(f"PTL keeps this change for later tests: {kept}")
+    if any("PBS_DAEMON_SERVICE_USER" in line for line in lines):
+        # A reset restarts a daemon as the user that it ran as, and PTL wants root again.
+        raise Refused("the scheduler's user was changed in pbs.conf")
     return lines
 
 
