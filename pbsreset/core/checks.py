@@ -56,7 +56,13 @@ def _check_cold(
             "--server-only; return to a baseline by qdel or fast-kill"
         )
     if not installation.journal.unfinished:
-        scheduler.check_rebuild(archive.kept)
+        try:
+            scheduler.check_rebuild(archive.kept)
+        except Refused as refusal:
+            if behind := ", ".join(installation.replacement.hosts_to_bring_back):
+                advice = f"{behind} may be half replaced; run pbsreset once by itself"
+                raise Refused(f"{refusal}\n  {advice}") from None
+            raise
     # Leave the room on a full disk for later, since the route first takes some back from the jobs.
     archive.check(scheduler.log_files(), with_room=not has_full_disk(situation.problems))
     if isinstance(scheduler, KeepOldHome):

@@ -82,6 +82,8 @@ class OpenInstallation:
         if not missing or journal.unfinished or self.workload_if_known() is None:
             return missing & set(journal.hosts)
         for host in sorted(missing):
+            if journal.behind.pop(host, None):
+                self.context.warn(f"{host} is not in use any more, and may be half replaced")
             if journal.marks.pop(host, None):
                 self.context.warn(f"{host} is not in use any more, and may still run job processes")
         return set()

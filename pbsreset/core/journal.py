@@ -38,9 +38,19 @@ def _old_home(value: Any) -> Any:
     if value is not None:
         conform(value["settings"], Settings)
         conform(value["whole"], bool)
-        if not re.fullmatch("[0-9a-f]+", value["token"]):
-            raise ValueError(value["token"])
+        conform(value.get("hosts", []), list[str])
+        _token(value["token"])
     return value
+
+
+def _token(value: Any) -> Any:
+    if not re.fullmatch("[0-9a-f]+", value):
+        raise ValueError(value)
+    return value
+
+
+def _behind(value: Any) -> dict[str, str]:
+    return {host: _token(token) for host, token in conform(value, dict[str, str]).items()}
 
 
 def _marks(value: Any) -> dict[str, list[Mark]]:
@@ -61,9 +71,10 @@ _PARTS: dict[str, tuple[str, Callable[[Any], Any]]] = {
     "notes": ("facts", lambda value: conform(value, dict[str, Any])),
     "unfinished": ("unfinished", _unfinished),
     "old_home": ("old_home", _old_home),
+    "behind": ("behind", _behind),
     "rejected": ("rejected", lambda value: conform(value, list[str])),
 }
-_OPTIONAL: dict[str, Any] = {"old_home": None, "rejected": []}
+_OPTIONAL: dict[str, Any] = {"old_home": None, "behind": {}, "rejected": []}
 
 
 @dataclass
@@ -76,7 +87,10 @@ class Journal(PluginJournal):
     unfinished: dict[str, Any] | None = None
     """The strategy, end state and baseline of a run that began to replace the home."""
     old_home: dict[str, Any] | None = None
-    """The `token` of a home that was set aside, whether it is `whole`, and its `settings`."""
+    """The `token` of a home that was set aside, whether it is `whole`, its `settings`, and the
+    other `hosts` that keep one too."""
+    behind: dict[str, str] = field(default_factory=dict)
+    """The hosts that dropped out of a replacement, each with the token of its old home."""
     rejected: list[str] = field(default_factory=list)
     """The settings that the scheduler would not take back."""
     warn: Callable[[str], None] = lambda text: None
@@ -140,7 +154,8 @@ class Journal(PluginJournal):
 
     @property
     def pending(self) -> bool:
-        return bool(self.settings or self.marks or self.facts or self.unfinished or self.old_home)
+        of_homes = self.unfinished or self.old_home or self.behind
+        return bool(self.settings or self.marks or self.facts or of_homes)
 
     def save(self, must: bool = False) -> None:
         """Unless it `must` be written, a full disk is a warning: a job may be what fills it."""

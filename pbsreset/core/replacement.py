@@ -4,6 +4,8 @@
 | set        | none         | whole, and may hold an old one that is to go     |
 | set        | set          | half replaced, with the old one kept             |
 | none       | set          | half replaced, and the only way is to finish it  |
+
+A host that drops out half replaced is `behind`, until a later run reaches it and takes it back.
 """
 
 from __future__ import annotations
@@ -45,6 +47,12 @@ class Replacement:
     def is_on_trial(self) -> bool:
         return self._on_trial is not None and not self._installation.journal.unfinished
 
+    @property
+    def hosts_to_bring_back(self) -> list[str]:
+        """Those that are behind, and within reach again."""
+        behind = self._installation.journal.behind
+        return [host for host in self._context.hosts.reachable() if host in behind]
+
     def set_old_home_aside(self) -> None:
         """Keep the home for going back, unless an earlier attempt has begun to replace it."""
         journal = self._installation.journal
@@ -53,6 +61,7 @@ class Replacement:
         journal.old_home = old = {"token": os.urandom(4).hex(), "whole": False, "settings": {}}
         journal.save(must=True)
         old["whole"] = self._scheduler.keep_old_home(str(old["token"]))
+        old["hosts"] = self._context.hosts.reachable()[1:]
 
     def begin(self, unfinished: dict[str, Any]) -> None:
         """Journal that the replacing begins. The settings to put back stay with the old home."""
@@ -60,6 +69,8 @@ class Replacement:
         before = journal.settings, journal.unfinished
         if journal.old_home and not self.is_open:
             journal.old_home["settings"] = journal.settings
+        if self.can_go_back:
+            self._note_hosts_behind()
         journal.settings, journal.unfinished = {}, unfinished
         try:
             journal.save(must=True)
@@ -93,7 +104,7 @@ class Replacement:
 
     def drop_old_home(self) -> None:
         journal, self._on_trial = self._installation.journal, None
-        if journal.old_home and not journal.unfinished:
+        if journal.old_home and not journal.unfinished and not self.hosts_to_bring_back:
             if isinstance(self._scheduler, KeepOldHome):
                 self._scheduler.drop_old_home()
             journal.old_home = None
@@ -108,14 +119,47 @@ class Replacement:
             journal.unfinished = journal.unfinished or self._on_trial
             journal.save()
             scheduler.stop()
-            # Use an archive of its own, since the new home's logs have the old ones' names.
-            if any((logs := scheduler.log_files()).values()):
-                archive = Archive(self._context, self._installation.site)
-                archive.add_logs(logs)
-                self._context.warn(f"the logs of the home that was given up are in {archive.path}")
+            self._archive(scheduler.log_files())
             scheduler.bring_back_old_home(journal.old_home["token"])
+            self._note_hosts_behind()
             journal.settings, journal.unfinished = journal.old_home["settings"], None
             journal.save()
             self._context.warn("went back to the old home, with its configuration")
             with suppress(ResetFailed, OSError):
                 self.drop_old_home()
+
+    def bring_back_hosts(self) -> None:
+        """Take the hosts that are behind back to their old homes. Leaves their daemons stopped."""
+        journal, scheduler = self._installation.journal, self._scheduler
+        assert isinstance(scheduler, Rebuild) and isinstance(scheduler, KeepOldHome)
+        # Ask for the hosts anew before each call, since one may drop out again.
+        scheduler.stop_hosts(self.hosts_to_bring_back)
+        logs = scheduler.log_files()
+        self._archive({host: logs.get(host, {}) for host in self.hosts_to_bring_back})
+        scheduler.bring_back_hosts(
+            {host: journal.behind[host] for host in self.hosts_to_bring_back}
+        )
+        for host in self.hosts_to_bring_back:
+            del journal.behind[host]
+            self._context.warn(f"{host} went back to its old home")
+        journal.save()
+        if not journal.old_home:
+            scheduler.drop_old_home()
+
+    def _note_hosts_behind(self) -> None:
+        journal = self._installation.journal
+        assert journal.old_home
+        for host in journal.old_home.get("hosts", []):
+            if host in self._context.hosts.uninspected:
+                journal.behind[host] = journal.old_home["token"]
+                self._context.warn(
+                    f"{host} may be half replaced; the next reset that reaches it "
+                    "takes it back to its old home"
+                )
+
+    def _archive(self, logs: dict[str, dict[str, str]]) -> None:
+        """In an archive of their own, since the new home's logs have the old ones' names."""
+        if any(logs.values()):
+            archive = Archive(self._context, self._installation.site)
+            archive.add_logs(logs)
+            self._context.warn(f"the logs of the home that was given up are in {archive.path}")

@@ -123,6 +123,9 @@ class Route:
     def _staged_steps(self) -> StagedSteps:
         situation = self.situation
         steps = self._cold_steps() if self.plan.cold else self._live_steps()
+        if self._installation.replacement.hosts_to_bring_back and not situation.request.spares_jobs:
+            name = "take the hosts that were left half replaced back to their old homes"
+            steps.insert(0, _staged(Stage.COMMON, name, self._bring_back_hosts))
         if steps and has_full_disk(situation.problems) and not self.steps_begun:
             name = "kill the jobs' processes and cut their output, since the disk is full"
             steps.insert(0, _staged(Stage.COMMON, name, self._make_room))
@@ -145,7 +148,7 @@ class Route:
         if self.goes_back:
             steps.append(_staged(Stage.COMMON, "go back to the old home", self._go_back))
         # Also repair if facts are left in the journal: a run was cut off before its home started.
-        unwell = ailing or journal.facts or self.goes_back
+        unwell = ailing or journal.facts or journal.behind or self.goes_back
         if unwell and Repair in situation.capabilities and situation.site.privileged:
             name = "start or wake the daemons that need it"
             steps.append(_staged(Stage.SETTING, name, self._repair))
@@ -203,6 +206,10 @@ class Route:
     def _go_back(self, context: StepContext) -> None:
         self._installation.replacement.go_back()
         self.goes_back = False
+
+    def _bring_back_hosts(self, context: StepContext) -> None:
+        context.record_processes()
+        self._installation.replacement.bring_back_hosts()
 
     def _set_aside(self, context: StepContext) -> None:
         self._installation.replacement.set_old_home_aside()

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Protocol, runtime_checkable
 
 FULL_DISK = "disk"
@@ -11,7 +11,7 @@ FULL_DISK = "disk"
 
 @runtime_checkable
 class KeepOldHome(Protocol):
-    """Lets a cold route be undone. Each covers every reachable host, and can be repeated."""
+    """Lets a cold route be undone. Each can be repeated, and by default covers every host."""
 
     def check_means(self) -> None:
         """Raise Refused if a program is missing, or a new home would not fit at all."""
@@ -24,6 +24,12 @@ class KeepOldHome(Protocol):
 
     def bring_back_old_home(self, token: str) -> None:
         """The daemons have been stopped, and the logs archived."""
+
+    def stop_hosts(self, hosts: Sequence[str]) -> None:
+        """Like `stop`, on these other hosts alone."""
+
+    def bring_back_hosts(self, tokens: Mapping[str, str]) -> None:
+        """Like `bring_back_old_home`, on these other hosts alone, each with its own token."""
 
     def drop_old_home(self) -> None: ...
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from pbsreset.plugin import Refused, ResetFailed, SchedulerContext
@@ -39,6 +39,12 @@ class Recovery:
     def bring_back_old_home(self, token: str) -> None:
         if not self.cluster.everywhere(old_home.bring_back, token)[self.context.hosts.here]:
             raise ResetFailed("the old home is not there any more; make one with --strategy wipe")
+
+    def stop_hosts(self, hosts: Sequence[str]) -> None:
+        self.cluster.stop_on(dict.fromkeys(hosts))
+
+    def bring_back_hosts(self, tokens: Mapping[str, str]) -> None:
+        self.cluster.each(old_home.bring_back, {host: [tokens[host]] for host in tokens})
 
     def drop_old_home(self) -> None:
         self.cluster.everywhere(old_home.drop)
