@@ -2,12 +2,13 @@
 
 import os
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from itertools import islice
 
 from pbsreset.core.journal import Journal
 from pbsreset.errors import ResetFailed
 from pbsreset.plugin.context import SchedulerContext
+from pbsreset.plugin.model import job_number
 from pbsreset.plugin.scheduler import Scheduler
 from pbsreset.toolkit.onhost import killing, looking, marks
 from pbsreset.toolkit.onhost.marks import Mark
@@ -31,11 +32,14 @@ class JobProcesses:
         self.own_job: str | None = None
         """The job inside which pbsreset itself runs."""
         self._marks: dict[str, list[Mark]] = {}
+        self._reserved: set[str] = set()
+        """The numbers of the jobs that this run has seen in reservations."""
 
     def survey(self) -> None:
         """Find the processes that belong to jobs now, or that did when they were last recorded."""
         hosts, user = self._context.hosts, self._context.request.user
-        known, fresh = self._journal().marks, self._scheduler.job_marks()
+        fresh = self._scheduler.job_marks()
+        known = self._recorded_in_scope(fresh)
         variable, spares = self._scheduler.site.job_variable, self._context.request.spares
         if os.geteuid() and not self._context.request.guest and looking.others_are_hidden():
             self._context.warn("/proc has hidepid, so only your own dumpable processes were seen")
@@ -101,6 +105,17 @@ class JobProcesses:
             journal.marks.pop(host, None)
             if others and self._context.request.spares_jobs:
                 journal.marks[host] = others
+
+    def _recorded_in_scope(self, fresh: Mapping[str, Sequence[Mark]]) -> dict[str, list[Mark]]:
+        """The journal's evidence. It may be of any job, if a wider reset has failed."""
+        known = self._journal().marks
+        if self._context.request.only != "reservations":
+            return known
+        self._reserved |= {job_number(mark.job) for found in fresh.values() for mark in found}
+        return {
+            host: [mark for mark in found if job_number(mark.job) in self._reserved]
+            for host, found in known.items()
+        }
 
     def _out_of_scope(self, host: str) -> list[Mark]:
         """The journal's evidence for jobs that the last survey left out, such as other users'."""

@@ -122,6 +122,13 @@ def test_one_users_reset_keeps_what_a_killed_reset_knew_of_other_jobs(toy):
         assert toy.run().code == 0 and orphan.poll() == -signal.SIGKILL
 
 
+def test_a_reset_of_reservations_spares_the_jobs_that_a_failed_reset_knew_of(toy):
+    with subprocess.Popen(["cat"], stdin=subprocess.PIPE, env={"SECRET": str(toy.home)}) as job:
+        journal_of(toy, marks={socket.gethostname(): [["2", "", [f"SECRET={toy.home}"], [], []]]})
+        assert toy.run("--only", "reservations").code == 0 and job.poll() is None
+        assert toy.run().code == 0 and job.poll() == -signal.SIGKILL
+
+
 _AILING = """
 import toy, pbsreset
 class Ailing(toy.Toy):
