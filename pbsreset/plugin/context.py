@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import os
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -40,6 +40,8 @@ class SchedulerContext:
         """Given how long a removal has yet to run, says whether to stop it for a quicker route."""
         self.patience_seconds = math.inf
         """How long one request or command may go unanswered in the present step."""
+        self.limits_commands = False
+        """Whether `command` keeps to the patience too. Released plugins count on the deadline."""
 
     @contextmanager
     def awaiting_answer(self) -> Iterator[None]:
@@ -100,5 +102,5 @@ class SchedulerContext:
         `environment` adds to the caller's, and takes away each variable that it sets to None.
         """
         words = [os.fspath(argument) for argument in arguments]
-        with self.awaiting_answer():
+        with self.awaiting_answer() if self.limits_commands else nullcontext():
             return commands.run(words, self.deadline, stdin, user, environment or {}, check)
