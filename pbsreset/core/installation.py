@@ -41,6 +41,8 @@ class OpenInstallation:
         self.replacement = Replacement(self)
         self.rejected_before: Sequence[str] = ()
         """The settings that an earlier run could not put back."""
+        self.has_made_room = False
+        """Whether jobs' processes were killed, or their output cut, for a full disk."""
         self._answer_seconds = _FIRST_ANSWER_SECONDS
 
     def require(self, capability: type) -> None:
@@ -108,6 +110,7 @@ class OpenInstallation:
             with self.impatient():
                 if not has_full_disk(self.health.problems()):
                     return False
+        self.has_made_room = True
         self.processes.record()
         self.processes.kill()
         if not isinstance(self.scheduler, CutOutput):

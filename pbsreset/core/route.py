@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from enum import Enum, auto
 from functools import partial
 
@@ -11,7 +12,7 @@ from pbsreset.core import checks, guards, resuming
 from pbsreset.core.archive import Archive
 from pbsreset.core.baselines import DEFAULTS
 from pbsreset.core.emptying import CheckPace, Emptying
-from pbsreset.core.installation import OpenInstallation, has_full_disk
+from pbsreset.core.installation import OpenInstallation, has_full_disk, readable_errors
 from pbsreset.errors import Refused, ResetFailed
 from pbsreset.plugin.recovery import KeepOldHome
 from pbsreset.plugin.scheduler import Canary, Configure, Rebuild, Repair
@@ -194,6 +195,11 @@ class Route:
         self.stage = stage
 
     def _make_room(self, context: StepContext) -> None:
+        situation = self.situation
+        if situation.workload is None and situation.request.server is None and not self.plan.cold:
+            # Try the server first, so that the production guard can refuse before any job is hurt.
+            with suppress(ResetFailed), readable_errors():
+                self._repair(context)
         self._installation.make_room()
         if self.plan.cold:
             assert isinstance(self._scheduler, Rebuild)
@@ -233,9 +239,22 @@ class Route:
         context.record_processes()
         self._installation.health.repair()
         if self.situation.workload is None:
-            # Check the production guard again, now that the server can name its hosts.
-            hosts = self._installation.find_hosts()
+            self._guard_again()
+
+    def _guard_again(self) -> None:
+        """Check the production guard, now that the server can name its hosts."""
+        hosts = self._installation.find_hosts()
+        try:
             guards.check_not_production(self.situation.site, self.situation.request, hosts)
+        except Refused as refusal:
+            if not self._installation.has_made_room:
+                raise
+            # Fail, since a refusal says that nothing was changed. No other route may go on.
+            self.stage = Stage.COMMON
+            raise ResetFailed(
+                f"{refusal}\n  the server would not start on the full disk, "
+                "so the jobs' processes on this host have been killed already"
+            ) from None
 
     def _pause(self, context: StepContext) -> None:
         self._scheduler.pause()
