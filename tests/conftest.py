@@ -6,7 +6,7 @@ from importlib import import_module
 
 import pytest
 
-pytest.register_assert_rewrite("tests.labs", "pbsreset.testing.contract")
+pytest.register_assert_rewrite("tests.labs", "tests.faults.scene", "pbsreset.testing.contract")
 
 from pbsreset.testing import PrivateScheduler  # noqa: E402
 from pbsreset.testing.contract.running import ContractPlugin  # noqa: E402

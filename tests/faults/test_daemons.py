@@ -1,5 +1,6 @@
 """Daemons that are dead or frozen before a reset, or die during it."""
 
+import os
 import subprocess
 from itertools import product
 
@@ -64,6 +65,8 @@ def test_jobs_that_were_force_deleted_while_their_mom_was_down_are_killed(scene,
 
 @pytest.mark.real("openpbs")
 def test_a_session_id_that_was_recycled_while_the_mom_was_down_is_spared(scene):
+    if not os.access("/proc/sys/kernel/ns_last_pid", os.W_OK):
+        pytest.skip("needs to choose the next pid")
     lab = scene.lab
     lab.start()
     (session,) = lab.processes()

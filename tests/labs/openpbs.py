@@ -206,8 +206,9 @@ class OpenPBSLab(OpenPBSCommands):
         lines = "".join(self.qmgr(f"print {kind}", check=False) for kind in kinds).splitlines()
         files = ["sched_priv/sched_config", "mom_priv/config"]
         changing = re.compile(r"set (node|sched) \S* ?state = (?!offline)")
+        # Sort the lines: a restarted server lists its hooks in the order of their files on disk.
         return "\n".join(
-            [line for line in lines if not changing.match(line)]
+            sorted(line for line in lines if not changing.match(line))
             + [(self.home / name).read_text() for name in files]
         )
 
