@@ -107,6 +107,8 @@ class TorqueLayout(Layout):
         name, pid = _ALIASES.get(process.name, process.name), process.pid
         programs = [f"{self.sbin}/{name}", f"{self.home}{LAUNCHERS}/{OWN_SCHEDULER}"]
         is_ours = processes.link(pid, "exe") in set(map(os.path.realpath, programs))
+        # Take a trqauthd that is closed to us by its name: it has no pid file, and a host has one.
+        is_ours = is_ours or (name == "trqauthd" and processes.is_veiled(pid))
         # Without root go by the name alone: an ordinary user can neither look closer nor signal it.
         is_ours = os.geteuid() != 0 or (is_ours and self._has_our_home(pid))
         return name if is_ours and processes.owner(pid) == 0 else None
