@@ -30,8 +30,10 @@ class Commands:
         return str(self.prefix / "bin" / name)
 
     def run(self, name: str, *words: str, check: bool = True) -> str:
+        # Have squeue give times as seconds since 1970, which no time zone shifts.
+        environment = self.environment | ({"SLURM_TIME_FORMAT": "%s"} if name == "squeue" else {})
         return self._context.command(
-            self.path(name), *words, environment=self.environment, check=check
+            self.path(name), *words, environment=environment, check=check
         ).out
 
     def version(self) -> str:

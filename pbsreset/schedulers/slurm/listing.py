@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from pbsreset.plugin import Job
 from pbsreset.schedulers.slurm.cluster import SlurmCluster
+from pbsreset.schedulers.slurm.onhost.jobs import Life
 
 _FINISHED = frozenset(
     [
@@ -26,6 +27,7 @@ _FINISHED = frozenset(
 )
 _WAITING = frozenset(["PENDING", "REQUEUED", "REQUEUE_FED", "REQUEUE_HOLD", "SPECIAL_EXIT"])
 _FIELDS = ["JobID", "ArrayJobID", "HetJobID", "State", "UserID", "Reservation"]
+_FIELDS += ["NodeList", "StartTime", "EndTime"]
 # A trigger's number, its kind, and for a job's trigger that job. Only SlurmUser can set one.
 _TRIGGER = re.compile(r"^ *(\d+) +(\S+) +(\S+)", re.M)
 
@@ -36,6 +38,9 @@ class Listed(NamedTuple):
     """The array or heterogeneous job that it is a part of, or else its own id."""
     state: str
     uid: int
+    nodes: str
+    began: str
+    ended: str
     details: list[str]
 
     @property
@@ -66,9 +71,19 @@ class Listing:
             whole = leader if leader.isdecimal() else array
             is_covered = request.only != "reservations" or reservation != "(null)"
             if is_covered and not request.spares(whole):
-                found.append(Listed(job.strip(), whole, state, int(uid), rest))
+                nodes, began, ended, *rest = rest
+                found.append(Listed(job.strip(), whole, state, int(uid), nodes, began, ended, rest))
         self.seen |= {job.id: job for job in found}
         return found
+
+    def lives(self) -> list[Life]:
+        """Of the finished jobs seen so far. One that never ran has no nodes."""
+        return [
+            # Slurm rounds times down to whole seconds.
+            (job.id, job.uid, job.nodes, int(job.began), int(job.ended) + 1)
+            for job in self.seen.values()
+            if job.is_finished and job.nodes and job.began.isdecimal() and job.ended.isdecimal()
+        ]
 
     def reservations(self) -> list[str]:
         """They belong to the site, so none is in the scope of one user."""

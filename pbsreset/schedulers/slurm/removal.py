@@ -79,7 +79,7 @@ class Removal:
         return [job for job in held if job in self.listing.seen or not self._request.spares_jobs]
 
     def job_marks(self) -> dict[str, list[Mark]]:
-        found = self._cluster.everywhere(jobs.marks, self._privileged)
+        found = self._cluster.everywhere(jobs.marks, self._privileged, self.listing.lives())
         by_listing = self._request.spared or self._request.only == "reservations"
         if by_listing and any(found.values()):
             # Only slurmctld knows the array or reservation of a job.

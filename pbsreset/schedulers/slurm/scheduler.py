@@ -23,10 +23,20 @@ from pbsreset.toolkit.scheduler import ConfigurableScheduler
 if TYPE_CHECKING:
     from pbsreset.schedulers.slurm.configurator import SlurmConfigurator
 
+# What the daemons say at every start and stop, and at each change to a partition.
+_LOG_NOISE = (
+    r"\] (select/\w+: (part_data_create_array|select_p_reconfigure):|Recovered (state|information) "
+    r"|No memory enforcing|No parameter for mcs|mcs: MCSParameters|read_slurm_conf: backup_con"
+    r"|Running as primary|Reinitializing job accounting|Saving all slurm state|SchedulerParameters="
+    r"|CPU frequency setting not|No \w+ state file |error: NOTE: Trying backup "
+    r"|error: Could not open \w+ state file .*: No such file)"
+)
+
 
 class Slurm(ConfigurableScheduler):
     has_reservations = True
-    own_programs = ("slurm", "munged")
+    own_programs = jobs.OWN_PROGRAMS
+    log_noise = _LOG_NOISE
     cluster: SlurmCluster
     jobs: Removal
     _has_purged = False

@@ -2,10 +2,11 @@
 
 import os
 import re
-from typing import Dict, Iterator, List, Optional, Set, Tuple
+from typing import Dict, Iterator, List, Optional, Sequence, Set, Tuple
 
+from pbsreset.schedulers.slurm.onhost.conf import expand
 from pbsreset.schedulers.slurm.onhost.layout import SLURMD, SlurmLayout
-from pbsreset.toolkit.onhost import cgroups, files, killing, processes
+from pbsreset.toolkit.onhost import cgroups, files, killing, orphans, processes
 from pbsreset.toolkit.onhost.marks import Mark
 from pbsreset.toolkit.onhost.processes import Process
 from pbsreset.toolkit.onhost.users import user_name
@@ -15,9 +16,13 @@ _TITLE = re.compile(r"slurmstepd: \[(\d+)\.")
 # by all of these together: the first as slurmstepd sets them, the second as salloc does.
 _OF_A_TASK = ("SLURM_TASK_PID", "SLURM_JOB_ID", "SLURM_CONF")
 _OF_AN_ALLOCATION = ("SLURM_JOB_ID", "SLURM_CONF", "SLURM_SUBMIT_DIR", "SLURM_JOB_NODELIST")
+OWN_PROGRAMS = ("slurm", "munged")
+
+Life = Tuple[str, int, str, int, int]
+"""A finished job, its owner's uid, its list of nodes, and when it began and ended."""
 
 
-def marks(layout: SlurmLayout, with_stepds: bool) -> List[Mark]:
+def marks(layout: SlurmLayout, with_stepds: bool, lives: Sequence[Life] = ()) -> List[Mark]:
     """`with_stepds` makes each slurmstepd one of its job's processes. Not everyone may kill it."""
     everyone = processes.table()
     sessions: Dict[int, List[Process]] = {}
@@ -37,6 +42,7 @@ def marks(layout: SlurmLayout, with_stepds: bool) -> List[Mark]:
             found.append(Mark(job, user, [], since, _identities([stepd]), own))
         else:
             found.append(Mark(job, user, [], [], _identities(tasks)))
+    found += _by_time(layout, everyone, lives)
     return found + list(_by_variables(layout, everyone, {one.pid for one in stepds}))
 
 
@@ -105,6 +111,19 @@ def _by_variables(
             is_first = oldest.setdefault((job, secret), process) == process
             if is_first and (in_salloc or process.parent in parents):
                 yield Mark(job, _user(process), [secret])
+
+
+def _by_time(
+    layout: SlurmLayout, everyone: Dict[int, Process], lives: Sequence[Life]
+) -> Iterator[Mark]:
+    """No tie, only what the survey needs to report an orphan: a job that ran at its start."""
+    for process in orphans.among(everyone, OWN_PROGRAMS) if lives else ():
+        user, born = orphans.starter(process), processes.start_time(process)
+        for job, uid, nodes, began, ended in lives:
+            is_possible = began <= born <= ended and user_name(uid) == user
+            if is_possible and set(layout.nodes).intersection(expand(nodes)):
+                yield Mark(job, user, lives=[(began, ended)])
+                break
 
 
 def _user(process: Process) -> str:
