@@ -1,6 +1,7 @@
 """Orphans that are hard to see, and a pbsreset that sees less."""
 
 import os
+import re
 import shutil
 
 import pytest
@@ -24,6 +25,16 @@ def as_in_docker(lab, *arguments, before=()):
         kept = ",+".join(_DOCKERS_CAPABILITIES.split())
         words = ["setpriv", f"--bounding-set=-all,+{kept}", *words]
     return lab.run(*before, *words, check=False)
+
+
+def jobs_left(lab, outcome):
+    """Without the finished ones, if the reset warned that it lacks the powers to forget them.
+
+    That can take the restart of a daemon, which must not come back with fewer capabilities.
+    """
+    excuse = r"finished jobs stay listed.*would not come back as they are.*capabilit"
+    is_excused = any(re.search(excuse, line, re.S) for line in outcome.json.get("warnings", ()))
+    return [job for job in lab.jobs() if not (is_excused and job.state == "finished")]
 
 
 def finished_jobs_orphan(lab, prefix=""):

@@ -5,7 +5,13 @@ import sys
 import psutil
 import pytest
 
-from pbsreset.testing.contract.hiding import DETACHED, as_in_docker, finished_jobs_orphan, is_named
+from pbsreset.testing.contract.hiding import (
+    DETACHED,
+    as_in_docker,
+    finished_jobs_orphan,
+    is_named,
+    jobs_left,
+)
 from pbsreset.testing.contract.lab import LIFETIME_SECONDS, is_alive, wait_until
 from pbsreset.testing.contract.witness import LIVE
 
@@ -26,7 +32,7 @@ def test_an_escapee_goes_under_dockers_capabilities(lab, strategy):
     outcome = as_in_docker(lab, "--strategy", strategy)
 
     assert outcome.code == 0, outcome
-    lab.assert_empty()
+    assert (lab.processes(), lab.leftovers(), jobs_left(lab, outcome)) == ([], [], [])
     assert (lab.daemon_pids(), outcome.json["repaired"], bystander.poll()) == (daemons, [], None)
 
 
@@ -81,7 +87,7 @@ def test_an_orphan_that_cannot_be_looked_into_goes_or_fails_the_reset(lab):
 
     outcome = as_in_docker(lab)
 
-    assert lab.jobs() == [] and lab.processes("job/main") == []
+    assert jobs_left(lab, outcome) == [] and lab.processes("job/main") == []
     if is_alive(pid):
         assert outcome.code == 1 and is_named(pid, [outcome.json["error"]]), outcome
         lab.kill_processes(f"{lab.tag}veiled/")
