@@ -80,6 +80,7 @@ def test_each_pytest_worker_has_one_from_before_it_imports_the_tests(lab):
 
     assert "1 failed, 3 passed" in outcome.out, outcome
     assert "pbsreset: log/slurmctld.log" in outcome.out
+    assert "_slurm_rpc_submit_batch_job" in outcome.out and "select/cons_tres" not in outcome.out
 
 
 def test_a_fixture_cannot_point_a_private_runs_resets_at_the_machines(lab):
@@ -103,3 +104,26 @@ def test_the_own_scope_stays_with_the_scheduler_that_it_began_with(lab, monkeypa
         with pytest.raises(Refused, match="that the run began with"):
             clean.reset()
     assert lab.jobs() == jobs
+
+
+def test_it_rejects_a_job_that_can_never_run(lab):
+    outcome = lab.run(*private("--", "sbatch", "-N2", "--wrap", "true"), user=lab.user, check=False)
+
+    assert outcome.code == 1 and "submission failed" in outcome.err, outcome
+
+
+def test_it_takes_anothers_baseline_unless_that_leads_to_the_others_files(lab):
+    file, theirs = lab.scratch / "exported", lab.scratch / "sched.log"
+    theirs.write_text("theirs")
+    lab.configure("MinJobAge=77")
+    lab.run(*lab.command("baseline", "save", "theirs"))
+    lab.undo.callback(lab.run, *lab.command("baseline", "delete", "theirs"))
+    lab.run(*lab.command("baseline", "export", "theirs", str(file)))
+    command = private("--baseline", str(file), "--", "scontrol", "show", "config")
+    assert "= 77 sec" in lab.run(*command).out
+
+    file.write_text(file.read_text().replace("MinJobAge=77", f"SlurmSchedLogFile={theirs}"))
+    outcome = lab.run(*command, check=False)
+
+    assert outcome.code == 3 and f"'SlurmSchedLogFile={theirs}'" in outcome.err, outcome
+    assert theirs.read_text() == "theirs"

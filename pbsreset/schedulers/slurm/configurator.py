@@ -3,21 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from dataclasses import replace
+from functools import partial
 
 from pbsreset.plugin import Configuration, Portability, Refused
-from pbsreset.schedulers.slurm import runtime
+from pbsreset.schedulers.slurm import confinement, runtime
 from pbsreset.schedulers.slurm.cluster import SlurmCluster
 from pbsreset.schedulers.slurm.onhost import state
 from pbsreset.schedulers.slurm.onhost.conf import COMPANIONS
 from pbsreset.schedulers.slurm.restart import Restart
 from pbsreset.toolkit.configuration import hosts_of
 from pbsreset.toolkit.configurator import Configurator
-
-# The lines that say where and as whom one installation runs.
-_LOCAL_LINES = (
-    r"(?i)\s*(ClusterName|SlurmctldHost|ControlMachine|Auth(Info|Type)|CredType|FirstJobId"
-    r"|Slurm(ctld|d)?(Port|User|LogFile|PidFile|SpoolDir)|StateSaveLocation)\s*="
-)
 
 
 class SlurmConfigurator(Configurator[SlurmCluster]):
@@ -37,7 +33,12 @@ class SlurmConfigurator(Configurator[SlurmCluster]):
 
     def portability(self, present: Configuration) -> Portability:
         kinds = (runtime.CONTROLLER, "node", "partition")
-        return Portability(local_lines={r".*\.conf": _LOCAL_LINES}, kinds=kinds)
+        local_lines = {r".*\.conf": rf"(?i)\s*({confinement.LOCAL_KEYS})\s*="}
+        anywhere = Portability(local_lines=local_lines, kinds=kinds)
+        # Only a private Slurm has a munged of its own.
+        if not self.cluster.here.has_munged:
+            return anywhere
+        return replace(anywhere, check=partial(confinement.check, self.cluster.conf))
 
     def write_files(
         self, wanted: Configuration, present: Configuration | None = None

@@ -47,6 +47,9 @@ ReturnToService=2
 # Start jobs without the pauses that a busy cluster needs.
 SchedulerParameters=batch_sched_delay=0,sched_min_interval=0,bf_interval=1
 
+# Reject a job that can never run, such as one for two nodes. It would otherwise wait for ever.
+EnforcePartLimits=ALL
+
 NodeName={host} NodeAddr=127.0.0.1 CPUs={cpus} RealMemory={megabytes}
 PartitionName=debug Nodes=ALL Default=YES
 """

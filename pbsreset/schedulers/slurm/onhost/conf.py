@@ -3,12 +3,12 @@
 import glob
 import os
 import re
-from typing import Dict, List, NamedTuple
+from typing import Dict, List, NamedTuple, Tuple
 
 from pbsreset.toolkit.onhost import files
 
 _PAIR = re.compile(r'(\w+)\s*=\s*(?:"([^"]*)"|(\S*))')
-_INCLUDE = re.compile(r"\s*include\s+(\S+)", re.I)
+INCLUDE = re.compile(r"\s*include\s+(\S+)", re.I)
 # A line that begins with one of these describes an object, and sets nothing for the cluster.
 _OBJECTS = ("nodename", "partitionname", "downnodes", "nodeset", "frontendname")
 _DEFAULTS = {
@@ -91,7 +91,7 @@ class Conf:
         return sorted(set(found))
 
     def _included(self, line: str) -> List[str]:
-        named = _INCLUDE.match(line)
+        named = INCLUDE.match(line)
         if not named:
             return []
         path = os.path.join(self.folder, named.group(1).replace("%c", self["ClusterName"].lower()))
@@ -103,7 +103,7 @@ class Conf:
             for included in self._included(line):
                 if included not in self._read:
                     self._take_in(included)
-            pairs = [(key.lower(), quoted or bare) for key, quoted, bare in _PAIR.findall(line)]
+            pairs = pairs_in(line)
             if pairs and pairs[0][0] == "nodename":
                 self._node_lines.append(dict(pairs))
             elif pairs and pairs[0][0] not in _OBJECTS:
@@ -115,8 +115,17 @@ class Conf:
                         self.controllers[:0] = value.split(",")
 
 
+def pairs_in(line: str) -> List[Tuple[str, str]]:
+    return [(key.lower(), quoted or bare) for key, quoted, bare in _PAIR.findall(line)]
+
+
 def _lines(path: str) -> List[str]:
-    text = re.sub(r"(?<!\\)#.*", "", files.text(path).lstrip("\ufeff")).replace("\\#", "#")
+    return lines_in(files.text(path))
+
+
+def lines_in(text: str) -> List[str]:
+    """Without comments, and with continued lines joined."""
+    text = re.sub(r"(?<!\\)#.*", "", text.lstrip("\ufeff")).replace("\\#", "#")
     return re.sub(r"\\[ \t\r]*\n", "", text).split("\n")
 
 

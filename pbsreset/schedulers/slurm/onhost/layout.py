@@ -39,8 +39,9 @@ class SlurmLayout(Layout):
         self.state = conf["StateSaveLocation"] if has_controller else None
         self.spools = sorted({conf.for_node("SlurmdSpoolDir", node) for node in nodes})
         self.munge = os.path.join(conf.folder, OWN_MUNGE_FOLDER)
-        has_munged = f"socket={self.munge}/socket" in conf["AuthInfo"].split(",")
-        self._daemons = [MUNGED] * has_munged + [CONTROLLER] * has_controller + [*self._slurmds]
+        self.has_munged = f"socket={self.munge}/socket" in conf["AuthInfo"].split(",")
+        self._daemons = [MUNGED] * self.has_munged + [CONTROLLER] * has_controller
+        self._daemons += self._slurmds
         self.programs = [self.daemon(name).command[0] for name in self._daemons]
         # A daemon dumps core beside its log. Take no such folder for Slurm's unless it is named so.
         beside_logs = {os.path.dirname(self.daemon(name).log) for name in self._daemons}

@@ -1,0 +1,65 @@
+"""Keeps a baseline of another Slurm from leading a private one to that cluster's things."""
+
+from __future__ import annotations
+
+import os
+import re
+
+from pbsreset.plugin import Configuration, Mistake
+from pbsreset.schedulers.slurm.onhost.conf import COMPANIONS, INCLUDE, Conf, lines_in, pairs_in
+from pbsreset.toolkit.configuration import of_kind
+
+LOCAL_KEYS = (
+    r"ClusterName|SlurmctldHost|ControlMachine|Auth(Info|Type)|CredType|FirstJobId"
+    r"|Slurm(ctld|d)?(Port|User|LogFile|PidFile|SpoolDir)|StateSaveLocation"
+)
+"""The settings that say where and as whom one installation runs."""
+_OTHER_CONTROLLERS = r"Backup(Controller|Addr)|(Control|Slurmctld)Addr|FrontendName"
+_DATABASES = r"AccountingStorage(Type|ExternalHost)|JobCompType|AcctGatherProfileType"
+_PATHS = ("jobcomploc", "slurmschedlogfile", "plugstackconfig")
+_NODE_HOSTS = ("nodename", "nodehostname", "nodeaddr", "bcastaddr")
+_OUTSIDE = "names a file outside its folder"
+
+
+def check(own: Conf, wanted: Configuration) -> Configuration:
+    """`own` is the private Slurm's configuration, whose local lines `wanted` already has."""
+    for section in of_kind(wanted, "file"):
+        name, values = section.split(" ", 2)[-1], wanted[section]
+        if "link" in values or not _is_inside(own, name):
+            why = f"a private Slurm cannot have {name}, a link or a file outside its folder"
+            raise Mistake(f"{why}; make it a plain file beside slurm.conf", section)
+        lines = lines_in(values.get("content", ""))
+        keys = {key for line in lines for key, _ in pairs_in(line)}
+        for line in lines:
+            included = INCLUDE.match(line)
+            objection = _OUTSIDE if included and not _is_inside(own, included[1]) else None
+            # In the companions, such as gres.conf, the same keys lead nowhere.
+            if not included and name not in COMPANIONS:
+                objection = _objection(own, pairs_in(line), "jobcomploc" in keys)
+            if objection:
+                why = f"a private Slurm cannot have {line.strip()!r:.120}, which {objection}"
+                raise Mistake(f"{why}; remove or change that line", section, "content")
+    return wanted
+
+
+def _objection(own: Conf, pairs: list[tuple[str, str]], has_job_log: bool) -> str | None:
+    here = os.uname().nodename
+    local = (here.lower(), here.partition(".")[0].lower(), "localhost", "127.0.0.1", "default")
+    for key, value in pairs:
+        if key in _NODE_HOSTS and value.lower() not in local:
+            return "names another node"
+        if key == "port" and pairs[0][0] == "nodename" and value != own["SlurmdPort"]:
+            return "names another slurmd's port"
+        if re.fullmatch(f"{LOCAL_KEYS}|{_OTHER_CONTROLLERS}", key, re.I) and value != own[key]:
+            return "says where or as whom another Slurm runs"
+        if key in _PATHS and not _is_inside(own, value):
+            return _OUTSIDE
+        # Without JobCompLoc, jobcomp/filetxt writes under /var/log.
+        stays = value.endswith("/none") or (value == "jobcomp/filetxt" and has_job_log)
+        if re.fullmatch(_DATABASES, key, re.I) and not stays:
+            return "sends records of its jobs elsewhere"
+    return None
+
+
+def _is_inside(own: Conf, path: str) -> bool:
+    return os.path.normpath(os.path.join(own.folder, path)).startswith(f"{own.folder}/")
