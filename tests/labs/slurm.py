@@ -228,6 +228,11 @@ class SlurmLab(Lab):
             if job.state != "finished" or job.user not in self._users_with_history
         ]
 
+    def own(self, lines):
+        # An orphan without variables is put down to a job of ours even if another Slurm left it.
+        ours = tuple(f"pid {pid} " for pid in self.processes())
+        return [line for line in lines if "an orphan" not in line or line.startswith(ours)]
+
     def leftovers(self):
         found = re.findall(r"ReservationName=\S+", self.slurm("scontrol", "show", "reservation"))
         found += self.slurm("strigger", "--get", "--noheader").splitlines()

@@ -56,7 +56,7 @@ def test_jobs_of_every_kind_go_and_set_nothing_off(lab, strategy):
 
     lab.assert_empty()
     assert [process.poll() is None for process in clients] == [False] * 3
-    assert (report["reservations_removed"], report["suspects"]) == (1, [])
+    assert (report["reservations_removed"], lab.own(report["suspects"])) == (1, [])
     lab.assert_runs_a_job()
     assert not set_off.exists()
 
