@@ -1,5 +1,6 @@
 """Cold routes and the journal, when the trouble is on another host."""
 
+import shutil
 import signal
 
 import pytest
@@ -59,3 +60,23 @@ def test_a_host_that_died_during_a_reset_is_forgotten_with_its_node(cluster, lab
     assert any(f"{lost} is not in use any more" in line for line in report["warnings"])
     assert not lab.reset("status", *cluster.named)["warnings"]
     assert "scheduling = True" in lab.qmgr("print server")
+
+
+@pytest.mark.long
+def test_a_host_that_missed_going_back_is_taken_back_by_the_next_reset(cluster, lab, own_file):
+    lost, config = cluster.sister, f"{lab.home}/mom_priv/config"
+    before = cluster.sh(lost, f"cat {config}")
+    steps = lab.reset(*RESTORE, *cluster.named, "--dry-run")["steps"]
+    step = next(name for name in steps if name.startswith("start"))
+    python, _, _, *words = lab.command(*RESTORE, *cluster.named)
+    lab.run(python, "-c", SIGNAL_AT_STEP, int(signal.SIGKILL), step, *words, check=False)
+    cluster.sh(lost, f"rm {config}")
+    # Lose the baseline, so that the next run can only go back.
+    shutil.rmtree(lab.scratch / "state/baselines")
+
+    outcome = lab.pbsreset(*cluster.named, environment=cluster.without_ssh_to(lost))
+    assert outcome.code == 1 and f"{lost} may be half replaced" in outcome.err
+
+    assert f"{lost} went back to its old home" in lab.reset(*cluster.named)["warnings"]
+    assert cluster.sh(lost, f"cat {config}") == before and own_file() == "ours\n"
+    cluster.assert_each_host_runs_a_job()
