@@ -146,7 +146,7 @@ class Site:
                 for block in self.lab.pbs("pbsnodes", "-av").out.split("\n\n")
                 if re.search(r" state = \S*offline", block)
             ),
-            "pbshooks": self.lab.qmgr("list pbshook"),
+            "pbshooks": sorted(self.lab.qmgr("list pbshook").strip().split("\n\n")),
             "usage": self.usage(),
             "schedulers": sorted(self.further_schedulers()),
             **{
