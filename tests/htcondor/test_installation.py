@@ -21,8 +21,7 @@ def test_what_cannot_or_may_not_be_done_is_refused_by_name(lab):
     lab.submit(state="held")
     before, variable = everything(lab), lab.pool.root / "var"
     cases = [
-        (["--baseline", "b"], {}, "htcondor does not support baselines"),
-        (["baseline", "save", "b"], {}, "htcondor does not support baselines"),
+        (["--strategy", "purge"], {}, "htcondor does not support purges"),
         ([], {"_CONDOR_COLLECTOR_HOST": "far.invalid:9618"}, "--server far.invalid"),
         ([], {"_CONDOR_SCHEDD_HOST": "queue@far.invalid"}, "--server far.invalid"),
         (["--strategy", "wipe"], {"_CONDOR_SPOOL": str(variable)}, "not a spool"),
@@ -47,7 +46,7 @@ def test_another_host_in_the_collector_raises_the_guard(lab):
     # This command reaches no other host: the code that is sent there runs here.
     named = ["--server", server, "--remote-command", "env FAR={host}"]
     wipe = lab.pbsreset(*named, "--strategy", "wipe")
-    assert wipe.code == 3 and "does not support wipes of a pool with other hosts" in wipe.err
+    assert wipe.code == 3 and "far.invalid: it has a queue of its own" in wipe.err
     assert lab.reset(*named)["uninspected_hosts"] == {}
     lab.assert_empty()
 

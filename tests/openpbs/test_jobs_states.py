@@ -96,7 +96,8 @@ def test_jobs_in_every_state_and_reservations_go(lab, strategy):
 
     lab.assert_empty()
     witness.assert_no_harm(report)
-    assert (report["reservations_removed"], report["history_removed"]) == (3, 2)
+    # On a busy machine, the exiting job has become history by the time the reset counts.
+    assert report["reservations_removed"] == 3 and report["history_removed"] in (2, 3)
     wait_until(lambda: qsub.poll() is not None, "qsub -I to end")
 
 

@@ -139,6 +139,7 @@ def test_it_is_detected_by_its_home(home):
 def test_beside_openpbs_the_user_must_choose(home, tmp_path, monkeypatch):
     (tmp_path / "pbs.conf").touch()
     monkeypatch.setenv("PBS_CONF_FILE", str(tmp_path / "pbs.conf"))
+    monkeypatch.delenv("PBSRESET_SCHEDULER", raising=False)
 
     outcome = pbsreset("status")
 

@@ -109,10 +109,8 @@ def test_what_torque_lacks_changes_nothing(lab):
     lab.start()
     before = everything(lab)
 
-    for words in (["--baseline", "clean"], ["baseline", "save", "clean"]):
-        outcome = lab.pbsreset(*words)
-        assert outcome.code == 3 and "torque does not support baselines" in outcome.err
-    assert lab.pbsreset("--strategy", "restore").code in (2, 3)
+    outcome = lab.pbsreset("--strategy", "purge")
+    assert outcome.code == 3 and "torque does not support purges" in outcome.err
     assert lab.reset("--only", "reservations", "--strategy", "fast-kill")["jobs_removed"] == 0
 
     assert everything(lab) == before
