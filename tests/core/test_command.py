@@ -65,7 +65,7 @@ def test_the_version_is_printed(command):
         ("--only ''", "jobs or reservations"),
         ("--strategy quick", "choose from auto, fast-kill"),
         ("--strategy ''", "no strategy ''"),
-        ("--scheduler slurm", "no scheduler 'slurm'"),
+        ("--scheduler lsf", "no scheduler 'lsf'"),
         ("--user no-such-user", "no user 'no-such-user'"),
         ("--user ''", "no user ''"),
         ("--threshold -1", "--threshold must be 0 or more"),

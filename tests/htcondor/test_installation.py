@@ -96,7 +96,8 @@ def test_a_wipe_takes_only_what_is_htcondors(lab):
     assert (archived / "log/core.SCHEDD.7").read_text() == "kept"
     assert [file.read_text() for file in others] == ["kept"] * 2
     assert not [entry for entry in lab.home.iterdir() if entry.name.isdigit()]
-    assert lab.submit(state="held") == ["1.0"]
+    first = lab.run("condor_config_val", "SCHEDD_CLUSTER_INITIAL_VALUE").out.strip()
+    assert lab.submit(state="held") == [f"{first}.0"]
 
 
 @pytest.mark.skipif(os.geteuid() != 0, reason="every other test runs on a personal pool")
