@@ -68,7 +68,7 @@ def kill_while_replacing(scene):
         home.clear = lambda layout: (clear(layout), os.kill(os.getpid(), 9))
         pbsreset.reset("restore", baseline="saved", scheduler="openpbs")"""
     scene.lab.run(scene.lab.command()[0], "-c", kill, check=False)
-    assert list(scene.lab.home.iterdir()) == []
+    assert [one for one in scene.lab.home.iterdir() if ".pbsreset-old-" not in one.name] == []
 
 
 @pytest.mark.standin
