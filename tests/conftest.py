@@ -1,6 +1,7 @@
 """Options, markers and fixtures for all tests. Only --real lets one reach a real scheduler."""
 
 import os
+import zlib
 from contextlib import nullcontext
 from importlib import import_module
 
@@ -34,6 +35,9 @@ def pytest_addoption(parser):
         help="with --real: start a private one for each process, in place of this host's",
     )
     parser.addoption("--isolation", action="store_true", help="also test isolated hosts, as root")
+    parser.addoption(
+        "--brief", action="store_true", help="run one case of each test that needs a scheduler"
+    )
     parser.addoption("--long", action="store_true", help="also run the tests that take minutes")
 
 
@@ -64,10 +68,19 @@ def _reason_to_skip(item):
     return None
 
 
-def pytest_collection_modifyitems(items):
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(config, items):
+    cases = {}
     for item in items:
         if reason := _reason_to_skip(item):
             item.add_marker(pytest.mark.skip(reason=reason))
+        if "lab" in item.fixturenames and not item.get_closest_marker("skip"):
+            cases.setdefault(item.nodeid.partition("[")[0], []).append(item)
+    for test, its_cases in cases.items() if config.getoption("--brief") else ():
+        # Choose by the test's name, so that the tests between them still cover every strategy.
+        del its_cases[zlib.crc32(test.encode()) % len(its_cases)]
+        for item in its_cases:
+            item.add_marker(pytest.mark.skip(reason="left out by --brief"))
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -14,6 +14,11 @@ SLEEP = "exec sleep 60"
 needs_root = pytest.mark.skipif(os.geteuid() != 0, reason="acts as other users")
 
 
+def aim_at(pbs, monkeypatch):
+    for name in pbs.environment.keys() - {"PATH"}:
+        monkeypatch.setenv(name, pbs.environment[name])
+
+
 def submit(pbs, *options, script=SLEEP, user=None):
     return pbs.run("qsub", *options, stdin=script, user=user).stdout.strip()
 

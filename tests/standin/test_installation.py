@@ -11,7 +11,17 @@ import pbsreset
 from pbsreset.standin import tags
 from pbsreset.standin.installation import StandIn
 from pbsreset.testing.contract.lab import is_alive, wait_until
-from tests.standin.driving import SLEEP, daemons, qmgr, reset, select, sleeping, start, submit
+from tests.standin.driving import (
+    SLEEP,
+    aim_at,
+    daemons,
+    qmgr,
+    reset,
+    select,
+    sleeping,
+    start,
+    submit,
+)
 
 UNTRACEABLE = f"(env -i setsid sleep 60 &); {SLEEP}"
 
@@ -22,7 +32,7 @@ def everything(root):
 
 def test_exit_ends_escapees_and_daemons_that_the_product_started(tmp_path, monkeypatch):
     with pytest.raises(ZeroDivisionError), StandIn(tmp_path) as pbs:
-        monkeypatch.setenv("PBS_CONF_FILE", str(pbs.conf))
+        aim_at(pbs, monkeypatch)
         reset("wipe")
         start(pbs, script=UNTRACEABLE, sleepers=2)
         datastore = int((pbs.home / "datastore/postmaster.pid").read_text())
@@ -73,7 +83,7 @@ def test_reset_of_one_spares_another(pbs):
 def test_long_path_with_spaces_and_quotes(tmp_path, monkeypatch):
     (parent := tmp_path / ('a "long" $name é' * 8)).mkdir()
     with StandIn(parent) as pbs:
-        monkeypatch.setenv("PBS_CONF_FILE", str(pbs.conf))
+        aim_at(pbs, monkeypatch)
         start(pbs)
         assert reset("fast-kill").processes_killed == 1
 
