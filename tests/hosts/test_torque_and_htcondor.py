@@ -1,7 +1,6 @@
 """Torque and HTCondor on two isolated hosts, each with a job that has left a process behind."""
 
 import json
-import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -10,6 +9,7 @@ import pytest
 
 from pbsreset.testing import IsolatedHost
 from pbsreset.testing.contract.lab import wait_until
+from pbsreset.toolkit import installed
 
 pytestmark = pytest.mark.isolation
 JOB = "setsid -f sleep 777; exec sleep 777"
@@ -95,7 +95,8 @@ class HTCondor(TwoHosts):
     setting = "START = false"
 
     def start(self):
-        prefix = Path(shutil.which("condor_master")).resolve().parents[1]
+        prefix = installed.prefix_of("HTCondor", "sbin/condor_master", [], ["/usr", "/opt/condor"])
+        self.hosts.environment["PATH"] = installed.path_with(prefix)
         libexec = next(filter(Path.exists, [prefix / "libexec/condor", prefix / "libexec"]))
         levels = ("READ", "WRITE", "DAEMON", "NEGOTIATOR", "ADMINISTRATOR")
         allowed = "\n".join(f"ALLOW_{level} = *" for level in levels)
