@@ -32,7 +32,7 @@ class Conf(NamedTuple):
     def library_dir(self) -> str:
         """lib64 on SUSE, and otherwise lib."""
         folders = [f"{self.exec_dir}/{name}" for name in ("lib", "lib64")]
-        return next((one for one in folders if files.matching(one, ["libpbs.so*"])), folders[0])
+        return next((one for one in folders if os.path.lexists(f"{one}/libpbs.so.0")), folders[0])
 
     @property
     def home(self) -> str:
