@@ -20,7 +20,7 @@ from pathlib import Path
 
 import psutil
 
-from pbsreset.testing import PrivateScheduler
+from pbsreset.testing import IsolatedHost, PrivateScheduler
 
 _PBSRESET = [sys.executable, "-m", "pbsreset"]
 _JOB = "qsub -f -W block=true -o /dev/null -e /dev/null -- /bin/sleep"
@@ -80,11 +80,15 @@ def against_restore(user: str) -> str:
 
 def against_init_script(user: str) -> str:
     ours = median(lambda: start(user))
-    with PrivateScheduler("openpbs") as private:
-        script = Path(shutil.which("qsub") or "").parents[1] / "libexec/pbs_init.d"
-        run(script, "stop")
-        shutil.rmtree(private.folder / "pbs")
-        theirs = timed([script, "start"], job(user))
+    # Use an isolated host, since the script makes a node only for the standard ports.
+    with IsolatedHost() as host:
+        host.start_scheduler("openpbs")
+        script = '. /etc/pbs.conf; "$PBS_EXEC/libexec/pbs_init.d" '
+        host.run(["sh", "-ec", script + 'stop; rm -r "$PBS_HOME"'], check=True, capture_output=True)
+        began = time.monotonic()
+        for words in (["sh", "-ec", script + "start >/dev/null 2>&1"], job(user)):
+            host.run(words, check=True, stdout=subprocess.DEVNULL, timeout=120)
+        theirs = time.monotonic() - began
     return f"private {ours:.1f} s, init script {theirs:.1f} s: {theirs / ours:.2f} times faster (3)"
 
 
