@@ -7,7 +7,7 @@ from pbsreset.schedulers.htcondor.onhost.config import DUMP, Config
 from pbsreset.schedulers.htcondor.onhost.jobs import JOB_VARIABLE
 from pbsreset.toolkit.machine import is_this_host
 
-# From the HTCondor cases in docs/benchmark.md.
+# Rough seconds, from removing a DAG with 100 running and 1,000 idle jobs, and from wipes.
 _COSTS = Costs(cancel_running=0.03, cancel_queued=5e-4, force_queued=3e-4, restore=4, rebuild=4)
 
 

@@ -27,7 +27,7 @@ from pbsreset.toolkit.scheduler import ConfigurableScheduler
 if TYPE_CHECKING:
     from pbsreset.schedulers.openpbs.configuration.configurator import PbsConfigurator
 
-# From the crossover cases in docs/benchmark.md.
+# From the benchmark's crossover cases: see docs/benchmark.md.
 _COSTS = Costs(
     cancel_running=0.01,
     cancel_queued=7e-4,
