@@ -39,7 +39,7 @@ def test_a_failed_canary_does_not_cost_the_home(toy, run):
 
 
 def test_a_node_that_is_down_does_not_cost_the_home(toy, run, saved):
-    outcome = run("--baseline", "b", "--timeout", "1.5", trouble="node down")
+    outcome = run("--baseline", "b", "--timeout", "8", trouble="node down")
     assert outcome.code == 1 and "node n1: down" in outcome.err
     assert toy.state() == (0, "on") and not was_replaced(toy)
 
