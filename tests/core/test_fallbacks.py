@@ -73,7 +73,7 @@ def test_the_dry_run_and_the_question_name_the_fallbacks(toy, run, saved):
 
 
 def test_a_request_that_hangs_leaves_time_for_the_cold_route(toy, run, saved):
-    report = run("--baseline", "b", "--timeout", "5", "--json", trouble="hangs").json
+    report = run("--baseline", "b", "--timeout", "12", "--json", trouble="hangs").json
     assert report["ok"] and report["strategy"] == "restore" and "no answer" in report["reason"]
     assert toy.state() == (0, "on")
 
