@@ -96,6 +96,8 @@ class SlurmLab(Lab):
         }
         self._is_changed, self._restorations = False, []
         self._users_with_history = set()
+        # A private Slurm's jobs are known by this limit, so our own restarts have to keep it.
+        self._locks = psutil.Process(self.pid("slurmd")).rlimit(psutil.RLIMIT_LOCKS)
 
     def setting(self, key):
         found = re.search(rf"^{key}=(.*)", self.conf.read_text(), re.M | re.I)
@@ -157,7 +159,7 @@ class SlurmLab(Lab):
             self.run(program("munged"), "--force", seed, user="munge")
         self.slurm("slurmctld")
         wait_until(lambda: not self.run(program("scontrol"), "ping", check=False).code, "slurmctld")
-        self.slurm("slurmd")
+        self.run("prlimit", "--locks={}:{}".format(*self._locks), program("slurmd"))
         wait_until(lambda: self.node_state() == "idle", "the node to be idle")
 
     def node_state(self):
@@ -227,11 +229,6 @@ class SlurmLab(Lab):
             for job in self._listed()
             if job.state != "finished" or job.user not in self._users_with_history
         ]
-
-    def own(self, lines):
-        # An orphan without variables is put down to a job of ours even if another Slurm left it.
-        ours = tuple(f"pid {pid} " for pid in self.processes())
-        return [line for line in lines if "an orphan" not in line or line.startswith(ours)]
 
     def leftovers(self):
         found = re.findall(r"ReservationName=\S+", self.slurm("scontrol", "show", "reservation"))

@@ -1,17 +1,20 @@
 """Private schedulers of the real kind, beside the one that the lab drives."""
 
+import json
 import os
 import random
 import subprocess
 import sys
 import time
-from contextlib import suppress
+from contextlib import closing, suppress
 from pathlib import Path
 
 import psutil
 import pytest
 
 from pbsreset.private import folders
+from pbsreset.testing import PrivateScheduler
+from pbsreset.testing.contract.hiding import finished_jobs_orphan, is_named
 from pbsreset.testing.contract.lab import wait_until
 
 pytestmark = pytest.mark.real()
@@ -64,6 +67,18 @@ def test_the_demo_resets_a_private_one_and_leaves_the_machines_alone(lab):
     assert "After: 0 jobs (0 running), 0 job processes" in shown
     assert state() == before
     wait_for_nothing_new(traces)
+
+
+@pytest.mark.needs("survivors")
+def test_an_orphan_of_a_private_one_is_no_suspect_of_the_machines(lab):
+    lab.start()
+    machines = dict(os.environ)
+    with PrivateScheduler(lab.scheduler), closing(type(lab)()) as other:
+        other.open()
+        orphan = finished_jobs_orphan(other, "env -i")
+        assert is_named(orphan, other.reset("--dry-run")["suspects"])
+        report = json.loads(subprocess.check_output(lab.command("--json"), env=machines))
+        assert report["jobs_removed"] == 1 and not is_named(orphan, report["suspects"])
 
 
 @pytest.mark.needs("baselines")

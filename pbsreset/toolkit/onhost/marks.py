@@ -212,9 +212,10 @@ def _born_in_a_job(
     ours = own_lineage()
     for process in orphans.among(ties.everyone, own_programs) if lives else ():
         environment = ties.environments[process.pid]
-        if process.pid in ours or ties.job_of(process) or kinship.is_of_another(environment):
+        if process.pid in ours or ties.job_of(process):
             continue
-        if processes.variable(environment, job_variable) is not None:
+        has_variable = processes.variable(environment, job_variable) is not None
+        if has_variable or kinship.is_of_another(process.pid, environment):
             continue
         user, born = orphans.starter(process), processes.start_time(process)
         jobs = [job for owner, job, life in lives if owner == user and life[0] <= born <= life[1]]

@@ -4,7 +4,7 @@ import os
 import resource
 from typing import Any, Dict, List, Mapping, NamedTuple, Optional, Sequence
 
-from pbsreset.toolkit.onhost import managers, ownership, processes, startup, traits, users
+from pbsreset.toolkit.onhost import kinship, managers, ownership, processes, startup, traits, users
 from pbsreset.toolkit.onhost.census import Census
 from pbsreset.toolkit.onhost.launching import Launch
 from pbsreset.toolkit.onhost.layout import Layout
@@ -14,6 +14,8 @@ from pbsreset.toolkit.onhost.startup import Startup
 
 # What systemd gives a service. Its own limit is so high that a daemon may never finish starting.
 _OPEN_FILES_UNDER_SYSTEMD = (1024, 524288)
+# The resource module has no name for it.
+_RLIMIT_LOCKS = 10
 
 
 class Observation(NamedTuple):
@@ -150,4 +152,7 @@ def _plain_traits() -> traits.Traits:
     limits = list(first.limits)
     if process and process.name == managers.SYSTEMD:
         limits[resource.RLIMIT_NOFILE] = ("max open files", *_OPEN_FILES_UNDER_SYSTEMD)
+    badge, (name, _, most) = kinship.our_badge(), limits[_RLIMIT_LOCKS]
+    if badge and most == resource.RLIM_INFINITY:
+        limits[_RLIMIT_LOCKS] = (name, badge, most)
     return first._replace(limits=limits, umask=0o022, oom_score=0)
