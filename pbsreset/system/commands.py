@@ -7,8 +7,8 @@ import os
 import shlex
 import shutil
 import warnings
-from collections.abc import Mapping
-from contextlib import suppress
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 
 from pbsreset.errors import SchedulerError
@@ -34,6 +34,14 @@ def find(program: str) -> str | None:
     return shutil.which(program) or shutil.which(program, path=os.defpath)
 
 
+@contextmanager
+def quiet_forks() -> Iterator[None]:
+    """Silence Python's warning about a fork beside threads, for a child that only execs."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*multi-threaded.*fork", DeprecationWarning)
+        yield
+
+
 def run(
     words: list[str],
     deadline: Deadline,
@@ -53,9 +61,7 @@ def run(
         raise SchedulerError(f"cannot run {words[0]}: no such program") from None
     _log.debug("running %s%s", shlex.join(words), f" as {user}" if user else "")
     variables = {**os.environ, **environment}
-    with warnings.catch_warnings():
-        # Silence Python's warning about a fork beside threads: sh's child only sets up and execs.
-        warnings.filterwarnings("ignore", ".*multi-threaded.*fork", DeprecationWarning)
+    with quiet_forks():
         running = program(
             *words[1:],
             _in=stdin.encode(errors="surrogateescape") or iter(()),

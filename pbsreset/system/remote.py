@@ -16,6 +16,7 @@ from typing import Any, get_type_hints
 from ClusterShell.Task import Task, task_self, task_terminate
 from ClusterShell.Task import TimeoutError as TaskTimeout
 
+from pbsreset.system.commands import quiet_forks
 from pbsreset.system.deadline import Deadline
 from pbsreset.system.shapes import conform
 from pbsreset.toolkit.onhost import receiver
@@ -59,7 +60,7 @@ def call(
             _log.debug("calling %s on %s", calls[host][-1][0].__name__, host)
             worker.write(_program(calls[host]))
             worker.set_write_eof()
-        with suppress(TaskTimeout):
+        with suppress(TaskTimeout), quiet_forks():
             task.resume(timeout=seconds)
         for host in asked:
             answer = _answer(task.key_buffer(host))

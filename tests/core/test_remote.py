@@ -195,6 +195,12 @@ def test_calls_work_from_a_thread_and_leave_no_descriptor(login):
     assert len(os.listdir("/proc/self/fd")) <= before
 
 
+def test_a_call_beside_a_thread_gives_no_warning(login, recwarn):
+    with ThreadPoolExecutor(1) as pool:
+        assert pool.submit(ask_names, hosts_behind(login(WRITE_NAME), "a")).result()
+    assert [str(one.message) for one in recwarn] == []
+
+
 def test_a_plugins_onhost_may_be_a_single_module(login, monkeypatch):
     monkeypatch.setitem(sys.modules, "plugin.onhost", ModuleType("plugin.onhost"))
     assert ask_names(hosts_behind(login(WRITE_NAME), "a")) == {"a": ["I am a"]}
