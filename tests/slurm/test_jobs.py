@@ -61,6 +61,21 @@ def test_jobs_of_every_kind_go_and_set_nothing_off(lab, strategy):
     assert not set_off.exists()
 
 
+def test_only_a_job_that_was_ignoring_sigterm_is_killed_without_waiting(lab):
+    lab.write("slurm.conf", lab.conf.read_text().replace("KillWait=5", "KillWait=500"))
+    lab.start_afresh()
+    cleaned = lab.scratch / "cleaned"
+    lab.start(f"trap '' TERM; exec {lab.sleep}")
+    clean_up = f'trap "" TERM; sleep 2; touch {cleaned}; exit'
+    lab.start(f"trap '{clean_up}' TERM; {lab.sleeper('job/tidy')} & wait")
+    wait_until(lambda: lab.processes("job/tidy"), "the trap to be set")
+
+    lab.reset("--strategy", "qdel")
+
+    lab.assert_empty()
+    assert cleaned.exists()
+
+
 def test_variables_do_not_narrow_what_is_seen(lab):
     lab.submit(state="held")
     narrowing = {"SQUEUE_USERS": "nobody", "SQUEUE_PARTITION": "parked", "SCANCEL_NAME": "other"}

@@ -11,6 +11,7 @@ from pbsreset.schedulers.slurm.listing import Listed, Listing
 from pbsreset.schedulers.slurm.onhost import jobs, state
 from pbsreset.schedulers.slurm.restart import Restart
 from pbsreset.toolkit.configuration import kind_of, name_of
+from pbsreset.toolkit.onhost import killing
 from pbsreset.toolkit.onhost.users import user_name
 
 STOPPED = "daemons"
@@ -98,7 +99,10 @@ class Removal:
         listed = self.listing.jobs()
         self.clear_triggers()
         if unfinished := [job for job in listed if not job.is_finished]:
+            running = {job.id for job in unfinished if job.state == "RUNNING"}
+            deaf = self._cluster.everywhere(jobs.deaf) if running else {}
             self._scancel(unfinished)
+            self._kill_deaf(deaf, running)
             if ending := [job.id for job in unfinished if job.state == "COMPLETING"]:
                 seconds = self._context.deadline.remaining()
                 self._cluster.everywhere(jobs.kill_lingering, ending, seconds)
@@ -107,6 +111,12 @@ class Removal:
         self.delete_reservations()
         if listed and not self.restart.obstacle and not self._held():
             self.forget_history()
+
+    def _kill_deaf(self, deaf: dict[str, list[Mark]], cancelled: set[str]) -> None:
+        seconds = self._context.deadline.remaining()
+        ours = {host: [one for one in deaf[host] if one.job in cancelled] for host in deaf}
+        arguments = {host: (found, seconds) for host, found in ours.items() if found}
+        self._context.hosts.each(killing.kill_jobs, arguments)
 
     def delete_reservations(self) -> None:
         """One that a job still uses cannot be deleted."""

@@ -52,6 +52,19 @@ def kill_trees(roots: Iterable[Process], seconds: float) -> None:
         kill_jobs([Mark("a daemon's helper", "", processes=identities)], seconds)
 
 
+def deaf_to(number: int, marks: List[Mark]) -> List[Mark]:
+    """The jobs whose processes all ignore this signal, each with just those processes."""
+    ties = Ties(marks)
+    of_jobs: Dict[str, List[Process]] = {}
+    for process in ties.scan():
+        of_jobs.setdefault(ties.job_of(process) or "", []).append(process)
+    return [
+        Mark(job, "", processes=[(one.pid, one.started) for one in found])
+        for job, found in of_jobs.items()
+        if all(processes.ignores(one.pid, number) for one in found)
+    ]
+
+
 def _freeze(process: Process, ties: Ties) -> None:
     if processes.send(process, signal.SIGSTOP):
         return

@@ -128,6 +128,16 @@ def owner(pid: int) -> Optional[int]:
     return int(rest.split()[0]) if found else None
 
 
+def ignores(pid: int, number: int) -> bool:
+    """Whether it throws that signal away. One that blocks it may still be waiting for it."""
+    status = _read(f"/proc/{pid}/status")
+    ignored, blocked = (
+        int(b"0" + status.partition(key)[2].partition(b"\n")[0].strip(), 16)
+        for key in (b"\nSigIgn:", b"\nSigBlk:")
+    )
+    return bool((ignored & ~blocked) >> (number - 1) & 1)
+
+
 def link(pid: int, name: str) -> Optional[str]:
     """The target of cwd, exe or ns/pid. None if the process has gone or `is_veiled`."""
     try:

@@ -2,6 +2,7 @@
 
 import os
 import re
+import signal
 from typing import Dict, Iterator, List, Optional, Sequence, Set, Tuple
 
 from pbsreset.schedulers.slurm.onhost.conf import expand
@@ -137,6 +138,14 @@ def _names_a_cluster(client: Process, environment: bytes) -> bool:
     )
     names = ("SLURM_CLUSTERS", "SALLOC_CLUSTERS")
     return by_option or any(processes.variable(environment, name) is not None for name in names)
+
+
+def deaf(layout: SlurmLayout) -> List[Mark]:
+    """The jobs whose processes here all ignore SIGTERM, so that waiting out KillWait is in vain.
+
+    Ask before the signal is sent: a script often ignores further ones while it cleans up.
+    """
+    return killing.deaf_to(signal.SIGTERM, marks(layout, False))
 
 
 def kill_lingering(layout: SlurmLayout, ending: List[str], seconds: float) -> None:
