@@ -76,7 +76,7 @@ def drift(server: Any) -> list[str]:
     if kept := next(filter(_KEPT_BY_PTL.match, lines), None):
         raise Refused(f"PTL keeps this change for later tests: {kept}")
     if any("PBS_DAEMON_SERVICE_USER" in line for line in lines):
-        # A reset restarts a daemon as the user that it ran as, and PTL wants root again.
+        # Leave it to PTL, which also gives the scheduler's folders back to root.
         raise Refused("the scheduler's user was changed in pbs.conf")
     return lines
 

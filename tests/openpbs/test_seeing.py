@@ -92,19 +92,36 @@ def test_a_job_whose_file_cannot_be_read_goes_with_its_escapee(lab):
     lab.assert_empty()
 
 
+def use_a_service_user(lab):
+    def restart():
+        lab.init_script("stop")
+        owner = lab.other_user if "SERVICE_USER" in lab.conf.read_text() else "root"
+        lab.run("chown", "-R", owner, lab.home / "sched_priv", lab.home / "sched_logs")
+        lab.start_daemons()
+
+    edit(lab, lab.conf, f"PBS_DAEMON_SERVICE_USER={lab.other_user}", restart)
+
+
+@REAL
+@LONG
+@pytest.mark.parametrize("strategy", ["auto", "restore"])
+def test_a_baseline_gives_the_scheduler_its_user_back(lab, strategy):
+    lab.run(*lab.command("baseline", "save", "root"))
+    use_a_service_user(lab)
+    lab.run(*lab.command("baseline", "save", "service"))
+
+    for name, user in [("service", lab.other_user), ("root", "root"), ("service", lab.other_user)]:
+        lab.reset("--baseline", name, "--strategy", strategy)
+
+        assert psutil.Process(lab.daemon_pids()["pbs_sched"]).username() == user
+        lab.assert_runs_a_job()
+
+
 @REAL
 @LONG
 @pytest.mark.parametrize("in_docker", [False, True])
 def test_a_scheduler_that_runs_as_the_service_user_is_found(lab, in_docker):
-    folders = [lab.home / "sched_priv", lab.home / "sched_logs"]
-
-    def restart():
-        lab.init_script("stop")
-        owner = lab.other_user if "SERVICE_USER" in lab.conf.read_text() else "root"
-        lab.run("chown", "-R", owner, *folders)
-        lab.start_daemons()
-
-    edit(lab, lab.conf, f"PBS_DAEMON_SERVICE_USER={lab.other_user}", restart)
+    use_a_service_user(lab)
     daemons = lab.daemon_pids()
     assert psutil.Process(daemons["pbs_sched"]).username() == lab.other_user
     lab.start()

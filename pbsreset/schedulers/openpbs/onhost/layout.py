@@ -124,7 +124,14 @@ class PbsLayout(Layout):
             log="" if instance else f"{home}/{kind}_logs",
             pid_file=f"{home}/{_LOCKS[kind]}{'_' if instance else ''}{instance}/{kind}.lock",
             stale_files=[f"{datastore}/{lock}" for lock in locks],
+            changes_user=kind == "sched" and self._has_another_user_now(name),
         )
+
+    def _has_another_user_now(self, scheduler: str) -> bool:
+        """A scheduler runs only as the user in pbs.conf, which a baseline may have changed."""
+        before = self.startups.get(scheduler)
+        wanted = self.conf.values.get("PBS_DAEMON_SERVICE_USER") or "root"
+        return before is not None and user_name(before.identity.user) != wanted
 
     def _selection(self, name: str) -> List[str]:
         """What makes a further MoM read its own pbs.conf in the place of ours."""
