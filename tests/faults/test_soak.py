@@ -73,4 +73,6 @@ def test_resets_in_a_row_leave_nothing(scene, resets, monkeypatch):
     scene.assert_reached()
     after = footprint(scene)
     assert after.pop("files") - before.pop("files") == set()
+    # An earlier test's file may have been closed meanwhile, as garbage.
+    assert after.pop("descriptors") <= before.pop("descriptors")
     assert after == before
