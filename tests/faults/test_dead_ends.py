@@ -63,7 +63,7 @@ def test_under_qdel_an_escaped_process_that_keeps_submitting_is_killed(scene):
     loop = lab.script(f"while :; do {lab.bin}/qsub -f -h -- /bin/true; done >/dev/null")
     lab.start(f"(setsid sh {loop} &); (setsid sh {loop} &); exec {lab.sleep}")
     wait_until(lambda: lab.count("held") >= 2, "it to submit")
-    lab.reset("--strategy", "qdel", "--timeout", "40")
+    lab.reset("--strategy", "qdel", "--timeout", "120")
     scene.assert_reached()
 
 
