@@ -63,7 +63,7 @@ class Worker:
         self._process: psutil.Popen | None = None
 
     def open(self) -> psutil.Popen:
-        """Start connecting, without waiting for it."""
+        """Start the process, without waiting for it. It connects at the first request."""
         self._process = self._process or psutil.Popen(
             [os.environ.get("PBSRESET_WORKER_PYTHON") or sys.executable, *self._words],
             stdin=subprocess.PIPE,

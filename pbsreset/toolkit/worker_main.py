@@ -8,11 +8,15 @@ import marshal
 import os
 import sys
 
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
+
 LENGTH_BYTES = 8
 _SET_PARENT_DEATH_SIGNAL, _SIGKILL = 1, 9
 
 
-def _make_client(folder: str, name: str, arguments: "tuple[str, ...]") -> object:
+def _make_client(folder: str, name: str, arguments: "tuple[str, ...]") -> "Any":
     module, _, class_name = name.partition(":")
     # Put an empty package in place of the top one, whose __init__ may import much.
     top = module.partition(".")[0]
@@ -44,17 +48,19 @@ def serve(folder: str, name: str, identity: str, *arguments: str) -> None:
         os.setuid(uid)
     # Die with the parent: a killed reset must not go on deleting while the next one runs.
     ctypes.CDLL(None).prctl(_SET_PARENT_DEATH_SIGNAL, _SIGKILL)
-    method, given = "connect", ()
+    is_connected = False
     while os.getppid() == parent:
+        method, given = marshal.load(sys.stdin.buffer)
         try:
-            result = getattr(client, method)(*given)
-            if method != "connect":
-                reply("done", None, result)
+            # Connect only now: another reset, which held the lock, may have restarted the server.
+            if not is_connected:
+                client.connect()
+                is_connected = True
+            reply("done", None, getattr(client, method)(*given))
         except OSError as error:
-            lost = method == "connect" or isinstance(error, ConnectionError)
+            lost = not is_connected or isinstance(error, ConnectionError)
             kind = "lost" if lost else "busy" if isinstance(error, BlockingIOError) else "rejected"
             reply(kind, error.errno, error.strerror or str(error))
-        method, given = marshal.load(sys.stdin.buffer)
     return None
 
 

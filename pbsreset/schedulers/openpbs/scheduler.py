@@ -70,6 +70,8 @@ class OpenPBS(ConfigurableScheduler):
             raise Refused(f"cannot use this PBS installation: {error}") from None
         self._shortcuts = site.server_is_here
         cluster = PbsCluster(context)
+        # Start the worker now, so that it loads while the guards are checked.
+        cluster.server.open()
         self._purging = purging.Purging(cluster, self._shortcuts)
         super().__init__(
             site, cluster, Removal(cluster, site, self._shortcuts and not site.failover)

@@ -74,7 +74,7 @@ class Census:
     def troubles(self) -> Dict[str, str]:
         """What is wrong with each daemon that is frozen, or that is dead but expected."""
         found = {}
-        for name in [*self.expected, *self.names()]:
+        for name in dict.fromkeys([*self.expected, *self.names()]):
             daemon, main = self._layout.daemon(name), self.main(name)
             if main and not daemon.is_helper:
                 watched = self.members(name) if daemon.needs_all_processes else [main]

@@ -3,7 +3,8 @@
 import os
 import re
 import shlex
-from typing import Dict, NamedTuple, Optional, Set
+from functools import lru_cache
+from typing import Dict, NamedTuple, Optional, Set, Tuple
 
 from pbsreset.toolkit.onhost import files
 
@@ -69,7 +70,13 @@ def load() -> Conf:
         content = file.read(_LARGEST_BYTES + 1)
     if len(content) > _LARGEST_BYTES or b"\0" in content:
         raise OSError(f"{path} is not a pbs.conf: it is binary, UTF-16 or over 1 MB")
-    return parse(path, content.decode("utf-8", "surrogateescape"), dict(os.environ))
+    given = tuple((key, os.environ[key]) for key in os.environ if key.startswith("PBS_"))
+    return _parsed(path, content, given)
+
+
+@lru_cache(maxsize=1)
+def _parsed(path: str, content: bytes, given: Tuple[Tuple[str, str], ...]) -> Conf:
+    return parse(path, content.decode("utf-8", "surrogateescape"), dict(given))
 
 
 def parse(path: str, text: str, environment: Dict[str, str]) -> Conf:
