@@ -14,6 +14,7 @@ from datetime import datetime, timezone
 from pathlib import Path
 
 import psutil
+import sh
 
 import pbsreset
 from benchmark import results, shell, timing
@@ -24,7 +25,7 @@ from benchmark.timing import Case, Contender, Failed
 _PBSRESET = [sys.executable, "-m", "pbsreset"]
 _OURS, _FORCED, _SCANCEL = "pbsreset", "pbsreset --strategy fast-kill", "scancel"
 _BATCH_KILL, _KILL_FIRST = "scancel -b -f -s KILL", "kill, then scancel"
-_BY_HAND = "by hand"
+_BY_HAND, _AFRESH = "by hand", "kill everything, start afresh"
 # For each case: one of ours, what it is held against, and the least that theirs / ours may be.
 _TARGETS: dict[str, list[tuple[str, str, float]]] = {
     "slurm-ignoring": [(_OURS, _SCANCEL, 15), (_FORCED, _SCANCEL, 15)],
@@ -78,6 +79,7 @@ def _removals(slurm: HandMadeSlurm, scale: float) -> Iterator[Case]:
     by_hand = [_rival(_BATCH_KILL, lambda: scancel("-b", "-f", "-s", "KILL"))]
     by_hand.append(_rival(_KILL_FIRST, kill_first))
     to_baseline = [replace(_command(_OURS, "--baseline", "saved"), prepare=save_baseline), plain]
+    to_baseline.append(Contender(_AFRESH, slurm.start_afresh))
     yield Case(
         "slurm-ignoring",
         f"Slurm: {few} running jobs that ignore SIGTERM",
@@ -110,7 +112,14 @@ def _nothing_to_do(slurm: HandMadeSlurm) -> Case:
             slurm.load_idle()
         ours()
 
+    def through_sh() -> None:
+        """What it takes to see jobs, reservations, triggers and nodes, with no work on them."""
+        for query in ("squeue", "scontrol show res", "strigger --get", "scontrol show node"):
+            name, *words = query.split()
+            sh.Command(name)(*words, _tty_out=False)
+
     contenders = [Contender(_OURS, ours, "library"), Contender(_BY_HAND, by_hand)]
+    contenders.append(Contender("four queries through sh", through_sh))
     title = "Slurm: nothing to do, beside squeue, sinfo and scontrol ping"
     return Case("slurm-idle", title, load, slurm.observe, contenders, _IDLE_REPEATS, True)
 

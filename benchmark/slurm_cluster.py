@@ -41,6 +41,7 @@ NodeName={host} NodeAddr=127.0.0.1 CPUs={cpus}
 PartitionName=debug Nodes=ALL Default=YES
 """
 _WAIT_SECONDS = 600
+_FOLDERS = ("state", "spool", "auth", "begun")
 _DAEMONS = ("munged", "slurmctld", "slurmscriptd", "slurmd")
 
 
@@ -65,7 +66,7 @@ class HandMadeSlurm:
 
     def start(self, saved_state: Path | None = None) -> None:
         root, host = self.root, socket.gethostname().partition(".")[0]
-        for name in ("state", "spool", "auth", "begun"):
+        for name in _FOLDERS:
             (root / name).mkdir(mode=0o700)
         if saved_state:
             shell.run("cp", "-alT", saved_state, root / "state")
@@ -98,8 +99,21 @@ class HandMadeSlurm:
             return f"{len(left)} processes live" if left else None
 
         timing.wait_until(killed, _WAIT_SECONDS)
-        for name in ("state", "spool", "auth", "begun"):
+        for name in _FOLDERS:
             shutil.rmtree(self.root / name, ignore_errors=True)
+
+    def start_afresh(self) -> None:
+        """The least that a reset could do: it knows the processes, and keeps and checks nothing."""
+        files = ["auth/pid-file", "slurmctld.pid", "slurmd.pid"]
+        daemons = [psutil.Process(int((self.root / name).read_text())) for name in files]
+        for process in [*daemons, *self._loaded]:
+            with suppress(psutil.NoSuchProcess):
+                process.kill()
+        psutil.wait_procs(daemons, _WAIT_SECONDS)
+        aside = Path(tempfile.mkdtemp(dir=self.root))
+        for name in _FOLDERS:
+            (self.root / name).rename(aside / name)
+        self.start()
 
     def close(self) -> None:
         self.stop()
