@@ -64,6 +64,10 @@ class SlurmCluster(Cluster[SlurmLayout]):
             wipe_keeps_files=True,
         )
 
+    @property
+    def has_scripts(self) -> bool:
+        return bool(self.conf["Prolog"] or self.conf["Epilog"])
+
     def ask(self, name: str, *words: str, check: bool = True) -> str:
         """Run a command that needs slurmctld. Without that, each would go on trying for 9 s."""
         if self.site.server_is_here:

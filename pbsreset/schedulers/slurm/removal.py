@@ -143,9 +143,11 @@ class Removal:
         self.cancel()
 
     def _is_held_up_by_scripts(self) -> bool:
-        conf = self._cluster.conf
-        has_scripts = conf["Epilog"] or conf["Prolog"]
-        if not has_scripts or self._context.hosts.uninspected or self.restart.obstacle:
+        if (
+            not self._cluster.has_scripts
+            or self._context.hosts.uninspected
+            or self.restart.obstacle
+        ):
             return False
         is_ending = any(job.state == "COMPLETING" for job in self.listing.jobs())
         return is_ending and any(self._cluster.everywhere(jobs.scripts).values())

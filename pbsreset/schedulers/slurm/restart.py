@@ -72,7 +72,8 @@ class Restart:
     def _stop_slurmds(self) -> None:
         self._has_stopped_slurmds = True
         self._cluster.stop_on(self._cluster.everywhere(layout.slurmds))
-        self._cluster.everywhere(jobs.kill_scripts, self._context.deadline.remaining())
+        if self._cluster.has_scripts:
+            self._cluster.everywhere(jobs.kill_scripts, self._context.deadline.remaining())
 
     def forget_jobs(self) -> None:
         state.forget_jobs(self._cluster.here, self._context.fact(_NEXT_JOB, int) or 0)

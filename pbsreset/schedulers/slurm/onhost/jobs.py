@@ -91,7 +91,8 @@ def _by_variables(
     oldest: Dict[Tuple[str, str], Process] = {}
     # An orphan goes to init, or to whoever adopted slurmd when that became a daemon.
     parents = {1, *stepds, *(one.parent for one in everyone.values() if one.name == SLURMD)}
-    for process in sorted(everyone.values(), key=lambda one: (one.started, one.pid)):
+    others = [one for one in everyone.values() if one.pid not in stepds]
+    for process in sorted(others, key=lambda one: (one.started, one.pid)):
         environment = processes.raw_environment(process.pid)
         job = processes.variable(environment, "SLURM_JOB_ID")
         is_client = process.name in ("srun", "salloc")
