@@ -16,7 +16,7 @@ from ptl.utils.pbs_testsuite import PBSTestSuite
 from ptl.utils.plugins import ptl_test_runner
 
 from pbsreset.errors import PbsResetError, Refused
-from pbsreset.testing import ptl_account, ptl_resets
+from pbsreset.testing import ptl_account, ptl_ports, ptl_resets
 from pbsreset.testing.ptl_caches import Caches
 from pbsreset.testing.ptl_logs import LogWindow
 
@@ -157,6 +157,8 @@ class _Shortcuts:
 
     def set_up(self, own: Callable[[Any], None], suite: Any) -> None:
         self._test = f"{type(suite).__name__}.{suite._testMethodName}"
+        if (waited := ptl_ports.wait_for_some()) > 1:
+            _log.info("pbsreset: waited %.0f s for free privileged ports", waited)
         if obstacle := _obstacle(suite):
             with self._handing_over("the reverts", obstacle):
                 return own(suite)

@@ -50,6 +50,24 @@ def test_it_has_its_own_processes_ports_name_and_users(places):
     assert Path("/etc/passwd").read_text() == accounts
 
 
+def test_a_privileged_port_can_be_used_again_at_once(places):
+    setting = Path("/proc/sys/net/ipv4/tcp_max_tw_buckets")
+    before = setting.read_text()
+    again_and_again = """
+import socket
+from pbsreset.testing import ptl_ports
+server = socket.create_server(("127.0.0.1", 0))
+for port in range(512, 1024):
+    client = socket.create_connection(server.getsockname(), source_address=("", port))
+    assert 500 < ptl_ports.free() < 512, ptl_ports.free()
+    client.close()
+    server.accept()[0].close()
+"""
+    with IsolatedHost() as host:
+        host.run([sys.executable, "-c", again_and_again], check=True)
+    assert setting.read_text() == before
+
+
 @pytest.mark.skipif(not os.path.exists("/usr/sbin/sshd"), reason="needs OpenSSH's server")
 def test_an_ordinary_user_copies_between_hosts(places):
     with IsolatedHost(hosts=2) as host:
