@@ -9,6 +9,7 @@ import pytest
 
 from pbsreset import Refused
 from pbsreset.testing import CleanPbs, PrivateScheduler
+from pbsreset.testing.contract.hiding import DETACHED
 from pbsreset.testing.contract.lab import wait_until
 
 pytestmark = pytest.mark.real("slurm")
@@ -29,6 +30,16 @@ def test_it(number):
 
 def private(*words):
     return [sys.executable, "-m", "pbsreset", "private", "--scheduler", "slurm", *words]
+
+
+def test_an_orphan_with_no_tie_is_reported_by_one_that_was_never_restarted(lab):
+    job = lab.script(f"setsid -w env -i sh -c '{lab.sleep} &' {DETACHED}; : > begun; sleep 600")
+    script = f"""sbatch -Q -o /dev/null --wrap 'sh {job}'; until [ -e begun ]; do sleep 0.1; done
+        {sys.executable} -m pbsreset --json"""
+
+    (suspect,) = lab.run(*private("--", "sh", "-ec", script)).json["suspects"]
+
+    assert "(sleep) is an orphan" in suspect
 
 
 def test_it_has_the_cpus_asked_for_and_leaves_nothing(lab):

@@ -13,12 +13,12 @@ def among(everyone: Dict[int, Process], own_programs: Sequence[str]) -> List[Pro
     own = {pid for pid, one in everyone.items() if one.name.startswith(tuple(own_programs))}
     # An orphan goes to init, or to whoever adopted the scheduler's daemons.
     # Count only root's and our own as daemons: another user's command may lead a session too.
-    leaders = [
+    daemons = [
         pid
         for pid in own
-        if everyone[pid].session == pid and processes.owner(pid) in (0, os.geteuid())
+        if _is_detached(everyone[pid], everyone) and processes.owner(pid) in (0, os.geteuid())
     ]
-    adopters = {1, *(everyone[pid].parent for pid in leaders)} - own
+    adopters = {1, *(everyone[pid].parent for pid in daemons)} - own
     # Each job has a session of its own. Session 0 is one from outside our pid namespace.
     no_jobs = {0, os.getsid(0), *(everyone[pid].session for pid in adopters & everyone.keys())}
     return [
@@ -28,9 +28,15 @@ def among(everyone: Dict[int, Process], own_programs: Sequence[str]) -> List[Pro
         and pid not in own
         and process.session not in no_jobs
         # Leave out one whose session still has a leader: it is whatever that leader is.
-        and (process.session == pid or process.session not in everyone)
+        and _is_detached(process, everyone)
         and not processes.in_container(pid)
     ]
+
+
+def _is_detached(process: Process, everyone: Dict[int, Process]) -> bool:
+    """Whether it leads its session, or has outlived the leader, as after a daemon's second fork."""
+    is_leaderless = process.session != 0 and process.session not in everyone
+    return process.session == process.pid or is_leaderless
 
 
 def starter(process: Process) -> str:
