@@ -16,6 +16,6 @@ def around(replacement: Step) -> tuple[Step, ...]:
 
 
 def kill(context: StepContext) -> None:
-    # Record the processes now, since jobs could start until the daemons had stopped.
+    # Record the processes again, since jobs could start until the daemons had stopped.
     context.record_processes()
     context.kill_processes()

@@ -1,6 +1,6 @@
 """The path for any load: stop the daemons, drop the stored jobs all at once, and start again."""
 
-from pbsreset.plugin import EndState, ObservedSituation, Plan, Purge, Refused, Step
+from pbsreset.plugin import EndState, ObservedSituation, Plan, Purge, Refused, Step, StepContext
 
 from . import cold
 
@@ -24,6 +24,8 @@ class PurgeJobs:
             seconds=situation.site.costs.purge,
             restarts=True,
             steps=(
+                # Record them before the stop too: a job's cgroup may be known only by its daemon.
+                Step("record each job's processes", StepContext.record_processes),
                 Step(
                     "stop the daemons", lambda context: context.capability(Purge).stop_for_purge()
                 ),
