@@ -104,15 +104,16 @@ def use_a_service_user(lab):
 
 @REAL
 @LONG
-@pytest.mark.parametrize("strategy", ["auto", "restore"])
-def test_a_baseline_gives_the_scheduler_its_user_back(lab, strategy):
+@pytest.mark.parametrize("routes", [("restore", "fast-kill"), ("fast-kill", "restore")])
+def test_a_baseline_gives_the_scheduler_its_user_back(lab, routes):
     lab.run(*lab.command("baseline", "save", "root"))
     use_a_service_user(lab)
     lab.run(*lab.command("baseline", "save", "service"))
 
-    for name, user in [("service", lab.other_user), ("root", "root"), ("service", lab.other_user)]:
+    for name, user, strategy in zip(["root", "service"], ["root", lab.other_user], routes):
         lab.reset("--baseline", name, "--strategy", strategy)
 
+        assert (lab.home / "sched_logs").owner() == user
         assert psutil.Process(lab.daemon_pids()["pbs_sched"]).username() == user
         lab.assert_runs_a_job()
 

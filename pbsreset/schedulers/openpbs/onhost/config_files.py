@@ -11,7 +11,7 @@ from contextlib import suppress
 from typing import Dict, List, Optional
 
 from pbsreset.schedulers.openpbs.onhost.layout import PbsLayout
-from pbsreset.toolkit.onhost import file_records, files, processes, reloading
+from pbsreset.toolkit.onhost import file_records, files, paths, processes, reloading
 from pbsreset.toolkit.onhost.file_records import Record
 
 MOM_CONFIG, DEFINITIONS = "mom_priv/config", "mom_priv/config.d/"
@@ -19,6 +19,7 @@ FORGET_VNODES = "$vnodedef_additive 0\n"
 """A MoM that has read this drops its vnodes at the next SIGHUP."""
 _FIXED = ["pbs.conf", "pbs_environment", MOM_CONFIG, "mom_priv/prologue", "mom_priv/epilogue"]
 _OF_A_SCHEDULER = ["", "sched_config", "resource_group", "holidays", "dedicated_time", "usage"]
+_MADE_BY_A_SCHEDULER = ["sched_priv/sched.lock", "sched_priv/sched_out"]
 
 # The usage file: a tag, a version and the time of the last decay, then names with their usage.
 _USAGE_HEAD, _USAGE_ENTRY, _USAGE_TAG = struct.Struct("9sdl"), struct.Struct("50sd"), b"PBS_MAG!\0"
@@ -87,6 +88,19 @@ def write(layout: PbsLayout, records: Dict[str, Optional[Record]]) -> None:
             os.makedirs(logs, exist_ok=True)
             os.rename(path, f"{logs}/sched_priv.{time.time():.6f}")
         file_records.write(path, record)
+        if record and name == "sched_priv/":
+            _give_scheduler_its_files(path)
+
+
+def _give_scheduler_its_files(private: str) -> None:
+    """Its logs and its lock go to the owner of sched_priv, who is the user that it runs as."""
+    owner, home = os.stat(private), os.path.dirname(private.rstrip("/"))
+    logs = f"{home}/sched_logs"
+    for path in [logs, *files.matching(home, ["sched_logs/*", *_MADE_BY_A_SCHEDULER])]:
+        with suppress(FileNotFoundError, paths.Untrusted), paths.held(path) as held:
+            # Leave a file that has another name too, which could be anybody's.
+            if path == logs or (os.stat(held).st_nlink == 1 and not os.path.islink(path)):
+                os.chown(held, owner.st_uid, -1)
 
 
 def reload(layout: PbsLayout, names: List[str], mom_preamble: str, seconds: float) -> None:
