@@ -9,7 +9,7 @@ from pbsreset.results import Workload
 
 # Ask again after this long without progress, and half as long again each further time.
 _FIRST_REPEAT_SECONDS, _REPEAT_GROWTH = 1.0, 1.5
-# A job that heeds its signal has ended by then.
+# How long running jobs get to end on their signal, before newly submitted ones are deleted.
 _ENDING_SECONDS = 10.0
 # An execution daemon that keeps a record this long after its job and processes will keep it.
 _STALE_RECORD_SECONDS = 4.0
@@ -57,9 +57,10 @@ class Emptying:
             self._check_pace(left, waited - progress_at, arriving)
             # Ask again at once when the last job has just ended and left history or a reservation.
             only_remains = not left.jobs and left.total > left.on_hosts and progress_at == waited
-            # While new jobs come, first let the running ones end: then what submits can be killed.
-            # A round of deletes before that takes long, and leaves more jobs than it found.
-            is_early = arriving and left.running and waited < _ENDING_SECONDS
+            # Delay the next round of deletes until the running jobs have ended, so that an escaped
+            # submitter can be killed first. Without a pause, new jobs would start and never end.
+            is_paused = self._installation.site.privileged
+            is_early = is_paused and arriving and left.running and waited < _ENDING_SECONDS
             if only_remains or (waited >= repeat_at and not is_early):
                 self._installation.processes.record()
                 if not only_remains:
