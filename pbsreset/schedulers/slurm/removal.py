@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable
 
 from pbsreset.plugin import Mark, Settings, Workload
@@ -9,6 +10,7 @@ from pbsreset.schedulers.slurm import runtime
 from pbsreset.schedulers.slurm.cluster import SlurmCluster
 from pbsreset.schedulers.slurm.listing import Listed, Listing
 from pbsreset.schedulers.slurm.onhost import jobs, state
+from pbsreset.schedulers.slurm.onhost.conf import expand
 from pbsreset.schedulers.slurm.restart import Restart
 from pbsreset.toolkit.configuration import kind_of, name_of
 from pbsreset.toolkit.onhost import killing
@@ -99,12 +101,10 @@ class Removal:
         listed = self.listing.jobs()
         self.clear_triggers()
         if unfinished := [job for job in listed if not job.is_finished]:
-            running = {job.id for job in unfinished if job.state == "RUNNING"}
-            deaf = self._cluster.everywhere(jobs.deaf) if running else {}
+            deaf, seconds = self._deaf(unfinished), self._context.deadline.remaining()
             self._scancel(unfinished)
-            self._kill_deaf(deaf, running)
+            self._context.hosts.each(killing.kill_jobs, {one: (deaf[one], seconds) for one in deaf})
             if ending := [job.id for job in unfinished if job.state == "COMPLETING"]:
-                seconds = self._context.deadline.remaining()
                 self._cluster.everywhere(jobs.kill_lingering, ending, seconds)
             return
         self._discard_dead_steps()
@@ -112,11 +112,15 @@ class Removal:
         if listed and not self.restart.obstacle and not self._held():
             self.forget_history()
 
-    def _kill_deaf(self, deaf: dict[str, list[Mark]], cancelled: set[str]) -> None:
-        seconds = self._context.deadline.remaining()
-        ours = {host: [one for one in deaf[host] if one.job in cancelled] for host in deaf}
-        arguments = {host: (found, seconds) for host, found in ours.items() if found}
-        self._context.hosts.each(killing.kill_jobs, arguments)
+    def _deaf(self, unfinished: list[Listed]) -> dict[str, list[Mark]]:
+        """By host, the running jobs that ignore SIGTERM in all their parts and on all nodes."""
+        running = [job for job in unfinished if job.state == "RUNNING"]
+        found = self._cluster.everywhere(jobs.deaf) if running else {}
+        hosts = Counter(mark.job for marks in found.values() for mark in marks)
+        heeding = {job.whole for job in running if hosts[job.id] < len(expand(job.nodes))}
+        ids = {job.id for job in running if job.whole not in heeding}
+        chosen = {host: [mark for mark in found[host] if mark.job in ids] for host in found}
+        return {host: marks for host, marks in chosen.items() if marks}
 
     def delete_reservations(self) -> None:
         """One that a job still uses cannot be deleted."""
