@@ -16,16 +16,19 @@ class Account:
     """All the time spent in pbsreset, on attempts that failed too."""
     hand_overs: list[dict[str, Any]] = field(default_factory=list)
     """Each has the test, the task, the reason, and the seconds that PTL then took."""
+    port_seconds: float = 0.0
+    """The time spent waiting for free privileged ports."""
 
     def take(self) -> dict[str, Any]:
         """All since the last call, as `add` takes it."""
         taken = asdict(self)
-        self.resets, self.seconds, self.hand_overs = 0, 0.0, []
+        self.resets, self.seconds, self.hand_overs, self.port_seconds = 0, 0.0, [], 0.0
         return taken
 
     def add(self, other: Mapping[str, Any]) -> None:
         self.resets += other.get("resets", 0)
         self.seconds += other.get("seconds", 0.0)
+        self.port_seconds += other.get("port_seconds", 0.0)
         self.hand_overs += other.get("hand_overs", [])
 
     def lines(self) -> list[str]:
@@ -42,6 +45,8 @@ class Account:
             seconds = sum(one["seconds"] for one in group)
             more = f" and {len(group) - 1} more" if group[1:] else ""
             lines.append(f"  {task} of {group[0]['test']}{more}, {seconds:.1f} s: {reason}")
+        if self.port_seconds >= 1:
+            lines.append(f"waiting for free privileged ports took {self.port_seconds:.0f} s")
         return lines
 
 

@@ -4,29 +4,33 @@ Each PBS command takes one of 512 for a minute. When none is free, the command s
 35 s, which in the middle of a test can change its verdict.
 """
 
-import time
 from contextlib import suppress
 from pathlib import Path
 
 from pbsreset.errors import TimedOut
 from pbsreset.system.deadline import Deadline
+from pbsreset.testing import ptl_account
 
 _PORTS = range(512, 1024)
 # Enough for most tests.
 _FEWEST_FREE = 128
-_HOLD_SECONDS = 65.0
+# The state of a closed connection in the kernel's table, which it leaves after a minute.
+_TIME_WAIT, _HOLD_SECONDS = "06", 65.0
 
 
-def free() -> int:
-    rows = Path("/proc/net/tcp").read_text().splitlines()[1:]
-    return len(set(_PORTS) - {int(row.split()[1].partition(":")[2], 16) for row in rows})
+def is_short_for_now(table: str) -> bool:
+    """Whether too few are free by this text of /proc/net/tcp, and waiting would free enough."""
+    rows = [row.split() for row in table.splitlines()[1:]]
+    taken = [(int(row[1].partition(":")[2], 16), row[3]) for row in rows]
+    free = set(_PORTS) - {port for port, _ in taken}
+    free_soon = set(_PORTS) - {port for port, state in taken if state != _TIME_WAIT}
+    return len(free) < _FEWEST_FREE <= len(free_soon)
 
 
-def wait_for_some() -> float:
-    """Return the seconds waited."""
-    began = time.monotonic()
+def wait_for_some() -> None:
     with suppress(TimedOut):
-        for _ in Deadline(_HOLD_SECONDS).poll("privileged ports"):
-            if free() >= _FEWEST_FREE:
-                break
-    return time.monotonic() - began
+        for waited in Deadline(_HOLD_SECONDS).poll("privileged ports"):
+            if not is_short_for_now(Path("/proc/net/tcp").read_text()):
+                ptl_account.current.port_seconds += waited
+                return
+    ptl_account.current.port_seconds += _HOLD_SECONDS

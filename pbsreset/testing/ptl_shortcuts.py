@@ -157,8 +157,7 @@ class _Shortcuts:
 
     def set_up(self, own: Callable[[Any], None], suite: Any) -> None:
         self._test = f"{type(suite).__name__}.{suite._testMethodName}"
-        if (waited := ptl_ports.wait_for_some()) > 1:
-            _log.info("pbsreset: waited %.0f s for free privileged ports", waited)
+        ptl_ports.wait_for_some()
         if obstacle := _obstacle(suite):
             with self._handing_over("the reverts", obstacle):
                 return own(suite)

@@ -8,6 +8,7 @@ import pytest
 
 from pbsreset import Refused, UsageError
 from pbsreset.cli.ptl import ptl
+from pbsreset.testing import ptl_ports
 from pbsreset.testing.ptl_account import Account
 from pbsreset.testing.ptl_runner import arguments, folder, results
 from pbsreset.testing.ptl_runner.workers import longest_first
@@ -111,6 +112,17 @@ def test_a_file_that_is_not_results_is_named(tmp_path, content):
     (tmp_path / "odd").write_text(content)
     with pytest.raises(UsageError, match="odd"):
         ptl(compare=[str(tmp_path / "odd")] * 2)
+
+
+@pytest.mark.parametrize(
+    ("closed", "lasting", "is_short"),
+    [(0, 0, False), (384, 0, False), (385, 0, True), (1, 384, True), (100, 385, False)],
+)
+def test_a_test_waits_only_for_ports_that_will_become_free(closed, lasting, is_short):
+    states = ["06"] * closed + ["01"] * lasting
+    rows = [f"0: 0100007F:{512 + n:04X} 0100007F:3A99 {state} 0" for n, state in enumerate(states)]
+    rows += [f"0: 0100007F:{port:04X} 0100007F:3A99 06 0" for port in range(40000, 40600)]
+    assert ptl_ports.is_short_for_now("\n".join(["sl local_address", *rows])) == is_short
 
 
 def test_the_account_adds_up_and_groups_hand_overs_by_reason():

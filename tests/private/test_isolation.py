@@ -55,11 +55,9 @@ def test_a_privileged_port_can_be_used_again_at_once(places):
     before = setting.read_text()
     again_and_again = """
 import socket
-from pbsreset.testing import ptl_ports
 server = socket.create_server(("127.0.0.1", 0))
-for port in range(512, 1024):
-    client = socket.create_connection(server.getsockname(), source_address=("", port))
-    assert 500 < ptl_ports.free() < 512, ptl_ports.free()
+for _ in range(20):
+    client = socket.create_connection(server.getsockname(), source_address=("", 600))
     client.close()
     server.accept()[0].close()
 """
