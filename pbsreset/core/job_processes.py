@@ -44,8 +44,9 @@ class JobProcesses:
         if os.geteuid() and not self._context.request.guest and looking.others_are_hidden():
             self._context.warn("/proc has hidepid, so only your own dumpable processes were seen")
         own_programs = getattr(self._scheduler, "own_programs", ())
+        common = variable, user, own_programs, str(self._scheduler.site.home)
         arguments = {
-            host: ([*known.get(host, []), *fresh.get(host, [])], variable, user, own_programs)
+            host: ([*known.get(host, []), *fresh.get(host, [])], *common)
             for host in hosts.reachable()
         }
         self._marks, self.alive, self.suspects, self.hidden = {}, [], [], []

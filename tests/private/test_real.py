@@ -76,7 +76,8 @@ def test_an_orphan_of_a_private_one_is_no_suspect_of_the_machines(lab):
     with PrivateScheduler(lab.scheduler), closing(type(lab)()) as other:
         other.open()
         orphan = finished_jobs_orphan(other, "env -i")
-        assert is_named(orphan, other.reset("--dry-run")["suspects"])
+        as_under_tox = other.reset("--dry-run", environment={"PBSRESET_PRIVATE": ""})
+        assert is_named(orphan, as_under_tox["suspects"])
         report = json.loads(subprocess.check_output(lab.command("--json"), env=machines))
         assert report["jobs_removed"] == 1 and not is_named(orphan, report["suspects"])
 

@@ -136,9 +136,8 @@ def test_bad_input_is_named(machine, words, code, said):
     assert (done.code, said in done.err, machine.left()) == (code, True, [])
 
 
-def test_each_scheduler_suspects_only_its_own_jobs(monkeypatch):
+def test_each_scheduler_suspects_only_its_own_jobs():
     one, two = (f"/base/{kinship.PREFIX}0000000{digit}/site" for digit in "12")
     jobs = [os.fsencode(f"\0PBS_JOBID=1\0TMPDIR={place}/tmp\0") for place in ("/var", one, two)]
     for index, ours in enumerate(["", one, two]):
-        monkeypatch.setenv(kinship.VARIABLE, ours)
-        assert list(filter(kinship.is_of_our_scheduler, jobs)) == [jobs[index]]
+        assert [job for job in jobs if kinship.is_of_our_scheduler(ours, job)] == [jobs[index]]

@@ -140,7 +140,11 @@ class Survey(NamedTuple):
 
 
 def survey(
-    marks: List[Mark], job_variable: str, user: Optional[str], own_programs: Sequence[str] = ()
+    marks: List[Mark],
+    job_variable: str,
+    user: Optional[str],
+    own_programs: Sequence[str] = (),
+    home: str = "",
 ) -> Survey:
     """`own_programs` is how the names of the scheduler's daemons and commands begin."""
     began = time.time()
@@ -155,8 +159,8 @@ def survey(
     for session, job in ties.sessions.items():
         sessions[job].append((session, began))
     pinned = {job: _merged(evidence[job], members[job], sessions[job]) for job in evidence}
-    suspects = _with_job_variable(ties, job_variable, user)
-    for process, job in _born_in_a_job(ties, pinned.values(), job_variable, own_programs):
+    suspects = _with_job_variable(ties, job_variable, user, home)
+    for process, job in _born_in_a_job(ties, pinned.values(), job_variable, own_programs, home):
         owner = pinned[job].user
         story = f"{processes.describe(process)} is an orphan that {owner} started during job {job}"
         if processes.is_veiled(process.pid):
@@ -191,13 +195,13 @@ def _merged(marks: List[Mark], found: List[Process], sessions: List[Tuple[int, f
     )
 
 
-def _with_job_variable(ties: Ties, job_variable: str, user: Optional[str]) -> List[str]:
+def _with_job_variable(ties: Ties, job_variable: str, user: Optional[str], home: str) -> List[str]:
     ours, found = own_lineage(), []
     for pid, process in ties.everyone.items():
         value = processes.variable(ties.environments[pid], job_variable)
         if value is None or pid in ours or ties.job_of(process) or processes.in_container(pid):
             continue
-        if not kinship.is_of_our_scheduler(ties.environments[pid]):
+        if not kinship.is_of_our_scheduler(home, ties.environments[pid]):
             continue
         if user in (None, user_name(processes.owner(pid))) and processes.is_alive(process):
             found.append(f"{processes.describe(process)} with {job_variable}={value[:80]!a}")
@@ -205,7 +209,7 @@ def _with_job_variable(ties: Ties, job_variable: str, user: Optional[str]) -> Li
 
 
 def _born_in_a_job(
-    ties: Ties, marks: Iterable[Mark], job_variable: str, own_programs: Sequence[str]
+    ties: Ties, marks: Iterable[Mark], job_variable: str, own_programs: Sequence[str], home: str
 ) -> Iterator[Tuple[Process, str]]:
     """Each orphan with no tie and no job variable, and a job of its user that ran at its start."""
     lives = [(mark.user, mark.job, life) for mark in marks for life in mark.lives]
@@ -215,7 +219,7 @@ def _born_in_a_job(
         if process.pid in ours or ties.job_of(process):
             continue
         has_variable = processes.variable(environment, job_variable) is not None
-        if has_variable or kinship.is_of_another(process.pid, environment):
+        if has_variable or kinship.is_of_another(home, process.pid, environment):
             continue
         user, born = orphans.starter(process), processes.start_time(process)
         jobs = [job for owner, job, life in lives if owner == user and life[0] <= born <= life[1]]

@@ -85,7 +85,7 @@ def plan(layout: Layout, census: Census, name: str) -> Start:
         differences.append(f"{name}: its environment was hidden, so it has {stand_in}")
     environment = layout.environment if inherited is None else layout.environment_again(inherited)
     identity = before.identity if before and not daemon.changes_user else None
-    adopt = traits.adopter(model.traits if model else _plain_traits(), identity)
+    adopt = traits.adopter(model.traits if model else _plain_traits(layout), identity)
 
     def prepare() -> None:
         adopt()
@@ -145,14 +145,15 @@ def _service_of_dead(
     return ownership.of_dead(program, census.everyone, layout.is_chosen_by)
 
 
-def _plain_traits() -> traits.Traits:
+def _plain_traits(layout: Layout) -> traits.Traits:
     """With no daemon to go by: those of the first process, from which a boot script gets them."""
     first, process = traits.read(1) or traits.read(os.getpid()), processes.read(1)
     assert first
     limits = list(first.limits)
     if process and process.name == managers.SYSTEMD:
         limits[resource.RLIMIT_NOFILE] = ("max open files", *_OPEN_FILES_UNDER_SYSTEMD)
-    badge, (name, _, most) = kinship.our_badge(), limits[_RLIMIT_LOCKS]
-    if badge and most == resource.RLIM_INFINITY:
-        limits[_RLIMIT_LOCKS] = (name, badge, most)
+    tag = kinship.tag_of(layout.homes[0].path) if layout.homes else None
+    name, _, most = limits[_RLIMIT_LOCKS]
+    if tag and most == resource.RLIM_INFINITY:
+        limits[_RLIMIT_LOCKS] = (name, tag, most)
     return first._replace(limits=limits, umask=0o022, oom_score=0)
