@@ -78,6 +78,9 @@ def drift(server: Any) -> list[str]:
     if any("PBS_DAEMON_SERVICE_USER" in line for line in lines):
         # Leave it to PTL, which also gives the scheduler's folders back to root.
         raise Refused("the scheduler's user was changed in pbs.conf")
+    if "Hot_Start" in "".join(_qmgr(server, "list server server_state")["out"]):
+        # Leave it to PTL, whose restart of the server ends that state.
+        raise Refused("the server is in a hot start, during which it schedules no job")
     return lines
 
 
@@ -94,11 +97,16 @@ def return_to_baseline(suite: Any) -> None:
 
 def _renew_queue(server: Any) -> None:
     """As PTL does. A queue that has run a job shows resources_assigned for as long as it exists."""
-    qmgr = os.path.join(server.pbs_conf["PBS_EXEC"], "bin", "qmgr")
     for directive in _NEW_QUEUE:
-        done = server.du.run_cmd(cmd=[qmgr, "-c", directive], logerr=False)
+        done = _qmgr(server, directive)
         if done["rc"]:
             raise Refused(f"workq could not be made anew: {' '.join(done['err'])}")
+
+
+def _qmgr(server: Any, directive: str) -> Any:
+    """Not through PTL's `manager`, which would change what its objects have cached."""
+    qmgr = os.path.join(server.pbs_conf["PBS_EXEC"], "bin", "qmgr")
+    return server.du.run_cmd(cmd=[qmgr, "-c", directive], logerr=False)
 
 
 def _rewrite_config(mom: Any, lines: list[str], parameters: dict[str, Any]) -> None:

@@ -5,7 +5,7 @@ import signal
 import time
 from pathlib import Path
 
-from ptl.lib.pbs_testlib import JOB, Job
+from ptl.lib.pbs_testlib import JOB, SERVER, Job
 from ptl.utils.pbs_testsuite import PBSTestSuite, requirements
 from ptl.utils.pbs_testusers import TEST_USER
 
@@ -38,6 +38,20 @@ class TestRough(PBSTestSuite):
 
     def test_4_passes(self):
         self.assertTrue(self.server.isUp())
+
+
+class TestHot(PBSTestSuite):
+    def test_1_leaves_the_server_in_a_hot_start(self):
+        self.server.expect(JOB, {"job_state": "R"}, id=self.server.submit(Job(TEST_USER)))
+        self.server.qterm(manner="immediate")
+        program = f"{self.server.pbs_conf['PBS_EXEC']}/sbin/pbs_server"
+        self.du.run_cmd(cmd=[program, "-t", "hot"], sudo=True)
+        self.server.expect(SERVER, {"server_state": "Hot_Start"})
+
+
+class TestLater(PBSTestSuite):
+    def test_1_finds_the_server_scheduling(self):
+        self.assertNotEqual(self.server.status(SERVER)[0]["server_state"], "Hot_Start")
 
 
 class TestUnready(PBSTestSuite):

@@ -65,6 +65,12 @@ def test_failed_runs_only_the_failures_on_as_many_hosts():
 
 
 @pytest.mark.long
+def test_a_hot_start_does_not_reach_the_next_class():
+    code, said = run("--jobs", "1", *SUITE, "-t", "TestHot,TestLater")
+    assert (code, list(verdicts())) == (0, ["TestHot.test_1", "TestLater.test_1"]), said
+
+
+@pytest.mark.long
 def test_a_lost_host_costs_one_test():
     assert run("--jobs", "1", "--timeout", "60", *SUITE, "-t", "TestRough,TestUnready")[0] == 1
     assert verdicts() == {
