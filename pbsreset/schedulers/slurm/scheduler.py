@@ -11,6 +11,7 @@ from pbsreset.plugin import (
     Job,
     PrivateSetup,
     Refused,
+    ResetFailed,
     SchedulerContext,
     SchedulerError,
 )
@@ -74,11 +75,14 @@ class Slurm(ConfigurableScheduler):
         return self.jobs.restart.start()
 
     def check_purge(self) -> None:
-        if obstacle := self.jobs.restart.obstacle:
+        # Ask a dead or frozen slurmctld later, once the route has brought it back.
+        if not self.cluster.server_trouble() and (obstacle := self.jobs.restart.obstacle):
             raise Refused(f"will not purge: {obstacle}")
         self.cluster.check_restart()
 
     def stop_for_purge(self) -> None:
+        if obstacle := self.jobs.restart.obstacle:
+            raise ResetFailed(f"will not purge: {obstacle}")
         self.jobs.clear_triggers()
         self.context.remember({STOPPED: {"slurmctld": "running"}})
         self.jobs.restart.stop(with_slurmds=True)
