@@ -135,10 +135,10 @@ class Baselines:
     def _existing(self, name: str) -> Path:
         if not self._document(name).exists():
             saved = ", ".join(self.names()) or "none"
-            raise Refused(
-                f"there is no baseline {name} (saved: {saved}); "
-                f"make one with: pbsreset baseline save {name}{hint(name, self.names())}"
-            )
+            advice = f"make one with: pbsreset baseline save {name}{hint(name, self.names())}"
+            if name.endswith(".txt"):
+                advice = "if it is meant to be an exported file, check its path, or import it"
+            raise Refused(f"there is no baseline {name} (saved: {saved}); {advice}")
         return self._document(name)
 
     def drop_copies(self, name: str, keep: Path | None = None) -> None:

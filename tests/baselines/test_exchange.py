@@ -118,8 +118,19 @@ def test_values_may_be_typed_as_qmgr_takes_them(site):
         assert line in shown
 
 
+@pytest.mark.real("openpbs")
+def test_a_prologue_that_was_typed_without_a_mode_lets_jobs_run(site):
+    run_import(site, "format = 1\n[file {{ Host }} mom_priv/prologue]\ncontent =\n| #!/bin/sh\n")
+    site.reset()
+    assert (site.lab.home / "mom_priv/prologue").read_text() == "#!/bin/sh\n"
+    site.lab.assert_runs_a_job()
+
+
 MISTAKES = {
     "[queue a]\nenabled = True": "line 2: an enabled queue needs queue_type",
+    "[queue r]\nqueue_type = route\nenabled = True": "line 2: .* needs route_destinations",
+    "[server]\nmanagers = root": "line 3: .* write USER@HOST",
+    "[node {{hots}}]": "line 2: a node needs a name",
     "[queue workq]\nenabled = maybe": "line 3: enabled cannot be 'maybe'; write True or False",
     "[queue workq]\nresources_max.ncpu = 1": "line 3: .* no resource ncpu; did you mean ncpus",
     "[queue workq]\nresources_max.mem = 1.5gb": "line 3: .* write a size",

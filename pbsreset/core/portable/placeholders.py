@@ -38,7 +38,7 @@ class Placeholders:
         values = "|".join(map(re.escape, sorted(self._key_for, key=len, reverse=True)))
         self._value = re.compile(rf"(?<![\w./-])(?:{values})(?![\w-]|\.\w)")
         known = "|".join([r"host\d*(?:\.full)?", *map(re.escape, places)])
-        self._placeholder = re.compile(rf"\{{\{{(\\*)({known})\}}\}}")
+        self._placeholder = re.compile(rf"\{{\{{(\\*)( *(?:{known}) *)\}}\}}", re.IGNORECASE)
 
     def hide_in_name(self, section: str) -> str:
         if kind_of(section) != "file":
@@ -79,10 +79,11 @@ class Placeholders:
         def filled(found: re.Match[str]) -> str:
             if found[1]:
                 return "{{" + found[1][1:] + found[2] + "}}"
-            if found[2] not in self._values:
-                name = found[2].removesuffix(_FULL)
+            key = found[2].strip().lower()
+            if key not in self._values:
+                name = key.removesuffix(_FULL)
                 raise ValueError(f"{found[0]} needs a line `{name} = NAME` at the top of the file")
-            return self._values[found[2]]
+            return self._values[key]
 
         return self._placeholder.sub(filled, text)
 

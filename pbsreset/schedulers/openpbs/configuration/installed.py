@@ -125,6 +125,8 @@ class _Installed:
             return self._vnode(name, self.mom_here) | {"Port": self._port}
         if kind == "file":
             path = Path(section.split(" ", 2)[2])
+            if str(path) in ("mom_priv/prologue", "mom_priv/epilogue"):
+                return {"mode": "0755"}
             if path.name.startswith("sched_priv"):
                 return {"mode": "0750"}
             if path.parent.name.startswith("sched_priv") and not config_files.is_usage(str(path)):

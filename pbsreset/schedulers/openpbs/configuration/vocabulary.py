@@ -53,6 +53,12 @@ def words(value: str) -> str:
     return ",".join(word.strip() for word in value.split(","))
 
 
+def _users_on_hosts(value: str) -> str:
+    if not all("@" in entry for entry in words(value).split(",")):
+        raise ValueError("write USER@HOST, or USER@*")
+    return words(value)
+
+
 def one_of(choices: Sequence[str]) -> Speller:
     def spelled(value: str) -> str:
         found = [choice for choice in choices if choice.lower() == value.lower()]
@@ -136,7 +142,8 @@ OF_OTHERS: dict[str, Speller] = {
     **_all(duration, "resv_post_processing_time python_restart_min_interval"),
     **_all(_limit, f"{_LIMITS} max_queued_res max_run_res max_run_res_soft"),
     **_all(_limit, "queued_jobs_threshold_res"),
-    **_all(words, "managers operators acl_roots acl_hosts acl_users acl_groups acl_resv_hosts"),
+    **_all(_users_on_hosts, "managers operators"),
+    **_all(words, "acl_roots acl_hosts acl_users acl_groups acl_resv_hosts"),
     **_all(words, "acl_resv_groups acl_resv_users route_destinations node_group_key pnames"),
     **_all(words, "restrict_res_to_release_on_suspend"),
     **_all(str, "comment default_queue queue partition job_sort_formula mail_from mailer Mom"),
