@@ -13,6 +13,7 @@ from collections.abc import Callable
 from contextlib import redirect_stdout
 from dataclasses import asdict
 from itertools import takewhile
+from typing import Any
 
 from pbsreset.cli import arguments, commands, private, ptl, terminal
 from pbsreset.cli.commands import Output
@@ -30,9 +31,12 @@ def main(words: list[str] | None = None) -> int:
     as_json = "--json" in takewhile(lambda word: word != "--", words)
     failure: PbsResetError | None = None
     try:
+        options = arguments.parse(words)
+        # Go by the parser now that it has succeeded: the word may belong to a command to run.
+        as_json = options.pop("json", False)
         # Send what a plugin prints to stderr, where it cannot spoil the JSON.
         with redirect_stdout(sys.stderr if as_json else sys.stdout):
-            output = _dispatch(words)
+            output = _dispatch(options, words)
     except PbsResetError as error:
         failure = error
     except KeyboardInterrupt as interrupt:
@@ -57,9 +61,7 @@ def main(words: list[str] | None = None) -> int:
     )
 
 
-def _dispatch(words: list[str]) -> Output:
-    options = arguments.parse(words)
-    options.pop("json", None)
+def _dispatch(options: dict[str, Any], words: list[str]) -> Output:
     if options.pop("verbose", False):
         terminal.show_log()
     if options.pop("version", False):
