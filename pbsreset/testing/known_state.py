@@ -55,7 +55,8 @@ class KnownState:
         self._runner = Runner()
         self._begun: beginning.Beginning | None = None
         self._private_folder: Path | None = None
-        self._first_place: tuple[str, Path] | None = None
+        self.first_place: tuple[str, Path] | None = None
+        """With the own scope, the server and the home that the run began with."""
         self._saved_layers: list[Layer] = []
         self._has_reset = self._is_astray = False
         self.layers: list[Layer] = []
@@ -66,7 +67,7 @@ class KnownState:
     ) -> Iterator[None]:
         """Claim the server, and record the beginning. Only a home in `private_folder` will do."""
         self._runner = runner(self._sudo)
-        self._private_folder, self._first_place = private_folder, None
+        self._private_folder, self.first_place = private_folder, None
         self._check_place()
         order = beginning.Order(self._request, self._target, self._file, os.getpid(), self._flags())
         with self._runner.entered(beginning.held, order) as begun:
@@ -131,10 +132,10 @@ class KnownState:
         if not (self._private_folder or self._request.guest):
             return
         server, home = place = self._runner.call(errands.locate, self._request)
-        self._first_place = self._first_place or place
+        self.first_place = self.first_place or place
         if self._private_folder and self._private_folder not in home.parents:
             expected = "the private scheduler"
-        elif self._request.guest and place != self._first_place:
+        elif self._request.guest and place != self.first_place:
             expected = "the scheduler that the run began with"
         else:
             return

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from pbsreset.testing.pytest_run import PytestResets
 
 _REMEDIES = {
-    "session": "make it autouse, so that it is part of the run's beginning",
+    "session": "make it autouse for settings, or a module fixture with clean_pbs_module for jobs",
     "class": "have it ask for clean_pbs_class",
 }
 
@@ -55,7 +55,9 @@ class Layers:
     @pytest.hookimpl(hookwrapper=True)
     def pytest_fixture_setup(self, fixturedef: pytest.FixtureDef[Any]) -> Generator[None, Any]:
         # Session fixtures may be what starts the server. All others come after the beginning.
-        if fixturedef.scope != "session":
+        if fixturedef.scope == "session":
+            self._run.before_session_fixtures()
+        else:
             self._run.begin()
         if fixturedef.scope == "function" or fixturedef.argname in LAYER_FIXTURES:
             yield

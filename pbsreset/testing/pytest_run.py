@@ -42,7 +42,8 @@ class PytestResets:
         for plugin in (self._clock, self.layers):
             self._config.pluginmanager.register(plugin)
         self._is_wanted = False
-        self.is_off = self._config.getoption("pbsreset") is False
+        is_dry_run = self._config.getoption("setupplan", False)
+        self.is_off = self._config.getoption("pbsreset") is False or is_dry_run
         self.is_clean = False
         """Whether nothing has run since the last reset, so that the next test needs none."""
         self.state: KnownState | None = None
@@ -50,7 +51,7 @@ class PytestResets:
         self._private_failure: PbsResetError | None = None
         self._private_folder: Path | None = None
         self._opened: CleanPbs | BaseException | None = None
-        self._is_used = self._was_asked = self._is_kept = False
+        self._is_used = self._was_asked = self._is_kept = self._has_looked_early = False
         self._suspects: tuple[str, ...] = ()
         """As of the last reset. They are left alone, and so are no later test's doing."""
         self._account = _new_account()
@@ -103,12 +104,33 @@ class PytestResets:
             self._is_kept = True
             self.state.leave_as_it_is()
             self._warn(f"the scheduler is as {item.nodeid} left it (--pbsreset-keep)")
+        elif report.failed and bookmark and self._settings.keep and not self._is_kept:
+            self._warn(f"{item.nodeid} failed only in its teardown, so the scheduler was reset")
         if report.when == "teardown":
             # As plain data on a report, it reaches the summary from a worker too.
             self._account["seconds"], self._clock.seconds = self._clock.seconds, 0.0
             vars(report)["pbsreset"], self._account = self._account, _new_account()
             if bookmark:
                 del item.stash[_BOOKMARK]
+
+    def before_session_fixtures(self) -> None:
+        """With the own scope, note the older jobs now, so that these fixtures' go at the end."""
+        if self._has_looked_early or self._opened or self.is_off or not self._is_wanted:
+            return
+        self._has_looked_early, exits = True, ExitStack()
+        # Go without if this fails: the fixtures may be what provides the server.
+        with suppress(PbsResetError, pytest.UsageError), self._clock.our_time():
+            if self._settings.scope == "own":
+                early = self._settings.clean_pbs()._state
+                exits.enter_context(early.opened(self._warn, self._private_folder))
+                exits.callback(self._after_session_fixtures, early)
+                self._session.addfinalizer(exits.close)
+
+    def _after_session_fixtures(self, early: KnownState) -> None:
+        # Leave a scheduler alone that the tests did not use, since a fixture chose another.
+        if self.state and self.state.first_place == early.first_place and not self._is_kept:
+            with suppress(PbsResetError), self._clock.our_time():
+                early.reset()
 
     def begin(self) -> None:
         """Record the beginning, once. An error is kept for the tests that ask, and for no other."""

@@ -85,3 +85,21 @@ def test_the_command_takes_sudo(lab, sudo):
     assert lab.reset("--sudo", user=lab.user)["jobs_removed"] == 1
     lab.assert_empty()
     assert lab.pbsreset("--sudo", "--baseline", "absent", user=lab.user).code == 3
+
+
+def test_the_own_scope_removes_a_session_fixtures_jobs_at_the_end(run_as_user, lab):
+    (older,) = lab.submit(state="held")
+    source = """
+        @pytest.fixture(scope="session", autouse=True)
+        def job():
+            submitted = submit("-h")
+            yield submitted
+            assert submitted in jobs()
+
+        @pytest.mark.parametrize("twice", range(2))
+        def test_it(clean_pbs, job, twice):
+            assert job in jobs()
+        """
+    outcome = run_as_user(source, "-o", "pbsreset_scope=own")
+    assert outcome.code == 0, outcome
+    assert [job.id for job in lab.jobs()] == [older]

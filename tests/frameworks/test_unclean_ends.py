@@ -68,6 +68,7 @@ def test_keep_leaves_the_first_failure_to_be_looked_at(suite, lab):
         def test_never_runs(clean_pbs): pass
         """
     run(suite, source, "--pbsreset-keep").assert_outcomes(failed=1)
+    assert run(suite, source, "--setup-plan").ret == 0
     assert lab.count("running") == 1 and "leaked" in lab.configuration()
     run(suite, expecting("site")).assert_outcomes(passed=1)
 
