@@ -1,5 +1,16 @@
+import gc
 import sys
 
-from pbsreset.cli.main import main
+# Python's default is 700, with which collecting garbage takes a sixth of the time of the imports.
+_OBJECTS_BETWEEN_COLLECTIONS = 100_000
 
-sys.exit(main())
+
+def main() -> int:
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
+    from pbsreset.cli.main import main as run_command
+
+    return run_command()
+
+
+if __name__ == "__main__":
+    sys.exit(main())
