@@ -86,7 +86,9 @@ def against_init_script(user: str) -> str:
         script = '. /etc/pbs.conf; "$PBS_EXEC/libexec/pbs_init.d" '
         host.run(["sh", "-ec", script + 'stop; rm -r "$PBS_HOME"'], check=True, capture_output=True)
         began = time.monotonic()
-        for words in (["sh", "-ec", script + "start >/dev/null 2>&1"], job(user)):
+        # Wait for the node, since a job that comes earlier waits ten minutes for the next cycle.
+        script += "start >/dev/null 2>&1; until pbsnodes -a | grep -q free; do sleep 0.1; done"
+        for words in (["sh", "-ec", script], job(user)):
             host.run(words, check=True, stdout=subprocess.DEVNULL, timeout=120)
         theirs = time.monotonic() - began
     return f"private {ours:.1f} s, init script {theirs:.1f} s: {theirs / ours:.2f} times faster (3)"

@@ -32,7 +32,7 @@ _COSTS = Costs(
     cancel_running=0.01,
     cancel_queued=7e-4,
     force_running=0.003,
-    force_queued=2e-4,
+    force_queued=5e-4,
     restore=4.2,
     purge=4.5,
 )
