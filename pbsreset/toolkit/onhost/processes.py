@@ -128,14 +128,20 @@ def owner(pid: int) -> Optional[int]:
     return int(rest.split()[0]) if found else None
 
 
+def _has_signal(status: bytes, field: bytes, number: int) -> bool:
+    mask = status.partition(b"\n" + field + b":")[2].partition(b"\n")[0].strip()
+    return bool(int(mask or b"0", 16) >> (number - 1) & 1)
+
+
+def catches(pid: int, number: int) -> bool:
+    """Whether it has a handler for that signal."""
+    return _has_signal(_read(f"/proc/{pid}/status"), b"SigCgt", number)
+
+
 def ignores(pid: int, number: int) -> bool:
     """Whether it throws that signal away. One that blocks it may still be waiting for it."""
     status = _read(f"/proc/{pid}/status")
-    ignored, blocked = (
-        int(b"0" + status.partition(key)[2].partition(b"\n")[0].strip(), 16)
-        for key in (b"\nSigIgn:", b"\nSigBlk:")
-    )
-    return bool((ignored & ~blocked) >> (number - 1) & 1)
+    return _has_signal(status, b"SigIgn", number) and not _has_signal(status, b"SigBlk", number)
 
 
 def link(pid: int, name: str) -> Optional[str]:

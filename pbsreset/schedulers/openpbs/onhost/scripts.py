@@ -4,7 +4,6 @@ import os
 import re
 import signal
 import time
-from contextlib import suppress
 from typing import Dict, List, Optional
 
 from pbsreset.schedulers.openpbs.onhost import jobs
@@ -68,10 +67,7 @@ def _server_forks(census: Census) -> List[processes.Process]:
 
 
 def _catches_alarm(pid: int) -> bool:
-    with suppress(OSError), open(f"/proc/{pid}/status", "rb") as status:
-        caught = next(line.split()[1] for line in status if line.startswith(b"SigCgt:"))
-        return bool(int(caught, 16) >> signal.SIGALRM - 1 & 1)
-    return False
+    return processes.catches(pid, signal.SIGALRM)
 
 
 def _is_hook_run(fork: processes.Process) -> bool:
