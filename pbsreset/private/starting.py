@@ -16,8 +16,9 @@ from pbsreset.plugin import PrivatePlace, PrivateSetup, SchedulerContext
 from pbsreset.plugin.model import Request
 from pbsreset.plugin.private import SetsCpus
 from pbsreset.private import choice, folders, ports
-from pbsreset.toolkit.onhost import kinship
 
+FOLDER_VARIABLE = "PBSRESET_PRIVATE"
+"""Tells the user's command the folder of its private scheduler."""
 HELPER_VARIABLE = "PBSRESET_KEEPER"
 """Names the folder in the environment of the programs that set it up."""
 BASELINE = "private"
@@ -74,7 +75,7 @@ def start(folder: folders.Folder, order: Mapping[str, Any]) -> dict[str, Any]:
     place = place_of(folder.path, folders.record(folder.path))
     place.folder.mkdir()
     environment = {**setup.environment(place), registry.SCHEDULER_VARIABLE: name}
-    environment[kinship.VARIABLE] = "" if standard_hosts else str(place.folder)
+    environment[FOLDER_VARIABLE] = "" if standard_hosts else str(place.folder)
     dropped = [*setup.variables, "PBSRESET_STATE_DIR"]
     aim = {"scheduler": name, "environment": environment, "dropped": dropped}
     # From here on there may be daemons, and the record tells the next run how to stop them.

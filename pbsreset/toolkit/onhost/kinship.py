@@ -9,8 +9,6 @@ import os
 import re
 from typing import Optional
 
-VARIABLE = "PBSRESET_PRIVATE"
-"""Holds the folder of the private scheduler that is in use."""
 PREFIX = "pbsreset-private-"
 """Eight hexadecimal digits follow it in the name of such a folder."""
 _NAME = re.compile(PREFIX.encode() + b"([0-9a-f]{8})")
