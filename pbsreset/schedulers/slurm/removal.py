@@ -101,8 +101,9 @@ class Removal:
         listed = self.listing.jobs()
         self.clear_triggers()
         if unfinished := [job for job in listed if not job.is_finished]:
-            deaf, seconds = self._deaf(unfinished), self._context.deadline.remaining()
+            deaf = self._deaf(unfinished)
             self._scancel(unfinished)
+            seconds = self._context.deadline.remaining()
             self._context.hosts.each(killing.kill_jobs, {one: (deaf[one], seconds) for one in deaf})
             if ending := [job.id for job in unfinished if job.state == "COMPLETING"]:
                 self._cluster.everywhere(jobs.kill_lingering, ending, seconds)
