@@ -185,3 +185,8 @@ def test_a_mistake_is_named_by_line(text, message):
     text = "format = 1\n" + text if text[:1] == "[" else text
     with pytest.raises(BadLine, match=message):
         imported(text, present={"queue b": {}})
+
+
+def test_a_plugins_place_may_be_named_in_capitals():
+    placeholders = Placeholders({"host": "head"}, {}, {"SPOOL": "/var/site"})
+    assert placeholders.fill(placeholders.hide("/var/site", "path")) == "/var/site"

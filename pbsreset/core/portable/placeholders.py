@@ -37,6 +37,7 @@ class Placeholders:
         self._key_for = {value: key for key, value in reversed(self._values.items())}
         values = "|".join(map(re.escape, sorted(self._key_for, key=len, reverse=True)))
         self._value = re.compile(rf"(?<![\w./-])(?:{values})(?![\w-]|\.\w)")
+        self._value_for = {key.lower(): value for key, value in self._values.items()}
         known = "|".join([r"host\d*(?:\.full)?", *map(re.escape, places)])
         self._placeholder = re.compile(rf"\{{\{{(\\*)( *(?:{known}) *)\}}\}}", re.IGNORECASE)
 
@@ -80,10 +81,10 @@ class Placeholders:
             if found[1]:
                 return "{{" + found[1][1:] + found[2] + "}}"
             key = found[2].strip().lower()
-            if key not in self._values:
+            if key not in self._value_for:
                 name = key.removesuffix(_FULL)
                 raise ValueError(f"{found[0]} needs a line `{name} = NAME` at the top of the file")
-            return self._values[key]
+            return self._value_for[key]
 
         return self._placeholder.sub(filled, text)
 
