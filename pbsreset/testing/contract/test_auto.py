@@ -57,7 +57,9 @@ def test_it_never_wipes_what_is_to_be_kept(lab, queued):
 
     report = witness.reset("--preserve-state", "--threshold", "0")
 
-    assert report["strategy"] in ("fast-kill", "purge") and report["jobs_removed"] == 10 + queued
+    # Only a large load may be quicker to purge.
+    assert report["strategy"] in (("fast-kill", "purge") if queued else ("fast-kill",))
+    assert report["jobs_removed"] == 10 + queued
 
 
 @pytest.mark.long
