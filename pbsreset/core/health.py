@@ -84,9 +84,11 @@ class Health:
             seconds = _SETTLING_SECONDS if restarted or self.repaired else _UNTOUCHED_SECONDS
             with deadline.limited(seconds):
                 for _ in deadline.poll("health"):
-                    problems = self.problems()
-                    if not problems:
+                    found = self.problems()
+                    if not found:
                         return
+                    # Keep the earlier findings if the time limit may have cut this look short.
+                    problems = problems if problems and deadline.is_nearly_up() else found
                     self._context.progress(f"waiting for {problems[0].part}")
                     if not all(problem.passing for problem in problems):
                         if not (may_repair and self.repair()):
@@ -96,6 +98,8 @@ class Health:
             if not problems:
                 raise
             advice = "this did not pass by itself; mend it, or take a node that is away offline"
+            if deadline.is_nearly_up():
+                advice = "time ran out; if that is only slowness, raise --timeout"
             raise Unhealthy(f"{unhealthy(problems)}\n  {advice}") from None
         raise unhealthy(problems)
 

@@ -29,6 +29,10 @@ class Deadline:
     def remaining(self) -> float:
         return max(0.0, self._end - time.monotonic())
 
+    def is_nearly_up(self) -> bool:
+        """Whether so little is left that a wait may have been given up for lack of time."""
+        return self.remaining() <= 2 * _LONGEST_PAUSE
+
     def allowance(self, seconds: float) -> float:
         """At most `seconds`, and little enough to leave time for explaining a failure."""
         return min(seconds, self.remaining() * _WAITING_SHARE)

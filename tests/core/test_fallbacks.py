@@ -44,6 +44,12 @@ def test_a_node_that_is_down_does_not_cost_the_home(toy, run, saved):
     assert toy.state() == (0, "on") and not was_replaced(toy)
 
 
+def test_a_last_look_that_runs_out_of_time_does_not_hide_the_cause(run):
+    outcome = run("--timeout", "8", trouble="node down, then slow")
+    assert outcome.code == 1 and "node n1: down" in outcome.err
+    assert "raise --timeout" in outcome.err and "sleep" not in outcome.err
+
+
 @pytest.mark.parametrize("words", [["restore", "--baseline", "b"], ["wipe"]], ids=lambda w: w[0])
 def test_a_cold_route_is_not_begun_without_the_time_to_finish(toy, run, saved, words):
     outcome = run("--strategy", *words, "--timeout", "1")

@@ -4,7 +4,7 @@ import os
 
 from released import Complete
 
-from pbsreset.plugin import Problem, SchedulerError
+from pbsreset.plugin import Problem, ResetFailed, SchedulerError
 
 TROUBLE = os.environ.get("TOY_TROUBLE", "")
 
@@ -12,6 +12,13 @@ TROUBLE = os.environ.get("TOY_TROUBLE", "")
 class Troubled(Complete):
     def health(self):
         down = [Problem("node n1", "down", passing=True)] if TROUBLE == "node down" else []
+        if TROUBLE == "node down, then slow":
+            down = [Problem("node n1", "down", passing=True)]
+            if self.session.deadline.remaining() < 3:
+                try:
+                    self.session.command("sleep", "60")
+                except ResetFailed as error:
+                    down = [Problem("server", str(error), passing=True)]
         return [*super().health(), *down]
 
     def start(self):

@@ -59,7 +59,7 @@ class TwoHosts:
         return done.stdout
 
     def reset(self, *arguments):
-        words = [sys.executable, "-m", "pbsreset", *arguments, "--json", "--timeout", "120"]
+        words = [sys.executable, "-m", "pbsreset", *arguments, "--json"]
         words += ["--scheduler", self.scheduler, "--server", self.head]
         report = json.loads(self.hosts.run(words, stdout=subprocess.PIPE).stdout)
         assert report["ok"], report
