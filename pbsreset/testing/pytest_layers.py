@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import pytest
 
+from pbsreset.results import Report, counted
 from pbsreset.testing.clean import CleanPbs
 from pbsreset.testing.errands import Snapshot
 from pbsreset.testing.known_state import Layer
@@ -28,10 +29,12 @@ class Layers:
         self._run = run
         self._watched: set[str] = set()
         self._open_scopes = 0
+        self._earliest: list[str] = []
+        """The session fixtures that ran before the beginning, when there was nothing to compare."""
         self._layers: dict[object, Layer] = {}
         self.failures: dict[object, BaseException] = {}
         """Why a live fixture's layer could not be made. The tests that ask fail with it."""
-        self.doomed: list[str] = []
+        self._doomed: list[str] = []
         """A warning for each fixture whose work the next reset undoes."""
 
     def watch_fixtures_of(self, items: list[pytest.Item]) -> None:
@@ -57,6 +60,8 @@ class Layers:
         # Session fixtures may be what starts the server. All others come after the beginning.
         if fixturedef.scope == "session":
             self._run.before_session_fixtures()
+            if self._run.state is None and self._is_the_suites_own(fixturedef):
+                self._earliest.append(fixturedef.argname)
         else:
             self._run.begin()
         if fixturedef.scope == "function" or fixturedef.argname in LAYER_FIXTURES:
@@ -87,6 +92,21 @@ class Layers:
                 lines.append(f"job {lost} of the fixture {layer.name} has gone")
                 layer.jobs &= present
         return lines
+
+    def warnings_after(self, report: Report) -> list[str]:
+        """About the fixtures whose work this reset has undone."""
+        lines, self._doomed = self._doomed, []
+        earliest, self._earliest = " or ".join(self._earliest), []
+        if earliest and report.jobs_removed:
+            lines.append(
+                f"the first reset removed {counted(report.jobs_removed, 'job')}; to keep a job of "
+                f"the fixture {earliest}, submit it in a module fixture with clean_pbs_module"
+            )
+        return lines
+
+    def _is_the_suites_own(self, fixturedef: pytest.FixtureDef[Any]) -> bool:
+        is_built_in = fixturedef.func.__module__.startswith(("_pytest.", "xdist."))
+        return fixturedef.argname in self._watched and not is_built_in
 
     def _builds_on_a_layer(self, fixturedef: pytest.FixtureDef[Any]) -> bool:
         names = LAYER_FIXTURES | {layer.name for layer in self._layers.values()}
@@ -119,4 +139,4 @@ class Layers:
             return
         if after.configuration != before.configuration or after.jobs - before.jobs:
             remedy = _REMEDIES.get(fixturedef.scope, "have it ask for clean_pbs_module")
-            self.doomed.append(f"the work of the fixture {name} was undone; to keep it, {remedy}")
+            self._doomed.append(f"the work of the fixture {name} was undone; to keep it, {remedy}")

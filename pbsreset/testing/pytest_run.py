@@ -234,9 +234,8 @@ class PytestResets:
         self._account["resets"] += 1
         report, leaks = self.state.reset(strategy, name_leaks)
         self.is_clean, self._is_used, self._suspects = True, True, report.suspects
-        for warning in (*report.warnings, *self.layers.doomed):
+        for warning in (*report.warnings, *self.layers.warnings_after(report)):
             self._warn(warning)
-        self.layers.doomed.clear()
         if hosts := sorted(report.uninspected_hosts):
             named = ", ".join(hosts[:_MOST_HOSTS_NAMED]) + ", ..." * bool(hosts[_MOST_HOSTS_NAMED:])
             self._warn(f"processes and files were not inspected on {named}")

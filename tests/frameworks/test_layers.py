@@ -97,6 +97,23 @@ def test_a_layers_jobs_are_never_lost_to_a_cold_route(suite, lab, strategy):
     result.assert_outcomes(**{"auto": {"passed": 1}, "restore": {"errors": 1}}[strategy])
 
 
+@pytest.mark.openpbs
+def test_a_session_fixture_whose_job_goes_before_the_first_test_is_named(suite):
+    result = run(
+        suite,
+        """
+        @pytest.fixture(scope="session", autouse=True)
+        def early(tmp_path_factory):
+            submit("-h")
+
+        def test_it(clean_pbs):
+            assert jobs() == []
+        """,
+    )
+    result.assert_outcomes(passed=1)
+    result.stdout.fnmatch_lines(["warning: the first reset removed 1 job; * the fixture early, *"])
+
+
 def test_changes_lead_from_one_configuration_to_the_other():
     draw = random.Random(1)
 
