@@ -72,6 +72,8 @@ def strategies() -> Output:
 
 
 def baseline(action: str, name: str = "", file: str = "", **options: Any) -> Output:
+    if file == "-":
+        raise pbsreset.UsageError(f"baseline {action} takes a file, not standard input or output")
     if action == "list":
         names = pbsreset.list_baselines(**options)
         return Output({"ok": True, "baselines": names}, names)

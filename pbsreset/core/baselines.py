@@ -136,8 +136,8 @@ class Baselines:
         if not self._document(name).exists():
             saved = ", ".join(self.names()) or "none"
             advice = f"make one with: pbsreset baseline save {name}{hint(name, self.names())}"
-            if name.endswith(".txt"):
-                advice = "if it is meant to be an exported file, check its path, or import it"
+            if Path(name).suffix[1:].isalpha() or os.path.isfile(name):
+                advice = f"if it is an exported file, check its path, or import it; else {advice}"
             raise Refused(f"there is no baseline {name} (saved: {saved}); {advice}")
         return self._document(name)
 

@@ -59,6 +59,17 @@ def test_an_export_leads_back_from_any_state_and_its_import_changes_nothing(site
 
 
 @pytest.mark.standin
+def test_a_dash_is_not_taken_for_a_files_name(site):
+    site.save("original")
+    outcome = site.lab.pbsreset("baseline", "export", "original", "-")
+    assert outcome.code == 2 and not (site.lab.scratch / "-").exists()
+
+
+@pytest.mark.parametrize("name", ["site.txt", "pbs.baseline"])
+def test_a_file_given_in_place_of_a_name_gets_advice_for_files(site, name):
+    assert "or import it" in site.lab.pbsreset("--baseline", name).err
+
+
 def test_an_export_suits_another_home_that_was_never_wiped(site, monkeypatch):
     file = exported(site)
     with StandIn() as other, monkeypatch.context() as patch:
