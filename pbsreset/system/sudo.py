@@ -90,7 +90,7 @@ class RootRunner(Runner):
         with self._turn:
             number, answered = next(self._numbers), None
             try:
-                self._connection.send((number, _environment(), os.getcwd(), verb, arguments))
+                self._connection.send((number, _environment(), _current_folder(), verb, arguments))
                 # Pass over the replies to earlier calls, which were interrupted on this side.
                 while answered != number:
                     answered, error, result = self._connection.recv()
@@ -157,6 +157,13 @@ def _start_root_process() -> Connection[Any, Any]:
 def _private_folder() -> tempfile.TemporaryDirectory[str]:
     # Not in TMPDIR, which may be too long for a socket's path, or on a share closed to root.
     return tempfile.TemporaryDirectory(prefix="pbsreset-", dir="/tmp")
+
+
+def _current_folder() -> str:
+    """A test may end in a folder that it has deleted."""
+    with suppress(FileNotFoundError):
+        return os.getcwd()
+    return "/"
 
 
 def _environment() -> dict[str, str]:

@@ -53,6 +53,14 @@ def test_one_process_serves_every_call_with_the_callers_settings(install_sudo, m
     wait_until(lambda: not is_alive(pid), "the process to end")
 
 
+def test_a_deleted_current_folder_does_not_end_it(install_sudo, monkeypatch):
+    install_sudo()
+    with closing(RootRunner()) as root:
+        with tempfile.TemporaryDirectory() as folder:
+            monkeypatch.chdir(folder)
+        assert root.call(os.getcwd) == "/"
+
+
 def test_it_tidies_up_and_ends_when_the_caller_is_killed(install_sudo):
     install_sudo()
     code = (

@@ -53,13 +53,17 @@ def check_name(name: str) -> None:
 
 def shared_folders(named: Sequence[str | os.PathLike[str]]) -> list[Path]:
     """The current folder and the named ones, without links in their paths."""
+    try:
+        here = Path.cwd()
+    except FileNotFoundError:
+        raise UsageError("the current folder has been deleted; change to another") from None
     folders = [Path(one).resolve() for one in named]
     for folder in folders:
         if not folder.is_dir():
             raise UsageError(f"cannot share {folder}: it is not a folder")
         if own := _overlap(folder):
             raise UsageError(f"cannot share {folder}: an isolated host needs its own {own}")
-    if own := _overlap(here := Path.cwd()):
+    if own := _overlap(here):
         _log.warning("%s is not shared, since an isolated host needs its own %s", here, own)
         return folders
     if str(here) in _SWEPT:
