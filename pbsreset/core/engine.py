@@ -13,10 +13,12 @@ from pbsreset.core.question import consequences
 from pbsreset.core.route import Route
 from pbsreset.core.routing import Router, first_route, possible_fallbacks
 from pbsreset.errors import PbsResetError, Refused, UsageError
-from pbsreset.plugin.model import EndState, Request
+from pbsreset.plugin.context import SchedulerContext
+from pbsreset.plugin.model import Baseline, EndState, Request
 from pbsreset.plugin.scheduler import Configure
 from pbsreset.plugin.strategy import ObservedSituation
 from pbsreset.results import Report
+from pbsreset.toolkit.configuration import hosts_of
 
 Confirm = Callable[[str], bool]
 
@@ -114,6 +116,8 @@ def _look(installation: OpenInstallation, request: Request) -> ObservedSituation
     guards.check_not_production(installation.site, request, other_hosts)
     if request.end_state is EndState.DEFAULTS and isinstance(scheduler, Configure):
         baseline = installation.baselines.defaults(other_hosts)
+    if baseline:
+        _warn_of_missing_files(installation.context, baseline)
     workload = installation.workload_if_known()
     if baseline and workload and isinstance(scheduler, Configure):
         drift += scheduler.drift(baseline.configuration)
@@ -134,6 +138,16 @@ def _look(installation: OpenInstallation, request: Request) -> ObservedSituation
         baseline=baseline,
         drift=tuple(drift),
     )
+
+
+def _warn_of_missing_files(context: SchedulerContext, baseline: Baseline) -> None:
+    """A baseline has no files of the other hosts if it was saved with --server-only."""
+    with_files = hosts_of(baseline.configuration)
+    for host in context.hosts.reachable()[1:] if with_files else ():
+        if host in baseline.other_hosts and host not in with_files:
+            context.warn(
+                f"baseline {baseline.name} has no files of {host}, so they stay as they are"
+            )
 
 
 def _ask(confirm: Confirm | None, installation: OpenInstallation, routes: list[Route]) -> None:
