@@ -19,9 +19,7 @@ def setup_of(name: str, context: SchedulerContext) -> PrivateSetup:
 def _startable(name: str, context: SchedulerContext) -> PrivateSetup:
     setup = setup_of(name, context)
     if setup.needs_root and os.geteuid():
-        raise Refused(
-            f"a private {name} needs root to start; add --sudo, or pbsreset_sudo in pytest"
-        )
+        raise Refused(f"a private {name} needs root to start; add --sudo")
     return setup
 
 

@@ -105,7 +105,10 @@ def _keep(order: dict[str, Any], tell: Callable[[Answer], None]) -> Answer:
         tell({**started, "warnings": [*warnings, *started["warnings"]]})
         while watch.is_wanted:
             watch.pause()
-        return watch.in_fork(partial(removal.remove, folder, os.getpid()))
+        removed = watch.in_fork(partial(removal.remove, folder, os.getpid()))
+        if "error" in removed:
+            removed["error"] = f"could not remove {folder.path}: {removed['error']}"
+        return removed
     failure = started["error"] if watch.is_wanted else None
     removed = watch.in_fork(partial(removal.remove, folder, os.getpid(), failure))
     if removed.get("archive"):

@@ -100,7 +100,7 @@ class Keeper:
                 "the next `pbsreset private` removes whatever it left"
             )
         answer: dict[str, Any] = json.loads(line)
-        for warning in answer.pop("warnings", ()):
+        for warning in answer.get("warnings", ()):
             _log.warning("%s", warning)
         if "error" in answer:
             raise getattr(errors, answer.get("kind", ""), ResetFailed)(answer["error"])
@@ -154,6 +154,7 @@ class PrivateScheduler:
         with ExitStack() as stack:
             started = stack.enter_context(sudo_.runner(self._sudo).entered(_kept, self._order))
             self.scheduler, self.folder = started["scheduler"], Path(started["folder"])
+            self._warnings: list[str] = started["warnings"]
             self.environment = applied(started, os.environ)
             if self._sets_environment:
                 stack.callback(_update, _differences(self.environment, os.environ))

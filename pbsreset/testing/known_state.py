@@ -57,21 +57,30 @@ class KnownState:
         self._private_folder: Path | None = None
         self.first_place: tuple[str, Path] | None = None
         """With the own scope, the server and the home that the run began with."""
+        self.older_jobs: frozenset[str] = frozenset()
+        """With the own scope, the jobs that were there before the run."""
         self._saved_layers: list[Layer] = []
         self._has_reset = self._is_astray = False
         self.layers: list[Layer] = []
 
     @contextmanager
     def opened(
-        self, warn: Callable[[str], None], private_folder: Path | None = None
+        self,
+        warn: Callable[[str], None],
+        private_folder: Path | None = None,
+        older_jobs: frozenset[str] | None = None,
     ) -> Iterator[None]:
-        """Claim the server, and record the beginning. Only a home in `private_folder` will do."""
+        """Claim the server, and record the beginning. Only a home in `private_folder` will do.
+
+        `older_jobs` are those to spare, if the run began earlier in a process that has died.
+        """
         self._runner = runner(self._sudo)
         self._private_folder, self.first_place = private_folder, None
         self._check_place()
         order = beginning.Order(self._request, self._target, self._file, os.getpid(), self._flags())
         with self._runner.entered(beginning.held, order) as begun:
             self._begun, self._has_reset, self._is_astray = begun, False, False
+            self.older_jobs = begun.spared if older_jobs is None else older_jobs
             is_recorded = begun.baseline == beginning.SAVED != self._request.baseline
             try:
                 for warning in begun.warnings:
@@ -147,7 +156,7 @@ class KnownState:
     def _request_now(self, layers: list[Layer]) -> Request:
         if self._begun is None:
             raise UsageError("CleanPbs.reset() works only inside its `with` block")
-        spared = self._begun.spared.union(*(layer.jobs for layer in layers))
+        spared = self.older_jobs.union(*(layer.jobs for layer in layers))
         return replace(self._request, baseline=self._begun.baseline, spared=spared)
 
     def _flags(self) -> str:

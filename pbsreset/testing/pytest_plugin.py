@@ -33,7 +33,7 @@ SETTINGS = {
 }
 LAYER_FIXTURES = frozenset({"clean_pbs_module", "clean_pbs_class"})
 FIXTURES = LAYER_FIXTURES | {"clean_pbs"}
-_RUN = "pbsreset-run"
+_RUN, _CONTROLLER = "pbsreset-run", "pbsreset-controller"
 _OLDEST_PYTEST = 7
 _MOST_LINES = 10
 
@@ -61,8 +61,11 @@ def pytest_configure(config: pytest.Config) -> None:
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection(session: pytest.Session) -> None:
     # The process that hands tests to xdist's workers imports none of them.
-    is_controller = session.config.pluginmanager.has_plugin("dsession")
-    if is_on(session.config, "pbsreset_private") and not is_controller:
+    if session.config.pluginmanager.has_plugin("dsession"):
+        from pbsreset.testing.pytest_workers import Controller
+
+        session.config.pluginmanager.register(Controller(session), _CONTROLLER)
+    elif is_on(session.config, "pbsreset_private"):
         _run(session).before_collection()
 
 
@@ -106,12 +109,14 @@ def pytest_terminal_summary(terminalreporter: Any) -> None:
         if hasattr(report, "pbsreset")
     ]
     resets, seconds = (sum(one.pbsreset[key] for one in reports) for key in ("resets", "seconds"))
-    warnings = sorted({text for report in reports for text in report.pbsreset["warnings"]})
+    warnings = {text for report in reports for text in report.pbsreset["warnings"]}
+    for plugin in map(terminalreporter.config.pluginmanager.get_plugin, (_RUN, _CONTROLLER)):
+        warnings.update(plugin.last_warnings if plugin else ())
     if not (resets or warnings):
         return
     terminalreporter.section("pbsreset")
     terminalreporter.line(f"{resets} reset{'s' * (resets != 1)} in {seconds:.2f} s")
-    for warning in warnings:
+    for warning in sorted(warnings):
         terminalreporter.line(f"warning: {warning}", yellow=True)
     for report in sorted(reports, key=lambda report: str(report.nodeid)):
         if leaks := report.pbsreset["leaks"]:

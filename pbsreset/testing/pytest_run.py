@@ -17,8 +17,9 @@ from pbsreset.testing.daemon_logs import Bookmark
 from pbsreset.testing.known_state import KnownState
 from pbsreset.testing.pytest_clock import Clock
 from pbsreset.testing.pytest_layers import Layers
-from pbsreset.testing.pytest_plugin import FIXTURES, asks, is_on
+from pbsreset.testing.pytest_plugin import FIXTURES, asks
 from pbsreset.testing.pytest_settings import Settings, in_terms_of_settings
+from pbsreset.testing.pytest_workers import LAST_WORDS, OLDER_JOBS, fail_run
 
 _BOOKMARK = pytest.StashKey[Bookmark]()
 _MOST_HOSTS_NAMED = 10
@@ -47,21 +48,49 @@ class PytestResets:
         self.is_clean = False
         """Whether nothing has run since the last reset, so that the next test needs none."""
         self.state: KnownState | None = None
-        self._has_tried_private = False
-        self._private_failure: PbsResetError | None = None
+        self.last_warnings: list[str] = []
+        """Those that came too late for any test's report."""
+        self._private = ExitStack()
+        self._private_failure: Exception | None = None
         self._private_folder: Path | None = None
         self._opened: CleanPbs | BaseException | None = None
         self._is_used = self._was_asked = self._is_kept = self._has_looked_early = False
         self._suspects: tuple[str, ...] = ()
         """As of the last reset. They are left alone, and so are no later test's doing."""
+        self._outermost: KnownState | None = None
+        self._has_told_controller = False
         self._account = _new_account()
 
     def before_collection(self) -> None:
         """Start the private scheduler. A test module may run its commands as it is imported."""
-        # An error in the settings is raised again for each test.
-        with suppress(PbsResetError, pytest.UsageError):
+        try:
             if self._settings.missing == "error" or not self._settings.scheduler_is_missing:
                 self._start_private()
+        except (PbsResetError, pytest.UsageError) as error:
+            self._private_failure = error
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_make_collect_report(
+        self, collector: pytest.Collector
+    ) -> pytest.CollectReport | None:
+        """Import no test if the private scheduler failed, since it would use the machine's own."""
+        if self._private_failure is None:
+            return None
+        message = _message(self._private_failure)
+        return pytest.CollectReport(collector.nodeid, "failed", message, None)
+
+    @pytest.hookimpl(trylast=True)
+    def pytest_sessionfinish(self) -> None:
+        """Remove the private scheduler while a failure to do so can still be shown."""
+        has_failed = False
+        try:
+            self._private.close()
+        except PbsResetError as error:
+            self._warn(str(error))
+            has_failed = True
+            fail_run(self._session)
+        self.last_warnings = self._account["warnings"]
+        getattr(self._config, "workeroutput", {})[LAST_WORDS] = self.last_warnings, has_failed
 
     def after_collection(self) -> None:
         asking = list(filter(asks, self._session.items))
@@ -72,21 +101,15 @@ class PytestResets:
 
     def pytest_runtest_setup(self, item: pytest.Item) -> None:
         """Before any fixture: those of the session may already use the scheduler."""
-        is_private = is_on(self._config, "pbsreset_private")
-        if not (asks(item) or is_private):
+        if not asks(item):
             return
         with _plain_failure():
             if self._settings.missing != "error" and self._settings.scheduler_is_missing:
                 self.is_off = True
                 needs_one = FIXTURES.intersection(getattr(item, "fixturenames", ()))
-                if asks(item) and (needs_one or self._settings.missing == "skip"):
+                if needs_one or self._settings.missing == "skip":
                     pytest.skip("pbsreset: no batch scheduler is installed")
-            elif is_private:
-                self._start_private()
-                if self._private_failure:
-                    # Fail every test, or it would use the machine's own scheduler.
-                    raise self._private_failure
-        self._is_wanted |= asks(item)
+        self._is_wanted = True
 
     @pytest.hookimpl(hookwrapper=True)
     def pytest_runtest_makereport(self, item: pytest.Item) -> Generator[None, Any]:
@@ -106,6 +129,13 @@ class PytestResets:
             self._warn(f"the scheduler is as {item.nodeid} left it (--pbsreset-keep)")
         elif report.failed and bookmark and self._settings.keep and not self._is_kept:
             self._warn(f"{item.nodeid} failed only in its teardown, so the scheduler was reset")
+        if (
+            self.state
+            and self._outermost
+            and not (self._has_told_controller or self._private_folder)
+        ):
+            vars(report)[OLDER_JOBS] = sorted(self._outermost.older_jobs)
+            self._has_told_controller = True
         if report.when == "teardown":
             # As plain data on a report, it reaches the summary from a worker too.
             self._account["seconds"], self._clock.seconds = self._clock.seconds, 0.0
@@ -125,6 +155,7 @@ class PytestResets:
                 exits.enter_context(early.opened(self._warn, self._private_folder))
                 exits.callback(self._after_session_fixtures, early)
                 self._session.addfinalizer(exits.close)
+                self._outermost = early
 
     def _after_session_fixtures(self, early: KnownState) -> None:
         # Leave a scheduler alone that the tests did not use, since a fixture chose another.
@@ -145,6 +176,7 @@ class PytestResets:
             self._opened = error
         else:
             self._opened, self.state = clean, clean._state
+            self._outermost = self._outermost or self.state
             exits.callback(self._end_clean)
             self._session.addfinalizer(exits.close)
 
@@ -193,21 +225,16 @@ class PytestResets:
         return Settings(self._config)
 
     def _start_private(self) -> None:
-        """Start this process's private scheduler, once. It lasts until pytest ends."""
-        if self._has_tried_private:
-            return
         from pbsreset.private.owner import PrivateScheduler
 
-        settings, exits = self._settings, ExitStack()
+        settings = self._settings
         options = {"baseline": settings.baseline, "cpus": settings.cpus, **settings.timeout}
-        self._config.add_cleanup(exits.close)
-        try:
-            with self._clock.our_time():
-                private = PrivateScheduler(settings.scheduler, sudo=settings.sudo, **options)
-                self._private_folder = exits.enter_context(private).folder
-        except PbsResetError as error:
-            self._private_failure = error
-        self._has_tried_private = True
+        self._config.add_cleanup(self._private.close)
+        with self._clock.our_time():
+            private = PrivateScheduler(settings.scheduler, sudo=settings.sudo, **options)
+            self._private_folder = self._private.enter_context(private).folder
+        for warning in private._warnings:
+            self._warn(warning)
 
     def _clean_up(self, item: pytest.Item, strategy: str | None) -> None:
         if self._is_kept:
@@ -255,8 +282,11 @@ def _plain_failure() -> Iterator[None]:
     try:
         yield
     except PbsResetError as error:
-        message = f"pbsreset: {in_terms_of_settings(str(error))}"
-        raise pytest.fail.Exception(message, pytrace=False) from None
+        raise pytest.fail.Exception(_message(error), pytrace=False) from None
+
+
+def _message(error: Exception) -> str:
+    return f"pbsreset: {in_terms_of_settings(str(error))}"
 
 
 def _marked_strategy(item: pytest.Item) -> str | None:

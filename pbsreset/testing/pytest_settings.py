@@ -22,7 +22,11 @@ _COMMAND_OR_FLAG = re.compile(
     r"pbsreset (?:--|baseline )[^;`\n]*"
     r"|(?P<add>add )?(?<![\w-])--(?P<flag>[a-z][a-z-]*)(?(add) (?P<value>[^\s;,]+)|)"
 )
-_ARGUMENTS = {'scope="own"': "pbsreset_scope = own", "sudo=True": "pbsreset_sudo = true"}
+_ARGUMENTS = {
+    'scope="own"': "pbsreset_scope = own",
+    "sudo=True": "pbsreset_sudo = true",
+    "add --sudo": "set pbsreset_sudo = true",
+}
 
 
 class Settings:

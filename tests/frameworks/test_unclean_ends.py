@@ -111,3 +111,23 @@ def test_a_beginning_that_is_cut_off_leaves_no_copy_and_harms_no_other_test(suit
         result.assert_outcomes(passed=1, errors=1)
     wait_until(lambda: not copies(lab), "the copy to go")
     assert not [name for name in pbsreset.list_baselines() if name.startswith("test-run")]
+
+
+@pytest.mark.openpbs
+@pytest.mark.parametrize("scope", [pytest.param("own", marks=pytest.mark.standin), "all"])
+def test_what_a_crashed_worker_left_goes_even_after_the_last_test(suite, lab, scope):
+    older = lab.submit(state="held") if scope == "own" else []
+    before, baselines = lab.configuration(), pbsreset.list_baselines()
+    source = f"""
+        @pytest.mark.parametrize("turn", [1, 2])
+        def test_it(clean_pbs, turn):
+            assert jobs() == {older!r}
+            submit("-h")
+            set_comment({"site" if scope == "own" else "leaked"!r})
+            os._exit(1)
+        """
+    result = run(suite, source, "-p", "xdist.plugin", "-n1", f"-opbsreset_scope={scope}")
+    result.stdout.fnmatch_lines(["warning: a worker crashed, and the scheduler was reset: *"])
+    result.stdout.no_fnmatch_line("*AssertionError*")
+    assert [job.id for job in lab.jobs()] == older
+    assert (lab.configuration(), pbsreset.list_baselines()) == (before, baselines)

@@ -32,6 +32,8 @@ class Setup:
             raise ResetFailed("the toy is broken")
 
     def clean_up(self, place):
+        if "TOY_STAYS" in os.environ:
+            raise ResetFailed("the toy is stuck")
         Path(os.environ["TOY_DAEMON"]).with_name("cleaned").touch()
 
 

@@ -1,8 +1,11 @@
 """`pbsreset private` with a toy scheduler: what the command gets, and that nothing is left."""
 
 import os
+import re
 import shutil
 import signal
+import subprocess
+import sys
 from pathlib import Path
 
 import psutil
@@ -134,6 +137,34 @@ def test_a_plugin_that_finds_the_machines_scheduler_is_stopped(machine):
 def test_bad_input_is_named(machine, words, code, said):
     done = machine.private(*words)
     assert (done.code, said in done.err, machine.left()) == (code, True, [])
+
+
+def run_pytest(machine, workers, **environment):
+    """The suite notes each import of itself."""
+    folder = machine.home.parent
+    (folder / "test_it.py").write_text("open('imported', 'w').close()\ndef test_it(): pass\n")
+    words = [f"-n{workers}", "-opbsreset_private=true", "-opbsreset_scheduler=own", "test_it.py"]
+    return subprocess.run(
+        [sys.executable, "-m", "pytest", *words],
+        cwd=folder,
+        env={**os.environ, **machine.environment, **environment},
+        capture_output=True,
+        text=True,
+    )
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_pytest_imports_no_test_after_a_failed_start(machine, workers):
+    done = run_pytest(machine, workers, TOY_FAILS="1")
+    assert done.returncode and "pbsreset: the toy is broken" in done.stdout
+    assert not (machine.home.parent / "imported").exists()
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_pytest_fails_and_says_so_if_it_cannot_be_removed(machine, workers):
+    done = run_pytest(machine, workers, TOY_STAYS="1")
+    assert done.returncode == 1 and "1 passed" in done.stdout
+    assert re.search(f"could not remove {machine.base}.*: the toy is stuck", done.stdout)
 
 
 def test_each_scheduler_suspects_only_its_own_jobs():

@@ -1,0 +1,60 @@
+"""What xdist's controller does: it clears up after a crashed worker, and shows late warnings.
+
+Every run with workers loads this, so it stays light.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import pytest
+
+OLDER_JOBS = "pbsreset_older_jobs"
+"""On a worker's first report since it claimed a shared scheduler: the jobs that are to stay."""
+LAST_WORDS = "pbsreset_last_words"
+"""In a worker's output: the warnings that came after its last test, and whether one fails it."""
+
+
+class Controller:
+    """A plugin."""
+
+    def __init__(self, session: pytest.Session) -> None:
+        self._session = session
+        self._older_jobs: dict[object, list[str]] = {}
+        self._has_failed = False
+        self.last_warnings: list[str] = []
+
+    def pytest_runtest_logreport(self, report: Any) -> None:
+        if hasattr(report, OLDER_JOBS):
+            self._older_jobs[report.node] = getattr(report, OLDER_JOBS)
+
+    @pytest.hookimpl(optionalhook=True)
+    def pytest_testnodedown(self, node: object, error: object) -> None:
+        """This comes before the start of the worker that replaces a crashed one."""
+        warnings, has_failed = getattr(node, "workeroutput", {}).get(LAST_WORDS, ([], False))
+        self.last_warnings += warnings
+        self._has_failed |= has_failed
+        older_jobs = self._older_jobs.pop(node, None)
+        if error and older_jobs is not None and not self._session.config.getoption("pbsreset_keep"):
+            self._reset_after_crash(frozenset(older_jobs))
+
+    def pytest_sessionfinish(self) -> None:
+        if self._has_failed:
+            fail_run(self._session)
+
+    def _reset_after_crash(self, older_jobs: frozenset[str]) -> None:
+        from pbsreset.errors import PbsResetError
+        from pbsreset.testing.pytest_settings import Settings, in_terms_of_settings
+
+        lines: list[str] = []
+        try:
+            state = Settings(self._session.config).clean_pbs()._state
+            with state.opened(lines.append, older_jobs=older_jobs):
+                lines.append(f"a worker crashed, and the scheduler was reset: {state.reset()[0]}")
+        except PbsResetError as error:
+            lines.append(f"a worker crashed, and the reset after it failed: {error}")
+        self.last_warnings += map(in_terms_of_settings, lines)
+
+
+def fail_run(session: pytest.Session) -> None:
+    session.exitstatus = session.exitstatus or pytest.ExitCode.TESTS_FAILED
