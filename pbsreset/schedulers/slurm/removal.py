@@ -97,14 +97,20 @@ class Removal:
             for host, marks in found.items()
         }
 
-    def cancel(self) -> None:
+    def cancel(self, are_killed: bool = False) -> None:
         listed = self.listing.jobs()
         self.clear_triggers()
         if unfinished := [job for job in listed if not job.is_finished]:
-            deaf = self._deaf(unfinished)
-            self._scancel(unfinished)
+            deaf = {} if are_killed else self._deaf(unfinished)
+            # Cancel the waiting jobs first, so that no dependency sets one off.
+            waiting = {job.whole for job in unfinished if job.is_waiting}
+            self._scancel(waiting)
             seconds = self._context.deadline.remaining()
             self._context.hosts.each(killing.kill_jobs, {one: (deaf[one], seconds) for one in deaf})
+            # Let the killed jobs end by themselves: after a scancel, slurmd sleeps for a second.
+            killed = {mark.job for marks in deaf.values() for mark in marks}
+            going = [job for job in unfinished if job.state != "COMPLETING"]
+            self._scancel({job.whole for job in going if job.id not in killed} - waiting)
             if ending := [job.id for job in unfinished if job.state == "COMPLETING"]:
                 self._cluster.everywhere(jobs.kill_lingering, ending, seconds)
             return
@@ -145,7 +151,7 @@ class Removal:
             self.clear_triggers()
             with self.restart.stopped(with_slurmds=True):
                 self.drop_jobs()
-        self.cancel()
+        self.cancel(are_killed=True)
 
     def _is_held_up_by_scripts(self) -> bool:
         if (
@@ -171,12 +177,9 @@ class Removal:
         if self._privileged and self._held():
             self._cluster.everywhere(jobs.discard_dead)
 
-    def _scancel(self, unfinished: list[Listed]) -> None:
-        going = [job for job in unfinished if job.state != "COMPLETING"]
-        waiting = {job.whole for job in going if job.is_waiting}
-        # Waiting jobs go first, and the newest of them, so that no dependency sets one off.
-        for group in (waiting, {job.whole for job in going} - waiting):
-            ids = sorted(group, key=int, reverse=True)
-            for start in range(0, len(ids), _IDS_AT_ONCE):
-                # It fails for a job that has ended meanwhile. The next look is what counts.
-                self._cluster.ask("scancel", *ids[start : start + _IDS_AT_ONCE], check=False)
+    def _scancel(self, wholes: set[str]) -> None:
+        """The newest go first, since they may depend on older ones."""
+        ids = sorted(wholes, key=int, reverse=True)
+        for start in range(0, len(ids), _IDS_AT_ONCE):
+            # It fails for a job that has ended meanwhile. The next look is what counts.
+            self._cluster.ask("scancel", *ids[start : start + _IDS_AT_ONCE], check=False)
