@@ -134,6 +134,24 @@ def test_each_host_keeps_its_local_lines():
     assert imported(text, present=there, **rules) == {"file head conf": file("Port=2\na=1\nb=2\n")}
 
 
+@pytest.mark.parametrize("section", ["", "[file head own]\nabsent\n"])
+def test_a_file_that_an_import_lacks_keeps_its_local_lines(section):
+    present = {"file head own": file("a=1\nPort=1\n", "0600"), "file head other": file("a=1\n")}
+    text = f"format = 1\n[file head conf]\n{section}"
+    assert imported(text, present=present, local_lines={".*": "Port="}) == {
+        "file head conf": file(""),
+        "file head own": file("Port=1\n", "0600"),
+    }
+
+
+def test_a_host_that_an_import_does_not_mention_is_left_alone():
+    present = {"file far d/": file(""), "file far conf": file("Port=1\na=1\n")}
+    rules = {"installed": {"file far d/": {}}, "local_lines": {".*": "Port="}, "main_file": "conf"}
+    sections = syntax.parse(b"format = 1\n[file head conf]\n")[1:]
+    wanted = translation(present=present, **rules).to_configuration(sections, ["head", "far"])
+    assert wanted == {"file head conf": file("")}
+
+
 CLEAN = 'format = 1\n[queue a]\nx = 1 2\ny = "Zürich"\nscript =\n    | if a:\n    |\n    |     b\n'
 HABITS = {
     "utf-16": CLEAN.encode("utf-16"),

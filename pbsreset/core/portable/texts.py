@@ -72,10 +72,10 @@ def applied(lines: list[TextLine], installed: str) -> str:
     return "".join(result)
 
 
-def woven(text: str, present: str, is_local: Callable[[str], object]) -> str:
-    """Put the present text's local lines into another, each after the line that it follows now."""
-    new, old, local = lines_of(text), list[str](), list[tuple[int, str]]()
-    for line in lines_of(present):
+def woven(shared: list[str], present: list[str], is_local: Callable[[str], object]) -> str:
+    """Put the present local lines among others, each after the line that it follows now."""
+    new, old, local = list(shared), list[str](), list[tuple[int, str]]()
+    for line in present:
         if is_local(line):
             local.append((len(old), line))
         else:
@@ -84,7 +84,12 @@ def woven(text: str, present: str, is_local: Callable[[str], object]) -> str:
     for place, line in reversed(local):
         ends = [one.b + min(place - one.a, one.size) for one in blocks if one.a < place]
         new.insert(max(ends, default=0), line)
-    return "".join(line.removesuffix("\n") + "\n" for line in new[:-1]) + "".join(new[-1:])
+    return joined(new)
+
+
+def joined(lines: list[str]) -> str:
+    """Only the last line may lack its ending."""
+    return "".join(line.removesuffix("\n") + "\n" for line in lines[:-1]) + "".join(lines[-1:])
 
 
 def _find(lines: list[list[str]], wanted: list[str], start: int) -> int:

@@ -8,9 +8,9 @@ import pwd
 import re
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
-from itertools import filterfalse
 
 from pbsreset.core.portable import texts
+from pbsreset.core.portable.local_lines import LocalLines
 from pbsreset.core.portable.placeholders import Placeholders
 from pbsreset.core.portable.syntax import BadLine, Entry, Section
 from pbsreset.plugin.model import Configuration
@@ -26,34 +26,22 @@ class Translation:
         self, portability: Portability, placeholders: Placeholders, present: Configuration
     ) -> None:
         self._portability, self._placeholders, self._present = portability, placeholders, present
+        self._local = LocalLines(portability, present)
 
     def _installed(self, section: str) -> dict[str, str]:
         """The values that a section has in a file that gives it none."""
         if section in self._portability.installed:
-            return self._shared(section, self._portability.installed[section])
+            return self._local.without(section, self._portability.installed[section])
         blank = {}
         if kind_of(section) == "file":
             blank["mode"] = "0755" if section.endswith("/") else "0644"
             blank["owner"] = f"{os.geteuid()}:{os.getegid()}"
         return blank | dict(self._portability.new_section(section))
 
-    def _local_line(self, section: str) -> re.Pattern[str] | None:
-        """What the lines of a file that belong to the host look like, if it has any."""
-        name = section.split(" ", 2)[-1] if kind_of(section) == "file" else None
-        rules = self._portability.local_lines
-        found = (re.compile(rules[files]) for files in rules if name and re.fullmatch(files, name))
-        return next(found, None)
-
-    def _shared(self, section: str, values: dict[str, str]) -> dict[str, str]:
-        if "content" not in values or not (local := self._local_line(section)):
-            return dict(values)
-        lines = filterfalse(local.match, texts.lines_of(values["content"]))
-        return values | {"content": "".join(lines)}
-
     def to_sections(self, configuration: Configuration) -> list[Section]:
         sections, installed = [], self._portability.installed
         for name, values in configuration.items():
-            entries = dict(self._entries(name, self._shared(name, values)))
+            entries = dict(self._entries(name, self._local.without(name, values)))
             if entries or name not in installed:
                 sections.append(Section(self._placeholders.hide_in_name(name), entries))
         # Say nothing of a host whose files the baseline lacks: it was saved without seeing them.
@@ -100,13 +88,26 @@ class Translation:
                 wanted.pop(name, None)
             elif host_of(name) not in unseen:
                 wanted[name] = self._values(name, section)
-        for name, values in wanted.items():
-            if "content" in values:
-                values["content"] = self._with_local_lines(name, values)
         try:
-            return self._portability.check(wanted)
+            wanted = on_hosts(wanted, self._hosts_described(wanted, given, hosts))
+            return self._portability.check(self._local.added_to(wanted))
         except Mistake as mistake:
             raise BadLine(_line_of(mistake, given), str(mistake)) from None
+
+    def _hosts_described(
+        self, wanted: Configuration, given: dict[str, Section], hosts: list[str]
+    ) -> list[str]:
+        """Those that have their main file. Another host that is not mentioned is left alone."""
+        main = self._portability.main_file
+        if main is None:
+            return hosts_of(wanted)
+        described = [host for host in hosts if f"file {host} {main}" in wanted]
+        for host in (hosts[0], *filter(None, map(host_of, wanted.keys() & given.keys()))):
+            if host not in described:
+                section = f"file {host} {main}"
+                why = f"there is no [{self._placeholders.hide_in_name(section)}]"
+                raise Mistake(f"{why}, which the daemons need; start from an export", section)
+        return described
 
     def _check_name(self, section: str, hosts: list[str], absent: bool) -> None:
         kind, all_kinds = kind_of(section), self._portability.kinds
@@ -156,14 +157,6 @@ class Translation:
         if is_file and not name.endswith("/"):
             values.setdefault("content", "")
         return values
-
-    def _with_local_lines(self, section: str, values: dict[str, str]) -> str:
-        """Local lines that the file gives count only on a host that has none of its own."""
-        present = self._present.get(section, {}).get("content", "")
-        local = self._local_line(section)
-        if not (local and any(map(local.match, texts.lines_of(present)))):
-            return values["content"]
-        return texts.woven(self._shared(section, values)["content"], present, local.match)
 
 
 @contextmanager
