@@ -83,10 +83,68 @@ def test_an_exported_baseline_can_be_edited_and_imported(lab):
     lab.reset("baseline", "export", "plain", file)
     assert str(lab.pool.root) not in file.read_text()
     with file.open("a") as text:
-        text.write("[submitter somebody@lab]\nfactor = 77\n")
+        text.write("[submitter somebody@lab]\nfactor = 77\nfloor = 0\n")
+        text.write("[submitter plain@lab]\nfactor = 1000\n")
+        text.write("[runtime schedd]\nmax_jobs_submitted = 22\n")
         text.write("[file {{host}} config.d/more]\ncontent =\n | MAX_JOBS_RUNNING = 11\n")
+    security = lab.pool.root / "config.d/00-security"
+    security.write_text("ALLOW_CONFIG = root@*, \\\n  daemon@*\nMAX_JOBS_PER_OWNER = 33\n")
 
     lab.reset("baseline", "import", "edited", file)
     lab.reset("--baseline", "edited")
 
-    assert shown(lab)[0][0] == "11" and lab.configuration().endswith("77.0")
+    assert shown(lab)[0][:2] == ["11", "22"] and lab.configuration().endswith("77.0")
+    assert security.read_text() == "ALLOW_CONFIG = root@*, \\\n  daemon@*\n"
+
+
+def import_with(lab, addition):
+    file = lab.scratch / "pool.baseline"
+    lab.reset("baseline", "save", "plain")
+    lab.reset("baseline", "export", "plain", file)
+    file.write_text(file.read_text() + addition)
+    lab.reset("baseline", "import", "edited", file)
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize(
+    ("line", "cause"),
+    [("use ROLE : Nope", "Nope"), ("DAEMON_LIST = MASTER", "put SCHEDD back")],
+)
+def test_files_that_the_pool_cannot_use_are_taken_back(lab, line, cause):
+    import_with(lab, f"[file {{{{host}}}} config.d/more]\ncontent = {line}\n")
+    (lab.pool.root / "config.d/own").write_text("# Not in the baseline.\n")
+    before = shown(lab)
+
+    outcome = lab.pbsreset("--baseline", "edited")
+
+    assert outcome.code == 1 and cause in outcome.err
+    assert shown(lab) == before
+    lab.reset("--baseline", "plain")
+
+
+@pytest.mark.thorough
+def test_a_setting_that_a_daemon_never_shows_is_named(lab):
+    import_with(lab, "[runtime schedd]\nMAX_JOBS_RUNNING = 10000\nA = $(A)\n")
+
+    outcome = lab.pbsreset("--baseline", "edited")
+
+    assert outcome.code == 1 and "still differs:\n  runtime schedd" in outcome.err
+
+
+@pytest.mark.thorough
+def test_a_later_file_is_removed_only_if_the_baseline_names_it_as_a_local_file(lab):
+    local, precious, optional = (lab.scratch / name for name in ("local", "precious", "optional"))
+    with lab.pool.config.open("a") as file:
+        file.write(f"REQUIRE_LOCAL_CONFIG_FILE = false\nLOCAL_CONFIG_FILE = {local}\n")
+        file.write(f"include ifexist : {optional}\n")
+    lab.reset("baseline", "save", "plain")
+    precious.write_text("A = 1\n")
+    for added in (local, lab.pool.root / "config.d/test"):
+        added.write_text(f"LOCAL_CONFIG_FILE = $(LOCAL_CONFIG_FILE) {precious}\n")
+
+    lab.reset("--baseline", "plain")
+    assert precious.exists() and not local.exists()
+
+    optional.write_text("A = 1\n")
+    outcome = lab.pbsreset("--baseline", "plain", "--strategy", "qdel")
+    assert outcome.code == 1 and "move it away" in outcome.err and optional.exists()

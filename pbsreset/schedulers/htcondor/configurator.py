@@ -5,13 +5,13 @@ A changed file or setting is undone with a restart, since condor_reconfig leaves
 
 from __future__ import annotations
 
-import os
 import re
+from contextlib import suppress
 
-from pbsreset.plugin import Configuration, Mistake, Portability, Refused
-from pbsreset.schedulers.htcondor import site
+from pbsreset.plugin import Configuration, Portability, Refused, ResetFailed, TimedOut
+from pbsreset.schedulers.htcondor import portable, site
+from pbsreset.schedulers.htcondor.onhost import config_files
 from pbsreset.schedulers.htcondor.onhost.config import parse
-from pbsreset.schedulers.htcondor.onhost.layout import drop_added_files
 from pbsreset.schedulers.htcondor.pool import Pool
 from pbsreset.toolkit.configuration import files_of, hosts_of, name_of, of_kind, stale_files
 from pbsreset.toolkit.configurator import Configurator
@@ -23,30 +23,22 @@ _PRIORITIES = {
     "floor": ("Floor", "-setfloor"),
 }
 _NUMBERED = re.compile(r'^([A-Za-z]+)(\d+) = "?(.*?)"?$', re.MULTILINE)
-# The settings that say where a pool is and who may use it. An import leaves them as they are.
-_LOCAL_LINES = (
-    r"(?i)\s*(RELEASE_DIR|LIBEXEC|LOCAL_DIR|LOG|SPOOL|EXECUTE|LOCK|RUN|PROCD_ADDRESS|\w+_CONFIG_"
-    r"(FILE|DIR)|CONDOR_(HOST|IDS)|COLLECTOR_HOST|NETWORK_INTERFACE|BIND_ALL_INTERFACES|SCHEDD_NAME"
-    r"|USE_SHARED_PORT|SCHEDD_CLUSTER_INITIAL_VALUE|ALLOW_\w+|SEC_\w+)\s*="
-)
-_WITH_RUNTIME_SETTINGS = ("master", "collector", "negotiator", "schedd", "startd")
+# A daemon takes a setting at once. One that it has not taken by then is reported as a difference.
+_SETTLING_SECONDS = 10.0
 
 
-def parse_priorities(listing: str, default_factor: float) -> Configuration:
-    """Of the submitters that have any setting. `listing` is from `condor_userprio -long`."""
+def parse_priorities(listing: str) -> Configuration:
+    """`listing` is from `condor_userprio -long`."""
     records: dict[str, dict[str, str]] = {}
     for attribute, number, value in _NUMBERED.findall(listing):
         records.setdefault(number, {})[attribute] = value
-    defaults, found = {"factor": default_factor, "ceiling": -1, "floor": 0}, {}
-    for record in records.values():
-        values = {
-            key: record[attribute]
-            for key, (attribute, _) in _PRIORITIES.items()
-            if float(record.get(attribute, defaults[key])) != defaults[key]
+    return {
+        f"submitter {record['Name']}": {
+            key: record[name] for key, (name, _) in _PRIORITIES.items() if name in record
         }
-        if values and "Name" in record and record.get("IsAccountingGroup") != "true":
-            found[f"submitter {record['Name']}"] = values
-    return found
+        for record in records.values()
+        if "Name" in record and record.get("IsAccountingGroup") != "true"
+    }
 
 
 class CondorConfigurator(Configurator[Pool]):
@@ -57,9 +49,9 @@ class CondorConfigurator(Configurator[Pool]):
         if "NEGOTIATOR" in config.daemons:
             pool.require("negotiator", "collector")
             listing = pool.tool("condor_userprio", "-allusers", "-negotiator", "-long")
-            found |= parse_priorities(listing, float(config["DEFAULT_PRIO_FACTOR"]))
+            found |= self._without_defaults(parse_priorities(listing))
         may_have_any = config["ENABLE_RUNTIME_CONFIG"].lower() in ("true", "1")
-        for daemon in _WITH_RUNTIME_SETTINGS if may_have_any else ():
+        for daemon in portable.WITH_RUNTIME_SETTINGS if may_have_any else ():
             if daemon.upper() in config.daemons:
                 pool.require(daemon)
                 summary = pool.tool("condor_config_val", f"-{daemon}", "-summary")
@@ -67,63 +59,82 @@ class CondorConfigurator(Configurator[Pool]):
                     found[f"runtime {daemon}"] = parse(part.partition("\n# from ")[0])
         return found
 
+    def drift(self, wanted: Configuration) -> list[str]:
+        return super().drift(self._without_defaults(wanted))
+
     def converge(self, wanted: Configuration, present: Configuration) -> None:
         pool = self.cluster
         runtime = of_kind(wanted | present, "runtime")
         if any(wanted.get(section) != present.get(section) for section in runtime) or any(
             stale_files(wanted, present, host) for host in hosts_of(wanted)
         ):
-            # Stop before writing: the next run starts dead daemons, but cannot tell outdated ones.
-            pool.stop()
-            self.write_files(wanted, present)
-            pool.revive()
+            self._restart(wanted, present)
             self._set_at_run_time(wanted)
-            present = self.objects()
+            present = self.read(wanted)
+        wanted = self._without_defaults(wanted)
         for section in of_kind(wanted | present, "submitter"):
             if wanted.get(section) != present.get(section):
                 if section in present:
                     pool.tool("condor_userprio", "-delete", name_of(section))
                 for key, value in wanted.get(section, {}).items():
                     pool.tool("condor_userprio", _PRIORITIES[key][1], name_of(section), value)
-        # Wait for the effects, since the daemons answer before they act.
-        for _ in self.context.deadline.poll("the daemons to take their settings"):
-            if self.objects().items() >= _held_by_daemons(wanted).items():
-                return
+        self._await_settings(wanted)
+        added = [one for one in of_kind(present, "file") if one not in wanted]
+        if added := [one for one in added if not one.endswith("/")]:
+            _, host, name = added[0].split(" ", 2)
+            raise ResetFailed(
+                f"{name} on {host} is read but is not in the baseline, and may be somebody's only "
+                "copy; move it away, or save the baseline again"
+            )
 
     def write_files(
         self, wanted: Configuration, present: Configuration | None = None
     ) -> dict[str, list[str]]:
-        hosts = hosts_of(wanted)
-        present = self.files(hosts, wanted) if present is None else present
-        # Hide the added files from the toolkit, which would remove them all.
-        known = {section: present[section] for section in wanted.keys() & present.keys()}
-        written = super().write_files(wanted, known)
-        self.cluster.each(drop_added_files, {one: (list(files_of(wanted, one)),) for one in hosts})
-        self.cluster.config = site.load(self.context)
-        return written
+        records = {host: (files_of(wanted, host),) for host in hosts_of(wanted)}
+        changed = self.cluster.each(config_files.replace, records)
+        try:
+            config = site.load(self.context)
+            site.facts(config)
+        except Refused as refusal:
+            raise ResetFailed(f"the baseline's files cannot be used: {refusal}") from None
+        self.cluster.config = config
+        return {host: names for host, names in changed.items() if names}
 
     def portability(self, present: Configuration) -> Portability:
-        config = self.cluster.config
-        folders = [*config.words("LOCAL_CONFIG_DIR"), config["PERSISTENT_CONFIG_DIR"]]
+        return portable.portability(self.cluster.config, present)
 
-        def check(wanted: Configuration) -> Configuration:
-            for section in set(of_kind(wanted, "file")) - present.keys():
-                name = section.split(" ", 2)[2]
-                if os.path.isabs(name) and os.path.dirname(name) not in folders:
-                    raise Mistake(f"this pool does not read {name}", section)
-            for section in of_kind(wanted, "submitter"):
-                for key, value in wanted[section].items():
-                    if key not in _PRIORITIES or not re.fullmatch(r"\d+(\.\d+)?", value):
-                        raise Mistake(f"give a number for {', '.join(_PRIORITIES)}", section, key)
-                    wanted[section][key] = str(float(value)) if key == "factor" else value
-            return wanted
+    def _without_defaults(self, configuration: Configuration) -> Configuration:
+        """Not for an import to do, since the default factor depends on the baseline's files."""
+        factor = float(self.cluster.config["DEFAULT_PRIO_FACTOR"])
+        defaults, kept = {"factor": factor, "ceiling": -1, "floor": 0}, dict(configuration)
+        for section in of_kind(configuration, "submitter"):
+            given = kept.pop(section)
+            if values := {key: one for key, one in given.items() if float(one) != defaults[key]}:
+                kept[section] = values
+        return kept
 
-        return Portability(
-            installed={key: present[key] for key in of_kind(present, "file") if key.endswith("/")},
-            local_lines={".*": _LOCAL_LINES},
-            kinds=("submitter", "runtime"),
-            check=check,
-        )
+    def _restart(self, wanted: Configuration, present: Configuration) -> None:
+        """With the wanted files, or with the present ones again if it cannot run on those."""
+        # Stop before writing: the next run starts dead daemons, but cannot tell outdated ones.
+        self.cluster.stop()
+        try:
+            self.write_files(wanted)
+            self.cluster.revive()
+        except (OSError, ResetFailed) as error:
+            with self.context.deadline.tidying():
+                self.cluster.stop()
+                self.write_files(present)
+                self.cluster.revive()
+            raise ResetFailed(f"{error}\n  the pool runs with its earlier files again") from None
+
+    def _await_settings(self, wanted: Configuration) -> None:
+        """The daemons answer before they act."""
+        deadline = self.context.deadline
+        held = {section: wanted[section] for section in of_kind(wanted, "submitter", "runtime")}
+        with suppress(TimedOut), deadline.limited(deadline.allowance(_SETTLING_SECONDS)):
+            for _ in deadline.poll("the daemons to take their settings"):
+                if self.objects().items() >= held.items():
+                    return
 
     def _set_at_run_time(self, wanted: Configuration) -> None:
         for section in of_kind(wanted, "runtime"):
@@ -131,7 +142,3 @@ class CondorConfigurator(Configurator[Pool]):
             for key, value in wanted[section].items():
                 self.cluster.tool("condor_config_val", f"-{daemon}", "-rset", f"{key} = {value}")
             self.cluster.tool("condor_reconfig", "-daemon", daemon)
-
-
-def _held_by_daemons(wanted: Configuration) -> Configuration:
-    return {section: wanted[section] for section in of_kind(wanted, "submitter", "runtime")}

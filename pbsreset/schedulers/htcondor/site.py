@@ -24,7 +24,11 @@ def facts(config: Config) -> SiteFacts:
     if len(schedds) > 1:
         raise Refused(f"only one schedd can be reset, and this host has {', '.join(schedds)}")
     if not schedds and not config["SCHEDD_HOST"]:
-        raise Refused("DAEMON_LIST has no SCHEDD; run pbsreset on the host that has the queue")
+        raise Refused(
+            "DAEMON_LIST has no SCHEDD; if this host should have the queue, put SCHEDD back "
+            "(`condor_config_val -verbose DAEMON_LIST` names the file), "
+            "or else run pbsreset on the host that has it"
+        )
     servers = map(host_of, [*config.words("SCHEDD_HOST"), *config.words("COLLECTOR_HOST")])
     elsewhere = [host for host in servers if not is_here(config, host)]
     return SiteFacts(

@@ -13,7 +13,7 @@ from pbsreset.toolkit.onhost.layout import Daemon, Home, Layout
 from pbsreset.toolkit.onhost.processes import Process
 
 SHADOW, STARTER = "condor_shadow", "condor_starter"
-_MAIN = "condor_config"
+MAIN_FILE = "condor_config"
 _HELPERS = ("procd", "shared_port", "gridmanager")
 _LONGEST_PROCESS_NAME = 15
 # The options -foreground and -terminal, which may be cut short.
@@ -112,12 +112,12 @@ class CondorLayout(Layout):
         found += self._sources[1:] + spool.persistent_settings(self.config)
         top = os.path.join(os.path.dirname(self._sources[0]), "")
         names = [(one[len(top) :] or "./") if one.startswith(top) else one for one in found]
-        return [_MAIN, *names]
+        return [MAIN_FILE, *names]
 
     def path_of(self, name: str) -> str:
         self._sources = self._sources or sources(self.environment)
         main = self._sources[0]
-        return main if name == _MAIN else os.path.join(os.path.dirname(main), name)
+        return main if name == MAIN_FILE else os.path.join(os.path.dirname(main), name)
 
 
 def objection(layout: CondorLayout, kept: List[str], is_head: bool) -> Optional[str]:
@@ -128,17 +128,3 @@ def objection(layout: CondorLayout, kept: List[str], is_head: bool) -> Optional[
 
 def clear(layout: CondorLayout) -> None:
     spool.clear(layout.config)
-
-
-def drop_added_files(layout: CondorLayout, wanted: List[str]) -> None:
-    """Once the wanted files are in place, remove those added to the baseline's own folders.
-
-    Leave a file that was merely included from elsewhere: it may be somebody's only copy.
-    """
-    layout.config = Config(ask(layout.environment, *DUMP))
-    folders = {os.path.normpath(layout.path_of(name)) for name in wanted if name.endswith("/")}
-    for name in set(layout.configuration_files()) - set(wanted):
-        path = layout.path_of(name)
-        is_local_file = "/" not in name and path in layout.config.words("LOCAL_CONFIG_FILE")
-        if not name.endswith("/") and (os.path.dirname(path) in folders or is_local_file):
-            files.remove(path)

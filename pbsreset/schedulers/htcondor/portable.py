@@ -1,0 +1,128 @@
+"""What of a pool's configuration follows its host, and the checks of an imported one."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Iterator
+from functools import partial
+
+from pbsreset.plugin import Configuration, Mistake, Portability, hint
+from pbsreset.schedulers.htcondor.onhost.config import Config
+from pbsreset.schedulers.htcondor.onhost.layout import MAIN_FILE
+from pbsreset.toolkit.configuration import kind_of, name_of, of_kind
+
+WITH_RUNTIME_SETTINGS = ("master", "collector", "negotiator", "schedd", "startd")
+# The settings that say where a pool is and who may use it. An import leaves them as they are.
+_LOCAL_SETTING = (
+    r"(\w+\.)*(RELEASE_DIR|LIBEXEC|LOCAL_DIR|LOG|SPOOL|EXECUTE|LOCK|RUN|PROCD_ADDRESS|\w+_CONFIG_"
+    r"(FILE|DIR)|CONDOR_(HOST|IDS)|COLLECTOR_HOST|NETWORK_INTERFACE|BIND_ALL_INTERFACES|SCHEDD_NAME"
+    r"|USE_SHARED_PORT|SCHEDD_CLUSTER_INITIAL_VALUE|(ALLOW|DENY|SEC)_\w+)\s*@?=|use\s+security\s*:"
+)
+# An `if` that holds one is local as a whole: without its condition the setting would always apply.
+_LOCAL_LINES = rf"(?i)\s*(if\b(?s:.*)\n[ \t]*)?({_LOCAL_SETTING})"
+_CONTINUED_LINE = re.compile(r"[ \t]*#.*\n?|(?:.*\\[ \t\r]*\n)*.*\n?")
+_BLOCK = re.compile(r"\s*[\w.]+\s*@=\s*(\w*)\s*")
+# Lenient: what only HTCondor can judge fails at the reset, which then puts the files back.
+_STATEMENT = re.compile(r"\s*($|[#\[]|(if|elif|else|endif)\b|[^=:]+[=:])", re.IGNORECASE)
+_NUMBERS = {"factor": r"\d+(\.\d+)?", "ceiling": r"-1|\d{1,9}", "floor": r"\d{1,9}"}
+
+
+def portability(config: Config, present: Configuration) -> Portability:
+    installed = {key: present[key] for key in of_kind(present, "file") if key.endswith("/")}
+
+    def is_only_included(section: str) -> bool:
+        _, host, name = section.split(" ", 2)
+        is_local_file = os.path.join(config["CONFIG_ROOT"], name) in config.words(
+            "LOCAL_CONFIG_FILE"
+        )
+        return not (is_local_file or f"file {host} {os.path.dirname(name) or '.'}/" in installed)
+
+    return Portability(
+        installed=installed,
+        local_lines={".*": _LOCAL_LINES},
+        kinds=("submitter", "runtime"),
+        check=partial(_check, config, present),
+        logical_lines=_logical_lines,
+        main_file=MAIN_FILE,
+        is_only_included=is_only_included,
+    )
+
+
+def _statements(text: str) -> Iterator[str]:
+    """A line comes with those that continue it, and `NAME @=tag` with all up to `@tag`."""
+    lines = filter(None, _CONTINUED_LINE.findall(text))
+    for line in lines:
+        parts = [line]
+        if block := _BLOCK.fullmatch(line):
+            for part in lines:
+                parts.append(part)
+                if part.strip() == f"@{block[1]}":
+                    break
+        yield "".join(parts)
+
+
+def _logical_lines(text: str) -> list[str]:
+    """The statements, with all from `if` to `endif` as one."""
+    groups, depth = list[list[str]](), 0
+    for statement in _statements(text):
+        if depth <= 0:
+            groups.append([])
+        groups[-1].append(statement)
+        if keyword := re.match(r"(?i)\s*(end)?if\b(?!\s*=)", statement):
+            depth += -1 if keyword[1] else 1
+    return list(map("".join, groups))
+
+
+def _check(config: Config, present: Configuration, typed: Configuration) -> Configuration:
+    wanted = Configuration()
+    for section, values in typed.items():
+        if kind_of(section) == "file":
+            if values != present.get(section):
+                _check_file(config, section, values.get("content", ""), section in present)
+            wanted[section] = values
+        elif kind_of(section) == "submitter":
+            wanted[section] = _priorities(section, values)
+        elif settings := _runtime_settings(section, values):
+            wanted.setdefault(section.lower(), {}).update(settings)
+    return wanted
+
+
+def _check_file(config: Config, section: str, text: str, is_present: bool) -> None:
+    name = section.split(" ", 2)[2]
+    folders = [*config.words("LOCAL_CONFIG_DIR"), config["PERSISTENT_CONFIG_DIR"]]
+    is_read = os.path.dirname(name) in folders or name in config.words("LOCAL_CONFIG_FILE")
+    if os.path.isabs(name) and not (is_present or is_read):
+        raise Mistake(f"this pool does not read {name}", section)
+    for statement in _statements(text):
+        first, _, last = statement.strip().partition("\n")
+        block = _BLOCK.fullmatch(first)
+        if block and last.rpartition("\n")[2].strip() != f"@{block[1]}":
+            raise Mistake(f"{first!r:.80} needs a line @{block[1]} to end it", section, "content")
+        if not _STATEMENT.match(statement):
+            raise Mistake(f"{first!r:.80} in {name} is not NAME = VALUE", section, "content")
+
+
+def _priorities(section: str, values: dict[str, str]) -> dict[str, str]:
+    if not re.fullmatch(r"\S+@\S+", name_of(section)):
+        raise Mistake("write [submitter USER@DOMAIN]", section)
+    spelled = {}
+    for typed, value in values.items():
+        key = typed.lower()
+        if key not in _NUMBERS:
+            raise Mistake(f"a submitter has only {', '.join(_NUMBERS)}", section, typed)
+        if not re.fullmatch(_NUMBERS[key], value):
+            raise Mistake(f"{key} needs a {'whole ' * (key != 'factor')}number", section, typed)
+        spelled[key] = str(float(value) if key == "factor" else int(value))
+    return spelled
+
+
+def _runtime_settings(section: str, values: dict[str, str]) -> dict[str, str]:
+    daemon = name_of(section).lower()
+    if daemon not in WITH_RUNTIME_SETTINGS:
+        meant = hint(daemon, WITH_RUNTIME_SETTINGS) or f": {', '.join(WITH_RUNTIME_SETTINGS)}"
+        raise Mistake(f"[runtime NAME] needs the name of a daemon{meant}", section)
+    for key in values:
+        if not re.fullmatch(r"[\w.]+", key):
+            raise Mistake(f"{key!r:.60} is no name of a setting", section, key)
+    return {key.upper(): value.strip() for key, value in values.items()}
