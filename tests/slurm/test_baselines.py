@@ -111,6 +111,50 @@ def test_an_exported_baseline_comes_back(lab):
     assert "SlurmctldPidFile" not in file.read_text()
 
 
+def exported(lab):
+    file = lab.scratch / "exported"
+    lab.reset("baseline", "save", "b")
+    lab.reset("baseline", "export", "b", file)
+    return file
+
+
+def test_a_continued_line_is_exported_as_one_and_a_faulty_file_is_refused(lab):
+    lab.write("slurm.conf", lab.conf.read_text().replace("FirstJobId=", "FirstJobId=\\ # own\n00"))
+    lab.configure("MinJobAge=\\\n4343")
+    file = exported(lab)
+    text = file.read_text()
+    assert "| 00" not in text and "| 4343" in text
+    lab.reset("baseline", "import", "again", file)
+    assert lab.pbsreset("baseline", "diff", "again").code == 0
+
+    mistakes = {
+        text.replace("MinJobAge=\\", "MinJobAge=1"): "'4343' is not KEY=VALUE",
+        "format = 1\n[file {{host}} gres.conf]\n": "there is no [file {{host}} slurm.conf]",
+        "format = 1\n[file {{host}} slurm.conf]\n": "there is no controller section",
+    }
+    for typed, message in mistakes.items():
+        file.write_text(typed)
+        outcome = lab.pbsreset("baseline", "import", "bad", file)
+        assert outcome.code == 3 and message in outcome.err
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("line", ["NoSuchKey=1", "SchedulerType=sched/nope"])
+def test_files_that_slurm_cannot_use_are_taken_back(lab, line):
+    lab.configure("MinJobAge=4343")
+    file = exported(lab)
+    file.write_text(file.read_text().replace("MinJobAge=4343", line))
+    lab.reset("baseline", "import", "bad", file)
+    lab.change_configuration()
+    before = lab.configuration()
+
+    outcome = lab.pbsreset("--baseline", "bad")
+
+    assert outcome.code == 1 and "earlier files again" in outcome.err
+    assert lab.configuration() == before
+    lab.assert_runs_a_job()
+
+
 def test_a_layers_job_outlasts_the_restart_that_undoes_an_edit(lab):
     saved = lab.configuration()
     (lab.scratch / "test_it.py").write_text(_LAYERED_SUITE)

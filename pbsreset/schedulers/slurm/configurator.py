@@ -2,18 +2,21 @@
 
 from __future__ import annotations
 
+import os
+import re
 from collections.abc import Mapping
-from dataclasses import replace
-from functools import partial
 
-from pbsreset.plugin import Configuration, Portability, Refused
+from pbsreset.plugin import Configuration, Mistake, Portability, Refused, ResetFailed
 from pbsreset.schedulers.slurm import confinement, runtime
 from pbsreset.schedulers.slurm.cluster import SlurmCluster
 from pbsreset.schedulers.slurm.onhost import state
-from pbsreset.schedulers.slurm.onhost.conf import COMPANIONS
+from pbsreset.schedulers.slurm.onhost.conf import COMPANIONS, INCLUDE, lines_in
 from pbsreset.schedulers.slurm.restart import Restart
-from pbsreset.toolkit.configuration import hosts_of
+from pbsreset.toolkit.configuration import hosts_of, of_kind
 from pbsreset.toolkit.configurator import Configurator
+
+# With the lines that continue it. A comment may follow the backslash.
+_LOGICAL_LINE = re.compile(r"(?=[\s\S])(?:[^#\n]*\\[ \t\r]*(?:#.*)?\n)*.*\n?")
 
 
 class SlurmConfigurator(Configurator[SlurmCluster]):
@@ -32,13 +35,28 @@ class SlurmConfigurator(Configurator[SlurmCluster]):
         return [key for key in super().differing(section, wanted, present) if key != settled]
 
     def portability(self, present: Configuration) -> Portability:
-        kinds = (runtime.CONTROLLER, "node", "partition")
-        local_lines = {r".*\.conf": rf"(?i)\s*({confinement.LOCAL_KEYS})\s*="}
-        anywhere = Portability(local_lines=local_lines, kinds=kinds)
+        return Portability(
+            local_lines={r".*\.conf": rf"(?i)\s*({confinement.LOCAL_KEYS})\s*="},
+            kinds=(runtime.CONTROLLER, "node", "partition"),
+            check=self._check,
+            logical_lines=_LOGICAL_LINE.findall,
+            main_file=os.path.basename(self.cluster.conf.path),
+            is_only_included=lambda section: not _is_read_unasked(section),
+        )
+
+    def _check(self, wanted: Configuration) -> Configuration:
+        conf = self.cluster.conf
+        main = f"file {self.context.hosts.here} {os.path.basename(conf.path)}"
+        for line in map(str.strip, lines_in(wanted[main]["content"])):
+            if line and "=" not in line and not INCLUDE.match(line):
+                raise Mistake(f"{line!r:.80} is not KEY=VALUE", main, "content")
         # Only a private Slurm has a munged of its own.
-        if not self.cluster.here.has_munged:
-            return anywhere
-        return replace(anywhere, check=partial(confinement.check, self.cluster.conf))
+        if self.cluster.here.has_munged:
+            confinement.check(conf, wanted)
+        for kind in (runtime.CONTROLLER, "node"):
+            if not of_kind(wanted, kind):
+                raise Mistake(f"there is no {kind} section; start from an export", kind)
+        return wanted
 
     def write_files(
         self, wanted: Configuration, present: Configuration | None = None
@@ -48,7 +66,7 @@ class SlurmConfigurator(Configurator[SlurmCluster]):
         ours = {
             section: record
             for section, record in present.items()
-            if section in wanted or _is_read_unasked(section.split(" ", 2)[-1])
+            if section in wanted or _is_read_unasked(section)
         }
         return super().write_files(wanted, ours)
 
@@ -73,20 +91,41 @@ class SlurmConfigurator(Configurator[SlurmCluster]):
         return any(self.differing(n, wanted.get(n, {}), present.get(n, {})) for n in names)
 
     def _reload(self, wanted: Configuration, present: Configuration) -> None:
+        """With the wanted files, or with the present ones again if Slurm cannot run on those."""
         cluster = self.cluster
-        if not cluster.site.server_is_here or cluster.site.failover or self._is_unstoppable():
-            self.write_files(wanted, present)
-            cluster.scontrol("reconfigure")
-            cluster.await_server()
-            return
-        # Restart the daemons: reconfiguring cannot change plugins, and a new node kills slurmctld.
+        # Restart if possible: reconfiguring cannot change plugins, and a new node kills slurmctld.
+        is_alone = cluster.site.server_is_here and not cluster.site.failover
+        restarts = is_alone and not self._is_unstoppable()
+        try:
+            if restarts:
+                self._restart_with(wanted, present)
+            else:
+                self.write_files(wanted, present)
+                cluster.scontrol("reconfigure")
+                cluster.await_server()
+        except (OSError, ResetFailed) as error:
+            if not self._has_stale_files(wanted, present):
+                raise
+            with self.context.deadline.tidying():
+                self._go_back(wanted, present, restarts)
+            raise ResetFailed(f"{error}\n  Slurm runs with its earlier files again") from None
+
+    def _restart_with(self, wanted: Configuration, present: Configuration) -> None:
         with self._restart.stopped(with_slurmds=True):
             self._restart.abandon_settings()
             self.write_files(wanted, present)
-            cluster.read_conf_again()
+            self.cluster.read_conf_again()
             if not self.context.request.spares_jobs:
                 self._restart.forget_jobs()
-            state.forget(cluster.here, state.SETTINGS)
+            state.forget(self.cluster.here, state.SETTINGS)
+
+    def _go_back(self, wanted: Configuration, earlier: Configuration, restarts: bool) -> None:
+        if restarts:
+            self.cluster.stop()
+        super().write_files(earlier, wanted)
+        self.cluster.read_conf_again()
+        self._restart.start()
+        runtime.put_back(self.cluster, earlier, self.objects())
 
     def _is_unstoppable(self) -> bool:
         try:
@@ -96,5 +135,6 @@ class SlurmConfigurator(Configurator[SlurmCluster]):
         return False
 
 
-def _is_read_unasked(name: str) -> bool:
+def _is_read_unasked(section: str) -> bool:
+    name = section.split(" ", 2)[-1]
     return name in COMPANIONS or name.startswith("plugstack.conf.d/")
