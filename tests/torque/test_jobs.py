@@ -157,6 +157,31 @@ def test_an_owner_who_may_not_purge_is_refused_unless_there_is_nothing_to_do(lab
     assert everything(lab) == before
 
 
+def test_a_queues_keep_completed_counts_for_its_own_jobs(lab):
+    lab.set_server("keep_completed", "0")
+    lab.qmgr("set queue parked keep_completed = 300", "unset queue parked keep_completed")
+    lab.start()
+    assert reset_without_root(lab).code == 0
+    lab.submit(state="queued", array=2)
+    before = everything(lab)
+
+    outcome = reset_without_root(lab)
+
+    assert outcome.code == 3 and "owner_purge" in outcome.json["error"]
+    assert everything(lab) == before
+
+
+@pytest.mark.thorough
+def test_an_owner_needs_no_root_in_a_queue_that_keeps_no_jobs(lab):
+    lab.qmgr("set queue batch keep_completed = 0", "unset queue batch keep_completed")
+    lab.start()
+    lab.submit(state="held")
+
+    assert reset_without_root(lab).code == 0
+
+    lab.assert_empty()
+
+
 @pytest.mark.long
 def test_fast_kill_does_not_wait_for_an_epilogue(lab):
     lab.write("mom_priv/epilogue", f"#!/bin/sh\n{lab.sleeper('job/epilogue')}\n", 0o500)

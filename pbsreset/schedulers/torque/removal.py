@@ -67,7 +67,7 @@ class Removal:
             running=sum(state in _ON_A_HOST for state in states),
             history=states.count(_FINISHED),
             on_hosts=sum(not self._request.spares(job) for found in held.values() for job in found),
-            obstacle=_MAY_NOT_PURGE if states and self._would_stay_listed else None,
+            obstacle=_MAY_NOT_PURGE if states and self._would_stay_listed() else None,
         )
 
     def list_jobs(self) -> list[Job]:
@@ -167,9 +167,18 @@ class Removal:
         staff = re.findall(r"([^,@]+)@", f"{about.get('managers')},{about.get('operators')}")
         return about.get("owner_purge") == "True" or user_name(os.geteuid()) in staff
 
-    @cached_property
     def _would_stay_listed(self) -> bool:
-        return not self._may_purge and self._server.attribute("keep_completed") != "0"
+        """A queue's keep_completed overrides the server's, and job_must_report overrides a 0."""
+        if self._may_purge:
+            return False
+        server = self._server.attributes("keep_completed", "job_must_report")
+        queues = self._server.status("queue", attributes=["queue_type", "keep_completed"])
+        listed = self._server.status("job", "", ["Job_Owner", "queue"], "summarize_arrays")
+        return server.get("job_must_report") == "True" or any(
+            (server | queues.get(job.get("queue", ""), {})).get("keep_completed") != "0"
+            for name, job in listed.items()
+            if self._covers(name, job.get("Job_Owner", ""))
+        )
 
     def _states(self) -> States:
         """Of each job and subjob. An array is listed only if none of its subjobs is."""
