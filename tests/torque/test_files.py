@@ -15,6 +15,7 @@ from pbsreset.schedulers.torque.onhost.jobs import parse_job_file
 from pbsreset.schedulers.torque.onhost.layout import TorqueLayout
 from pbsreset.schedulers.torque.programs import parse_server_name
 from pbsreset.schedulers.torque.removal import newest_first
+from pbsreset.toolkit.onhost.home import log_files
 
 _JOB_FILE = """<?xml version="1.0"?>
 <job>
@@ -123,6 +124,42 @@ def test_a_doubtful_home_is_not_cleared(home, spoil, cause):
         defaults.reinstall(TorqueLayout(str(home), str(home.parent), []))
 
     assert contents(home) == before
+
+
+def make_files(home, names):
+    for name in names:
+        (home / name).parent.mkdir(parents=True, exist_ok=True)
+        (home / name).touch()
+
+
+def test_only_torques_own_names_are_taken_for_logs_cores_and_state(home):
+    sites = """mom_priv/setup_logging.sh mom_priv/prologue.login mom_priv/cores.sh mom_priv/core.sh
+        mom_priv/core/tool mom_priv/accounts mom_priv/20240101-fix.sh mom_priv/site.lock
+        server_priv/node_check.sh server_priv/nodes.all server_priv/acl_sync.sh"""
+    logs = """core mom_priv/core.12 server_priv/core.pbs_server.7 mom_priv/logs/20240101.head
+        sched_priv/sched_out sched_priv/accounting/20240101
+        mom_priv/core.leaving-for-20240101T01"""
+    state = """mom_priv/mom.lock mom_priv/jobs/1.JB server_priv/nodes server_priv/serverdb.tmp
+        server_priv/node_usage/head server_priv/acl_svr/managers sched_priv/usage"""
+    make_files(home, f"{sites} {logs} {state}".split())
+
+    layout = TorqueLayout(str(home), str(home.parent), [])
+
+    assert layout.configuration_files()[3:] == sorted(sites.split())
+    assert sorted(log_files(layout).values()) == sorted(logs.split())
+
+
+def test_a_file_that_a_daemon_was_told_to_log_to_is_a_log(home):
+    make_files(home, ["mom_priv/diary", "mom_priv/diary.1", "mom_priv/diary.sh"])
+    waiting = [sys.executable, "-c", "print(flush=True); input()", "-L", home / "mom_priv/diary"]
+    layout = TorqueLayout(str(home), str(home.parent), [])
+
+    with subprocess.Popen(waiting, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as mom:
+        mom.stdout.readline()
+        (home / "mom_priv/mom.lock").write_text(f"{mom.pid}\n")
+
+        assert sorted(log_files(layout).values()) == ["mom_priv/diary", "mom_priv/diary.1"]
+        assert layout.configuration_files()[3:] == ["mom_priv/diary.sh"]
 
 
 def pbsreset(*arguments):

@@ -7,7 +7,8 @@ the server is, and one that was interrupted leaves a home that is still recognis
 import os
 import re
 from contextlib import suppress
-from typing import Dict, List, Optional
+from fnmatch import fnmatchcase
+from typing import Dict, List, Optional, Set
 
 from pbsreset.schedulers.torque.onhost import jobs
 from pbsreset.toolkit.onhost import files, logs, processes
@@ -18,6 +19,8 @@ from pbsreset.toolkit.onhost.processes import Process
 MOM_CONFIG, SCHEDULER_LOCK = "mom_priv/config", "sched_priv/sched.lock"
 LAUNCHERS, NODE_PORTS, OWN_SCHEDULER = ".launchers", "node_ports", "copy/pbs_sched"
 """A private Torque has a folder, named as its home with this ending, and in it those files."""
+NEEDED_FILES = ("server_name", "pbs_environment")
+"""Torque does not run without these, so no route removes them."""
 _LOGS = {f"pbs_{name}": f"{name}_logs" for name in ("server", "sched", "mom")}
 _LOGS["trqauthd"] = "client_logs"
 _LOCKS = {"pbs_mom": "mom_priv/mom.lock", "pbs_sched": SCHEDULER_LOCK}
@@ -31,24 +34,30 @@ _OPTIONS = {
 }
 # They keep it in the foreground, or say what to do at this start with its settings or its jobs.
 _ONE_TIME = {"pbs_server": "DFaftP", "pbs_mom": "DFPqr", "trqauthd": "DF"}
+# They name a file to log to.
+_LOG_OPTIONS = {"pbs_server": "AL", "pbs_mom": "L", "pbs_sched": "Lp"}
+_CORES = ["core", "core[.-][0-9]*", "core[.-]pbs_*", "core[.-]trqauthd*"]
 _PRIVATE_FOLDERS = ["server_priv", "mom_priv", "sched_priv"]
 _RECORD_FOLDERS = ("mom_priv/jobs", "server_priv/jobs", "server_priv/arrays", "server_priv/queues")
 _HOME = Home(
     "",
     landmarks=[["server_name"], ["pbs_environment"], ["spool"], _PRIVATE_FOLDERS],
     log_folders=[*_LOGS.values(), "job_logs", "*_priv/accounting"],
-    core_files=["core*", "*_priv/core*"],
+    core_files=[folder + name for folder in ("", "*_priv/") for name in _CORES],
     emptied=["aux", "checkpoint", "spool", "undelivered"],
     stripped=[*_PRIVATE_FOLDERS, *_RECORD_FOLDERS],
     kept=[MOM_CONFIG, "mom_priv/mom.layout", SCHEDULER_LOCK],
     job_output=["spool/*.OU", "spool/*.ER", "undelivered/*.OU", "undelivered/*.ER"],
 )
-# Take files with such names in the private folders for logs: daemons can be told to log anywhere.
-_LIKE_A_LOG = re.compile(r"log(?!ue)|account|sched_out|/\d{8}")
+# Torque's names for logs in the private folders: a MoM can be told to keep its daily ones anywhere.
+# The last is any log or core file whose move to an archive was interrupted.
+_LOG = re.compile(r"\w+/accounting/.*|sched_priv/sched_out|.*/\d{8}(\.[^/]+)?|.*\.leaving-for-.*")
 # What the daemons keep in the private folders for themselves. Any other file there is the site's.
 _OWN_STATE = re.compile(
-    r"\w+/(\w+\.lock|core.*|jobs/.*|.*\.pbsreset)$|sched_priv/usage$|server_priv/"
-    r"(serverdb|tracking|node|acl_|arrays/|queues/|credentials/|disallowed_|bad_job_)"
+    r"\w+/((server|sched|mom\d*)\.lock|jobs/.*|.*\.pbsreset)|sched_priv/usage"
+    r"|server_priv/(serverdb|tracking|nodes|node_(status|power_state|note))(\.new|\.tmp)?"
+    r"|server_priv/(acl_(svr|hosts|users|groups)|arrays|queues|credentials|hostlist|node_usage"
+    r"|disallowed_types|bad_job_state)/.*"
 )
 # The names of the libraries that a program needs come early in its file.
 _HEAD_BYTES = 1 << 20
@@ -60,6 +69,15 @@ def is_torques(program: str) -> bool:
         head = file.read(_HEAD_BYTES)
         return head.startswith(b"\x7fELF") and b"\0libtorque.so" in head
     return False
+
+
+def is_configuration(name: str) -> bool:
+    """Whether a baseline records the file that has this path in the home."""
+    folder, _, rest = name.partition("/")
+    if folder not in _PRIVATE_FOLDERS:
+        return name in (*NEEDED_FILES, "torque.cfg")
+    is_core = "/" not in rest and any(fnmatchcase(rest, core) for core in _CORES)
+    return not (is_core or _OWN_STATE.fullmatch(name) or _LOG.fullmatch(name))
 
 
 class TorqueLayout(Layout):
@@ -131,16 +149,33 @@ class TorqueLayout(Layout):
         return name == "pbs_server" or pid_in(self.daemon(name).pid_file) is None
 
     def other_logs(self) -> Dict[str, str]:
+        chosen = self._chosen_logs()
         return {
             path: name
             for path, name in logs.files_under(self.home, _PRIVATE_FOLDERS).items()
-            if _LIKE_A_LOG.search(name) and not name.startswith(_RECORD_FOLDERS)
+            # A log that has grown too large gets a number after its name.
+            if (_LOG.fullmatch(name) or chosen & {name, re.sub(r"\.\d+$", "", name)})
+            and not name.startswith(_RECORD_FOLDERS)
         }
+
+    def _chosen_logs(self) -> Set[str]:
+        """The logs named in the daemons' options, as they run or ran, by their path in the home."""
+        found = set()
+        for name, letters in _LOG_OPTIONS.items():
+            lock = f"{self.home}/{_LOCKS[name]}"
+            pid = pid_in(lock)
+            words = processes.arguments(pid) if pid else []
+            words += self.startups[name].options if name in self.startups else []
+            for word, following in zip(words, [*words[1:], ""]):
+                if re.match(f"-[{letters}]", word):
+                    path = os.path.join(os.path.dirname(lock), word[2:] or following)
+                    found.add(os.path.relpath(os.path.realpath(path), os.path.realpath(self.home)))
+        return found
 
     def configuration_files(self) -> List[str]:
         names = set(logs.files_under(self.home, _PRIVATE_FOLDERS).values())
-        names = {name for name in names if not (_OWN_STATE.match(name) or _LIKE_A_LOG.search(name))}
-        return ["server_name", "pbs_environment", "torque.cfg", *sorted(names)]
+        names -= set(self.other_logs().values())
+        return [*NEEDED_FILES, "torque.cfg", *sorted(filter(is_configuration, names))]
 
     def objection(self) -> Optional[str]:
         if {"pbs_version", "datastore"} & set(files.names(self.home)):
