@@ -17,6 +17,7 @@ def _back_to_the_first_state(lab):
 def shown(lab):
     node = [line for line in lab.torque("pbsnodes").out.splitlines() if "status = " not in line]
     names = ("mom_priv/prologue", "mom_priv/site/tool", "sched_priv/sched_config", "torque.cfg")
+    names += ("mom_priv/setup_logging.sh", "mom_priv/cores.sh")
     texts = [(lab.home / name).exists() and (lab.home / name).read_text() for name in names]
     return lab.configuration(), node, texts
 
@@ -26,6 +27,7 @@ def change_everything(lab):
         "set server managers = bob@*",
         "set server managers += alice@*",
         "unset server tcp_timeout",
+        "set server scheduler_iteration = 5",
         "set server resources_max.walltime = 10:00:00",
         "create queue onward queue_type = Route, route_destinations = batch, enabled = True",
         "set queue onward acl_users = alice",
@@ -44,6 +46,8 @@ def change_everything(lab):
     for name, line in [
         ("mom_priv/prologue", "#!/bin/sh"),
         ("mom_priv/site/tool", "#!/bin/sh"),
+        ("mom_priv/setup_logging.sh", "#!/bin/sh"),
+        ("mom_priv/cores.sh", "#!/bin/sh"),
         ("mom_priv/config", "$logevent 255"),
         ("sched_priv/sched_config", "strict_fifo: true all"),
         ("torque.cfg", "QSUBSLEEP 0"),
@@ -98,3 +102,65 @@ def test_restore_needs_no_readable_database(lab):
     lab.reset("--strategy", "restore", "--baseline", "first")
 
     assert shown(lab) == before
+
+
+@pytest.mark.thorough
+def test_a_setting_that_torque_will_not_unset_is_undone_live(lab):
+    before = shown(lab)
+    lab.qmgr("set server scheduler_iteration = 5")
+
+    lab.reset("--strategy", "qdel", "--baseline", "first")
+
+    assert shown(lab) == before
+
+
+def import_file(lab, text):
+    file = lab.scratch / "typed.baseline"
+    file.write_text("format = 1\n" + text)
+    lab.reset("baseline", "import", "typed", file)
+
+
+def test_a_short_file_in_ordinary_spellings_gives_a_working_torque(lab):
+    needed = [lab.home / name for name in ("server_name", "pbs_environment")]
+    before = [file.read_text() for file in needed]
+    import_file(
+        lab,
+        """
+        [server]
+        scheduling = true
+        default_queue = batch
+        managers = bob@*, alice@*
+        [queue batch]
+        queue_type = e
+        enabled = y
+        started = 1
+        priority = +05
+        resources_default.walltime = 1:00:00
+        resources_max.cput = 1:0:0:90
+        resources_max.mem = 4G
+        [node {{host}}]
+        gpus = 0
+        properties = fast, big
+        [file {{host}} mom_priv/prologue]
+        mode = 0755
+        content =
+            | #!/bin/sh
+        """,
+    )
+
+    lab.reset("--strategy", "qdel", "--baseline", "typed")
+
+    assert [file.read_text() for file in needed] == before
+    assert (lab.home / "sched_priv/sched_config").exists()
+    lab.assert_runs_a_job()
+
+
+def test_what_the_server_refuses_is_reported_as_its_answer(lab):
+    lab.reset("baseline", "export", "first", lab.scratch / "first")
+    text = (lab.scratch / "first").read_text().partition("format = 1\n")[2]
+    import_file(lab, text.replace("[server]\n", "[server]\ndefault_gpu_mode = odd\n"))
+
+    outcome = lab.pbsreset("--strategy", "qdel", "--baseline", "typed")
+
+    assert outcome.code == 1 and "the server would not set server default_gpu_mode" in outcome.err
+    assert "set server scheduling = True" in lab.configuration()

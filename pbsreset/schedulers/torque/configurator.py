@@ -7,11 +7,13 @@ their attributes, crashes when their GPUs are set to 0, and leaves a new one unu
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping
+import re
+from collections.abc import Iterable, Mapping
 
 from pbsreset.plugin import Configuration, Portability, Refused, ResetFailed
 from pbsreset.schedulers.pbs_family.server import node_states
 from pbsreset.schedulers.torque.cluster import TorqueCluster
+from pbsreset.schedulers.torque.onhost.layout import NEEDED_FILES
 from pbsreset.toolkit.configuration import hosts_of, name_of, of_kind, stale_files
 from pbsreset.toolkit.configurator import Configurator
 from pbsreset.toolkit.onhost import files
@@ -23,8 +25,10 @@ _NOT_CONFIGURATION = {
 _NODE_OPTIONS = ("np", "gpus", "mom_service_port", "mom_manager_port", "TTL", "acl", "requestid")
 _NODE_KEYS = (*_NODE_OPTIONS, "properties", "note")
 _SET_WHILE_RUNNING = {"np", "note", "state"}
+# A running server ignores an unset of the first, and goes on acting on the others' old values.
+_UNSET_BY_RESTART = {"scheduler_iteration", "server_name", "default_gpu_mode"}
 # The server lists the members of these in an order of its own.
-_SETS = ("acl_", "managers", "operators")
+_SETS = ("acl_", "managers", "operators", "gres_modifiers", "hostlist")
 # Which daemons read a file only as they start, by how its name begins. A restarted server takes
 # its nodes for down until their next report, so the MoMs are restarted with it.
 _READERS = {
@@ -55,17 +59,20 @@ class TorqueConfigurator(Configurator[TorqueCluster]):
         return found
 
     def portability(self, present: Configuration) -> Portability:
-        """A host keeps its MoM's ports and its server's address, which a private Torque changes."""
-        installed = {
-            node: {key: value for key, value in present[node].items() if key.endswith("_port")}
-            for node in of_kind(present, "node")
-        }
-        local_lines = {
-            "server_name": "",
-            "pbs_environment": "PBS_DEFAULT=",
-            "mom_priv/config": r"(?i)\s*\$pbsserver",
-        }
-        return Portability(installed, local_lines=local_lines, kinds=("server", "queue", "node"))
+        from pbsreset.schedulers.torque.portability import portability  # A reset does not need it.
+
+        return portability(self.cluster.here, self.context.hosts.here, present)
+
+    def read(self, wanted: Configuration | None = None) -> Configuration:
+        if wanted is not None and "server" not in wanted:
+            raise Refused("this baseline has no [server] section; import its file again")
+        return super().read(wanted)
+
+    def files(self, hosts: Iterable[str], known: Configuration) -> Configuration:
+        """Overlook a needed file that a stored baseline lacks, so that it is never removed."""
+        needed = {f"file {host} {name}" for host in hosts_of(known) for name in NEEDED_FILES}
+        found = super().files(hosts, known)
+        return {name: one for name, one in found.items() if name in known or name not in needed}
 
     def differing(
         self, section: str, wanted: Mapping[str, str], present: Mapping[str, str]
@@ -80,6 +87,8 @@ class TorqueConfigurator(Configurator[TorqueCluster]):
     def converge(self, wanted: Configuration, present: Configuration) -> None:
         stale = [name for host in hosts_of(wanted) for name in stale_files(wanted, present, host)]
         stale += ["server_priv/nodes"] if self._nodes_need_restart(wanted, present) else []
+        stuck = _UNSET_BY_RESTART & (present["server"].keys() - wanted["server"].keys())
+        stale += ["server_priv/serverdb"] if stuck else []
         starts = [start for start in _READERS if any(name.startswith(start) for name in stale)]
         if readers := sorted({daemon for start in starts for daemon in _READERS[start]}):
             # Stop before writing: the next run starts dead daemons, but cannot tell outdated ones.
@@ -88,6 +97,8 @@ class TorqueConfigurator(Configurator[TorqueCluster]):
         self.write_files(wanted, present)
         if "pbs_server" in readers:
             self.write_nodes(wanted)
+        if stuck:
+            self._drop_from_database(stuck)
         if readers:
             self.cluster.revive()
             present = self.objects()
@@ -113,6 +124,12 @@ class TorqueConfigurator(Configurator[TorqueCluster]):
         text = "".join(_node_line(name, values) for name, values in nodes.items())
         files.write(self._nodes_file, os.fsencode(text), 0o644)
         self.cluster.replace_nodes(list(nodes))
+
+    def _drop_from_database(self, attributes: Iterable[str]) -> None:
+        """The server must be stopped. It saves each change at once, as XML."""
+        path = f"{self.cluster.programs.home}/server_priv/serverdb"
+        text = re.sub(rf"<({'|'.join(attributes)})>[^<]*</\1>\n?", "", files.text(path))
+        files.write(path, os.fsencode(text), 0o600)
 
     def _converge_queues(self, wanted: Configuration, present: Configuration) -> None:
         server, kept = self.cluster.server, {}

@@ -1,6 +1,7 @@
 """Returns this host's Torque configuration to how it was installed."""
 
 import os
+from typing import Dict
 
 from pbsreset.schedulers.torque.onhost.layout import (
     MOM_CONFIG,
@@ -21,6 +22,12 @@ _SCHEDULER_FILES = {
 }
 
 
+def scheduler_files(layout: TorqueLayout) -> Dict[str, str]:
+    """The text of each. Empty on a host without pbs_sched."""
+    has_folder = os.path.isdir(f"{layout.home}/sched_priv")
+    return _SCHEDULER_FILES if has_folder and is_torques(f"{layout.sbin}/pbs_sched") else {}
+
+
 def reinstall(layout: TorqueLayout) -> int:
     """Remove all jobs and configuration, and return the number of processors. No daemon may run."""
     cause = home.objection(layout, [])
@@ -29,7 +36,7 @@ def reinstall(layout: TorqueLayout) -> int:
     wiring = "".join(f"$pbsserver {server}\n" for server in layout.mom_options("pbsserver"))
     home.clear(layout)
     texts = {MOM_CONFIG: wiring} if wiring else {}
-    if os.path.isdir(f"{layout.home}/sched_priv") and is_torques(f"{layout.sbin}/pbs_sched"):
+    if scheduler_files(layout):
         texts.update({**_SCHEDULER_FILES, SCHEDULER_LOCK: ""})
     files.remove(*(f"{layout.home}/{name}" for name in {"torque.cfg", MOM_CONFIG} - set(texts)))
     for name, text in texts.items():
