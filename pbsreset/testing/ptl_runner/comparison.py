@@ -8,7 +8,7 @@ from pathlib import Path
 
 from pbsreset.errors import UsageError
 from pbsreset.testing.ptl_runner import folder, results
-from pbsreset.testing.ptl_runner.results import NOT_RUN, Saved, Test
+from pbsreset.testing.ptl_runner.results import NOT_RUN, SET_UP, TEAR_DOWN, Saved, Test
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,8 @@ def compare(paths: Sequence[Path]) -> Comparison:
     sides = "under PTL alone", "with the drop-in"
     if not all(groups):
         groups, sides = (runs[:1], runs[1:]), ("in the first run", "later")
-    first, second = map(_verdicts, groups)
+    fixtures = {test for run in runs for test in run.verdicts if test[1] in (SET_UP, TEAR_DOWN)}
+    first, second = (_verdicts(group, fixtures) for group in groups)
     both = sorted(first.keys() & second.keys())
     differing, varying = {}, {}
     for test in both:
@@ -52,10 +53,13 @@ def compare(paths: Sequence[Path]) -> Comparison:
     )
 
 
-def _verdicts(runs: Sequence[Saved]) -> dict[Test, list[str]]:
+def _verdicts(runs: Sequence[Saved], fixtures: set[Test]) -> dict[Test, list[str]]:
+    """A fixture that passes leaves no record, so it has passed wherever a test of its class ran."""
     found: dict[Test, list[str]] = {}
     for run in runs:
-        for test, verdict in run.verdicts.items():
-            if verdict != NOT_RUN:
-                found.setdefault(test, []).append(verdict)
+        ran = {test: verdict for test, verdict in run.verdicts.items() if verdict != NOT_RUN}
+        classes = {suite for suite, _ in ran.keys() - fixtures}
+        passed = {fixture: "PASS" for fixture in fixtures if fixture[0] in classes}
+        for test, verdict in (passed | ran).items():
+            found.setdefault(test, []).append(verdict)
     return found

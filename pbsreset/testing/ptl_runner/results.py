@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import re
 from collections import Counter
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from datetime import datetime, timedelta
 from pathlib import Path
@@ -20,6 +21,8 @@ FORMAT = 1
 """Of what pbsreset adds to PTL's format, under additional_data."""
 FAILURES = ("FAIL", "ERROR", "TIMEDOUT")
 NOT_RUN = "not run"
+SET_UP, TEAR_DOWN, LOAD = "setUpClass", "tearDownClass", "load"
+"""Steps that have a record, like a test, only when they do not pass. LOAD may be a file's."""
 _COUNTS = {
     "PASS": "succeeded",
     "FAIL": "failed",
@@ -28,6 +31,7 @@ _COUNTS = {
     "TIMEDOUT": "timedout",
 }
 _JUNIT = {"FAIL": "failure", "ERROR": "error", "TIMEDOUT": "error", "SKIP": "skipped"}
+_UNKNOWN_SUITE = {"module": "", "file": "", "docstring": ""}
 _NOT_XML = re.compile("[^\t\n\r\x20-\ud7ff\ue000-\ufffd\U00010000-\U0010ffff]")
 # All of PTL's tests together make a file of about 3 MB.
 _LARGEST_BYTES = 200_000_000
@@ -46,6 +50,10 @@ def own_case(status: str, why: str, began: float) -> dict[str, Any]:
 
 def status_of(case: dict[str, Any]) -> str:
     return str(case["results"]["1"]["status"])
+
+
+def reason_of(case: dict[str, Any]) -> str:
+    return str(case["results"]["1"]["status_data"])
 
 
 def seconds_of(case: dict[str, Any]) -> float:
@@ -82,7 +90,7 @@ class Results:
         suites: dict[str, Any] = {}
         averages: dict[str, Any] = {}
         for (suite, test), case in sorted(self.cases.items()):
-            suites.setdefault(suite, {**self.suites[suite], "testcases": {}})
+            suites.setdefault(suite, {**self.suites.get(suite, _UNKNOWN_SUITE), "testcases": {}})
             suites[suite]["testcases"][test] = case
             tests = averages.setdefault(suite, {"testcases": {}})["testcases"]
             tests[test] = self.averages.get((suite, test), [])
@@ -120,7 +128,7 @@ class Results:
             time = f"{seconds_of(case):.3f}"
             element = ElementTree.SubElement(suites[suite], "testcase", names, time=time)
             if tag := _JUNIT.get(status_of(case)):
-                text = _xml(case["results"]["1"]["status_data"])
+                text = _xml(reason_of(case))
                 problem = ElementTree.SubElement(element, tag, type=status_of(case))
                 problem.set("message", last_line(text))
                 problem.text = text
@@ -153,7 +161,18 @@ class Saved:
     verdicts: dict[Test, str]
     drop_in: bool
     arguments: list[str]
+    """They choose all tests with a verdict, and the postponed ones."""
     hosts: int
+    timeout: float | None = None
+    postponed: frozenset[Test] = frozenset()
+    """What failed or did not run before this run, whose arguments left it out."""
+
+
+def _step(name: str, names: Collection[str]) -> str:
+    """Correct pbs_benchpress's name for a class's fixture: after a test, it was the tear-down."""
+    if name not in (SET_UP, "<unknown>"):
+        return name
+    return TEAR_DOWN if len(names) > 1 else SET_UP
 
 
 def read(path: Path) -> Saved:
@@ -168,10 +187,19 @@ def read(path: Path) -> Saved:
             raise UsageError(f"{path} has format {ours['format']!r}; upgrade pbsreset")
         verdicts = {(str(suite), str(test)): NOT_RUN for suite, test in ours.get("not_run", ())}
         for suite, entry in document["testsuites"].items():
-            verdicts |= {(suite, test): status_of(one) for test, one in entry["testcases"].items()}
-        drop_in = bool(ours.get("drop_in", "=DropIn" in document["command"]))
-        arguments = list(map(str, ours.get("arguments", ())))
-        return Saved(verdicts, drop_in, arguments, int(ours.get("hosts", 1)))
+            found = {test: status_of(one) for test, one in entry["testcases"].items()}
+            verdicts |= {
+                (suite, test if ours else _step(test, found)): found[test] for test in found
+            }
+        later = ours.get("postponed", {})
+        return Saved(
+            verdicts,
+            drop_in=bool(ours.get("drop_in", "=DropIn" in document["command"])),
+            arguments=list(map(str, later.get("arguments", ours.get("arguments", ())))),
+            hosts=int(ours.get("hosts", 1)),
+            timeout=float(ours.get("timeout") or 0) or None,
+            postponed=frozenset((str(suite), str(test)) for suite, test in later.get("tests", ())),
+        )
     except OSError as error:
         raise UsageError(f"cannot read {path}: {error.strerror}") from None
     except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
