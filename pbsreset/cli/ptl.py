@@ -30,7 +30,7 @@ def add_options(parser: ArgumentParser, folder: Callable[[str], str]) -> None:
     add("--hosts", metavar="N", type=int, help="hosts with a MoM for each class; default 1")
     add("--failed", action="store_true", help="only what failed or did not run last time")
     add("--results", metavar="DIR", type=folder, help=f"default {_RESULTS}")
-    add("--timeout", metavar="SECONDS", type=float, help="for each test; default: PTL's own")
+    add("--timeout", metavar="SECONDS", type=float, help="for each test after its setUp")
     add("--no-drop-in", dest="drop_in", action="store_false", help="leave every revert to PTL")
     add("--compare", metavar="RESULTS", nargs="+", type=folder, help="compare runs' verdicts")
     add("words", metavar="-- ARGUMENTS", nargs=REMAINDER, help="pbs_benchpress's, such as -t NAME")
@@ -45,7 +45,8 @@ def ptl(words: Sequence[str] = (), compare: Sequence[str] = (), **options: Any) 
     from pbsreset.testing.ptl_runner import arguments, run
 
     if arguments.parse(words).only_informs:
-        return Output({"ok": run.inform(words) == 0}, [])
+        text = run.inform(words)
+        return Output({"ok": True, "text": text}, text.splitlines())
     place = Path(options.pop("results", _RESULTS))
     with terminal.progress_line() as progress:
         if progress:
@@ -66,17 +67,20 @@ def _tell(progress: Callable[[str], None] | None, test: Test, results: Results) 
 
 
 def _summary(outcome: Outcome, place: Path) -> Output:
-    from pbsreset.testing.ptl_runner.results import last_line
+    from pbsreset.testing.ptl_runner.results import LOAD, last_line, reason_of, status_of
 
     results, counts = outcome.results, outcome.results.counts()
     seconds = (datetime.now() - results.began).total_seconds()
-    lines = [f"cannot load {line}" for line in outcome.unloadable]
+    lines, unloadable = [], []
     for test in results.failures:
-        result = results.cases[test]["results"]["1"]
-        reason = last_line(result["status_data"])[:_LONGEST_REASON]
-        lines.append(f"{result['status']} {'.'.join(test)}: {reason}")
-    if not results.chosen:
-        lines.append("nothing failed last time")
+        reason = last_line(reason_of(results.cases[test]))[:_LONGEST_REASON]
+        lines.append(f"{status_of(results.cases[test])} {'.'.join(test)}: {reason}")
+        unloadable += [f"{test[0]}: {reason}"] if test[1] == LOAD else []
+    postponed = list(map(".".join, results.run.get("postponed", {}).get("tests", ())))
+    if postponed:
+        lines.append(f"left for the next --failed, since not chosen now: {len(postponed)}")
+    if not (results.chosen or results.cases):
+        lines.append("no chosen test failed last time")
     else:
         lines += outcome.account.lines() if results.run["drop_in"] else []
         lines += [outcome.cut_short] if outcome.cut_short else []
@@ -84,12 +88,13 @@ def _summary(outcome: Outcome, place: Path) -> Output:
         shown = ", ".join(f"{word}: {number}" for word, number in figures.items())
         lines += [f"{shown}; in {seconds:.0f} s", f"results and logs are in {place}"]
     fields = {
-        "ok": not (results.failures or results.not_run or outcome.unloadable or outcome.cut_short),
+        "ok": not (results.failures or results.not_run or outcome.cut_short),
         "error": outcome.cut_short,
         "counts": counts,
         "failures": list(map(".".join, results.failures)),
         "not_run": list(map(".".join, results.not_run)),
-        "unloadable": outcome.unloadable,
+        "unloadable": unloadable,
+        "postponed": postponed,
         "account": asdict(outcome.account),
         "seconds": seconds,
         "results": str(place),

@@ -4,6 +4,7 @@ import os
 import signal
 import time
 from pathlib import Path
+from unittest import SkipTest
 
 from ptl.lib.pbs_testlib import JOB, SERVER, Job
 from ptl.utils.pbs_testsuite import PBSTestSuite, requirements
@@ -62,3 +63,99 @@ class TestUnready(PBSTestSuite):
 
     def test_never_runs(self):
         self.fail()
+
+
+class Quick(PBSTestSuite):
+    """Leaves out PTL's set-up, which takes most of a short run."""
+
+    @classmethod
+    def setUpClass(cls):
+        cls._testMethodName, cls.conf = "setUpClass", {}
+
+    @classmethod
+    def tearDownClass(cls):
+        pass
+
+    def setUp(self):
+        pass
+
+    def tearDown(self):
+        pass
+
+    @staticmethod
+    def needs_mending():
+        assert Path(__file__).with_name("mended").exists(), "not mended"
+
+
+class TestDemanding(Quick):
+    def test_1_passes(self):
+        pass
+
+    @requirements(num_moms=2)
+    def test_2_is_skipped(self):
+        pass
+
+    def test_3_passes(self):
+        pass
+
+
+class TestSkipped(Quick):
+    @classmethod
+    def setUpClass(cls):
+        raise SkipTest("no such hardware")
+
+    def test_1_is_skipped(self):
+        self.fail()
+
+
+class Mixin:
+    pass
+
+
+class TestMixed(Mixin, Quick):
+    def test_1_passes(self):
+        pass
+
+
+class TestUnmade(Quick):
+    def __init__(self, name):
+        super().__init__(name)
+        self.needs_mending()
+
+    def test_1_passes(self):
+        pass
+
+
+class TestUntidy(Quick):
+    @classmethod
+    def tearDownClass(cls):
+        cls.needs_mending()
+
+    def test_1_passes(self):
+        pass
+
+
+class TestSlow(Quick):
+    def setUp(self):
+        time.sleep(4)
+        # Stand in for PTL's alarm, which is at least ten minutes away.
+        signal.alarm(1)
+
+    def test_1_outlasts_ptls_limit(self):
+        time.sleep(1.5)
+
+    def test_2_outlasts_ours(self):
+        time.sleep(60)
+
+
+class TestMany(Quick):
+    pass
+
+
+for number in range(12):
+
+    def fails(self):
+        self.fail()
+
+    fails.__name__ = f"test_{number:x}"
+    setattr(TestMany, fails.__name__, fails)

@@ -55,6 +55,80 @@ def test_an_unknown_class_is_named_before_any_result_is_replaced():
     assert "unknown testsuite(s): TestPlane" in said["error"]
 
 
+@pytest.mark.parametrize(
+    ("words", "named"),
+    [
+        (["-L", "-t", "TestPlane"], "TestPlane"),
+        (["-i"], "-t"),
+        (["--eval-tags", "1 / 0"], "--eval-tags raises ZeroDivisionError"),
+        (["-p", "mom_on_server=perhaps"], "perhaps"),
+        (["-f", "pbs_broken.py", "-t", "TestInIt"], "no_such_module"),
+    ],
+)
+def test_a_mistake_that_only_ptl_finds_is_named(words, named):
+    Path("pbs_broken.py").write_text("import no_such_module")
+    code, said = run(*SUITE, *words)
+    assert code == 2 and named in said["error"] and 'File "' not in said["error"], said
+
+
+def test_what_ptl_prints_is_inside_the_json():
+    code, said = run(*SUITE, "-L", "-t", "TestPlain")
+    assert code == 0 and "test_3_needs_two_moms" in said["text"]
+
+
+def test_skips_and_a_mixin_cost_neither_a_host_nor_the_run():
+    code, said = run("--jobs", "1", *SUITE, "-t", "TestDemanding,TestMixed,TestSkipped")
+    assert verdicts() == {
+        "TestDemanding.test_1": "PASS",
+        "TestDemanding.test_2": "SKIP",
+        "TestDemanding.test_3": "PASS",
+        "TestMixed.test_1": "PASS",
+        "TestSkipped.setUpC": "SKIP",
+        "TestSkipped.test_1": "SKIP",
+    }
+    assert (code, len(list(Path("ptl-results/hosts").iterdir()))) == (0, 1), said
+
+
+def test_what_cannot_be_loaded_or_torn_down_fails_and_is_run_again():
+    late = Path("pbs_late.py").absolute()
+    late.write_text(
+        "from pbs_rough import Quick\nQuick.needs_mending()\n"
+        "class TestLate(Quick):\n    def test_1(self): pass\n"
+    )
+    others = "TestPlain,TestRough,TestHot,TestLater,TestUnready,TestDemanding,TestSkipped"
+    words = ["-f", "pbs_rough.py,pbs_late.py", "--exclude", f"{others},TestSlow,TestMany"]
+    code, said = run("--jobs", "1", "--no-drop-in", "--timeout", "99", "--", *words)
+    failures = [f"{late}.load", "TestUnmade.load", "TestUntidy.tearDownClass"]
+    assert (code, said["failures"]) == (1, failures)
+    assert Path("ptl-results/junit.xml").read_text().count('message="AssertionError: not m') == 3
+    Path("mended").touch()
+    code, said = run("--failed", *SUITE, "-t", "TestUntidy")
+    assert (code, said["postponed"]) == (0, failures[:2])
+    assert run("--jobs", "1", "--failed")[0] == 0
+    assert verdicts() == {"TestLate.test_1": "PASS", "TestUnmade.test_1": "PASS"}
+    saved = results.read(Path("ptl-results/ptl_test_results.json"))
+    assert (saved.drop_in, saved.timeout, saved.postponed) == (False, 99, set())
+
+
+def test_a_class_that_cannot_be_loaded_fails_the_run_by_itself():
+    assert (run(*SUITE, "-t", "TestUnmade")[0], verdicts()) == (1, {"TestUnmade.load": "ERROR"})
+
+
+def test_the_timeout_replaces_ptls_limit_after_set_up():
+    run("--timeout", "3", *SUITE, "-t", "TestSlow")
+    assert list(verdicts().values()) == ["PASS", "TIMEDOUT"]
+
+
+@pytest.mark.parametrize(
+    ("words", "failed", "error"),
+    [([], 12, None), (["--tc-failure-threshold=2"], 2, "--tc-failure-threshold stopped TestMany")],
+)
+def test_a_class_stops_early_only_when_asked_to(words, failed, error):
+    _, said = run(*SUITE, "-t", "TestMany", *words)
+    assert (len(said["failures"]), len(said["not_run"])) == (failed, 12 - failed)
+    assert said["error"] == error
+
+
 @pytest.mark.long
 def test_failed_runs_only_the_failures_on_as_many_hosts():
     assert run("--hosts", "2", *SUITE, "-t", "TestPlain")[0] == 1
@@ -72,7 +146,7 @@ def test_a_hot_start_does_not_reach_the_next_class():
 
 @pytest.mark.long
 def test_a_lost_host_costs_one_test():
-    assert run("--jobs", "1", "--timeout", "60", *SUITE, "-t", "TestRough,TestUnready")[0] == 1
+    assert run("--jobs", "1", "--timeout", "20", *SUITE, "-t", "TestRough,TestUnready")[0] == 1
     assert verdicts() == {
         "TestRough.test_1": "ERROR",
         "TestRough.test_2": "TIMEDOUT",
@@ -85,12 +159,12 @@ def test_a_lost_host_costs_one_test():
 
 @pytest.mark.long
 def test_ctrl_c_keeps_the_results_so_far_and_leaves_no_host():
-    listing = [*COMMAND[:3], "private", "--list"]
-    before = subprocess.check_output(listing)
     words = [*COMMAND, *SUITE, "-t", "TestRough.test_1_dies,TestRough.test_2_hangs"]
     with subprocess.Popen(words, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as running:
         assert b"test_1_dies" in running.stderr.readline()
         running.send_signal(signal.SIGINT)
         assert json.loads(running.communicate(timeout=300)[0])["error"] == "interrupted"
     assert (running.returncode, list(verdicts().values())) == (1, ["not run", "ERROR"])
-    assert subprocess.check_output(listing) == before
+    # Look only for this run's hosts, since the list is the whole machine's.
+    listed = json.loads(subprocess.check_output([*COMMAND[:3], "private", "--list", "--json"]))
+    assert running.pid not in [one["owner"] for one in listed["private"]]

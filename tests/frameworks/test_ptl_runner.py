@@ -10,7 +10,7 @@ from pbsreset import Refused, UsageError
 from pbsreset.cli.ptl import ptl
 from pbsreset.testing import ptl_ports
 from pbsreset.testing.ptl_account import Account
-from pbsreset.testing.ptl_runner import arguments, folder, results
+from pbsreset.testing.ptl_runner import arguments, folder, rerun, results
 from pbsreset.testing.ptl_runner.workers import longest_first
 
 
@@ -50,6 +50,15 @@ def test_the_choice_of_tests_is_kept_apart_from_how_they_run():
         (["--tag-s=x"], "--tag-s"),
         (["-t"], "requires argument"),
         (["--cumulative-tc-failure-threshold=many"], "whole number"),
+        (["--tc-failure-threshold=-1"], "whole number"),
+        (["--eval-tags", "a ("], "Python expression"),
+        (["-f", f"{__file__},missing.py"], "no file 'missing.py'"),
+        (["-g", "missing"], "-g: 'missing'"),
+        (["-g", "/"], "-g: '/'"),
+        (["--param-file", "missing"], "--param-file: 'missing'"),
+        (["--log-conf", "missing"], "--log-conf: 'missing'"),
+        (["-t", "A,A.b.c"], "'A.b.c' is not"),
+        (["--exclude", "A.b.c"], "'A.b.c' is not"),
     ],
 )
 def test_arguments_that_cannot_be_honoured_are_named(words, named):
@@ -97,6 +106,54 @@ def test_a_difference_stands_until_ptl_alone_has_had_that_verdict_too(tmp_path):
     again = saved(tmp_path / "3", {"A.b": "FAIL"}, drop_in=False)
     fields, _ = ptl(compare=[ours, alone, again])
     assert (fields["ok"], list(fields["varying"])) == (True, ["A.b"])
+
+
+@pytest.mark.parametrize(
+    ("broken", "not_run"),
+    [({"B.setUpClass": "ERROR"}, [("B", "a")]), ({"B.tearDownClass": "ERROR", "B.a": "PASS"}, [])],
+)
+def test_a_fixture_that_fails_on_one_side_only_differs(tmp_path, broken, not_run):
+    alone = saved(tmp_path / "1", {"A.a": "PASS", "B.a": "PASS"}, drop_in=False)
+    ours = saved(tmp_path / "2", {"A.a": "PASS", **broken}, not_run=not_run)
+    fields, lines = ptl(compare=[alone, ours])
+    assert (fields["ok"], lines[-1]) == (False, "to run their classes again: -t B")
+    again = saved(tmp_path / "3", broken, drop_in=False, not_run=not_run)
+    assert ptl(compare=[alone, ours, again]).fields["ok"]
+
+
+def test_a_tear_down_that_ptl_calls_a_set_up_compares_as_a_tear_down(tmp_path):
+    document = json.loads(finished({"A.a": "PASS", "A.setUpClass": "ERROR"}).as_json())
+    (tmp_path / "own").write_text(json.dumps({**document, "additional_data": {}}))
+    ours = saved(tmp_path / "2", {"A.a": "PASS", "A.tearDownClass": "ERROR"})
+    fields, _ = ptl(compare=[str(tmp_path / "own"), ours])
+    assert (fields["ok"], fields["same"]) == (True, 2)
+
+
+def run_failed(path, names, words=None):
+    """Pass all that --failed picks from the names. Returns the picked ones."""
+    earlier = results.read(path / folder.RESULTS)
+    run = results.Results(
+        [tuple(name.split(".")) for name in names], {"arguments": words or earlier.arguments}
+    )
+    rerun.narrow(run, earlier, {suite: f"/{suite.lower()}/tests" for suite, _ in run.chosen})
+    run.cases = {test: results.own_case("PASS", "", time.time()) for test in run.chosen}
+    folder.Folder(path).write(run)
+    return list(map(".".join, run.chosen))
+
+
+def test_failed_keeps_what_narrower_arguments_leave_out(tmp_path):
+    saved(tmp_path, {"A.a": "FAIL", "A.b": "FAIL", "A.c": "PASS"}, not_run=[("A", "d")])
+    assert run_failed(tmp_path, ["A.a"], ["-t", "A.a"]) == ["A.a"]
+    assert run_failed(tmp_path, ["A.b"], ["-t", "A.b"]) == ["A.b"]
+    assert results.read(tmp_path / folder.RESULTS).arguments == ["-t", "A"]
+    assert run_failed(tmp_path, ["A.a", "A.b", "A.c", "A.d"]) == ["A.d"]
+    assert run_failed(tmp_path, ["A.a", "A.b", "A.c", "A.d"]) == []
+
+
+@pytest.mark.parametrize("step", ["A.tearDownClass", "A.load", "/a/tests.load", "/a.load"])
+def test_failed_runs_all_tests_behind_a_step_that_failed(tmp_path, step):
+    saved(tmp_path, {step: "ERROR", "B.a": "PASS"})
+    assert run_failed(tmp_path, ["A.a", "A.b", "B.a"]) == ["A.a", "A.b"]
 
 
 def test_runs_with_no_test_in_common_do_not_agree(tmp_path):

@@ -8,13 +8,16 @@ from __future__ import annotations
 
 import inspect
 import json
+import logging
 import os
 import signal
 import socket
+import sys
 import traceback
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
+from unittest import SkipTest
 
 from nose.failure import Failure
 from nose.plugins.base import Plugin
@@ -22,7 +25,7 @@ from nose.suite import ContextSuite
 
 from pbsreset.testing import ptl_account
 from pbsreset.testing.ptl import DropIn
-from pbsreset.testing.ptl_runner.results import CHANNEL_VARIABLE, OWN_RESULTS
+from pbsreset.testing.ptl_runner.results import CHANNEL_VARIABLE, OWN_RESULTS, SET_UP, TEAR_DOWN
 
 _PTLS_PREPARATION = {
     ("pbs_testsuite.py", "setUpClass"),
@@ -30,6 +33,7 @@ _PTLS_PREPARATION = {
     ("ptl_test_runner.py", "startTest"),
 }
 _PTLS_CLEAN_UP = {("pbs_testsuite.py", "tearDown")}
+_PTLS_TAG_EXPRESSION = ("ptl_test_tags.py", "eval_in_context")
 
 
 class DropInOnNewHost(DropIn):
@@ -53,14 +57,21 @@ class Agent(Plugin):  # type: ignore[misc]
         print(json.dumps({"kind": kind, **fields}), file=self._channel, flush=True)
         return json.loads(self._channel.readline())
 
+    def afterImport(self, file: str, module: str) -> None:  # noqa: N802
+        """Log why an import failed. If -t names a class in it, PTL only calls that unknown."""
+        if error := sys.exc_info()[1]:
+            logging.error("cannot load %s: %r", file, error)
+
     def prepareTest(self, everything: Any) -> Callable[[Any], None]:  # noqa: N802
         """Replace the run of all that was loaded with a run of what the runner asks for."""
-        classes, unloadable = {}, []
-        for suite, tests in _classes(everything):
-            if suite.context is Failure:
-                unloadable += [f"{one.test.address()[0]}: {one.test.exc_val!r}" for one in tests]
-            elif tests:
-                classes[suite.context.__name__] = suite, {_name(one): one for one in tests}
+        classes: dict[str, tuple[Any, dict[str, Any]]] = {}
+        unloadable = {}
+        for suite, test in _tests(everything):
+            if isinstance(test.test, Failure):
+                file, module, name = test.test.address() or ("unknown", None, None)
+                unloadable[name or file or module] = _verdict(test.test)
+            elif inspect.isclass(suite.context):
+                classes.setdefault(suite.context.__name__, (suite, {}))[1][_name(test)] = test
 
         def run(result: Any) -> None:
             found = {
@@ -79,27 +90,40 @@ class Agent(Plugin):  # type: ignore[misc]
         self._say("begun", test=_name(test))
 
     def startTest(self, test: Any) -> None:  # noqa: N802
-        """PTL has just set its alarm for this test."""
-        self._say("limited", seconds=signal.getitimer(signal.ITIMER_REAL)[0])
+        """PTL has just set its alarm. If the runner has a limit, that takes over after setUp."""
+        set_up = test.test.setUp
+
+        def set_up_and_hand_over() -> None:
+            # Hand over only once, or a test that calls setUp again would get more time.
+            del test.test.setUp
+            set_up()
+            signal.alarm(0)
+            self._say("prepared")
+
+        if self._say("limited", seconds=signal.getitimer(signal.ITIMER_REAL)[0]):
+            test.test.setUp = set_up_and_hand_over
 
     def addError(self, test: Any, error: Any) -> None:  # noqa: N802
         self.addFailure(test, error)
         if isinstance(test, ContextSuite) and inspect.isclass(test.context):
-            self._end(test.context.__name__, getattr(test.context, "_testMethodName", "<unknown>"))
+            # Ask nose which fixture it was. PTL's name for it is that of its own that ran last.
+            fixture = SET_UP if test.error_context == "setup" else TEAR_DOWN
+            ptls_name = getattr(test.context, "_testMethodName", "<unknown>")
+            self._end(test.context.__name__, fixture, ptls_name)
 
     def addFailure(self, test: Any, error: Any) -> None:  # noqa: N802
-        frames = traceback.extract_tb(error[2])
-        self._failed_in |= {(Path(frame.filename).name, frame.name) for frame in frames}
+        if not issubclass(error[0], SkipTest):
+            self._failed_in |= _frames(error[2])
 
     def afterTest(self, test: Any) -> None:  # noqa: N802
-        self._end(type(test.test).__name__, _name(test))
+        self._end(type(test.test).__name__, _name(test), _name(test))
 
-    def _end(self, suite: str, test: str) -> None:
-        """Pass on PTL's own record. It has none of a test that a failure threshold left out."""
+    def _end(self, suite: str, test: str, ptls_name: str) -> None:
+        """Pass on PTL's own record, if it has written one."""
         path = Path(OWN_RESULTS)
         document = json.loads(path.read_text()) if path.exists() else {"testsuites": {}}
         entry = document.pop("testsuites").get(suite, {"testcases": {}})
-        case = entry.pop("testcases").get(test)
+        case = entry.pop("testcases").get(ptls_name)
         averages = document.pop("avg_measurements", {}).get("testsuites", {}).get(suite, {})
         failed_in, self._failed_in = self._failed_in, set()
         self._say(
@@ -108,7 +132,7 @@ class Agent(Plugin):  # type: ignore[misc]
             case=case,
             suite=entry,
             head=document,
-            averages=averages.get("testcases", {}).get(test, []),
+            averages=averages.get("testcases", {}).get(ptls_name, []),
             account=ptl_account.current.take(),
             unprepared=bool(failed_in & _PTLS_PREPARATION),
             uncleaned=bool(failed_in & _PTLS_CLEAN_UP),
@@ -119,11 +143,25 @@ def _name(test: Any) -> str:
     return str(test.test._testMethodName)
 
 
-def _classes(suite: Any) -> Iterator[tuple[Any, list[Any]]]:
-    members = list(suite)
-    if inspect.isclass(suite.context) and not any(isinstance(m, ContextSuite) for m in members):
-        yield suite, members
-        return
-    for member in members:
+def _frames(trace: Any) -> set[tuple[str, str]]:
+    return {(Path(frame.filename).name, frame.name) for frame in traceback.extract_tb(trace)}
+
+
+def _tests(suite: Any) -> Iterator[tuple[Any, Any]]:
+    """Each test, after the suite that holds it."""
+    for member in suite:
         if isinstance(member, ContextSuite):
-            yield from _classes(member)
+            yield from _tests(member)
+        elif hasattr(member, "test"):
+            yield suite, member
+
+
+def _verdict(failure: Any) -> tuple[str, str]:
+    """The status and the reason for a file or class that nose could not load."""
+    kind, error = failure.exc_class, failure.exc_val
+    if _PTLS_TAG_EXPRESSION in _frames(failure.tb):
+        logging.error("--eval-tags raises %r", error)
+        sys.exit(1)
+    error = error if isinstance(error, BaseException) else kind(error)
+    text = "".join(traceback.format_exception(kind, error, failure.tb))
+    return "SKIP" if issubclass(kind, SkipTest) else "ERROR", text

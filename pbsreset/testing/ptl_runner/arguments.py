@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import getopt
+import os
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
@@ -12,10 +13,13 @@ from pbsreset.errors import UsageError
 _CHOOSING = ("f:", "t:", "g:", "exclude=", "tags=", "eval-tags=", "follow-child")
 _RUNNING = (
     *("l:", "F", "param-file=", "log-conf=", "min-pyver=", "max-pyver=", "verbose"),
-    *("tc-failure-threshold=", "use-current-setup", "enable-nose-debug"),
+    *("use-current-setup", "enable-nose-debug"),
 )
-_INFORMING = ("h", "i", "L", "version", "tags-info", "list-tags", "gen-ts-tree")
-_OURS = ("p:", "user-plugins=", "stop-on-failure", "cumulative-tc-failure-threshold=")
+_INFORMING = ("h", "i", "L", "version", "tags-info", "list-tags")
+_OURS = (
+    *("p:", "user-plugins=", "stop-on-failure"),
+    *("tc-failure-threshold=", "cumulative-tc-failure-threshold="),
+)
 _IN_THE_FOLDER = "results and logs go to the folder of --results"
 _REFUSED = {
     **dict.fromkeys(("o:", "db-name=", "db-type=", "db-access="), _IN_THE_FOLDER),
@@ -25,11 +29,10 @@ _REFUSED = {
         "coverage data would go with the hosts",
     ),
     **dict.fromkeys(("repeat-count=", "repeat-delay="), "repeat the command instead"),
+    "gen-ts-tree": "its files would go with the host",
     "timeout=": "pbsreset's own --timeout, before the --, limits each test",
 }
 _ALL = (*_CHOOSING, *_RUNNING, *_INFORMING, *_OURS, *_REFUSED)
-# pbs_benchpress refuses "no limit" for all failures together unless each class has none either.
-_NO_LIMIT = 10**9
 
 
 @dataclass
@@ -41,6 +44,7 @@ class Arguments:
     only_informs: bool = False
     most_failures: int | None = None
     """The run ends after so many, counted over all hosts."""
+    most_in_a_class: int | None = None
 
     def for_a_run(self, plugins: Sequence[str], moms: Sequence[str] = ()) -> list[str]:
         """All but the choice of tests. `moms` is for a user who has not named any."""
@@ -50,7 +54,9 @@ class Arguments:
         return [
             *self.running,
             *(["-p", ",".join(parameters)] if parameters else []),
-            f"--cumulative-tc-failure-threshold={_NO_LIMIT}",
+            # Turn PTL's thresholds off. The runner counts, since it sees all hosts.
+            "--tc-failure-threshold=0",
+            "--cumulative-tc-failure-threshold=0",
             f"--user-plugins={','.join([*self.plugins, *plugins])}",
         ]
 
@@ -69,6 +75,7 @@ def parse(words: Sequence[str]) -> Arguments:
         given = [flag, value] if name.endswith((":", "=")) else [flag]
         if name in _REFUSED:
             raise UsageError(f"{flag} does not go with pbsreset ptl: {_REFUSED[name]}")
+        _check(flag, value)
         if name in _CHOOSING:
             found.choosing += given
         elif name in _RUNNING:
@@ -81,8 +88,46 @@ def parse(words: Sequence[str]) -> Arguments:
             found.plugins = value.split(",")
         elif flag == "--stop-on-failure":
             found.most_failures = 1
-        elif value.isdecimal():
-            found.most_failures = found.most_failures or int(value) or None
-        else:
+        elif not value.isdecimal():
             raise UsageError(f"{flag} takes a whole number, not {value!r}")
+        elif flag == "--tc-failure-threshold":
+            found.most_in_a_class = int(value) or None
+        else:
+            found.most_failures = found.most_failures or int(value) or None
     return found
+
+
+def _check(flag: str, value: str) -> None:
+    """Refuse the values that pbs_benchpress ignores, or answers with a traceback."""
+    if flag == "-f":
+        for name in value.split(","):
+            # Cut off a class, which nose takes after a colon.
+            if not os.path.exists(os.path.expanduser(name.partition(":")[0])):
+                raise UsageError(f"-f: there is no file {name!r}")
+    elif flag in ("-t", "--exclude"):
+        _check_names(flag, value)
+    elif flag == "-g":
+        _check_names(f"-g {value}", _first_line(flag, value))
+    elif flag == "--param-file":
+        _first_line(flag, os.path.expanduser(value))
+    elif flag == "--log-conf":
+        _first_line(flag, value)
+    elif flag == "--eval-tags":
+        try:
+            compile(value.strip(), flag, "eval")
+        except (SyntaxError, ValueError):
+            raise UsageError(f"{flag} takes a Python expression, not {value!r}") from None
+
+
+def _check_names(source: str, names: str) -> None:
+    for name in names.split(","):
+        if name.count(".") > 1:
+            raise UsageError(f"{source}: {name.strip()!r} is not CLASS, CLASS.TEST or TEST")
+
+
+def _first_line(flag: str, path: str) -> str:
+    # Take only a plain file, since every host reads it again.
+    if not (os.path.isfile(path) and os.access(path, os.R_OK)):
+        raise UsageError(f"{flag}: {path!r} is not a file that can be read")
+    with open(path, errors="replace") as file:
+        return file.readline()

@@ -6,7 +6,7 @@ import json
 import select
 import socket
 import subprocess
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,7 +16,7 @@ from pbsreset.errors import PbsResetError, ResetFailed
 from pbsreset.private.isolation.host import IsolatedHost
 from pbsreset.testing.ptl_runner.arguments import Arguments
 from pbsreset.testing.ptl_runner.installation import Ptl
-from pbsreset.testing.ptl_runner.results import CHANNEL_VARIABLE, OWN_RESULTS
+from pbsreset.testing.ptl_runner.results import CHANNEL_VARIABLE, OWN_RESULTS, Test
 
 HOST_NAME = "ptlhost"
 START_SECONDS = 300.0
@@ -86,16 +86,27 @@ def loading(setting: Setting, log: Path) -> Iterator[Benchpress]:
         yield _launch(setting, host, words, log, processes)
 
 
+def choice_of(tests: Sequence[Test], files: Mapping[str, str]) -> list[str]:
+    """The words that load these tests, given each class's file.
+
+    They name the classes, since PTL by itself misses one whose first base is a mixin.
+    """
+    # Name each test of a class called test_*, which PTL would take for a test.
+    names = (f"{suite}.{test}" if suite.startswith("test_") else suite for suite, test in tests)
+    paths = (files[suite] for suite, _ in tests)
+    return ["-f", ",".join(dict.fromkeys(paths)), "-t", ",".join(dict.fromkeys(names))]
+
+
 @contextmanager
-def running(setting: Setting, files: Sequence[str], log: Path) -> Iterator[Benchpress]:
-    """With PBS and PTL's users. It loads all tests of the files, and is told which to run."""
+def running(setting: Setting, choice: Sequence[str], log: Path) -> Iterator[Benchpress]:
+    """With PBS and PTL's users. It loads the tests of `choice`, and is told which to run."""
     with ExitStack() as processes, IsolatedHost(hosts=setting.hosts - 1, name=HOST_NAME) as host:
         host.start_scheduler("openpbs", timeout=START_SECONDS)
         host.environment = setting.ptl.environment(host.environment)
         for name in host.names:
             _add_users(setting.ptl, host, name, log)
         plugins = [_DROP_IN, _AGENT] if setting.drop_in else [_AGENT]
-        words = ["-f", ",".join(files), *setting.arguments.for_a_run(plugins, host.names)]
+        words = [*choice, *setting.arguments.for_a_run(plugins, host.names)]
         yield _launch(setting, host, words, log, processes)
 
 

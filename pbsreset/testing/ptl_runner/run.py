@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import os
 import subprocess
+import sys
 import tempfile
+import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
 from contextlib import ExitStack, contextmanager
@@ -18,33 +20,40 @@ from pbsreset.private.isolation import checks
 from pbsreset.private.isolation.host import IsolatedHost
 from pbsreset.system import signals
 from pbsreset.testing.ptl_account import Account
-from pbsreset.testing.ptl_runner import arguments, benchpress, folder, results
+from pbsreset.testing.ptl_runner import arguments, benchpress, folder, rerun, results
 from pbsreset.testing.ptl_runner.benchpress import Lost, Setting, Stopped
 from pbsreset.testing.ptl_runner.installation import Ptl
-from pbsreset.testing.ptl_runner.results import FAILURES, NOT_RUN, Results, Test
+from pbsreset.testing.ptl_runner.results import LOAD, Results, Test
 from pbsreset.testing.ptl_runner.workers import Board, Worker
 
 MOST_JOBS = 256
-_LINES_OF_AN_ERROR = 3
 
 
 @dataclass(frozen=True)
 class Outcome:
     results: Results
     account: Account
-    unloadable: list[str]
-    """Files of tests that Python could not import, each with the reason."""
     cut_short: str | None
 
 
-def inform(words: Sequence[str]) -> int:
-    """For -L and its like, which run no test. Returns pbs_benchpress's exit code."""
+def inform(words: Sequence[str]) -> str:
+    """What pbs_benchpress prints for -L and its like, which run no test."""
     with _setting(words, 1, False) as (setting, _), IsolatedHost() as host:
         # nose's empty base class, but from the module that mends nose for this Python.
         plugin = "--user-plugins=pbsreset.testing.ptl=Plugin"
         environment = setting.ptl.environment(host.environment)
         command = setting.command([plugin, *words])
-        return int(host.run(command, env=environment, stdin=subprocess.DEVNULL).returncode)
+        done = host.run(
+            command,
+            env=environment,
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            errors="replace",
+        )
+    if done.returncode:
+        raise _complaint(done.stderr)
+    sys.stderr.write(done.stderr)
+    return str(done.stdout)
 
 
 def run(
@@ -63,28 +72,34 @@ def run(
     earlier = results.read(place / folder.RESULTS) if failed else None
     if earlier:
         words, hosts = words or earlier.arguments, hosts or earlier.hosts
+        drop_in, timeout = drop_in and earlier.drop_in, timeout or earlier.timeout
     elif not words:
         raise UsageError("choose the tests after --, as in: pbsreset ptl -- -t SmokeTest")
     with _setting(words, hosts or 1, drop_in) as (setting, stop), folder.opened(place) as kept:
         loaded = _load(setting)
-        classes = loaded["classes"]
-        chosen = [(suite, test) for suite in classes for test in classes[suite]["tests"]]
-        if not chosen:
-            raise UsageError("\n".join(["the arguments choose no test", *loaded["unloadable"]]))
+        files = {suite: one["file"] for suite, one in loaded["classes"].items()}
+        chosen = [(suite, test) for suite in files for test in loaded["classes"][suite]["tests"]]
+        asked = {"hosts": setting.hosts, "drop_in": drop_in, "timeout": timeout}
+        found = Results(chosen, {"arguments": list(words), **asked})
+        for name, (status, why) in loaded["unloadable"].items():
+            found.cases[name, LOAD] = results.own_case(status, why, time.time())
+        if not (found.chosen or found.cases):
+            raise UsageError("the arguments choose no test")
         if earlier:
-            chosen = [test for test in chosen if _is_owed(test, earlier)]
-        asked = {"arguments": list(words), "hosts": setting.hosts, "drop_in": drop_in}
-        board = Board(Results(chosen, asked), kept, tell)
-        cut_short = None
-        if chosen:
-            kept.write(board.results)
+            rerun.narrow(found, earlier, files)
+        board, cut_short = Board(found, kept, tell), None
+        if found.chosen or found.cases:
+            kept.write(found)
             kept.clear()
-            files = list(dict.fromkeys(classes[suite]["file"] for suite, _ in chosen))
+        if found.chosen:
+            choice = benchpress.choice_of(found.chosen, files)
             # PTL's tests mostly sleep, so a core serves more than one host.
             jobs = min(jobs or 2 * len(os.sched_getaffinity(0)), len(board.queue))
-            cut_short = _work([Worker(setting, board, files, timeout) for _ in range(jobs)], stop)
-            kept.write(board.results)
-        return Outcome(board.results, board.account, loaded["unloadable"], cut_short)
+            cut_short = _work([Worker(setting, board, choice, timeout) for _ in range(jobs)], stop)
+            kept.write(found)
+        if board.given_up and not cut_short:
+            cut_short = f"--tc-failure-threshold stopped {', '.join(sorted(board.given_up))}"
+        return Outcome(found, board.account, cut_short)
 
 
 def _check_numbers(jobs: int | None, hosts: int | None, timeout: float | None) -> None:
@@ -94,11 +109,6 @@ def _check_numbers(jobs: int | None, hosts: int | None, timeout: float | None) -
         raise UsageError(f"--hosts must be from 1 to {checks.MOST_HOSTS}")
     if timeout is not None and not 0 < timeout <= 7 * 24 * 3600:
         raise UsageError("--timeout must be above 0 and at most a week")
-
-
-def _is_owed(test: Test, earlier: results.Saved) -> bool:
-    names = (test, (test[0], "tearDownClass"))
-    return any(earlier.verdicts.get(name) in (*FAILURES, NOT_RUN) for name in names)
 
 
 @contextmanager
@@ -125,11 +135,17 @@ def _load(setting: Setting) -> dict[str, Any]:
         with benchpress.loading(setting, log) as press:
             return press.hear(benchpress.START_SECONDS)
     except Lost:
-        lines = log.read_text(errors="replace").strip().splitlines()
-        errors = [line.partition(" ERROR ")[2].strip() for line in lines if " ERROR " in line]
-        # On this host PTL also complains that its users are missing.
-        said = [line for line in errors if "sudo" not in line] or lines[-_LINES_OF_AN_ERROR:]
-        raise UsageError("pbs_benchpress says: " + "\n".join(said)) from None
+        raise _complaint(log.read_text(errors="replace")) from None
+
+
+def _complaint(log: str) -> UsageError:
+    """The errors in the log of a pbs_benchpress that gave up, and the last line of a traceback."""
+    errors = [line.partition(" ERROR ")[2].strip() for line in log.splitlines()]
+    # On this host PTL also complains that its users are missing.
+    said = [line for line in errors if line and "sudo" not in line]
+    if not said or "Traceback (most recent call last)" in log:
+        said.append(results.last_line(log))
+    return UsageError("pbs_benchpress says: " + "\n".join(said))
 
 
 def _work(workers: Sequence[Worker], stop: Callable[[], object]) -> str | None:

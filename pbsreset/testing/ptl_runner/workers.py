@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import statistics
 import threading
 import time
@@ -17,7 +18,16 @@ from pbsreset.testing.ptl_runner import benchpress
 from pbsreset.testing.ptl_runner.benchpress import START_SECONDS, Benchpress, Lost, Setting, Stopped
 from pbsreset.testing.ptl_runner.evidence import Evidence
 from pbsreset.testing.ptl_runner.folder import Folder
-from pbsreset.testing.ptl_runner.results import FAILURES, Results, Test, own_case, status_of
+from pbsreset.testing.ptl_runner.results import (
+    FAILURES,
+    SET_UP,
+    TEAR_DOWN,
+    Results,
+    Test,
+    own_case,
+    reason_of,
+    status_of,
+)
 
 # PTL's least limit for a test. It has none for setUpClass and tearDownClass.
 _FIXTURE_SECONDS = 600.0
@@ -52,6 +62,8 @@ class Board:
     ) -> None:
         self.results, self.folder, self.account = results, folder, Account()
         self.queue = deque(longest_first(results.chosen, folder.times))
+        self.given_up: list[str] = []
+        """The classes whose other tests were left out, since too many had failed."""
         self.lock = threading.Lock()
         self._tell = tell
 
@@ -63,8 +75,8 @@ class Board:
         with self.lock:
             results = self.results
             results.cases[test], results.averages[test] = ended["case"], ended.get("averages", [])
-            unknown = {"module": "", "file": "", "docstring": ""}
-            results.suites[test[0]] = ended.get("suite") or results.suites.get(test[0], unknown)
+            if ended.get("suite"):
+                results.suites[test[0]] = ended["suite"]
             head = ended.get("head", {})
             added = {**results.head.get("additional_data", {}), **head.get("additional_data", {})}
             results.head = {**results.head, **head, "additional_data": added}
@@ -76,9 +88,9 @@ class Board:
 
 class Worker:
     def __init__(
-        self, setting: Setting, board: Board, files: Sequence[str], timeout: float | None
+        self, setting: Setting, board: Board, choice: Sequence[str], timeout: float | None
     ) -> None:
-        self._setting, self._board, self._files, self._timeout = setting, board, files, timeout
+        self._setting, self._board, self._choice, self._timeout = setting, board, choice, timeout
         self._order: Order | None = None
         self._is_used = False
 
@@ -87,7 +99,7 @@ class Worker:
         self._order = self._board.take()
         while self._order:
             log = self._board.folder.new_host_log()
-            with benchpress.running(self._setting, self._files, log) as press:
+            with benchpress.running(self._setting, self._choice, log) as press:
                 self._use(press, log)
             if not (self._order and self._order.tests):
                 self._order = self._board.take()
@@ -109,24 +121,29 @@ class Worker:
         """Whether the host is fit for another class. It is not after a failure."""
         evidence.begin()
         press.answer(asdict(order))
-        test, began, seconds, is_fit = "setUpClass", time.time(), _FIXTURE_SECONDS, True
+        for_fixture = max(_FIXTURE_SECONDS, self._timeout or 0)
+        test, began, seconds, is_fit = SET_UP, time.time(), for_fixture, True
         while True:
             try:
-                heard = press.hear(began + (self._timeout or seconds) - time.time())
+                heard = press.hear(began + seconds - time.time())
             except Lost as lost:
-                if test == "setUpClass" and self._is_used:
+                if test == SET_UP and self._is_used:
                     return False  # The cause may be an earlier test, so try a new host first.
                 case = own_case("TIMEDOUT" if lost.is_late else "ERROR", str(lost), began)
                 self._record(order, {"test": test, "case": case}, evidence)
                 return False
             if heard["kind"] == "idle":
-                # Any that are left were passed over by PTL's failure threshold.
+                # Drop any of which PTL wrote no record. They count as not run.
                 order.tests.clear()
                 return is_fit
             if heard["kind"] == "begun":
+                if not order.tests:
+                    return False  # The class has reached its failure threshold.
                 test, began = heard["test"], time.time()
             elif heard["kind"] == "limited":
                 seconds = time.time() - began + heard["seconds"] + _GRACE_SECONDS
+            elif heard["kind"] == "prepared":
+                seconds = time.time() - began + (self._timeout or 0)
             elif heard["case"]:
                 if heard["unprepared"] and self._is_used:
                     # An earlier test has wrecked the host, and this one gets a fresh start.
@@ -134,21 +151,33 @@ class Worker:
                 is_fit &= self._record(order, heard, evidence)
                 if heard["unprepared"] or heard["uncleaned"]:
                     return False
-                test, began, seconds = "tearDownClass", time.time(), _FIXTURE_SECONDS
-            press.answer()
+                test, began, seconds = TEAR_DOWN, time.time(), for_fixture
+            press.answer(self._timeout if heard["kind"] == "limited" else None)
 
     def _record(self, order: Order, ended: Mapping[str, Any], evidence: Evidence) -> bool:
         """Whether the test passed or was skipped."""
-        test, results = (order.suite, ended["test"]), self._board.results
-        if has_failed := status_of(ended["case"]) in FAILURES:
+        test, status = (order.suite, ended["test"]), status_of(ended["case"])
+        if status in FAILURES:
             evidence.keep(self._board.folder.logs_of(test))
         evidence.begin()
         self._board.record(test, ended)
         self._is_used = True
+        if test[1] == SET_UP and status == "SKIP":
+            for name in order.tests:
+                case = own_case(status, reason_of(ended["case"]), time.time())
+                self._board.record((order.suite, name), {"case": case})
         # If a class cannot be set up, none of its tests can run.
         order.tests = [one for one in order.tests if one != test[1] and test[1] in order.tests]
-        most = self._setting.arguments.most_failures
+        if status in FAILURES:
+            self._apply_thresholds(order)
+        return status not in FAILURES
+
+    def _apply_thresholds(self, order: Order) -> None:
+        arguments = self._setting.arguments
         with self._board.lock:
-            if most and len(results.failures) >= most:
+            failed = [suite for suite, _ in self._board.results.failures]
+            if len(failed) >= (arguments.most_failures or math.inf):
                 raise Stopped
-        return not has_failed
+            if order.tests and failed.count(order.suite) >= (arguments.most_in_a_class or math.inf):
+                order.tests.clear()
+                self._board.given_up.append(order.suite)
