@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator
 from itertools import product
 
 from pbsreset.plugin import Configuration, Mistake, Portability, hint
+from pbsreset.schedulers.pbs_family.spelling import Speller
 from pbsreset.schedulers.torque.onhost import defaults
 from pbsreset.schedulers.torque.onhost.layout import (
     MOM_CONFIG,
@@ -15,7 +16,7 @@ from pbsreset.schedulers.torque.onhost.layout import (
     TorqueLayout,
     is_configuration,
 )
-from pbsreset.schedulers.torque.vocabulary import ATTRIBUTES, OF_QUEUE_TYPE, RESOURCES, Speller
+from pbsreset.schedulers.torque.vocabulary import ATTRIBUTES, OF_QUEUE_TYPE, RESOURCES
 from pbsreset.toolkit import machine
 from pbsreset.toolkit.configuration import hosts_of, kind_of, name_of, of_kind
 

@@ -10,7 +10,8 @@ from pbsreset.plugin import Configuration, Mistake, hint
 from pbsreset.schedulers.openpbs.cluster import PbsCluster
 from pbsreset.schedulers.openpbs.configuration import mirrors, reading, sections, vocabulary
 from pbsreset.schedulers.openpbs.onhost import config_files
-from pbsreset.toolkit.configuration import kind_of, name_of, of_kind
+from pbsreset.schedulers.pbs_family.spelling import Speller
+from pbsreset.toolkit.configuration import host_of, hosts_of, kind_of, name_of, of_kind
 from pbsreset.toolkit.machine import is_this_host
 from pbsreset.toolkit.worker import Rejected
 
@@ -52,6 +53,12 @@ class Checker:
             if section not in wanted and kind_of(section) != "pbshook":
                 raise Mistake(f"[{section}] cannot be removed", section)
             wanted.setdefault(section, self._present[section])
+        for section in of_kind(self._present, "file"):
+            is_lost = section not in wanted and host_of(section) in hosts_of(wanted)
+            if is_lost and section.endswith("pbs_environment"):
+                raise Mistake(
+                    "pbs_environment cannot be removed: no daemon starts without", section
+                )
         _add_what_follows(wanted)
         for key in _ALWAYS_SET:
             if key in self._present["server"] and key not in wanted["server"]:
@@ -95,9 +102,7 @@ class Checker:
                 raise Mistake(f"{key} cannot be {value!r:.60}; {error}", section, typed) from None
             yield key, self._mom_here if key == "Mom" and self._is_here(value) else value
 
-    def _attribute(
-        self, section: str, typed: str, wanted: Configuration
-    ) -> tuple[str, vocabulary.Speller]:
+    def _attribute(self, section: str, typed: str, wanted: Configuration) -> tuple[str, Speller]:
         kind, (name, dot, resource) = kind_of(section), typed.partition(".")
         fixed = {"resource": vocabulary.OF_A_RESOURCE}
         fixed |= dict.fromkeys(sections.HOOKS, vocabulary.OF_A_HOOK)
