@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any, Generic, TypeVar
 
 from pbsreset.plugin import Configuration, Portability, ResetFailed
@@ -15,6 +16,8 @@ C = TypeVar("C", bound=Cluster[Any])
 
 # A wipe does not wait longer for an ailing server to describe what is about to be lost.
 _DESCRIBE_SECONDS = 2.0
+# Going back is a stop and a start. It gets this long, even if time is up.
+_GOING_BACK_SECONDS = 60.0
 
 
 class Configurator(ABC, Generic[C]):
@@ -72,6 +75,29 @@ class Configurator(ABC, Generic[C]):
         stale = {host: configuration.stale_files(wanted, present, host) for host in hosts}
         self.cluster.each(file_records.write_all, {h: (stale[h],) for h in hosts if stale[h]})
         return {host: sorted(names) for host, names in stale.items() if names}
+
+    @contextmanager
+    def trying_files(self, wanted: Configuration, present: Configuration) -> Iterator[None]:
+        """Within the block the daemons take the wanted files. If it fails, they get theirs back."""
+        try:
+            yield
+        except (OSError, ResetFailed) as error:
+            hosts = configuration.hosts_of(wanted)
+            if not any(configuration.stale_files(wanted, present, host) for host in hosts):
+                raise
+            try:
+                with self.context.deadline.replaced(_GOING_BACK_SECONDS):
+                    self.go_back(wanted, present)
+                outcome = "the daemons run with their earlier files again"
+            except (OSError, ResetFailed) as second:
+                outcome = f"going back to the earlier files failed too: {second}"
+            raise ResetFailed(f"{error}\n  {outcome}") from None
+
+    def go_back(self, wanted: Configuration, earlier: Configuration) -> None:
+        """Start the daemons with the earlier files, since they would not run with the wanted."""
+        self.cluster.stop()
+        self.write_files(earlier)
+        self.cluster.revive()
 
     def objects_on_disk(self) -> Configuration:
         """For `describe`, when the daemons do not answer."""

@@ -58,7 +58,6 @@ def test_an_export_leads_back_from_any_state_and_its_import_changes_nothing(site
     assert site.shown()["qmgr"] == expected["qmgr"]
 
 
-@pytest.mark.standin
 def test_a_dash_is_not_taken_for_a_files_name(site):
     site.save("original")
     outcome = site.lab.pbsreset("baseline", "export", "original", "-")
@@ -70,6 +69,7 @@ def test_a_file_given_in_place_of_a_name_gets_advice_for_files(site, name):
     assert "or import it" in site.lab.pbsreset("--baseline", name).err
 
 
+@pytest.mark.standin
 def test_an_export_suits_another_home_that_was_never_wiped(site, monkeypatch):
     file = exported(site)
     with StandIn() as other, monkeypatch.context() as patch:
@@ -91,6 +91,29 @@ def test_the_example_in_the_manual_works(site):
     assert "default_queue = short" in site.lab.qmgr("print server")
     assert "resources_available.ncpus = 16" in site.node()
     assert "eoe, licences" in (site.home / "sched_priv/sched_config").read_text()
+
+
+@pytest.mark.real("openpbs")
+@pytest.mark.parametrize(
+    "lines",
+    [
+        "[file {{host}} mom_priv/config]\ncontent =\n+ $nosuch word",
+        "[file {{host}} mom_priv/config]\ncontent =\n+ $logevent much",
+    ],
+)
+def test_files_that_a_daemon_cannot_run_with_are_taken_back(site, lines):
+    config = site.home / "mom_priv/config"
+    before = config.read_text(), site.lab.daemon_pids().keys()
+    run_import(site, f"format = 1\n{lines}\n")
+    with pytest.raises(pbsreset.ResetFailed, match="earlier files again"):
+        site.reset()
+    assert (config.read_text(), site.lab.daemon_pids().keys()) == before
+    site.lab.reset("--canary")
+
+
+def test_an_import_cannot_remove_what_no_daemon_starts_without(site):
+    with pytest.raises(Refused, match=r"line 2: .*cannot be removed"):
+        run_import(site, "format = 1\n[file {{host}} pbs_environment]\nabsent\n")
 
 
 TYPED = """format = 1
@@ -144,7 +167,7 @@ MISTAKES = {
     "[node {{hots}}]": "line 2: a node needs a name",
     "[queue workq]\nenabled = maybe": "line 3: enabled cannot be 'maybe'; write True or False",
     "[queue workq]\nresources_max.ncpu = 1": "line 3: .* no resource ncpu; did you mean ncpus",
-    "[queue workq]\nresources_max.mem = 1.5gb": "line 3: .* write a size",
+    "[queue workq]\nresources_max.mem = 1.5gb": "line 3: .* write a whole size",
     "[queue workq]\nabsent": "line 2: the server's default_queue is workq",
     "[server]\ndefault_queue = work": "line 3: .* no such queue; did you mean workq",
     "[server]\nabsent": r"line 2: \[server\] cannot be removed",

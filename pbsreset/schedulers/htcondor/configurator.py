@@ -68,7 +68,11 @@ class CondorConfigurator(Configurator[Pool]):
         if any(wanted.get(section) != present.get(section) for section in runtime) or any(
             stale_files(wanted, present, host) for host in hosts_of(wanted)
         ):
-            self._restart(wanted, present)
+            # Stop before writing: the next run starts dead daemons, but cannot tell outdated ones.
+            pool.stop()
+            with self.trying_files(wanted, present):
+                self.write_files(wanted)
+                pool.revive()
             self._set_at_run_time(wanted)
             present = self.read(wanted)
         wanted = self._without_defaults(wanted)
@@ -112,20 +116,6 @@ class CondorConfigurator(Configurator[Pool]):
             if values := {key: one for key, one in given.items() if float(one) != defaults[key]}:
                 kept[section] = values
         return kept
-
-    def _restart(self, wanted: Configuration, present: Configuration) -> None:
-        """With the wanted files, or with the present ones again if it cannot run on those."""
-        # Stop before writing: the next run starts dead daemons, but cannot tell outdated ones.
-        self.cluster.stop()
-        try:
-            self.write_files(wanted)
-            self.cluster.revive()
-        except (OSError, ResetFailed) as error:
-            with self.context.deadline.tidying():
-                self.cluster.stop()
-                self.write_files(present)
-                self.cluster.revive()
-            raise ResetFailed(f"{error}\n  the pool runs with its earlier files again") from None
 
     def _await_settings(self, wanted: Configuration) -> None:
         """The daemons answer before they act."""

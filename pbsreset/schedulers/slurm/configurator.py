@@ -6,7 +6,7 @@ import os
 import re
 from collections.abc import Mapping
 
-from pbsreset.plugin import Configuration, Mistake, Portability, Refused, ResetFailed
+from pbsreset.plugin import Configuration, Mistake, Portability, Refused
 from pbsreset.schedulers.slurm import confinement, runtime
 from pbsreset.schedulers.slurm.cluster import SlurmCluster
 from pbsreset.schedulers.slurm.onhost import state
@@ -22,7 +22,7 @@ _LOGICAL_LINE = re.compile(r"(?=[\s\S])(?:[^#\n]*\\[ \t\r]*(?:#.*)?\n)*.*\n?")
 class SlurmConfigurator(Configurator[SlurmCluster]):
     def __init__(self, cluster: SlurmCluster, restart: Restart) -> None:
         super().__init__(cluster)
-        self._restart = restart
+        self._restart, self._restarts = restart, False
 
     def objects(self) -> Configuration:
         return runtime.read(self.cluster)
@@ -91,24 +91,17 @@ class SlurmConfigurator(Configurator[SlurmCluster]):
         return any(self.differing(n, wanted.get(n, {}), present.get(n, {})) for n in names)
 
     def _reload(self, wanted: Configuration, present: Configuration) -> None:
-        """With the wanted files, or with the present ones again if Slurm cannot run on those."""
         cluster = self.cluster
         # Restart if possible: reconfiguring cannot change plugins, and a new node kills slurmctld.
         is_alone = cluster.site.server_is_here and not cluster.site.failover
-        restarts = is_alone and not self._is_unstoppable()
-        try:
-            if restarts:
+        self._restarts = is_alone and not self._is_unstoppable()
+        with self.trying_files(wanted, present):
+            if self._restarts:
                 self._restart_with(wanted, present)
             else:
                 self.write_files(wanted, present)
                 cluster.scontrol("reconfigure")
                 cluster.await_server()
-        except (OSError, ResetFailed) as error:
-            if not self._has_stale_files(wanted, present):
-                raise
-            with self.context.deadline.tidying():
-                self._go_back(wanted, present, restarts)
-            raise ResetFailed(f"{error}\n  Slurm runs with its earlier files again") from None
 
     def _restart_with(self, wanted: Configuration, present: Configuration) -> None:
         with self._restart.stopped(with_slurmds=True):
@@ -119,8 +112,8 @@ class SlurmConfigurator(Configurator[SlurmCluster]):
                 self._restart.forget_jobs()
             state.forget(self.cluster.here, state.SETTINGS)
 
-    def _go_back(self, wanted: Configuration, earlier: Configuration, restarts: bool) -> None:
-        if restarts:
+    def go_back(self, wanted: Configuration, earlier: Configuration) -> None:
+        if self._restarts:
             self.cluster.stop()
         super().write_files(earlier, wanted)
         self.cluster.read_conf_again()

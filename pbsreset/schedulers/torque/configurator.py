@@ -100,7 +100,8 @@ class TorqueConfigurator(Configurator[TorqueCluster]):
         if stuck:
             self._drop_from_database(stuck)
         if readers:
-            self.cluster.revive()
+            with self.trying_files(wanted, present):
+                self.cluster.revive()
             present = self.objects()
         self._converge_queues(wanted, present)
         self._converge_nodes(wanted, present)

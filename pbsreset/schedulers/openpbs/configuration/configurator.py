@@ -23,7 +23,7 @@ class PbsConfigurator(Configurator[PbsCluster]):
         return reading.objects(self.cluster.server)
 
     def converge(self, wanted: Configuration, present: Configuration) -> None:
-        Convergence(self.cluster, wanted, present).run()
+        Convergence(self.cluster, wanted, present).run(self.trying_files(wanted, present))
 
     def files(self, hosts: Iterable[str], known: Configuration) -> Configuration:
         """With those in the folders of the known schedulers."""

@@ -1,7 +1,7 @@
 """Carries out the plans on a running, empty installation, and waits for their effects."""
 
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 
 from pbsreset.plugin import Configuration, TimedOut
 from pbsreset.schedulers.openpbs.cluster import PbsCluster
@@ -26,7 +26,7 @@ class Convergence:
         self._outdated: set[str] = set()
         self._moms = Moms(cluster, wanted)
 
-    def run(self) -> None:
+    def run(self, trying_files: AbstractContextManager[None]) -> None:
         found = self._present
         self._do(planner.clearing)
         # Clear again: unsetting may have given a vnode a value that it loses only if made anew.
@@ -36,7 +36,8 @@ class Convergence:
         self._do(planner.clearing, released)
         self._build_resources_and_hooks()
         self._do(planner.creating, "node")
-        self._reload(reloads)
+        with trying_files:
+            self._reload(reloads)
         if self._moms.await_reports(released) or any(one.stop for one in reloads.values()):
             self._outdated.update(sections.OBJECTS)
         elif released:
