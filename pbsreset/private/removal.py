@@ -15,7 +15,7 @@ from pbsreset.errors import PbsResetError, Refused
 from pbsreset.plugin import Mark, PrivatePlace, Rebuild, SchedulerContext
 from pbsreset.plugin.model import Request
 from pbsreset.private import choice, folders, starting
-from pbsreset.toolkit.onhost import killing, processes
+from pbsreset.toolkit.onhost import killing, kinship, processes
 
 _SECONDS = 120.0
 
@@ -81,9 +81,14 @@ def _stop_jobs_and_daemons(place: PrivatePlace) -> None:
 
 def _kill_the_rest(folder: Path, keeper: int | None, shared: Collection[str]) -> None:
     def rest() -> list[tuple[int, int]]:
-        # An orphan becomes the keeper's child, so its children are the roots of all that is left.
-        children = (one for one in processes.scan() if one.parent == keeper)
-        others = (one for one in children if one.pid != os.getpid() and one.name not in shared)
+        # An orphan becomes the keeper's child, unless a reset has restarted the daemon above it.
+        # Then only its tag is left to go by.
+        ours = (
+            one
+            for one in processes.scan()
+            if one.parent == keeper or kinship.is_tagged_for(folder.name, one.pid)
+        )
+        others = (one for one in ours if one.pid != os.getpid() and one.name not in shared)
         return [(one.pid, one.started) for one in others]
 
     def none_left() -> bool:

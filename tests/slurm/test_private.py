@@ -55,6 +55,16 @@ def test_it_has_the_cpus_asked_for_and_leaves_nothing(lab):
     lab.assert_empty()
 
 
+def test_an_orphan_goes_with_it_even_after_a_reset_has_restarted_slurmd(lab):
+    job = lab.script(f"setsid -w env -i sh -c '{lab.sleep} &' {DETACHED}; : > begun; sleep 600")
+    script = f"""{sys.executable} -m pbsreset --strategy wipe
+        sbatch -Q -o /dev/null --wrap 'sh {job}'; until [ -e begun ]; do sleep 0.1; done"""
+
+    lab.run(*private("--", "sh", "-ec", script), user=lab.user)
+
+    lab.assert_empty()
+
+
 @pytest.mark.needs("two_users")
 def test_another_user_cannot_submit_to_it(lab):
     told, proof = lab.scratch / "conf", lab.scratch / "proof"

@@ -33,6 +33,12 @@ def _tag_on(pid: int) -> Optional[int]:
     return limit if 0 <= limit - _LEAST_TAG < _TAGS else None
 
 
+def is_tagged_for(home: str, pid: int) -> bool:
+    """Whether it descends from a daemon of this private scheduler."""
+    tag = tag_of(home)
+    return tag is not None and _tag_on(pid) == tag
+
+
 def is_of_our_scheduler(home: str, environment: bytes) -> bool:
     """A private scheduler's jobs have its folder in some variable, such as TMPDIR."""
     ours = _NAME.search(os.fsencode(home))
