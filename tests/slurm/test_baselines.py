@@ -119,11 +119,11 @@ def exported(lab):
 
 
 def test_a_continued_line_is_exported_as_one_and_a_faulty_file_is_refused(lab):
-    lab.write("slurm.conf", lab.conf.read_text().replace("FirstJobId=", "FirstJobId=\\ # own\n00"))
+    lab.write("slurm.conf", lab.conf.read_text().replace("FirstJobId=", "FirstJobId=\\ # own\n+"))
     lab.configure("MinJobAge=\\\n4343")
     file = exported(lab)
     text = file.read_text()
-    assert "| 00" not in text and "| 4343" in text
+    assert "| +" not in text and "| 4343" in text
     lab.reset("baseline", "import", "again", file)
     assert lab.pbsreset("baseline", "diff", "again").code == 0
 
