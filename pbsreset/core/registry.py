@@ -22,6 +22,7 @@ SCHEDULER_VARIABLE = "PBSRESET_SCHEDULER"
 
 Warn = Callable[[str], None]
 _Accept = Callable[[EntryPoint, Any], Any]
+_ONCE_FREE = ("purge", "slurm")
 
 
 @cache
@@ -33,8 +34,9 @@ def _entry_points() -> list[EntryPoint]:
         for entry in package.entry_points
         if entry.group.startswith("pbsreset.")
     }
-    # Ours come first, so that no other package can change what a built-in name destroys.
-    return sorted(found.values(), key=lambda entry: not _is_ours(entry))
+    # Ours come first, so that no other package can change what a built-in name destroys. But a
+    # name that the first release left free stays with the package that has taken it.
+    return sorted(found.values(), key=lambda one: _is_ours(one) == (one.name in _ONCE_FREE))
 
 
 class _OnePlugin(ExtensionManager):  # type: ignore[type-arg]
@@ -206,6 +208,10 @@ def strategies(warn: Warn) -> dict[str, Strategy]:
 def strategy(name: str, warn: Warn) -> Strategy:
     chosen: Strategy = _pick("strategy", name, strategies(warn))
     return chosen
+
+
+def is_built_in_strategy(name: str) -> bool:
+    return not isinstance(strategy(name, lambda warning: None), _Foreign)
 
 
 def schedulers(warn: Warn) -> dict[str, Any]:

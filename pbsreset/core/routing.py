@@ -86,9 +86,11 @@ def _offers(situation: ObservedSituation) -> list[Plan]:
 
 def _quickest_restart(plans: list[Plan], situation: ObservedSituation) -> Plan | None:
     """The first plan, if it restarts the daemons and the load is large enough to justify that."""
-    request, workload = situation.request, situation.workload
-    threshold = DEFAULT_THRESHOLD if request.threshold is None else request.threshold
-    is_large = workload and workload.running + workload.not_running > threshold
+    request, workload = situation.request, situation.workload or Workload()
+    # Count subjobs and history too, unless the user gave a threshold: that one counts jobs.
+    is_large = workload.running + workload.not_running > DEFAULT_THRESHOLD
+    if request.threshold is not None:
+        is_large = workload.jobs > request.threshold
     return plans[0] if plans[0].restarts and is_large and request.kill_rate is None else None
 
 
@@ -221,7 +223,10 @@ class Router:
         if route.plan.fallback and seconds_stalled > patience:
             raise ResetFailed(f"{left} stopped going away")
         # Go on waiting for jobs that may take their time: for their signals, or an epilogue.
-        may_linger = left.running and (route.plan.gentle or route.situation.request.spares_jobs)
+        # Released plugins cannot say whether they give jobs that time, and count on the deadline.
+        request = route.situation.request
+        is_known = self._context.limits_commands and registry.is_built_in_strategy(request.strategy)
+        may_linger = left.running and (route.plan.gentle or request.spares_jobs or not is_known)
         limit = _HOPELESS_WITH_RESERVATIONS_SECONDS if left.reservations else _HOPELESS_SECONDS
         if seconds_stalled > limit and not may_linger:
             if arriving:

@@ -75,6 +75,10 @@ def held(order: Order) -> Iterator[Beginning]:
         baseline, left = request.baseline, _tidy_up(order) if is_outermost else []
         if baseline is None:
             warnings += _start_the_server(request)
+            if not order.baseline_file and (obstacle := _obstacle_to_baselines(request)):
+                warnings.append(f"only jobs are reset, and settings stay: {obstacle}")
+                yield Beginning(None, frozenset(), spare_name, warnings)
+                return
         if order.baseline_file:
             api.import_baseline(baseline := spare_name, order.baseline_file, **order.target)
         elif baseline is None and is_outermost:
@@ -110,6 +114,17 @@ def _start_the_server(request: Request) -> list[str]:
         if installation.workload_if_known():
             return []
     return _empty(request)
+
+
+def _obstacle_to_baselines(request: Request) -> str | None:
+    """Why this installation can have none, although its scheduler has them."""
+    with opened(request) as installation:
+        assert isinstance(installation.scheduler, Configure)
+        try:
+            installation.scheduler.configuration()
+        except Refused as refusal:
+            return str(refusal)
+    return None
 
 
 def _empty(request: Request) -> list[str]:

@@ -17,6 +17,7 @@ from pbsreset.testing.clean import CleanPbs
 from pbsreset.testing.pytest_plugin import SETTINGS, SWITCHES, is_on
 
 _QUOTED = re.compile(r"""(["'])((?:(?!\1).)*)\1""")
+_FORMAT_LINE = re.compile(rb"(?im)^\W*format\s*=")
 _COMMENT = re.compile(r"(^|\s+)[#;].*")
 _COMMAND_OR_FLAG = re.compile(
     r"pbsreset (?:--|baseline )[^;`\n]*"
@@ -106,7 +107,11 @@ class Settings:
         if (text := self._text("baseline")) is None:
             return None
         file = self._config.rootpath / text
-        return file if "/" in text or file.is_file() else text
+        if "/" in text or not file.is_file():
+            return file if "/" in text else text
+        # A saved baseline may share its name with some other file, such as a script.
+        with file.open("rb") as content:
+            return file if file.suffix or _FORMAT_LINE.search(content.read(1 << 16)) else text
 
 
 def in_terms_of_settings(message: str) -> str:

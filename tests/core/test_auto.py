@@ -117,7 +117,8 @@ def test_daemons_are_restarted_only_for_a_large_load_and_when_nothing_is_quicker
         request, workload = situation.request, situation.workload
         limit = DEFAULT_THRESHOLD if request.threshold is None else request.threshold
         assert first.restarts and all(first.seconds <= plan.seconds for plan in others)
-        assert workload.total > limit and not situation.uninspected_hosts
+        size = workload.total if request.threshold is None else workload.jobs
+        assert size > limit and not situation.uninspected_hosts
         for part in ({"user": "alice"}, {"only": "jobs"}):
             narrowed = replace(situation, request=replace(request, **part))
             assert not any(plan.restarts for plan in chain(Auto().plan(narrowed)))

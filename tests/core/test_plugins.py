@@ -72,6 +72,33 @@ def test_asking_for_a_broken_strategy_gives_the_cause(toy):
     assert toy.state() == (3, "on")
 
 
+def test_a_plugin_keeps_a_name_that_the_first_release_left_free(toy):
+    toy.install("aaa", strategies={"purge": "toy:Gentle"}, schedulers={"slurm": "toy:Toy"})
+    report = toy.run("--strategy", "purge", "--json", scheduler="slurm").json
+    assert "ask nicely" in report["steps"] and toy.state() == (0, "on")
+
+
+def test_a_plugins_running_job_may_take_until_the_deadline(toy):
+    source = """
+import time
+from toy import Toy, Workload
+from pbsreset.core import routing
+
+routing._HOPELESS_SECONDS = 0.1
+
+class Slow(Toy):
+    def cancel(self):
+        super().cancel()
+        vars(self).setdefault("ends", time.monotonic() + 1)
+
+    def look(self):
+        is_running = time.monotonic() < getattr(self, "ends", 0)
+        return Workload(jobs=1, running=1) if is_running else super().look()
+"""
+    toy.install("slow", source, strategies={"mine": "toy:Gentle"}, schedulers={"s": "slow:Slow"})
+    assert toy.run("--strategy", "mine", scheduler="s").code == 0
+
+
 def test_no_plugin_takes_over_a_built_in_name(toy):
     toy.install("aaa", strategies={"qdel": "toy:Gentle"})
     report = toy.run("--strategy", "qdel", "--json").json

@@ -56,3 +56,17 @@ def test_saving_a_baseline_returns_nothing(toy, run):
     program = "import sys, pbsreset; sys.exit(pbsreset.save_baseline('b', scheduler='complete'))"
     run("baseline", "save", "b")
     subprocess.run([sys.executable, "-c", program], env=os.environ | toy.environment, check=True)
+
+
+def test_jobs_still_go_where_the_installation_can_have_no_baseline(toy, run):
+    source = (
+        "from released import Complete\nfrom pbsreset import Refused\n"
+        "class Odd(Complete):\n    def configuration(self): raise Refused('it is odd')\n"
+    )
+    toy.install("odd", source, schedulers={"odd": "odd:Odd"})
+    program = "from pbsreset.testing import CleanPbs\nwith CleanPbs(scheduler='odd'): pass"
+    done = subprocess.run(
+        [sys.executable, "-c", program], env=os.environ | toy.environment, capture_output=True
+    )
+    assert b"only jobs are reset, and settings stay: it is odd" in done.stderr
+    assert (done.returncode, toy.state()) == (0, (0, "on"))

@@ -78,3 +78,12 @@ def test_a_machine_with_no_scheduler(pytester, monkeypatch, value, outcomes):
 )
 def test_messages_name_settings_and_commands_keep_their_flags(message, expected):
     assert in_terms_of_settings(message) == expected
+
+
+@pytest.mark.standin
+def test_a_saved_baseline_is_not_mistaken_for_a_file_of_its_name(suite, lab):
+    lab.reset("baseline", "save", "site")
+    (suite.path / "site").write_text("#!/bin/sh\n")
+    lab.set_server("comment", "changed")
+    source = "def test_it(clean_pbs): assert comment() == 'site'"
+    run(suite, source, "-opbsreset_baseline=site").assert_outcomes(passed=1)

@@ -46,7 +46,7 @@ class TorqueConfigurator(Configurator[TorqueCluster]):
         site = self.cluster.site
         if not site.server_is_here:
             raise Refused(f"baselines need the server's files; run this on {site.server}")
-        if "num_node_boards" in files.text(self._nodes_file):
+        if re.search(r"(?m)^[^#\n]*num_node_boards", files.text(self._nodes_file)):
             raise Refused("baselines do not cover nodes that are split into NUMA boards")
         server = self.cluster.server
         found = {"server": _settings(server.attributes())}
