@@ -50,6 +50,11 @@ def test_it_has_no_file_outside_its_folder(own, name, values):
         confinement.check(own, {f"file h {name}": values})
 
 
+def test_its_node_is_given_no_other_hosts_address(own):
+    with pytest.raises(Mistake, match="NodeAddr=far1"):
+        confinement.check(own, {f"node {HOST}": {"State": "UP", "NodeAddr": "far1"}})
+
+
 def test_what_stays_inside_is_taken_as_it_is(own):
     harmless = (
         "AccountingStorageType=accounting_storage/none\n#JobCompLoc=/var/log/jobs\nInclude more\n"

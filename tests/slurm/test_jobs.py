@@ -45,7 +45,7 @@ def test_jobs_of_every_kind_go_and_set_nothing_off(lab, strategy):
     wait_until(lambda: len(lab.processes("job/orphan")) == 2, "srun and salloc")
     lab.scontrol("suspend", suspended)
     lab.scontrol("requeuehold", requeued)
-    reserve(lab, "later", "now+1day")
+    reserve(lab, "later StartTime=never", "now+1day")
     trigger = lab.script(f"#!/bin/sh\ntouch {set_off}")
     for event in ([f"--jobid={first}", "--fini"], ["--node", "--down"]):
         lab.slurm(
@@ -100,16 +100,43 @@ def test_a_shell_that_only_names_a_job_survives(lab):
     assert f"pid {bystanders[0].pid} " in report["suspects"][0]
 
 
-def test_a_slow_epilog_is_cut_short_without_draining_the_node(lab):
-    epilog = lab.write("epilog", f"#!/bin/sh\nexec {lab.sleeper('job/epilog')}\n", 0o755)
-    lab.configure(f"Epilog={epilog}")
+def hold_up_a_job(lab, setting):
+    script = lab.write("slow", f"#!/bin/sh\nexec {lab.sleeper('job/slow')}\n", 0o755)
+    lab.configure(f"{setting}={script}")
     lab.submit("true")
-    wait_until(lambda: lab.processes("job/epilog"), "the epilog")
+    wait_until(lambda: lab.processes("job/slow"), f"the {setting}")
+    return f"{setting}={script}"
 
-    report = lab.reset()
+
+@pytest.mark.parametrize(
+    ("setting", "strategy"),
+    [
+        ("Epilog", "auto"),
+        ("EpilogSlurmctld", "fast-kill"),
+        pytest.param("PrologSlurmctld", "fast-kill", marks=LONG),
+    ],
+)
+def test_a_slow_script_is_cut_short_without_draining_the_node(lab, setting, strategy):
+    hold_up_a_job(lab, setting)
+
+    report = lab.reset("--strategy", strategy)
 
     lab.assert_empty()
     assert (report["strategy"], lab.node_state()) == ("fast-kill", "idle")
+
+
+@LONG
+def test_an_epilog_that_holds_up_one_users_reset_is_named_and_left(lab):
+    setting = hold_up_a_job(lab, "Epilog")
+
+    hopeless = lab.pbsreset("--user", lab.user, "--timeout", "3000")
+    patient = lab.pbsreset("--user", lab.user, "--timeout", "8", "--strategy", "qdel")
+
+    for outcome in (hopeless, patient):
+        assert outcome.code == 1 and setting in outcome.err and "reset all jobs" in outcome.err
+    assert lab.processes("job/slow")
+    lab.reset()
+    lab.assert_empty()
 
 
 def test_a_node_that_an_epilog_drains_during_the_reset_is_undrained(lab):

@@ -31,6 +31,7 @@ _COSTS = Costs(
 )
 # A cluster with more nodes is no test bed, and looking up all their names would take minutes.
 _MOST_LOOKUPS = 64
+_SCRIPTS = ("Epilog", "EpilogSlurmctld", "Prolog", "PrologSlurmctld")
 
 
 class SlurmCluster(Cluster[SlurmLayout]):
@@ -45,9 +46,14 @@ class SlurmCluster(Cluster[SlurmLayout]):
             conf = self.conf = Conf(conf_file())
         except OSError as error:
             raise Refused(str(error)) from None
+        # Without these, it is not known which cluster this is, nor where its baselines are.
+        if conf.missing() and not (conf.controllers and conf.sets("StateSaveLocation")):
+            raise Refused(f"{conf.missing()}; put it back")
         if not conf.controllers:
             raise Refused(f"{conf.path} names no SlurmctldHost")
-        self.commands = Commands(context, conf.path)
+        self.commands = Commands(context, conf)
+        self.powered_down: set[str] = set()
+        """The nodes that this run has seen powered down on request."""
         server, _, address = conf.controllers[0].rstrip(")").partition("(")
         self.has_database = conf["AccountingStorageType"].endswith("slurmdbd")
         me = user_name(os.geteuid())
@@ -65,8 +71,9 @@ class SlurmCluster(Cluster[SlurmLayout]):
         )
 
     @property
-    def has_scripts(self) -> bool:
-        return bool(self.conf["Prolog"] or self.conf["Epilog"])
+    def scripts(self) -> list[str]:
+        """The settings that name a program for which a job has to wait."""
+        return [f"{key}={self.conf[key]}" for key in _SCRIPTS if self.conf[key]]
 
     def ask(self, name: str, *words: str, check: bool = True) -> str:
         """Run a command that needs slurmctld. Without that, each would go on trying for 9 s."""
@@ -93,6 +100,7 @@ class SlurmCluster(Cluster[SlurmLayout]):
 
     def read_conf_again(self) -> None:
         self.conf = Conf(self.conf.path)
+        self.commands = Commands(self.context, self.conf)
         vars(self).pop("_nodes_by_host", None)
 
     def other_hosts(self) -> list[str]:

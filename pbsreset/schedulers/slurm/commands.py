@@ -6,7 +6,8 @@ import os
 import re
 from pathlib import Path
 
-from pbsreset.plugin import Refused, SchedulerContext
+from pbsreset.plugin import Refused, SchedulerContext, SchedulerError
+from pbsreset.schedulers.slurm.onhost.conf import Conf
 from pbsreset.toolkit import installed
 
 VARIABLES = ("SLURM", "SQUEUE_", "SCANCEL_", "SINFO_", "SCONTROL_", "SBATCH_", "SRUN_", "SALLOC_")
@@ -20,16 +21,22 @@ def find_prefix(landmark: str = "bin/scontrol") -> Path:
 
 
 class Commands:
-    def __init__(self, context: SchedulerContext, conf_file: str) -> None:
-        self._context = context
+    def __init__(self, context: SchedulerContext, conf: Conf) -> None:
+        self._context, self._conf = context, conf
         self.prefix = find_prefix()
         dropped = dict.fromkeys(name for name in os.environ if name.startswith(VARIABLES))
-        self.environment: dict[str, str | None] = {**dropped, "SLURM_CONF": conf_file}
+        self.environment: dict[str, str | None] = {**dropped, "SLURM_CONF": conf.path}
 
     def path(self, name: str) -> str:
         return str(self.prefix / "bin" / name)
 
+    def require_files(self) -> None:
+        """Each of Slurm's programs would wait a minute for a file that has gone."""
+        if missing := self._conf.missing():
+            raise SchedulerError(f"{missing}; put it back, or return to a baseline")
+
     def run(self, name: str, *words: str, check: bool = True) -> str:
+        self.require_files()
         # Have squeue give times as seconds since 1970, which no time zone shifts.
         environment = self.environment | ({"SLURM_TIME_FORMAT": "%s"} if name == "squeue" else {})
         return self._context.command(

@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from pbsreset.plugin import Configuration, Mistake, Portability, Refused
 from pbsreset.schedulers.slurm import confinement, runtime
 from pbsreset.schedulers.slurm.cluster import SlurmCluster
-from pbsreset.schedulers.slurm.onhost import state
+from pbsreset.schedulers.slurm.onhost import edits, state
 from pbsreset.schedulers.slurm.onhost.conf import COMPANIONS, INCLUDE, lines_in
 from pbsreset.schedulers.slurm.restart import Restart
 from pbsreset.toolkit.configuration import hosts_of, of_kind
@@ -25,14 +25,21 @@ class SlurmConfigurator(Configurator[SlurmCluster]):
         self._restart, self._restarts = restart, False
 
     def objects(self) -> Configuration:
-        return runtime.read(self.cluster)
+        found = runtime.read(self.cluster)
+        # Count a file that was edited, even back to what it was, if a restart can settle that.
+        # It would otherwise keep every later reset from forgetting finished jobs.
+        if edits.unread(self.cluster.here) and self._can_restart():
+            found[runtime.CONTROLLER][runtime.FILES] = runtime.CHANGED
+        return found
 
     def differing(
         self, section: str, wanted: Mapping[str, str], present: Mapping[str, str]
     ) -> list[str]:
         # Files that are in force are never worse than saved ones that were not yet.
-        settled = runtime.FILES if present.get(runtime.FILES) == runtime.IN_FORCE else None
-        return [key for key in super().differing(section, wanted, present) if key != settled]
+        settled = [runtime.FILES] if present.get(runtime.FILES) == runtime.IN_FORCE else []
+        # Nor is a node that has been powered up since.
+        settled += [] if runtime.POWER in present else [runtime.POWER]
+        return [key for key in super().differing(section, wanted, present) if key not in settled]
 
     def portability(self, present: Configuration) -> Portability:
         return Portability(
@@ -93,15 +100,17 @@ class SlurmConfigurator(Configurator[SlurmCluster]):
     def _reload(self, wanted: Configuration, present: Configuration) -> None:
         cluster = self.cluster
         # Restart if possible: reconfiguring cannot change plugins, and a new node kills slurmctld.
-        is_alone = cluster.site.server_is_here and not cluster.site.failover
-        self._restarts = is_alone and not self._is_unstoppable()
+        self._restarts = self._can_restart()
         with self.trying_files(wanted, present):
             if self._restarts:
                 self._restart_with(wanted, present)
             else:
                 self.write_files(wanted, present)
+                cluster.read_conf_again()
                 cluster.scontrol("reconfigure")
                 cluster.await_server()
+                if self._restart.only_edits_hinder:
+                    self.context.warn("finished jobs stay listed until the next reset")
 
     def _restart_with(self, wanted: Configuration, present: Configuration) -> None:
         with self._restart.stopped(with_slurmds=True):
@@ -120,12 +129,15 @@ class SlurmConfigurator(Configurator[SlurmCluster]):
         self._restart.start()
         runtime.put_back(self.cluster, earlier, self.objects())
 
-    def _is_unstoppable(self) -> bool:
+    def _can_restart(self) -> bool:
+        site = self.cluster.site
+        if site.failover or not (site.server_is_here and site.privileged):
+            return False
         try:
             self.cluster.check_restart()
         except Refused:
-            return True
-        return False
+            return False
+        return True
 
 
 def _is_read_unasked(section: str) -> bool:

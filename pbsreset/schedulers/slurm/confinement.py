@@ -39,6 +39,11 @@ def check(own: Conf, wanted: Configuration) -> Configuration:
             if objection:
                 why = f"a private Slurm cannot have {line.strip()!r:.120}, which {objection}"
                 raise Mistake(f"{why}; remove or change that line", section, "content")
+    for section in of_kind(wanted, "node"):
+        for key, value in wanted[section].items():
+            if objection := _objection(own, [(key.lower(), value)], False):
+                why = f"a private Slurm cannot have {key}={value}, which {objection}"
+                raise Mistake(f"{why}; remove that line", section, key)
     return wanted
 
 

@@ -30,6 +30,11 @@ _FIELDS = ["JobID", "ArrayJobID", "HetJobID", "State", "UserID", "Reservation"]
 _FIELDS += ["NodeList", "StartTime", "EndTime"]
 # A trigger's number, its kind, and for a job's trigger that job. Only SlurmUser can set one.
 _TRIGGER = re.compile(r"^ *(\d+) +(\S+) +(\S+)", re.M)
+# A name may hold spaces, equals signs and newlines, so it takes several fields to mark its end.
+_RESERVATION = re.compile(
+    r"^ReservationName=(.*?) StartTime=\S+ EndTime=\S+ Duration=\S+ +Nodes=\S* NodeCnt=",
+    re.M | re.S,
+)
 
 
 class Listed(NamedTuple):
@@ -90,8 +95,7 @@ class Listing:
         if self._request.user or self._request.only == "jobs":
             return []
         text = self._cluster.scontrol("--oneliner", "show", "reservation")
-        names = re.findall(r"^ReservationName=(.*?) StartTime=", text, re.M)
-        return [name for name in names if not self._request.spares(name)]
+        return [name for name in _RESERVATION.findall(text) if not self._request.spares(name)]
 
     def triggers(self) -> list[str]:
         """In a narrowed scope, only those that wait for one of its jobs."""

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
+import time
 from collections import Counter
 from collections.abc import Callable
 
-from pbsreset.plugin import Mark, Settings, Workload
+from pbsreset.plugin import Mark, Problem, ResetFailed, Settings, Workload
 from pbsreset.schedulers.slurm import runtime
 from pbsreset.schedulers.slurm.cluster import SlurmCluster
 from pbsreset.schedulers.slurm.listing import Listed, Listing
-from pbsreset.schedulers.slurm.onhost import jobs, state
+from pbsreset.schedulers.slurm.onhost import jobs, scripts, state
 from pbsreset.schedulers.slurm.onhost.conf import expand
 from pbsreset.schedulers.slurm.restart import Restart
 from pbsreset.toolkit.configuration import kind_of, name_of
@@ -23,6 +24,8 @@ _IDS_AT_ONCE = 5000
 # The states in which a partition starts jobs, and for each the one in which it does not, while
 # taking or refusing new ones as before.
 _PAUSED = {"UP": "DOWN", "DRAIN": "INACTIVE"}
+# A forced removal waits no longer for a Prolog or Epilog that it may not cut short.
+_SCRIPT_SECONDS = 10.0
 
 
 class Removal:
@@ -30,6 +33,7 @@ class Removal:
         self._cluster, self._context = cluster, cluster.context
         self._request, self._privileged = cluster.context.request, cluster.site.privileged
         self.listing, self.restart = Listing(cluster), Restart(cluster)
+        self._cancelled_at, self._ending = 0.0, list[str]()
 
     def pause(self) -> None:
         partitions = {name: one["State"] for name, one in runtime.partitions(self._cluster).items()}
@@ -60,10 +64,12 @@ class Removal:
     def look(self) -> Workload:
         listed = self.listing.jobs()
         unfinished = [job for job in listed if not job.is_finished]
+        self._ending = _ending(listed)
         history = len(listed) - len(unfinished)
         if history and self.restart.obstacle:
             history = 0
-            if not self._request.guest:
+            goes_anyway = self.restart.only_edits_hinder and self._request.baseline is not None
+            if not (self._request.guest or goes_anyway):
                 self._context.warn(
                     f"finished jobs stay listed for MinJobAge, since {self.restart.obstacle}"
                 )
@@ -98,7 +104,7 @@ class Removal:
         }
 
     def cancel(self, are_killed: bool = False) -> None:
-        listed = self.listing.jobs()
+        listed, self._cancelled_at = self.listing.jobs(), self._cancelled_at or time.monotonic()
         self.clear_triggers()
         if unfinished := [job for job in listed if not job.is_finished]:
             deaf = {} if are_killed else self._deaf(unfinished)
@@ -111,7 +117,7 @@ class Removal:
             killed = {mark.job for marks in deaf.values() for mark in marks}
             going = [job for job in unfinished if job.state != "COMPLETING"]
             self._scancel({job.whole for job in going if job.id not in killed} - waiting)
-            if ending := [job.id for job in unfinished if job.state == "COMPLETING"]:
+            if ending := _ending(listed):
                 self._cluster.everywhere(jobs.kill_lingering, ending, seconds)
             return
         self._discard_dead_steps()
@@ -147,21 +153,44 @@ class Removal:
         # Kill first, slurmstepd included. slurmd then finds nothing to signal or to wait for.
         kill()
         self._discard_dead_steps()
-        if self._is_held_up_by_scripts():
+        if self._cluster.scripts:
+            self._get_past_scripts()
+        self.cancel(are_killed=True)
+
+    def _get_past_scripts(self) -> None:
+        """Drop the jobs if a Prolog or Epilog holds one up. If that is barred, do not wait long."""
+        self._ending = _ending(self.listing.jobs())
+        found = self._cluster.everywhere(scripts.ages, self._ending) if self._ending else {}
+        if not (ages := [age for host in found for age in found[host]]):
+            return
+        if not self._obstacle_to_dropping():
             self.clear_triggers()
             with self.restart.stopped(with_slurmds=True):
                 self.drop_jobs()
-        self.cancel(are_killed=True)
+        # A test run that spares jobs goes on waiting, since it has no other way.
+        elif max(ages) > _SCRIPT_SECONDS and not (self._request.guest or self._request.spared):
+            raise ResetFailed(str(self._delay()))
 
-    def _is_held_up_by_scripts(self) -> bool:
-        if (
-            not self._cluster.has_scripts
-            or self._context.hosts.uninspected
-            or self.restart.obstacle
-        ):
-            return False
-        is_ending = any(job.state == "COMPLETING" for job in self.listing.jobs())
-        return is_ending and any(self._cluster.everywhere(jobs.scripts).values())
+    def _obstacle_to_dropping(self) -> str | None:
+        unseen = self._context.hosts.uninspected
+        return f"{min(unseen)} was not inspected" if unseen else self.restart.obstacle
+
+    def delays(self) -> list[Problem]:
+        """Why the jobs may not have gone, if the last look found some that are still ending."""
+        # A guest's problems all become warnings, so spare it those of an ordinary wait.
+        is_early = self._request.guest and time.monotonic() - self._cancelled_at < _SCRIPT_SECONDS
+        is_held = self._cancelled_at and self._ending and self._cluster.scripts
+        return [self._delay()] if is_held and not is_early else []
+
+    def _delay(self) -> Problem:
+        advice = "--strategy fast-kill cuts that short"
+        if obstacle := self._obstacle_to_dropping():
+            advice = (
+                f"that cannot be cut short, since {obstacle}; wait for it with --strategy qdel "
+                "and a long --timeout, or reset all jobs with --strategy fast-kill or wipe"
+            )
+        waits = f"still completing, and Slurm waits for {' or '.join(self._cluster.scripts)}"
+        return Problem(f"job {self._ending[0]}", f"{waits}; {advice}", passing=True)
 
     def drop_jobs(self) -> None:
         """With slurmctld and every slurmd stopped."""
@@ -183,3 +212,7 @@ class Removal:
         for start in range(0, len(ids), _IDS_AT_ONCE):
             # It fails for a job that has ended meanwhile. The next look is what counts.
             self._cluster.ask("scancel", *ids[start : start + _IDS_AT_ONCE], check=False)
+
+
+def _ending(listed: list[Listed]) -> list[str]:
+    return [job.id for job in listed if job.state == "COMPLETING"]

@@ -10,7 +10,7 @@ from functools import cached_property
 from pbsreset.plugin import Configuration, Refused, ResetFailed, TimedOut
 from pbsreset.schedulers.slurm import runtime
 from pbsreset.schedulers.slurm.cluster import SlurmCluster
-from pbsreset.schedulers.slurm.onhost import jobs, layout, state
+from pbsreset.schedulers.slurm.onhost import edits, jobs, layout, scripts, state
 from pbsreset.schedulers.slurm.onhost.layout import CONTROLLER
 
 _SETTINGS, _NEXT_JOB = "settings before the restart", "next job"
@@ -27,6 +27,8 @@ class Restart:
         self.is_complete = False
         """Whether this run has started the daemons, and not stopped them since."""
         self._of_old_home: Configuration | None = None
+        self.only_edits_hinder = False
+        """Whether the obstacle is one that a return to a baseline removes."""
 
     @cached_property
     def obstacle(self) -> str | None:
@@ -36,14 +38,16 @@ class Restart:
             return "Slurm can only forget all jobs at once"
         if site.failover or not site.server_is_here:
             return "slurmctld does not run on this host alone"
-        if runtime.controller(self._cluster).get("HASH_VAL") != "Match":
-            return f"a restart would put changes in {self._cluster.conf.path} into force"
+        is_edited = runtime.controller(self._cluster).get("HASH_VAL") != "Match"
         if not state.can_forget_jobs(self._cluster.here):
             return "this Slurm saves its jobs in an unknown form"
         try:
             self._cluster.check_restart([CONTROLLER])
         except Refused as refusal:
             return str(refusal)
+        if edited := [self._cluster.conf.path] if is_edited else edits.unread(self._cluster.here):
+            self.only_edits_hinder = True
+            return f"a restart would put changes in {', '.join(edited)} into force"
         return None
 
     @contextmanager
@@ -72,8 +76,8 @@ class Restart:
     def _stop_slurmds(self) -> None:
         self._has_stopped_slurmds = True
         self._cluster.stop_on(self._cluster.everywhere(layout.slurmds))
-        if self._cluster.has_scripts:
-            self._cluster.everywhere(jobs.kill_scripts, self._context.deadline.remaining())
+        if self._cluster.scripts:
+            self._cluster.everywhere(scripts.kill, self._context.deadline.remaining())
 
     def forget_jobs(self) -> None:
         state.forget_jobs(self._cluster.here, self._context.fact(_NEXT_JOB, int) or 0)
@@ -98,6 +102,7 @@ class Restart:
     def start(self) -> list[str]:
         """Start what is not running, and give back what a restart loses, such as node weights."""
         cluster = self._cluster
+        cluster.commands.require_files()
         if cluster.site.server_is_here and not (self._has_forgotten or cluster.has_controller()):
             held = [job for found in cluster.everywhere(jobs.held).values() for job in found]
             state.skip_lost_numbers(cluster.here, held)
@@ -105,8 +110,7 @@ class Restart:
         if self._has_forgotten and self._has_stopped_slurmds:
             self._await_free_nodes()
         if earlier := self._context.fact(_SETTINGS, Configuration):
-            for complaint in runtime.put_back(cluster, earlier, runtime.read(cluster)):
-                self._context.warn(f"the restart of slurmctld lost a setting: {complaint}")
+            self._put_back(earlier)
             self.abandon_settings()
         elif cluster.site.server_is_here:
             for name, node in runtime.nodes(cluster).items():
@@ -114,7 +118,19 @@ class Restart:
                     cluster.scontrol("update", f"nodename={name}", "State=RESUME")
                     done.append(f"resumed node {name}, which was down ({node['Reason']})")
         self.is_complete = True
+        if self.only_edits_hinder and done:
+            # Ask anew, since a new slurmctld has read the files.
+            self.only_edits_hinder = False
+            del self.obstacle
         return done
+
+    def _put_back(self, earlier: Configuration) -> None:
+        present = runtime.read(self._cluster)
+        if runtime.losses(earlier, present):
+            complaints = runtime.put_back(self._cluster, earlier, present)
+            # Read again, since scontrol may accept a value and not set it.
+            for line in [*runtime.losses(earlier, runtime.read(self._cluster)), *complaints]:
+                self._context.warn(f"the restart of slurmctld lost a setting: {line}")
 
     def _await_free_nodes(self) -> None:
         """slurmctld takes a node for as busy as it was, until the new slurmd has reported."""

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING
 
 from pbsreset.plugin import Configuration, SchedulerError
+from pbsreset.schedulers.slurm import power
 from pbsreset.toolkit.configuration import kind_of, name_of, of_kind
 
 if TYPE_CHECKING:
@@ -14,7 +15,10 @@ if TYPE_CHECKING:
 
 CONTROLLER, FILES, IN_FORCE = "controller", "slurm.conf", "in force"
 """A section, its key for whether slurmctld has read the files as they are, and the value if so."""
+CHANGED = "changed since it was read"
 UP = "UP"
+POWER = "Power"
+"""A key that a node has only while it is powered down on request. scontrol cannot set it back."""
 _SETTERS = {
     "SlurmctldDebug": "setdebug",
     "SlurmSchedLogLevel": "schedloglevel",
@@ -27,7 +31,12 @@ _UNSET = ("(null)", "N/A")
 # The reasons for which Slurm itself takes a node out of use: one whose slurmd was gone, and one on
 # which a job ended badly.
 _LOST = ("Not responding", "Node unexpectedly rebooted")
-_SPOILT = ("Kill task failed", "Epilog error", "Prolog error", "Duplicate jobid", "batch job comp")
+_SPOILT = re.compile(
+    r"Kill task failed( \(JobId=.*\))?|(Epi|Pro)log error|Duplicate jobid"
+    r"|batch job complete failure"
+)
+# A partition has one default and one limit for memory. Each is shown as per CPU or as per node.
+_MEMORY = re.compile(r"(Def|Max)MemPer(CPU|Node)")
 _FREE_TEXT = re.compile(r"^   (Reason|Comment|Extra)=(.*?)(?=\n   \w+=|\Z)", re.M | re.S)
 
 Values = dict[str, str]
@@ -72,11 +81,11 @@ def is_busy(node: Mapping[str, str]) -> bool:
 
 
 def is_lost(node: Mapping[str, str]) -> bool:
-    return "DOWN" in node["State"] and node.get("Reason", "").startswith(_LOST)
+    return "DOWN" in node["State"] and node.get("Reason") in _LOST
 
 
 def is_spoilt(node: Mapping[str, str]) -> bool:
-    return use_of(node) != UP and node.get("Reason", "").startswith(_SPOILT)
+    return use_of(node) != UP and bool(_SPOILT.fullmatch(node.get("Reason", "")))
 
 
 def is_unheard(node: Mapping[str, str]) -> bool:
@@ -88,11 +97,21 @@ def is_unheard(node: Mapping[str, str]) -> bool:
 
 def read(cluster: SlurmCluster, settings: Values | None = None) -> Configuration:
     settings = settings or controller(cluster)
-    files = IN_FORCE if settings.get("HASH_VAL") == "Match" else "changed since it was read"
+    files = IN_FORCE if settings.get("HASH_VAL") == "Match" else CHANGED
     found = {CONTROLLER: {FILES: files, **_set(settings, list(_SETTERS))}}
+    listed, in_file = partitions(cluster), {node.name: node for node in cluster.conf.nodes()}
     for name, node in nodes(cluster).items():
-        found[f"node {name}"] = {"State": use_of(node), **_set(node, _NODE_KEYS)}
-    for name, one in partitions(cluster).items():
+        values = found[f"node {name}"] = {"State": use_of(node), **_set(node, _NODE_KEYS)}
+        if line := in_file.get(name):
+            # Leave out the addresses that slurm.conf gives, which would tie a baseline to its host.
+            given = {"NodeAddr": line.address, "NodeHostName": line.host}
+            values |= _set(node, [key for key in given if node.get(key) != given[key]])
+            # Remember the request, since a restart of slurmctld loses the signs of it.
+            if power.was_requested(node, settings, listed.values()):
+                cluster.powered_down.add(name)
+            if name in cluster.powered_down and power.is_down(node):
+                values[POWER] = "down on request"
+    for name, one in listed.items():
         found[f"partition {name}"] = _set(one, [key for key in one if key not in _DERIVED])
     return found
 
@@ -124,13 +143,32 @@ def put_back(cluster: SlurmCluster, wanted: Configuration, present: Configuratio
     return complaints
 
 
+def losses(earlier: Configuration, present: Configuration) -> list[str]:
+    """A line for each value that is not as it was."""
+    found = [f"{section} has gone" for section in earlier if section not in present]
+    for section in earlier.keys() & present.keys():
+        now = present[section]
+        found += [
+            f"{section} has {key}={now.get(key, '')}, and had {key}={value}"
+            for key, value in _changes(earlier[section], now).items()
+        ]
+    return sorted(found)
+
+
+def _changes(wanted: Values, present: Values) -> Values:
+    """The wanted values that differ. An empty one unsets."""
+    values = {
+        key: wanted.get(key, "") for key in {**wanted, **present} if key not in (FILES, POWER)
+    }
+    return {key: value for key, value in values.items() if value != present.get(key, "")}
+
+
 def _naming(section: str) -> str:
     return f"{kind_of(section)}name={name_of(section)}"
 
 
 def _orders(section: str, wanted: Values, present: Values) -> Iterator[list[str]]:
-    changes = {key: wanted.get(key, "") for key in {**wanted, **present}}
-    changes = {key: value for key, value in changes.items() if value != present.get(key, "")}
+    changes = _changes(wanted, present)
     if section == CONTROLLER:
         for key in changes.keys() & _SETTERS.keys() - {"DebugFlags"}:
             yield [_SETTERS[key], changes[key]]
@@ -149,5 +187,12 @@ def _orders(section: str, wanted: Values, present: Values) -> Iterator[list[str]
             yield [*update, "State=UNDRAIN" if present["State"] == "DRAIN" else "State=RESUME"]
         for state in set(wanted["State"].split("+")) - {UP}:
             yield [*update, f"State={state}", f"Reason={wanted.get('Reason', 'as saved')}"]
+    for key in list(filter(_MEMORY.fullmatch, changes)):
+        # Unsetting one form would also clear the other. What is shown as UNLIMITED is set as 0.
+        if value := changes.pop(key):
+            changes[key] = value.replace("UNLIMITED", "0")
+    if "TRESBillingWeights" in changes and "Nodes" in wanted:
+        # slurmctld works out a partition's billing only when it is given its nodes.
+        changes["Nodes"] = "ALL" if wanted.get("NodeSets") == "ALL" else wanted["Nodes"]
     if changes:
         yield [*update, *(f"{key}={value}" for key, value in changes.items())]

@@ -10,6 +10,7 @@ from pbsreset.plugin import (
     Configuration,
     Job,
     PrivateSetup,
+    Problem,
     Refused,
     ResetFailed,
     SchedulerContext,
@@ -17,7 +18,7 @@ from pbsreset.plugin import (
 )
 from pbsreset.schedulers.slurm.canary import SlurmCanary
 from pbsreset.schedulers.slurm.cluster import SlurmCluster
-from pbsreset.schedulers.slurm.onhost import jobs, state
+from pbsreset.schedulers.slurm.onhost import jobs, scripts, state
 from pbsreset.schedulers.slurm.removal import STOPPED, Removal
 from pbsreset.toolkit.scheduler import ConfigurableScheduler
 
@@ -71,6 +72,9 @@ class Slurm(ConfigurableScheduler):
         if len(self.jobs.listing.jobs()) == 1:
             self.jobs.forget_history()
 
+    def health(self) -> Sequence[Problem]:
+        return super().health() or self.jobs.delays()
+
     def repair(self) -> Sequence[str]:
         return self.jobs.restart.start()
 
@@ -112,7 +116,7 @@ class Slurm(ConfigurableScheduler):
     def stop(self) -> None:
         self.jobs.restart.note_settings()
         super().stop()
-        self.cluster.everywhere(jobs.kill_scripts, self.context.deadline.remaining())
+        self.cluster.everywhere(scripts.kill, self.context.deadline.remaining())
 
     def rebuild(self) -> None:
         self.jobs.restart.abandon_settings()

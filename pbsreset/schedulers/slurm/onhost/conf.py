@@ -55,13 +55,17 @@ class Conf:
         """Each is HOST or HOST(ADDRESS). The first is the primary."""
         self._values: Dict[str, str] = {}
         self._node_lines: List[Dict[str, str]] = []
-        self._read: List[str] = []
+        self.parts: List[str] = []
+        """slurm.conf and the files that it includes, whether they exist or not."""
         if not os.path.isfile(path):
             raise OSError(f"there is no {path}; name Slurm's configuration in SLURM_CONF")
         self._take_in(path)
 
     def __getitem__(self, key: str) -> str:
         return self._values.get(key.lower()) or _DEFAULTS.get(key.lower(), "")
+
+    def sets(self, key: str) -> bool:
+        return key.lower() in self._values
 
     def for_node(self, key: str, node: str) -> str:
         return self[key].replace("%n", node).replace("%h", os.uname().nodename.partition(".")[0])
@@ -81,27 +85,35 @@ class Conf:
 
     def all_files(self) -> List[str]:
         """Also those that Slurm would read if they existed."""
-        found = [*self._read, *(os.path.join(self.folder, name) for name in COMPANIONS)]
+        found = [*self.parts, *(os.path.join(self.folder, name) for name in COMPANIONS)]
         found += filter(None, [self["PlugStackConfig"]])
         # The list grows as it is gone through, so includes are followed to any depth.
         for path in found:
             if path.endswith(".conf") and os.path.isfile(path):
-                included = [one for line in _lines(path) for one in self._included(line)]
+                included = [one for line in _lines(path) for one in self._included(line, path)]
                 found += [one for one in included if one not in found]
         return sorted(set(found))
 
-    def _included(self, line: str) -> List[str]:
+    def missing(self) -> str:
+        """A line on the parts that are not there. Empty if all are."""
+        gone = [path for path in self.parts if not os.path.exists(path)]
+        return f"Slurm's configuration lacks {', '.join(gone)}" if gone else ""
+
+    def _included(self, line: str, includer: str) -> List[str]:
         named = INCLUDE.match(line)
         if not named:
             return []
-        path = os.path.join(self.folder, named.group(1).replace("%c", self["ClusterName"].lower()))
+        name = named.group(1).replace("%c", self["ClusterName"].lower())
+        # Newer releases look beside slurm.conf, and older ones beside the file that has the line.
+        places = [os.path.join(one, name) for one in (self.folder, os.path.dirname(includer))]
+        path = next(filter(os.path.exists, places), places[0])
         return sorted(glob.glob(path)) if "*" in path else [os.path.normpath(path)]
 
     def _take_in(self, path: str) -> None:
-        self._read.append(path)
+        self.parts.append(path)
         for line in _lines(path):
-            for included in self._included(line):
-                if included not in self._read:
+            for included in self._included(line, path):
+                if included not in self.parts:
                     self._take_in(included)
             pairs = pairs_in(line)
             if pairs and pairs[0][0] == "nodename":

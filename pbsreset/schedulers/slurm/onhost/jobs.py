@@ -162,25 +162,6 @@ def kill_lingering(layout: SlurmLayout, ending: List[str], seconds: float) -> No
     killing.kill_jobs([mark for mark in marks(layout, False) if mark.job in done], seconds)
 
 
-def scripts(layout: SlurmLayout) -> List[Process]:
-    """The processes of the site's Prolog and Epilog."""
-    environments = {one: processes.raw_environment(one.pid) for one in processes.scan()}
-    return [
-        process
-        for process, environment in environments.items()
-        if processes.variable(environment, "SLURM_SCRIPT_CONTEXT")
-        in ("prolog_slurmd", "epilog_slurmd")
-        and layout.is_our_file(processes.variable(environment, "SLURM_CONF"))
-        and user_name(processes.owner(process.pid)) == (layout.user or "root")
-        and not processes.in_container(process.pid)
-    ]
-
-
-def kill_scripts(layout: SlurmLayout, seconds: float) -> None:
-    """slurmd must be dead, or it would have the node drained for their failure."""
-    killing.kill_trees(scripts(layout), seconds)
-
-
 def held(layout: SlurmLayout) -> List[str]:
     """The jobs that have a slurmstepd's socket here, served or not."""
     names = [name for spool in layout.spools for name in files.names(spool)]

@@ -1,0 +1,65 @@
+"""Finds the files that have changed since slurmctld read them, and that HASH_VAL leaves out."""
+
+import os
+import re
+import time
+from contextlib import suppress
+from datetime import datetime
+from typing import List
+
+from pbsreset.schedulers.slurm.onhost.layout import SlurmLayout
+from pbsreset.toolkit.onhost import paths
+
+# A deleted file leaves no time behind. It is missed only where a plugin cannot start without it.
+_NEEDED = [
+    ("TopologyPlugin", "tree", ["topology.conf", "topology.yaml"]),
+    ("TopologyPlugin", "block", ["topology.conf", "topology.yaml"]),
+    ("JobSubmitPlugins", "lua", ["job_submit.lua"]),
+    ("BurstBufferType", "lua", ["burst_buffer.lua"]),
+]
+_LOGGED = re.compile(
+    r"^\[(\d{4}-\d\d-\d\dT\d\d:\d\d:\d\d\.\d{3})\] (read_slurm_conf: backup)?", re.M
+)
+_LOG_BYTES = 1 << 20
+
+
+def unread(layout: SlurmLayout) -> List[str]:
+    conf = layout.conf
+    # slurmctld writes this file as it starts, and since 23.11 whenever it is reconfigured.
+    started = _changed_at(f"{layout.state}/last_config_lite") if layout.state else 0
+    if not started:
+        return []
+    times = {path: _changed_at(path) for path in conf.all_files() if path not in conf.parts}
+    # Pass over times in the future, which no restart would cure.
+    newer = [path for path in times if started < times[path] <= time.time()]
+    reconfigured = _reconfigured_at(conf["SlurmctldLogFile"]) if newer else 0
+    found = [path for path in newer if times[path] > reconfigured]
+    for key, plugin, names in _NEEDED:
+        if plugin in conf[key] and not any(os.path.exists(layout.path_of(one)) for one in names):
+            found.append(layout.path_of(names[0]))
+    return found
+
+
+def _changed_at(path: str) -> float:
+    """0 if it cannot be seen. Unlike the mtime, this is new when an old file is moved in."""
+    with suppress(OSError):
+        return max(os.stat(path).st_ctime, os.lstat(path).st_ctime)
+    return 0
+
+
+def _reconfigured_at(log: str) -> float:
+    """Before 23.11, only the log tells. 0 if it does not."""
+    with suppress(OSError, ValueError), paths.reading(log) as file:
+        status = os.fstat(file.fileno())
+        file.seek(max(0, status.st_size - _LOG_BYTES))
+        lines = _LOGGED.findall(file.read(min(status.st_size, _LOG_BYTES)).decode("latin-1"))
+        readings = [stamp for stamp, is_reading in lines if is_reading]
+        if readings:
+            # Count back from the last line, since the daemon may have another time zone than we do.
+            since = _moment(lines[-1][0]) - _moment(readings[-1])
+            return status.st_mtime - since.total_seconds()
+    return 0
+
+
+def _moment(stamp: str) -> datetime:
+    return datetime.strptime(stamp, "%Y-%m-%dT%H:%M:%S.%f")
