@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from pbsreset.plugin import SchedulerContext
 from pbsreset.schedulers.openpbs.cluster import PbsCluster
 from pbsreset.toolkit import cold_copy
 from pbsreset.toolkit.onhost import files, paths, supervisor
@@ -28,6 +29,14 @@ _FORGET_JOBS = (
     # Cascade, since release 18 keeps the attributes in tables of their own.
     "TRUNCATE pbs.job, pbs.job_scr, pbs.resv CASCADE;\n"
 )
+
+
+def run(
+    context: SchedulerContext, *words: str | Path, user: str, stdin: str = "", check: bool = True
+) -> None:
+    """Run a program of PostgreSQL's without the caller's PG variables, which it would obey."""
+    dropped = dict.fromkeys(name for name in os.environ if name.startswith("PG"))
+    context.command(*words, stdin=stdin, user=user, environment=dropped, check=check)
 
 
 def write_settings(cluster: PbsCluster, text: str) -> None:
@@ -76,22 +85,22 @@ def forget_jobs(cluster: PbsCluster, folder: Path, *settings: str) -> None:
     files.remove(f"{folder}/postmaster.pid", f"{folder}/pbs_dblock")
     options = [word for one in ("exit_on_error=on", *settings) for word in ("-c", one)]
     command = [program(cluster), "--single", "-D", str(folder), *options, "pbs_datastore"]
-    cluster.context.command(*command, stdin=_FORGET_JOBS, user=folder.owner())
+    run(cluster.context, *command, stdin=_FORGET_JOBS, user=folder.owner())
 
 
 def copy_without_jobs(cluster: PbsCluster, parent: Path) -> None:
     """Make PARENT/datastore. PostgreSQL's own user must be able to reach that path."""
     source, copy = Path(cluster.here.home, "datastore"), parent / "datastore"
-    run, postgres = cluster.context.command, program(cluster)
+    context, postgres = cluster.context, program(cluster)
     # Copy it while frozen. The files are then as after a crash, which PostgreSQL recovers from.
     with cold_copy.frozen(cluster, "datastore"):
         for link in filter(Path.is_symlink, source.rglob("*")):
             paths.resolve(str(link))  # Raises if PostgreSQL's user has linked what is not theirs.
         # Copy what links lead to, or the commands below would change the live files.
-        run("cp", "--archive", "--dereference", "--", source, copy)
+        context.command("cp", "--archive", "--dereference", "--", source, copy)
     forget_jobs(cluster, copy, "fsync=off")
     # Drop the write-ahead log, which can reach a gigabyte and is not needed after a clean end.
     for name in _RESET_LOG:
         if (reset_log := Path(postgres).with_name(name)).exists():
-            run(reset_log, copy, user=copy.owner())
+            run(context, reset_log, copy, user=copy.owner())
             break

@@ -10,7 +10,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from pbsreset.plugin import PrivatePlace, Refused, SchedulerContext
-from pbsreset.schedulers.openpbs import template
+from pbsreset.schedulers.openpbs import datastore, template
 from pbsreset.schedulers.openpbs.cluster import PbsCluster
 from pbsreset.schedulers.openpbs.onhost import conf, habitat
 from pbsreset.toolkit import installed
@@ -63,9 +63,9 @@ class PrivateOpenPBS:
         return ["qsub", "-f", "-o", os.devnull, "-e", os.devnull, "--", "/bin/sh", str(script)], ""
 
     def clean_up(self, place: PrivatePlace) -> None:
-        datastore = place.folder / "pbs/datastore"
-        if (datastore / "postmaster.pid").exists():
-            self._free_shared_memory(datastore)
+        stored = place.folder / "pbs/datastore"
+        if (stored / "postmaster.pid").exists():
+            self._free_shared_memory(stored)
         for folder in ("/run/postgresql", "/tmp"):
             files.remove(*(f"{folder}/.s.PGSQL.{place.ports[1]}{end}" for end in ("", ".lock")))
 
@@ -112,12 +112,13 @@ class PrivateOpenPBS:
                 raise Refused(f"OpenPBS cannot work in {value}: its scripts do not quote paths")
         file.write_text("".join(f"PBS_{key}={value}\n" for key, value in settings.items()))
 
-    def _free_shared_memory(self, datastore: Path) -> None:
+    def _free_shared_memory(self, folder: Path) -> None:
         """PostgreSQL was killed. At its next start it removes what it left, so start it once."""
-        (datastore / "postmaster.pid").unlink()
-        self._context.command(
+        (folder / "postmaster.pid").unlink()
+        datastore.run(
+            self._context,
             template.postgres(self._context),
-            *("--single", "-D", datastore, "-c", "fsync=off", "template1"),
-            user=datastore.owner(),
+            *("--single", "-D", folder, "-c", "fsync=off", "template1"),
+            user=folder.owner(),
             check=False,
         )

@@ -7,6 +7,7 @@ import zlib
 from pathlib import Path
 
 from pbsreset.plugin import SchedulerContext
+from pbsreset.schedulers.openpbs import datastore
 from pbsreset.schedulers.openpbs.cluster import PbsCluster
 from pbsreset.schedulers.openpbs.onhost import conf, habitat
 from pbsreset.schedulers.openpbs.onhost.layout import HOME
@@ -35,7 +36,8 @@ def fill_home(cluster: PbsCluster, templates: Path) -> None:
             _build(cluster, template, f"{home} {port}")
     context.command("cp", "--archive", "--reflink=auto", "--", f"{template}/home/.", home)
     old_home, old_port = (template / "origin").read_text().split()
-    context.command(
+    datastore.run(
+        context,
         *(program, "--single", "-D", f"{home}/datastore", "-c", "exit_on_error=on"),
         "pbs_datastore",
         stdin=_MOVE.format(old_home=old_home, home=home, old_port=old_port, port=port),
