@@ -46,6 +46,7 @@ class Convergence:
         self._do(planner.clearing)
         self._do(planner.creating, "resource", "queue", "sched")
         self._do(planner.setting)
+        self._do(planner.matching_defaults)
         self._start_further_schedulers()
         self._do(planner.switching, *sections.HOOKS)
         self._moms.await_hooks()

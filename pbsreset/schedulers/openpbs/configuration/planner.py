@@ -34,6 +34,10 @@ _GIVEN_AT_CREATION = {
 _ENTANGLED = {"queue", "partition", "job_sort_formula"}
 _NAMES_RESOURCES = {"restrict_res_to_release_on_suspend"}
 _RESET_BY_EVENT = {"freq": None, "user": "pbsadmin", "fail_action": "none"}
+_FILLED_IN_AT_START = {
+    *("clear_topjob_estimates_enable", "eligible_time_enable", "max_job_sequence_id"),
+    *("node_fail_requeue", "resend_term_delay", "resv_enable"),
+}
 
 
 class Operation(NamedTuple):
@@ -188,6 +192,22 @@ def setting(wanted: Configuration, present: Configuration) -> list[Operation]:
             change = ("state", "+=" if "state" in was else "-=", "offline")
             indirect.append(Operation("set", section, (change,)))
     return [operation for operation in direct + indirect if operation.changes]
+
+
+def matching_defaults(wanted: Configuration, present: Configuration) -> list[Operation]:
+    """Set or unset these as in the baseline. That means the same, but a test can see which."""
+    pairs = {
+        (section, key)
+        for section in of_kind(wanted, "server", "node")
+        for key in _FILLED_IN_AT_START
+        if section in present and (key in wanted[section]) != (key in present[section])
+        # Pass over a vnode with no CPUs: unsetting anything would give it some.
+        if section == "server" or CPUS in wanted[section]
+    }
+    unset = {(section, key) for section, key in pairs if key in present[section]}
+    return _unsetting(unset) + [
+        _order("set", section, wanted[section], [key]) for section, key in sorted(pairs - unset)
+    ]
 
 
 def switching(wanted: Configuration, present: Configuration, *kinds: str) -> list[Operation]:
