@@ -11,6 +11,8 @@ from pathlib import Path
 
 import pytest
 
+from pbsreset.schedulers.openpbs.onhost import unread
+from pbsreset.schedulers.openpbs.onhost.layout import PbsLayout
 from pbsreset.testing.contract.lab import FEATURES, Job, Lab, is_alive, wait_until
 
 LOCKS = {
@@ -178,6 +180,11 @@ class OpenPBSLab(OpenPBSCommands):
             self.init_script("stop")
         self.init_script("start")
         wait_until(lambda: re.match("free|job-|offline$", self._node_state()), "the node", 90)
+
+    def have_files_read(self):
+        """An earlier test may have rewritten one, and then pbsreset would restart no daemon."""
+        if unread.changed_files(PbsLayout(), ""):
+            self.reset("--strategy", "purge")
 
     def _node_state(self):
         found = re.search(r" state = (.*)", self.pbs("pbsnodes", self.node, check=False).out)

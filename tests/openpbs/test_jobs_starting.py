@@ -42,6 +42,7 @@ def test_a_job_that_begins_in_the_moms_last_moments_goes(lab, monkeypatch, strat
 
 def test_a_new_mom_may_greet_before_the_jobs_are_deleted(lab, monkeypatch):
     monkeypatch.setattr(removal, "_MOM_RESTART_FROM", 1)
+    lab.have_files_read()
     lab.start(count=5, flags=["-W", "sandbox=PRIVATE"])
     wait_until(lambda: lab.pbs("qstat", "-f").out.count("substate = 42") == 5, "the MoM's report")
     lab.start(array=3)
@@ -89,6 +90,7 @@ def test_a_starting_job_that_its_mom_has_lost_goes(lab, strategy, load):
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
 @pytest.mark.parametrize("after", ["supervisor.stop", "jobs.discard_all", "supervisor.start"])
 def test_a_plain_reset_finishes_an_interrupted_change_of_moms(lab, after, number):
+    lab.have_files_read()
     lab.start(count=3)
     lab.start(array=2)
     configuration = lab.configuration()

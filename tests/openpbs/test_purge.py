@@ -2,9 +2,11 @@
 
 import re
 import signal
+from subprocess import DEVNULL
 
 import pytest
 
+from pbsreset.testing.contract.lab import wait_until
 from pbsreset.testing.contract.witness import Witness, everything
 from tests.faults.test_interruptions import SIGNAL_AT_STEP
 
@@ -31,7 +33,8 @@ def test_reservations_go_with_their_queues_and_the_side_effects_are_reported(lab
     (first,) = lab.start(f"(setsid {lab.sleep} &); exec {lab.sleep}")
     lab.submit(flags=["-q", lab.reserve(3600)])
 
-    report = lab.reset(*PURGE)
+    # PostgreSQL would refuse to start with these.
+    report = lab.reset(*PURGE, environment={"PGDATESTYLE": "bad", "PGCLIENTENCODING": "bad"})
 
     lab.assert_empty()
     witness.assert_no_harm(report)
@@ -63,7 +66,8 @@ def test_a_node_keeps_its_settings_and_has_nothing_assigned(lab, suspended):
 
 
 @pytest.mark.real("openpbs")
-def test_auto_counts_waiting_subjobs_but_never_purges_for_a_part(lab):
+def test_auto_purges_for_waiting_subjobs_but_not_for_a_part_and_clients_hear_of_it(lab):
+    lab.have_files_read()
     lab.submit(array=2000, state="queued")
     assert choice(lab) == "qdel"
     submit_a_huge_array(lab)
@@ -75,8 +79,21 @@ def test_auto_counts_waiting_subjobs_but_never_purges_for_a_part(lab):
     assert choice(lab, "--timeout", "5") == "qdel"
     # With this many jobs, pbsreset goes by the server's counters.
     lab.submit(count=210, state="held")
+    blocking = [lab.bin / "qsub", "-Wblock=true", "-o/dev/null", "-e/dev/null", "-Nblocking"]
+    clients = [
+        lab.spawn(*blocking, flag, "--", "/bin/sleep", "999", user=lab.user, stdin=DEVNULL)
+        for flag in ("-h", "-lncpus=0")
+    ]
+    for client in clients:
+        lab.undo.callback(client.wait)
+        lab.undo.callback(client.kill)
+    wait_until(lambda: len(lab.pbs("qselect", "-Nblocking").out.split()) == 2, "both jobs")
+    wait_until(lambda: lab.pbs("qselect", "-Nblocking", "-sR").out, "one to run")
+
     assert lab.reset()["strategy"] == "purge"
+
     lab.assert_empty()
+    wait_until(lambda: None not in [one.poll() for one in clients], "the waiting clients to end")
 
 
 @pytest.mark.standin

@@ -5,8 +5,10 @@ from __future__ import annotations
 import os
 import signal
 import socket
+import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 
 from pbsreset.plugin import Problem, ResetFailed, SchedulerContext, SchedulerError, TimedOut
 from pbsreset.schedulers.openpbs.onhost import conf, moms
@@ -21,6 +23,8 @@ STOPPED = "stopped daemons"
 """The journal's section for daemons that a live route has stopped."""
 
 _GREETING_SECONDS = 3.0
+# A MoM that is up has reported all its vnodes well within this time.
+_STALE_SECONDS = 4.0
 
 
 class PbsCluster(Cluster[PbsLayout]):
@@ -32,6 +36,7 @@ class PbsCluster(Cluster[PbsLayout]):
         self.server = Server(context, self.server_trouble)
         self.other_nodes: Objects = {}
         """The first vnode of each other host, with what it takes to create it again."""
+        self._stale_since: dict[str, float] = {}
 
     def ping(self) -> None:
         self.server.attribute("server_state")
@@ -105,13 +110,23 @@ class PbsCluster(Cluster[PbsLayout]):
                 yield self.passing("pbs_sched", "not connected to the server")
             elif about.get("scheduling") == "True":
                 self.context.warn(f"scheduler {name}, which pbs.conf does not start, is down")
-        for name, node in self.nodes().items():
-            if is_unusable(node):
-                is_stale = "stale" in node_states(node)
-                cause = "its pbs_mom " + ("no longer reports it" if is_stale else "does not answer")
-                message = f"{node['state']} ({node.get('comment', cause)})"
-                daemon = "pbs_server" if name in self.other_nodes else "pbs_mom"
-                yield self.passing(f"node {name}", message, daemon)
+        unusable = {name: node for name, node in self.nodes().items() if is_unusable(node)}
+        now = time.monotonic()
+        self._stale_since = {
+            name: self._stale_since.get(name, now)
+            for name, node in unusable.items()
+            if "stale" in node_states(node) and "down" not in node_states(node)
+        }
+        for name, node in unusable.items():
+            cause = node.get("comment", "its pbs_mom does not answer")
+            if name in self._stale_since:
+                cause = (
+                    "its pbs_mom no longer reports it; define it again, "
+                    f"or run: qmgr -c 'delete node {name}'"
+                )
+            daemon = "pbs_server" if name in self.other_nodes else "pbs_mom"
+            problem = self.passing(f"node {name}", f"{node['state']} ({cause})", daemon)
+            yield replace(problem, passing=now - self._stale_since.get(name, now) < _STALE_SECONDS)
 
     def start_obstacle(self) -> str | None:
         names = conf.load().values.get("PBS_LEAF_NAME") or socket.gethostname()

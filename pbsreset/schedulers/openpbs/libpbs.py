@@ -69,6 +69,10 @@ class Library(ifl.Library):
         found = self.selected("array", "True", ["array_state_count"])
         return [attributes.get("array_state_count", "") for _, attributes in found]
 
+    def blocking(self) -> dict[str, dict[str, str]]:
+        """The jobs for which a `qsub -W block=true` waits. Any number but 0 matches any port."""
+        return dict(self.selected("block", "1", ["Submit_Host", "depend"]))
+
     def jobs(self, queue: str, extend: str) -> dict[tuple[str, ...], list[str]]:
         """Job ids, grouped by their attributes so that 100,000 of them take little memory."""
         groups: dict[tuple[str, ...], list[str]] = {}

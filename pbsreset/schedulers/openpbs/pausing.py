@@ -1,7 +1,7 @@
 """Switches off what starts or submits jobs, and puts settings back."""
 
 from pbsreset.plugin import Settings
-from pbsreset.schedulers.openpbs import datastore
+from pbsreset.schedulers.openpbs import datastore, nodes
 from pbsreset.schedulers.openpbs.cluster import STOPPED, PbsCluster
 from pbsreset.schedulers.openpbs.onhost import scripts
 from pbsreset.toolkit.onhost.census import Census
@@ -14,12 +14,16 @@ _AT_JOB_END = {"execjob_preterm", "execjob_epilogue", "execjob_end", "jobobit"}
 
 def pause(cluster: PbsCluster) -> None:
     context, server = cluster.context, cluster.server
+    enabled = {
+        name: hook for name, hook in server.status("hook").items() if hook.get("enabled") == "true"
+    }
+    if any("offline_vnodes" in hook.get("fail_action", "") for hook in enabled.values()):
+        nodes.remember_for_kill(cluster)
     hooks = [
         name
-        for name, hook in server.status("hook").items()
+        for name, hook in enabled.items()
         if (events := set(hook.get("event", "").split(","))) & _PERIODIC
         and not events & _AT_JOB_END
-        and hook.get("enabled") == "true"
     ]
     scheduling = server.status("sched", attributes=["scheduling"])
     earlier: Settings = {f"hook {name}": {"enabled": "true"} for name in hooks}
@@ -45,9 +49,10 @@ def put_back(cluster: PbsCluster, earlier: Settings) -> None:
     server = cluster.server
     if STOPPED in earlier:
         cluster.revive()
+    nodes.put_back(cluster, earlier.get(nodes.SECTION, {}))
     # Put scheduling back last, so that the first cycle finds everything else as it was.
     for section in sorted(
-        earlier.keys() - {STOPPED}, key=lambda one: (one.startswith("sched "), one)
+        earlier.keys() - {STOPPED, nodes.SECTION}, key=lambda one: (one.startswith("sched "), one)
     ):
         (kind, _, name), values = section.partition(" "), earlier[section]
         if kind == datastore.SECTION:

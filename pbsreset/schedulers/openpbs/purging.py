@@ -4,15 +4,15 @@ from __future__ import annotations
 
 import os
 import signal
-from collections.abc import Collection
-from contextlib import suppress
+from collections.abc import Callable, Collection
 from pathlib import Path
 
-from pbsreset.plugin import Refused, ResetFailed, TimedOut
-from pbsreset.schedulers.openpbs import datastore
+from pbsreset.plugin import Refused, ResetFailed
+from pbsreset.schedulers.openpbs import datastore, nodes, restart_risks
 from pbsreset.schedulers.openpbs.cluster import PbsCluster
 from pbsreset.schedulers.openpbs.onhost import moms
-from pbsreset.schedulers.pbs_family.server import node_states
+from pbsreset.schedulers.pbs_family.server import Objects
+from pbsreset.toolkit.machine import is_this_host
 from pbsreset.toolkit.onhost import files
 
 SECTION = "purge"
@@ -23,7 +23,6 @@ _SET_AT_START = """clear_topjob_estimates_enable default_chunk.ncpus eligible_ti
     mail_from mailer max_array_size max_concurrent_provision max_job_sequence_id node_fail_requeue
     pbs_license_linger_time pbs_license_max pbs_license_min query_other_jobs resend_term_delay
     resources_default.ncpus resv_enable scheduler_iteration""".split()  # noqa: SIM905
-_GREETING_SECONDS = 15.0
 _SIDE_EFFECTS = (
     "purge restarts the daemons, which read their files again; job numbers go on from the next "
     "thousand, and the jobs get no accounting record of their end"
@@ -35,12 +34,29 @@ class Purging:
         self._cluster, self._shortcuts = cluster, shortcuts
         self._context, self._server = cluster.context, cluster.server
         self._is_done = False
-        self._were_up: set[str] = set()
 
     def check(self) -> None:
         if cause := self._obstacle() or self._cluster.start_obstacle():
             raise Refused(f"cannot purge: {cause}")
         self._cluster.check_restart()
+        # Refuse only auto, which has another route. Whoever asks for purge is warned instead.
+        if self._context.request.strategy == "auto" and (risks := self._risks()):
+            raise Refused(risks[0])
+
+    def _risks(self) -> list[str]:
+        # The server tells a client on another host only after 10 s. Forcing out a job of a runone
+        # group can crash it.
+        return (
+            restart_risks.find(self._cluster)
+            + [
+                f"the qsub that waits for job {name} may never hear of its end"
+                for name, job in self._blocking().items()
+                if not is_this_host(job.get("Submit_Host", "")) or "runone" in job.get("depend", "")
+            ][:1]
+        )
+
+    def _blocking(self) -> Objects:
+        return dict(self._server.request("list blocking jobs", "blocking"))
 
     def _obstacle(self) -> str | None:
         settings = self._cluster.here.conf
@@ -52,21 +68,15 @@ class Purging:
             return "the server runs on another host"
         return datastore.obstacle(self._cluster)
 
-    def stop(self) -> None:
-        nodes = self._server.status("node", attributes=["state", "comment"])
-        self._were_up = {name for name in nodes if "down" not in node_states(nodes[name])}
-        # A node's comment does not outlive the server, unless it is the server's own.
-        comments = {name: nodes[name].get("comment", "") for name in nodes}
-        self._context.remember(
-            {
-                f"node {name}": {"comment": text}
-                for name, text in comments.items()
-                if text and not text.startswith("node down")
-            }
-        )
+    def stop(self, delete: Callable[[list[str]], None]) -> None:
+        risks = self._risks() if self._context.request.strategy != "auto" else []
+        # Delete these through the server, which tells their clients. They would wait for ever.
+        delete(list(self._blocking()))
+        nodes.remember_for_restart(self._cluster)
         unset = dict.fromkeys(sorted(set(_SET_AT_START) - self._attributes()))
         self._context.remember({SECTION: {"daemons": "running", **unset}})
-        self._context.warn(_SIDE_EFFECTS)
+        for warning in (_SIDE_EFFECTS, *risks):
+            self._context.warn(warning)
         self._stop_daemons()
 
     def _stop_daemons(self) -> None:
@@ -112,15 +122,6 @@ class Purging:
         self._cluster.start_stopped()
         unset = set(earlier) & self._attributes()
         self._server.assign("server", dict.fromkeys(sorted(unset)))
-        # Wait for offline nodes too, which the check of health passes over.
-        deadline = self._context.deadline
-        with suppress(TimedOut), deadline.limited(deadline.allowance(_GREETING_SECONDS)):
-            for _ in deadline.poll("the nodes"):
-                nodes = self._server.status("node", attributes=["state"])
-                if not any(
-                    "down" in node_states(nodes[one]) for one in self._were_up & nodes.keys()
-                ):
-                    break
 
     def _attributes(self) -> set[str]:
         return {name for values in self._server.status("server").values() for name in values}

@@ -10,12 +10,12 @@ import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 
-from pbsreset.plugin import Refused, Settings, SiteFacts
-from pbsreset.schedulers.openpbs import datastore, pausing
+from pbsreset.plugin import Mark, Refused, SchedulerError, Settings, SiteFacts
+from pbsreset.schedulers.openpbs import datastore, nodes, pausing, restart_risks
 from pbsreset.schedulers.openpbs.cluster import PbsCluster
 from pbsreset.schedulers.openpbs.deleter import Deleter, Refusals
 from pbsreset.schedulers.openpbs.inventory import Group, Inventory
-from pbsreset.schedulers.openpbs.onhost import jobs
+from pbsreset.schedulers.openpbs.onhost import jobs, scripts
 from pbsreset.schedulers.openpbs.server import FORCE
 from pbsreset.toolkit.worker import Rejected
 
@@ -42,13 +42,26 @@ class Removal:
         self._delete = Deleter(cluster)
         self._signal_after: dict[str, float] = {}
         self._missing: set[str] = set()
-        self.look, self.job_marks = self._inventory.workload, self._inventory.marks
+        self._is_paused = False
+        self.look = self._inventory.workload
         self.close = self._delete.close
+
+    def job_marks(self) -> dict[str, list[Mark]]:
+        found = self._inventory.marks()
+        has_scripts = any(one.processes for marks in found.values() for one in marks)
+        # Note the nodes before such a hook is killed. It may have been disabled in mid-run.
+        if self._is_paused and has_scripts:
+            with suppress(SchedulerError):
+                if any(self._cluster.everywhere(scripts.runs_starting_hook).values()):
+                    nodes.remember_for_kill(self._cluster, hook_is_running=True)
+        return found
 
     def pause(self) -> None:
         pausing.pause(self._cluster)
+        self._is_paused = True
 
     def resume(self, earlier: Settings) -> None:
+        self._is_paused = False
         pausing.put_back(self._cluster, earlier)
 
     def cancel(self) -> None:
@@ -104,13 +117,21 @@ class Removal:
             self._force_waiting(rest, in_lists)
         self._delete_reservations()
 
+    def force_out(self, ids: list[str]) -> None:
+        """Delete just these jobs, with no mail, and without waiting for their MoMs."""
+        if ids:
+            with self._without_mail([]):
+                self._delete.singly("root", ids, FORCE)
+
     def drop_records(self) -> list[str]:
         """Replace the MoMs with empty ones, unless they also hold jobs that are out of scope."""
         held = self._context.hosts.everywhere(jobs.held, None)
         records = [f"{job} on {host}" for host in held for job in held[host]]
         if not records or len(records) > self.look().on_hosts:
             return []
-        self._cluster.stop_moms(kill=lambda: None)
+        if not self._is_safe_to_restart_moms():
+            return []
+        self._stop_moms(kill=lambda: None)
         with self._cluster.starting_empty_moms():
             return [f"restarted pbs_mom, which kept a record of job {', '.join(records[:5])}"]
 
@@ -128,7 +149,7 @@ class Removal:
             self._delete.singly("root", [job for group in active for job in group.ids], FORCE)
             return
         # Replace the MoMs with empty ones: a live one scans every process for each job that ends.
-        self._cluster.stop_moms(kill)
+        self._stop_moms(kill)
         # List the jobs again, since a scheduling cycle may have started more.
         active = [group for group in self._inventory.groups() if group.on_a_host]
         # Leave only running jobs for while the MoMs start. If a MoM greets early, the server
@@ -145,7 +166,16 @@ class Removal:
             self._cluster.check_restart(["pbs_mom"])
         except Refused:
             return False
-        return not self._context.hosts.uninspected
+        return not self._context.hosts.uninspected and self._is_safe_to_restart_moms()
+
+    def _is_safe_to_restart_moms(self) -> bool:
+        if risks := restart_risks.find(self._cluster, "pbs_mom"):
+            self._context.warn(f"did not restart pbs_mom: {risks[0]}")
+        return not risks
+
+    def _stop_moms(self, kill: Callable[[], None]) -> None:
+        nodes.remember_for_restart(self._cluster)
+        self._cluster.stop_moms(kill)
 
     def _force_as_owners(self, groups: list[Group]) -> None:
         for group in groups:

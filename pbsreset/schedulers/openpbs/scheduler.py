@@ -15,7 +15,7 @@ from pbsreset.plugin import (
     Settings,
     SiteFacts,
 )
-from pbsreset.schedulers.openpbs import cold, listing, purging
+from pbsreset.schedulers.openpbs import cold, listing, nodes, purging
 from pbsreset.schedulers.openpbs.canary import PbsCanary
 from pbsreset.schedulers.openpbs.cluster import PbsCluster
 from pbsreset.schedulers.openpbs.onhost import conf, habitat
@@ -98,12 +98,19 @@ class OpenPBS(ConfigurableScheduler):
             self._purging.put_back(earlier[purging.SECTION])
         super().resume({key: earlier[key] for key in earlier if key != purging.SECTION})
 
+    def configure(self, wanted: Configuration) -> None:
+        # Put the nodes back now, or resuming would undo what the baseline is about to set.
+        settings = self.context.journal.settings
+        nodes.put_back(self.cluster, settings.get(nodes.SECTION, {}))
+        settings.pop(nodes.SECTION, None)
+        super().configure(wanted)
+
     def check_purge(self) -> None:
         self._purging.check()
 
     def stop_for_purge(self) -> None:
-        self.close()
-        self._purging.stop()
+        self.jobs.close()
+        self._purging.stop(self.jobs.force_out)
 
     def purge(self) -> None:
         self._purging.purge()

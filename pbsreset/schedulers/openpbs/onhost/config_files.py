@@ -10,6 +10,7 @@ import zlib
 from contextlib import suppress
 from typing import Dict, List, Optional
 
+from pbsreset.schedulers.openpbs.onhost import unread
 from pbsreset.schedulers.openpbs.onhost.layout import PbsLayout
 from pbsreset.toolkit.onhost import file_records, files, paths, processes, reloading
 from pbsreset.toolkit.onhost.file_records import Record
@@ -115,6 +116,7 @@ def reload(layout: PbsLayout, names: List[str], mom_preamble: str, seconds: floa
     finally:
         if mom_preamble:
             file_records.write(path, config)
+    unread.note_reading(layout, names)
     if FORGET_VNODES in mom_preamble:
         reload(layout, ["pbs_mom"], "", seconds)
         # Wait for the next second, and for the 20 ms by which files' times lag the clock: the

@@ -14,6 +14,7 @@ from pbsreset.toolkit.onhost.marks import Mark
 from pbsreset.toolkit.onhost.users import user_name
 
 _JOB_IN_HOOK_INPUT = re.compile(r"^pbs\.event\(\)\.job\.id=(\S+)$", re.MULTILINE)
+_STARTING_HOOK = re.compile("/hook_execjob_(begin|prologue)_")
 # A periodic hook that has run for less than this is about to end by itself, as a rule. It is also
 # how long a new fork of the server gets to show whether it is a hook.
 _SHORT_RUN_SECONDS = 1.0
@@ -59,6 +60,12 @@ def _job_served(words: List[str], private: str) -> Optional[str]:
             job = _JOB_IN_HOOK_INPUT.search(files.text(given) if os.access(given, os.R_OK) else "")
             return job.group(1) if job else None
     return None
+
+
+def runs_starting_hook(layout: PbsLayout) -> bool:
+    """Whether a hook runs for a job's start. Only those have a fail_action that a kill sets off."""
+    hooks = (process for process in processes.scan() if process.name == "pbs_python")
+    return any(_STARTING_HOOK.search(" ".join(processes.arguments(one.pid))) for one in hooks)
 
 
 def _server_forks(census: Census) -> List[processes.Process]:

@@ -1,0 +1,32 @@
+"""Finds the reasons why daemons that work now might not work as well after a restart."""
+
+from pbsreset.schedulers.openpbs.cluster import PbsCluster
+from pbsreset.schedulers.openpbs.onhost import unread
+from pbsreset.schedulers.pbs_family.server import node_states
+
+
+def find(cluster: PbsCluster, daemons: str = "") -> list[str]:
+    """For the daemons whose names begin so, which must include the MoMs."""
+    changed = cluster.everywhere(unread.changed_files, daemons)
+    risks = [
+        f"{paths[0]} on {host} has changed, and a daemon may not start with it"
+        for host, paths in changed.items()
+        if paths
+    ]
+    return risks + [
+        f"no file defines vnode {name}, so a new pbs_mom may not report it"
+        for name in undefined_vnodes(cluster)[:1]
+    ]
+
+
+def undefined_vnodes(cluster: PbsCluster) -> list[str]:
+    """Those that hooks have made. A MoM keeps them only in its memory."""
+    moms, further = set(), []
+    for name, node in cluster.nodes().items():
+        # The first vnode of each MoM is its host's own, which it always reports.
+        mom = node.get("Mom"), node.get("Port")
+        if mom in moms and not node_states(node) & {"stale", "down", "state-unknown"}:
+            further.append(name)
+        moms.add(mom)
+    defined = cluster.everywhere(unread.defined_vnodes) if further else {}
+    return sorted(set(further).difference(*defined.values()))
