@@ -14,6 +14,8 @@ from pbsreset.toolkit.onhost import old_home, room
 class Recovery:
     context: SchedulerContext
     cluster: Cluster[Any]
+    copy_holds_the_home = False
+    """Whether the cold copy has every file of this host's first home, the site's own too."""
 
     def cold_programs(self) -> Sequence[str]:
         """The programs that a cold route looks for in this host's PATH."""
@@ -34,7 +36,12 @@ class Recovery:
         return bool(kept[self.context.hosts.here]) and False not in kept.values()
 
     def carry_over_own_files(self, token: str) -> None:
-        self.cluster.everywhere(old_home.carry_over, token)
+        # Leave the copied home as the copy has it, unless auto chose the route. Asking for restore
+        # is the one way to undo changes to files that a baseline does not record.
+        hosts = self.context.hosts
+        is_exact = self.copy_holds_the_home and self.context.request.strategy != "auto"
+        calls = {host: [token, is_exact and host == hosts.here] for host in hosts.reachable()}
+        self.cluster.each(old_home.carry_over, calls)
 
     def bring_back_old_home(self, token: str) -> None:
         if not self.cluster.everywhere(old_home.bring_back, token)[self.context.hosts.here]:

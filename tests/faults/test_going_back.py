@@ -111,20 +111,34 @@ def test_a_missing_program_is_found_out_before_anything_changes(scene, changed):
     assert (lab.daemon_pids(), lab.configuration()) == (daemons, changed)
 
 
-@pytest.mark.parametrize("route", ["restore", pytest.param("to-baseline", marks=LONG)])
-def test_every_route_leaves_the_sites_own_files_as_it_finds_them(scene, route):
+@pytest.fixture
+def own_files(scene):
+    """Since the baseline, one was edited, one removed and one added. Gives what each holds."""
     lab = scene.lab
     edited, removed = lab.home / "mom_priv/edited.sh", lab.home / "sched_priv/removed.sh"
     added = lab.home / "site/added.sh"
     lab.undo.callback(lab.run, "rm", "-rf", edited, removed, added.parent)
     edited.write_text("before"), removed.write_text("before")
-    scene.prepare(route)
-    scene.load(route)
+    scene.prepare("restore")
+    scene.load("restore")
     edited.write_text("after"), removed.unlink(), added.parent.mkdir(), added.write_text("after")
-    lab.reset(*ROUTES[route])
+    return lambda: [path.exists() and path.read_text() for path in (edited, removed, added)]
+
+
+@pytest.mark.parametrize("route", ["restore", pytest.param("live", marks=LONG)])
+def test_auto_leaves_the_sites_own_files_as_it_finds_them(scene, own_files, route):
+    if route == "restore":
+        scene.kill("pbs_server")
+    report = scene.lab.reset(*ROUTES["to-baseline"])
     scene.assert_reached()
-    assert (edited.read_text(), added.read_text()) == ("after", "after")
-    assert not os.path.lexists(removed) and not old_homes(lab)
+    assert (report["strategy"] == "restore") == (route == "restore")
+    assert own_files() == ["after", False, "after"] and not old_homes(scene.lab)
+
+
+def test_a_restore_that_was_asked_for_undoes_changes_to_the_sites_own_files(scene, own_files):
+    scene.lab.reset(*ROUTES["restore"])
+    scene.assert_reached()
+    assert own_files() == ["before", "before", False] and not old_homes(scene.lab)
 
 
 @pytest.mark.real("openpbs")

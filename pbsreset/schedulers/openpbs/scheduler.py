@@ -58,6 +58,7 @@ def _read_site() -> SiteFacts:
 
 class OpenPBS(ConfigurableScheduler):
     has_reservations = True
+    copy_holds_the_home = True
     own_programs = strays.OWN_PROGRAMS
     log_noise = listing.LOG_NOISE
     cluster: PbsCluster

@@ -82,9 +82,9 @@ def bring_back(layout: Layout, token: str) -> bool:
     return bool(kept)
 
 
-def carry_over(layout: Layout, token: str) -> None:
+def carry_over(layout: Layout, token: str, skip_first_home: bool = False) -> None:
     """Give the new homes the old ones' files of the site's own, as a live route leaves them."""
-    for home in _replaced(layout):
+    for home in _replaced(layout)[1 if skip_first_home else 0 :]:
         old = f"{_place(home, token)}/{_TREE}"
         if not _is_ours(_place(home, token)):
             continue
