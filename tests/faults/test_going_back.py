@@ -1,6 +1,5 @@
 """A cold route that fails leaves the old home, running."""
 
-import os
 import signal
 import sys
 
