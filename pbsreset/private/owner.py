@@ -6,8 +6,9 @@ import json
 import logging
 import os
 import subprocess
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -157,13 +158,19 @@ class PrivateScheduler:
             self._warnings: list[str] = started["warnings"]
             self.environment = applied(started, os.environ)
             if self._sets_environment:
-                stack.callback(_update, _differences(self.environment, os.environ))
-                _update(_differences(os.environ, self.environment))
+                stack.callback(switch_environment(self.environment))
             self._stack = stack.pop_all()
         return self
 
     def __exit__(self, *_: object) -> None:
         self._stack.close()
+
+
+def switch_environment(wanted: Mapping[str, str]) -> Callable[[], None]:
+    """Make `os.environ` so. Returns what undoes just these changes."""
+    undo = partial(_update, _differences(wanted, os.environ))
+    _update(_differences(os.environ, wanted))
+    return undo
 
 
 def _differences(old: Mapping[str, str], new: Mapping[str, str]) -> dict[str, str | None]:

@@ -112,6 +112,10 @@ class KnownState:
         self._is_astray, self._has_reset = False, True
         return outcome
 
+    def place(self) -> list[str]:
+        """The server and the home to which the environment leads now."""
+        return list(map(str, runner(self._sudo).call(errands.locate, self._request)))
+
     def leave_as_it_is(self) -> None:
         """Keep the beginning after the end, so that the next run goes back to it."""
         self._is_astray = True

@@ -19,7 +19,7 @@ from pbsreset.testing.pytest_clock import Clock
 from pbsreset.testing.pytest_layers import Layers
 from pbsreset.testing.pytest_plugin import FIXTURES, asks
 from pbsreset.testing.pytest_settings import Settings, in_terms_of_settings
-from pbsreset.testing.pytest_workers import LAST_WORDS, OLDER_JOBS, fail_run
+from pbsreset.testing.pytest_workers import CLAIM, LAST_WORDS, fail_run
 
 _BOOKMARK = pytest.StashKey[Bookmark]()
 _MOST_HOSTS_NAMED = 10
@@ -57,8 +57,10 @@ class PytestResets:
         self._is_used = self._was_asked = self._is_kept = self._has_looked_early = False
         self._suspects: tuple[str, ...] = ()
         """As of the last reset. They are left alone, and so are no later test's doing."""
-        self._outermost: KnownState | None = None
-        self._has_told_controller = False
+        self._early: KnownState | None = None
+        """With the own scope, the state from before the session's fixtures."""
+        self._claim: list[list[str]] | None = None
+        """What the next report is to tell xdist's controller."""
         self._account = _new_account()
 
     def before_collection(self) -> None:
@@ -129,13 +131,8 @@ class PytestResets:
             self._warn(f"the scheduler is as {item.nodeid} left it (--pbsreset-keep)")
         elif report.failed and bookmark and self._settings.keep and not self._is_kept:
             self._warn(f"{item.nodeid} failed only in its teardown, so the scheduler was reset")
-        if (
-            self.state
-            and self._outermost
-            and not (self._has_told_controller or self._private_folder)
-        ):
-            vars(report)[OLDER_JOBS] = sorted(self._outermost.older_jobs)
-            self._has_told_controller = True
+        if self._claim:
+            vars(report)[CLAIM], self._claim = self._claim, None
         if report.when == "teardown":
             # As plain data on a report, it reaches the summary from a worker too.
             self._account["seconds"], self._clock.seconds = self._clock.seconds, 0.0
@@ -155,7 +152,7 @@ class PytestResets:
                 exits.enter_context(early.opened(self._warn, self._private_folder))
                 exits.callback(self._after_session_fixtures, early)
                 self._session.addfinalizer(exits.close)
-                self._outermost = early
+                self._early = early
 
     def _after_session_fixtures(self, early: KnownState) -> None:
         # Leave a scheduler alone that the tests did not use, since a fixture chose another.
@@ -172,13 +169,21 @@ class PytestResets:
             with self.working():
                 clean = self._settings.clean_pbs()
                 exits.enter_context(clean._state.opened(self._warn, self._private_folder))
+                if hasattr(self._config, "workerinput") and not self._private_folder:
+                    self._note_claim(clean._state)
         except (Exception, pytest.fail.Exception) as error:
             self._opened = error
         else:
             self._opened, self.state = clean, clean._state
-            self._outermost = self._outermost or self.state
             exits.callback(self._end_clean)
             self._session.addfinalizer(exits.close)
+
+    def _note_claim(self, state: KnownState) -> None:
+        early = self._early
+        outermost = early if early and early.first_place == state.first_place else state
+        # Go without if this fails. A crash then leaves the clean-up to the next run.
+        with suppress(PbsResetError):
+            self._claim = [state.place(), sorted(outermost.older_jobs)]
 
     def required(self) -> CleanPbs:
         """The open state, for a test or fixture that cannot do without."""
@@ -225,14 +230,19 @@ class PytestResets:
         return Settings(self._config)
 
     def _start_private(self) -> None:
-        from pbsreset.private.owner import PrivateScheduler
+        from pbsreset.private.owner import PrivateScheduler, switch_environment
 
         settings = self._settings
         options = {"baseline": settings.baseline, "cpus": settings.cpus, **settings.timeout}
         self._config.add_cleanup(self._private.close)
         with self._clock.our_time():
-            private = PrivateScheduler(settings.scheduler, sudo=settings.sudo, **options)
+            private = PrivateScheduler(
+                settings.scheduler, sudo=settings.sudo, set_environment=False, **options
+            )
             self._private_folder = self._private.enter_context(private).folder
+        # Keep the environment past the scheduler's end, or a suite's last hooks would reach the
+        # machine's own.
+        self._config.add_cleanup(switch_environment(private.environment))
         for warning in private._warnings:
             self._warn(warning)
 

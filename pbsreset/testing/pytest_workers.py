@@ -9,8 +9,8 @@ from typing import Any
 
 import pytest
 
-OLDER_JOBS = "pbsreset_older_jobs"
-"""On a worker's first report since it claimed a shared scheduler: the jobs that are to stay."""
+CLAIM = "pbsreset_claim"
+"""On a worker's first report on a shared scheduler: where that is, and the jobs to spare."""
 LAST_WORDS = "pbsreset_last_words"
 """In a worker's output: the warnings that came after its last test, and whether one fails it."""
 
@@ -20,13 +20,13 @@ class Controller:
 
     def __init__(self, session: pytest.Session) -> None:
         self._session = session
-        self._older_jobs: dict[object, list[str]] = {}
+        self._claims: dict[object, list[list[str]]] = {}
         self._has_failed = False
         self.last_warnings: list[str] = []
 
     def pytest_runtest_logreport(self, report: Any) -> None:
-        if hasattr(report, OLDER_JOBS):
-            self._older_jobs[report.node] = getattr(report, OLDER_JOBS)
+        if hasattr(report, CLAIM):
+            self._claims[report.node] = getattr(report, CLAIM)
 
     @pytest.hookimpl(optionalhook=True)
     def pytest_testnodedown(self, node: object, error: object) -> None:
@@ -34,22 +34,24 @@ class Controller:
         warnings, has_failed = getattr(node, "workeroutput", {}).get(LAST_WORDS, ([], False))
         self.last_warnings += warnings
         self._has_failed |= has_failed
-        older_jobs = self._older_jobs.pop(node, None)
-        if error and older_jobs is not None and not self._session.config.getoption("pbsreset_keep"):
-            self._reset_after_crash(frozenset(older_jobs))
+        claim = self._claims.pop(node, None)
+        if error and claim and not self._session.config.getoption("pbsreset_keep"):
+            self._reset_after_crash(*claim)
 
     def pytest_sessionfinish(self) -> None:
         if self._has_failed:
             fail_run(self._session)
 
-    def _reset_after_crash(self, older_jobs: frozenset[str]) -> None:
-        from pbsreset.errors import PbsResetError
+    def _reset_after_crash(self, place: list[str], older_jobs: list[str]) -> None:
+        from pbsreset.errors import PbsResetError, Refused
         from pbsreset.testing.pytest_settings import Settings, in_terms_of_settings
 
         lines: list[str] = []
         try:
             state = Settings(self._session.config).clean_pbs()._state
-            with state.opened(lines.append, older_jobs=older_jobs):
+            if state.place() != place:
+                raise Refused(f"its tests had chosen another scheduler, with home {place[1]}")
+            with state.opened(lines.append, older_jobs=frozenset(older_jobs)):
                 lines.append(f"a worker crashed, and the scheduler was reset: {state.reset()[0]}")
         except PbsResetError as error:
             lines.append(f"a worker crashed, and the reset after it failed: {error}")

@@ -117,6 +117,44 @@ def test_a_fixture_cannot_point_a_private_runs_resets_at_the_machines(lab):
     assert "is not the private scheduler" in outcome.out and lab.jobs() == jobs
 
 
+_CRASH_ON_ANOTHER = """
+import os, pytest
+from pbsreset.testing import PrivateScheduler
+
+@pytest.fixture(scope="session", autouse=True)
+def another():
+    with PrivateScheduler("slurm"):
+        yield
+
+def test_it(clean_pbs):
+    os._exit(1)
+"""
+
+
+@pytest.mark.parametrize("scope", ["all", pytest.param("own", marks=pytest.mark.long)])
+def test_a_worker_that_crashes_on_another_scheduler_costs_the_machines_no_job(lab, scope):
+    lab.start(user=getpass.getuser())
+    jobs = lab.jobs()
+    (lab.scratch / "pytest.ini").write_text(f"[pytest]\npbsreset_scope={scope}")
+    (lab.scratch / "test_it.py").write_text(_CRASH_ON_ANOTHER)
+
+    outcome = lab.run(sys.executable, "-m", "pytest", "-n1", "test_it.py", check=False)
+
+    assert "had chosen another scheduler" in outcome.out and lab.jobs() == jobs
+
+
+def test_the_last_hook_of_a_private_run_does_not_reach_the_machines(lab):
+    ini = "pbsreset=true\npbsreset_private=true\npbsreset_scheduler=slurm"
+    hook = "import os\ndef pytest_unconfigure(): print('then', os.environ['SLURM_CONF'])"
+    (lab.scratch / "pytest.ini").write_text(f"[pytest]\n{ini}")
+    (lab.scratch / "conftest.py").write_text(hook)
+    (lab.scratch / "test_it.py").write_text("def test_it(): pass")
+
+    seen = lab.run(sys.executable, "-m", "pytest", "test_it.py").out.splitlines()[-1]
+
+    assert seen.startswith("then /") and seen != f"then {lab.conf}"
+
+
 def test_the_own_scope_stays_with_the_scheduler_that_it_began_with(lab, monkeypatch):
     lab.start(user=getpass.getuser())
     jobs = lab.jobs()
