@@ -2,6 +2,7 @@
 
 import getpass
 import subprocess
+import time
 
 import pytest
 
@@ -137,6 +138,20 @@ def test_an_epilog_that_holds_up_one_users_reset_is_named_and_left(lab):
     assert lab.processes("job/slow")
     lab.reset()
     lab.assert_empty()
+
+
+@LONG
+def test_a_prologs_old_helper_is_not_taken_for_a_slow_script(lab):
+    helper = f"setsid {lab.sleeper('helper')} </dev/null >/dev/null 2>&1 &"
+    prolog = lab.write("prolog", f"#!/bin/sh\n{helper}\n/bin/sleep 0.3\n", 0o755)
+    epilog = lab.write("epilog", "#!/bin/sh\n/bin/sleep 3\n", 0o755)
+    lab.configure(f"Prolog={prolog}\nEpilog={epilog}")
+    lab.start()
+    time.sleep(11)
+
+    lab.reset("--user", lab.user, "--strategy", "fast-kill")
+
+    assert lab.count("running") == 0
 
 
 def test_a_node_that_an_epilog_drains_during_the_reset_is_undrained(lab):

@@ -160,16 +160,19 @@ class Removal:
     def _get_past_scripts(self) -> None:
         """Drop the jobs if a Prolog or Epilog holds one up. If that is barred, do not wait long."""
         self._ending = _ending(self.listing.jobs())
-        found = self._cluster.everywhere(scripts.ages, self._ending) if self._ending else {}
-        if not (ages := [age for host in found for age in found[host]]):
+        found = self._cluster.everywhere(scripts.any_runs, self._ending) if self._ending else {}
+        if not any(found.values()):
             return
         if not self._obstacle_to_dropping():
             self.clear_triggers()
             with self.restart.stopped(with_slurmds=True):
                 self.drop_jobs()
         # A test run that spares jobs goes on waiting, since it has no other way.
-        elif max(ages) > _SCRIPT_SECONDS and not (self._request.guest or self._request.spared):
+        elif self._has_waited_long() and not (self._request.guest or self._request.spared):
             raise ResetFailed(str(self._delay()))
+
+    def _has_waited_long(self) -> bool:
+        return bool(self._cancelled_at) and time.monotonic() - self._cancelled_at > _SCRIPT_SECONDS
 
     def _obstacle_to_dropping(self) -> str | None:
         unseen = self._context.hosts.uninspected
@@ -178,7 +181,7 @@ class Removal:
     def delays(self) -> list[Problem]:
         """Why the jobs may not have gone, if the last look found some that are still ending."""
         # A guest's problems all become warnings, so spare it those of an ordinary wait.
-        is_early = self._request.guest and time.monotonic() - self._cancelled_at < _SCRIPT_SECONDS
+        is_early = self._request.guest and not self._has_waited_long()
         is_held = self._cancelled_at and self._ending and self._cluster.scripts
         return [self._delay()] if is_held and not is_early else []
 
@@ -189,7 +192,8 @@ class Removal:
                 f"that cannot be cut short, since {obstacle}; wait for it with --strategy qdel "
                 "and a long --timeout, or reset all jobs with --strategy fast-kill or wipe"
             )
-        waits = f"still completing, and Slurm waits for {' or '.join(self._cluster.scripts)}"
+        causes = " or ".join([*self._cluster.scripts, "KillWait"])
+        waits = f"still completing, and Slurm may be waiting for {causes}"
         return Problem(f"job {self._ending[0]}", f"{waits}; {advice}", passing=True)
 
     def drop_jobs(self) -> None:

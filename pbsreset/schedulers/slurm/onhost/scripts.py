@@ -1,6 +1,5 @@
 """Finds the processes of the site's Prolog and Epilog, and of those that slurmctld runs."""
 
-import time
 from typing import List, Optional
 
 from pbsreset.schedulers.slurm.onhost.layout import CONTROLLER, SlurmLayout
@@ -10,13 +9,12 @@ from pbsreset.toolkit.onhost.processes import Process
 from pbsreset.toolkit.onhost.users import user_name
 
 
-def ages(layout: SlurmLayout, jobs: List[str]) -> List[float]:
-    """For how many seconds each has run that may belong to one of these jobs."""
-    return [
-        time.time() - processes.start_time(process)
+def any_runs(layout: SlurmLayout, jobs: List[str]) -> bool:
+    """Whether there is one that may belong to one of these jobs."""
+    return any(
+        _variable(process, "SLURM_JOB_ID") in jobs or processes.is_veiled(process.pid)
         for process in [*_of_slurmd(layout), *_of_slurmctld(layout)]
-        if _variable(process, "SLURM_JOB_ID") in jobs or processes.is_veiled(process.pid)
-    ]
+    )
 
 
 def kill(layout: SlurmLayout, seconds: float) -> None:
