@@ -77,6 +77,7 @@ MISTAKES = {
     HEAD + "[runtime shedd]\nA = 1\n": "line 3: .* did you mean schedd",
     HEAD + "[submitter alice]\nfactor = 5\n": "line 3: write .submitter USER@DOMAIN",
     HEAD + "[submitter a@x]\nfloor = 1.5\n": "line 4: floor needs a whole number",
+    HEAD + "[submitter a@x]\nfactor = 0.5\n": "line 4: factor needs to be at least 1",
 }
 
 

@@ -164,3 +164,16 @@ def test_what_the_server_refuses_is_reported_as_its_answer(lab):
 
     assert outcome.code == 1 and "the server would not set server default_gpu_mode" in outcome.err
     assert "set server scheduling = True" in lab.configuration()
+
+
+def test_a_sites_own_logs_are_neither_rewound_nor_deleted(lab):
+    logs = [lab.home / "mom_priv" / name for name in ("prologue.log", "health_log.1")]
+    lab.undo.callback(lab.run, "rm", "-f", *logs)
+    logs[0].write_text("early")
+    lab.reset("baseline", "save", "logged")
+    for log in logs:
+        log.write_text("early and late")
+
+    lab.reset("--baseline", "logged")
+
+    assert [log.read_text() for log in logs] == ["early and late"] * 2

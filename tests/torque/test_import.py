@@ -108,6 +108,7 @@ def test_ordinary_spellings_become_the_servers(imported, typed, key, value):
         ("[node]", 2, "no host"),
         ("[file {{host}} mom_prv/config]", 2, "did you mean mom_priv/config"),
         ("[file {{host}} server_priv/nodes]", 2, "does not record"),
+        ("[file {{host}} mom_priv]", 2, "does not record"),
         ("[file {{host}} torque.cfg]\nunset mode", 3, "always has a value"),
     ],
 )

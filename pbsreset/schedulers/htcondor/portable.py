@@ -113,6 +113,8 @@ def _priorities(section: str, values: dict[str, str]) -> dict[str, str]:
             raise Mistake(f"a submitter has only {', '.join(_NUMBERS)}", section, typed)
         if not re.fullmatch(_NUMBERS[key], value):
             raise Mistake(f"{key} needs a {'whole ' * (key != 'factor')}number", section, typed)
+        if key == "factor" and float(value) < 1:
+            raise Mistake("factor needs to be at least 1", section, typed)
         spelled[key] = str(float(value) if key == "factor" else int(value))
     return spelled
 

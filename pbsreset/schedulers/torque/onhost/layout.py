@@ -50,8 +50,11 @@ _HOME = Home(
     job_output=["spool/*.OU", "spool/*.ER", "undelivered/*.OU", "undelivered/*.ER"],
 )
 # Torque's names for logs in the private folders: a MoM can be told to keep its daily ones anywhere.
-# The last is any log or core file whose move to an archive was interrupted.
-_LOG = re.compile(r"\w+/accounting/.*|sched_priv/sched_out|.*/\d{8}(\.[^/]+)?|.*\.leaving-for-.*")
+# Then come a site's usual names, and any log or core file whose move to an archive was interrupted.
+_LOG = re.compile(
+    r"\w+/accounting/.*|sched_priv/sched_out|.*/\d{8}(\.[^/]+)?"
+    r"|.*[/._-]logs?([.-]\d+)?(\.gz)?(/.*)?|.*\.leaving-for-.*"
+)
 # What the daemons keep in the private folders for themselves. Any other file there is the site's.
 _OWN_STATE = re.compile(
     r"\w+/((server|sched|mom\d*)\.lock|jobs/.*|.*\.pbsreset)|sched_priv/usage"
@@ -74,7 +77,7 @@ def is_torques(program: str) -> bool:
 def is_configuration(name: str) -> bool:
     """Whether a baseline records the file that has this path in the home."""
     folder, _, rest = name.partition("/")
-    if folder not in _PRIVATE_FOLDERS:
+    if folder not in _PRIVATE_FOLDERS or not rest:
         return name in (*NEEDED_FILES, "torque.cfg")
     is_core = "/" not in rest and any(fnmatchcase(rest, core) for core in _CORES)
     return not (is_core or _OWN_STATE.fullmatch(name) or _LOG.fullmatch(name))
