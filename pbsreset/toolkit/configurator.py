@@ -97,7 +97,7 @@ class Configurator(ABC, Generic[C]):
         """Start the daemons with the earlier files, since they would not run with the wanted."""
         self.cluster.stop()
         self.write_files(earlier)
-        self.cluster.revive()
+        self.cluster.start_stopped()
 
     def objects_on_disk(self) -> Configuration:
         """For `describe`, when the daemons do not answer."""

@@ -36,10 +36,10 @@ class Recovery:
         return bool(kept[self.context.hosts.here]) and False not in kept.values()
 
     def carry_over_own_files(self, token: str) -> None:
-        # Leave the copied home as the copy has it, unless auto chose the route. Asking for restore
-        # is the one way to undo changes to files that a baseline does not record.
+        # Leave the copied home as the copy has it if this run was asked for restore. That is the
+        # one way to undo changes to files that a baseline does not record.
         hosts = self.context.hosts
-        is_exact = self.copy_holds_the_home and self.context.request.strategy != "auto"
+        is_exact = self.copy_holds_the_home and self.context.request.strategy == "restore"
         calls = {host: [token, is_exact and host == hosts.here] for host in hosts.reachable()}
         self.cluster.each(old_home.carry_over, calls)
 

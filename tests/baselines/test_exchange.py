@@ -9,6 +9,7 @@ import pytest
 import pbsreset
 from pbsreset.errors import Refused
 from pbsreset.standin.installation import StandIn
+from pbsreset.testing.contract.lab import wait_until
 from tests.baselines import changes
 
 MANUAL = Path(__file__).parents[2] / "docs/baseline-files.md"
@@ -45,6 +46,7 @@ def test_an_export_leads_back_from_any_state_and_its_import_changes_nothing(site
     assert str(site.home) not in text and site.lab.node not in text.split()
     assert text.count("\n") < (50 if site.lab.real else 130)
     site.qmgr("set server log_events=2047", "delete hook check", "delete hook pbs_cgroups")
+    wait_until(lambda: not [*site.home.glob("*_priv/hooks/pbs_cgroups.*")], "its files to go")
     site.append("sched_priv/holidays", "* changed\n")
     (job,) = site.lab.submit(state="held")
     before = site.shown(), site.lab.daemon_pids()
@@ -104,10 +106,15 @@ def test_the_example_in_the_manual_works(site):
 def test_files_that_a_daemon_cannot_run_with_are_taken_back(site, lines):
     config = site.home / "mom_priv/config"
     before = config.read_text(), site.lab.daemon_pids().keys()
-    run_import(site, f"format = 1\n{lines}\n")
+    server = site.lab.daemon_pids()["pbs_server"]
+    file = site.lab.scratch / "site.baseline"
+    site.save("original")
+    site.lab.pbsreset("baseline", "export", "original", str(file))
+    run_import(site, f"{file.read_text()}\n{lines}\n")
     with pytest.raises(pbsreset.ResetFailed, match="earlier files again"):
         site.reset()
     assert (config.read_text(), site.lab.daemon_pids().keys()) == before
+    assert site.lab.daemon_pids()["pbs_server"] == server
     site.lab.reset("--canary")
 
 

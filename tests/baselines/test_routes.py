@@ -120,11 +120,11 @@ def test_a_paused_hook_and_scheduling_end_as_the_baseline_has_them(site):
 
 def test_a_daemon_left_with_old_settings_by_an_interruption_is_restarted(site, monkeypatch):
     def interrupted(*arguments):
-        raise OSError("interrupted")
+        raise KeyboardInterrupt
 
     site.save()
     site.append("sched_priv/sched_config", "strict_ordering: True ALL\n")
-    with monkeypatch.context() as patch, pytest.raises(ResetFailed, match="interrupted"):
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(config_files, "reload", interrupted)
         site.reset()
     scheduler = site.lab.daemon_pids()["pbs_sched"]

@@ -36,6 +36,7 @@ def node_deleted_behind_the_mom(scene):
 )
 def test_a_record_that_the_mom_would_keep_for_good_is_reported_and_dropped(scene, cause):
     lab = scene.lab
+    lab.have_files_read()
     cause(scene)
     wait_until(lambda: lab.leftovers() and not lab.jobs(), "only the record to be left")
     status = lab.pbsreset("status")
@@ -45,6 +46,19 @@ def test_a_record_that_the_mom_would_keep_for_good_is_reported_and_dropped(scene
     lab.pbs("qmgr", "-c", f"create node {lab.node}", check=False)
     lab.reset("wait")
     lab.assert_runs_a_job()
+
+
+@REAL
+@LONG
+def test_a_record_that_needs_a_risky_restart_fails_at_once_with_the_way_out(scene):
+    lab = scene.lab
+    removed_output(scene)
+    wait_until(lambda: lab.leftovers() and not lab.jobs(), "only the record to be left")
+    lab.conf.touch()
+    outcome = lab.pbsreset("--timeout", "3000")
+    assert outcome.code == 1 and str(lab.conf) in outcome.err and "--strategy purge" in outcome.err
+    lab.reset(*ROUTES["purge"])
+    scene.assert_reached()
 
 
 @REAL

@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from tests.faults.scene import ROUTES
-from tests.faults.test_interruptions import interrupt_at
+from tests.faults.test_interruptions import SIGNAL_AT_STEP, interrupt_at
 
 LONG = pytest.mark.long
 
@@ -132,6 +132,17 @@ def test_auto_leaves_the_sites_own_files_as_it_finds_them(scene, own_files, rout
     scene.assert_reached()
     assert (report["strategy"] == "restore") == (route == "restore")
     assert own_files() == ["after", False, "after"] and not old_homes(scene.lab)
+
+
+@LONG
+def test_so_does_a_run_that_finishes_autos_restore(scene, own_files):
+    lab = scene.lab
+    scene.kill("pbs_server")
+    python, _, _, *words = lab.command(*ROUTES["to-baseline"])
+    killed = (python, "-c", SIGNAL_AT_STEP, int(signal.SIGKILL), "start the daemons", *words)
+    assert lab.run(*killed, check=False).code == -signal.SIGKILL
+    assert "finishing an interrupted restore" in lab.reset(*ROUTES["qdel"])["warnings"][0]
+    assert own_files() == ["after", False, "after"]
 
 
 def test_a_restore_that_was_asked_for_undoes_changes_to_the_sites_own_files(scene, own_files):

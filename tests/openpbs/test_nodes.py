@@ -3,10 +3,12 @@
 import os
 import re
 import signal
+from subprocess import DEVNULL
 
 import pytest
 
 import pbsreset
+from pbsreset.core.journal import Journal
 from pbsreset.schedulers.openpbs import removal
 from pbsreset.testing.contract.lab import wait_until
 from tests.faults.test_interruptions import SIGNAL_AT_STEP
@@ -96,6 +98,47 @@ def test_what_a_restart_changes_is_put_back_and_named(lab, monkeypatch, route):
     assert f"{lab.node} state" in warnings[-1]
 
 
+@pytest.mark.long
+def test_what_was_set_after_a_killed_purge_stays(lab):
+    lab.undo.callback(lab.pbs, "pbsnodes", "-r", "-C", "", lab.node)
+    lab.submit(state="held")
+    python, _, _, *words = lab.command(*PURGE)
+    killed = (python, "-c", SIGNAL_AT_STEP, int(signal.SIGKILL), "resume scheduling", *words)
+    assert lab.run(*killed, check=False).code == -signal.SIGKILL
+    lab.pbs("pbsnodes", "-o", "-C", "bad disk", lab.node)
+
+    assert f"{lab.node} state is offline" in lab.reset()["warnings"][-1]
+    assert {"     state = offline", "     comment = bad disk"} <= set(nodes(lab))
+
+
+@pytest.mark.parametrize("text", ["[1]", "{", '{"node": 1}'])
+def test_a_damaged_record_of_the_nodes_stops_no_reset(lab, text):
+    journal = Journal.open(lab.home)
+    journal.path.parent.mkdir(mode=0o700, exist_ok=True)
+    journal.settings["nodes"] = dict.fromkeys(["before a restart", "before hooks are killed"], text)
+    journal.save()
+
+    assert "is damaged" in lab.reset()["warnings"][0]
+    assert lab.reset()["warnings"] == []
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("strategy", ["restore", "wipe"])
+def test_a_cold_route_ends_a_qsub_that_waits_for_its_job(lab, strategy):
+    lab.reset("baseline", "save", "saved")
+    lab.undo.callback(lab.reset, "baseline", "delete", "saved")
+    lab.undo.callback(lab.reset, "--baseline", "saved")
+    words = [lab.bin / "qsub", "-h", "-Wblock=true", "--", "/bin/true"]
+    client = lab.spawn(*words, user=lab.user, stdin=DEVNULL)
+    lab.undo.callback(client.wait)
+    lab.undo.callback(client.kill)
+    wait_until(lab.jobs, "the job")
+
+    lab.reset("--strategy", strategy, *["--baseline", "saved"] * (strategy == "restore"))
+
+    wait_until(lambda: client.poll() is not None, "the client to end")
+
+
 def test_a_mom_is_not_restarted_with_a_file_that_it_has_not_read(lab, monkeypatch):
     config, mom = lab.home / "mom_priv/config", lab.daemon_pids()["pbs_mom"]
     text = config.read_text()
@@ -110,9 +153,14 @@ def test_a_mom_is_not_restarted_with_a_file_that_it_has_not_read(lab, monkeypatc
 
     # A return to a baseline has it read the file, and so does anybody's SIGHUP.
     config.write_text(f"{text}$logevent 511\n")
+    lock = lab.home / "mom_priv/mom.lock"
+    started = lock.stat().st_mtime_ns
+    (lab.home / "sched_priv/holidays").chmod(0o600)
     lab.reset("--baseline", "saved")
     submit_a_huge_array(lab)
     assert choice(lab) == "purge"
+    # A later time would be taken for a step of the clock, and tie strangers' processes to jobs.
+    assert lock.stat().st_mtime_ns == started
     config.write_text(text)
     assert choice(lab) != "purge"
 

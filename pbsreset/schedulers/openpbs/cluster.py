@@ -36,6 +36,7 @@ class PbsCluster(Cluster[PbsLayout]):
         self.server = Server(context, self.server_trouble)
         self.other_nodes: Objects = {}
         """The first vnode of each other host, with what it takes to create it again."""
+        self.has_started_daemons = False
         self._stale_since: dict[str, float] = {}
 
     def ping(self) -> None:
@@ -142,6 +143,7 @@ class PbsCluster(Cluster[PbsLayout]):
 
     def after_start(self) -> None:
         """Keep waking a new MoM until its node is up: asleep, it would greet the server later."""
+        self.has_started_daemons, self._stale_since = True, {}
         with suppress(TimedOut), self.context.deadline.limited(_GREETING_SECONDS):
             for _ in self.context.deadline.poll("the nodes"):
                 if not any(map(is_unusable, self.nodes().values())):

@@ -1,11 +1,9 @@
 """Replaces the homes of all hosts, with new ones or from a saved copy."""
 
-from __future__ import annotations
-
 import tempfile
 from pathlib import Path
 
-from pbsreset.schedulers.openpbs import datastore, nodes, restart_risks
+from pbsreset.schedulers.openpbs import datastore, restart_risks
 from pbsreset.schedulers.openpbs.cluster import PbsCluster
 from pbsreset.schedulers.openpbs.onhost import habitat
 from pbsreset.schedulers.openpbs.onhost.layout import HOME
@@ -48,7 +46,7 @@ def save_copy(cluster: PbsCluster, file: Path) -> bool:
     }
     if links - {*files.matching(layout.home, HOME.log_folders)} or home.objection(layout, []):
         return False
-    if obstacle := datastore.obstacle(cluster) or _lost_vnode(cluster):
+    if obstacle := datastore.obstacle(cluster) or restart_risks.lost_vnode(cluster):
         cluster.context.warn(f"the baseline has no cold copy, and so no restore: {obstacle}")
         return False
     with tempfile.TemporaryDirectory(prefix="pbsreset-") as folder:
@@ -57,14 +55,6 @@ def save_copy(cluster: PbsCluster, file: Path) -> bool:
         cold_copy.add(cluster.context, file, folder, _NOT_COPIED)
     cold_copy.add(cluster.context, file, layout.home, [*_NOT_COPIED, "datastore"])
     return True
-
-
-def _lost_vnode(cluster: PbsCluster) -> str | None:
-    """Names one that a hook has made, unless a start-up hook may make it again."""
-    vnodes = restart_risks.undefined_vnodes(cluster)
-    if not vnodes or nodes.has_startup_hook(cluster):
-        return None
-    return f"no file or start-up hook defines vnode {vnodes[0]}, so a new pbs_mom would not have it"
 
 
 def restore_copy(cluster: PbsCluster, file: Path) -> None:

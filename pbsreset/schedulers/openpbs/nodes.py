@@ -10,10 +10,12 @@ import json
 import re
 from collections.abc import Callable, Mapping
 from contextlib import suppress
+from typing import Any
 
 from pbsreset.plugin import TimedOut
 from pbsreset.schedulers.openpbs.cluster import PbsCluster
 from pbsreset.schedulers.pbs_family.server import Objects, node_states
+from pbsreset.system.shapes import conform
 from pbsreset.toolkit.worker import Rejected
 
 SECTION = "nodes"
@@ -50,12 +52,22 @@ def remember_for_kill(cluster: PbsCluster, hook_is_running: bool = False) -> Non
 
 
 def put_back(cluster: PbsCluster, earlier: Mapping[str, str | None]) -> None:
-    if text := earlier.get(_RESTART):
-        _undo_restart(cluster, *json.loads(text))
+    if (restart := _parsed(cluster, earlier.get(_RESTART), tuple[list[str], Objects])) is not None:
+        _undo_restart(cluster, *restart)
     if _SEEN in earlier:
         _await_quiet(cluster, _switches)
-    if text := earlier.get(_KILL):
-        _undo_kill(cluster, json.loads(text))
+    if (switches := _parsed(cluster, earlier.get(_KILL), Objects)) is not None:
+        _undo_kill(cluster, switches)
+
+
+def _parsed(cluster: PbsCluster, text: str | None, shape: Any) -> Any:
+    try:
+        return conform(json.loads(text), shape) if text else None
+    except (ValueError, TypeError, RecursionError):
+        cluster.context.warn(
+            "the journal's record of the nodes is damaged, so they stay as they are"
+        )
+        return None
 
 
 def _await_quiet(cluster: PbsCluster, read: Callable[[PbsCluster], Objects]) -> None:
@@ -82,7 +94,15 @@ def _undo_restart(cluster: PbsCluster, were_up: list[str], before: Objects) -> N
     if has_startup_hook(cluster):
         _await_quiet(cluster, _settings)
     found = left = _settings(cluster)
-    if changed := _differences(before, found):
+    changed, cause = _differences(before, found), "the restart has changed nodes"
+    if not cluster.has_started_daemons:
+        # Put back only lost comments. An earlier run made the restart, and anything else may be
+        # somebody's change since.
+        changed = [
+            (name, key) for name, key in changed if key == "comment" and key not in found[name]
+        ]
+        cause = "nodes have changed since an interrupted reset restarted the daemons"
+    if changed:
         for name, key in changed:
             with suppress(Rejected):
                 _assign(cluster, name, key, before[name].get(key))
@@ -95,7 +115,7 @@ def _undo_restart(cluster: PbsCluster, were_up: list[str], before: Objects) -> N
     lasting = [f"{name} {key} is {left[name].get(key, 'unset')}" for name, key in remaining]
     lasting += [f"{name} is new" for name in left if name not in before]
     if lasting:
-        context.warn(f"the restart has changed nodes: {_some(lasting)}")
+        context.warn(f"{cause}: {_some(lasting)}")
 
 
 def _undo_kill(cluster: PbsCluster, before: Objects) -> None:

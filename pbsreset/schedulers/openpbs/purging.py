@@ -11,7 +11,6 @@ from pbsreset.plugin import Refused, ResetFailed
 from pbsreset.schedulers.openpbs import datastore, nodes, restart_risks
 from pbsreset.schedulers.openpbs.cluster import PbsCluster
 from pbsreset.schedulers.openpbs.onhost import moms
-from pbsreset.schedulers.pbs_family.server import Objects
 from pbsreset.toolkit.machine import is_this_host
 from pbsreset.toolkit.onhost import files
 
@@ -50,13 +49,10 @@ class Purging:
             restart_risks.find(self._cluster)
             + [
                 f"the qsub that waits for job {name} may never hear of its end"
-                for name, job in self._blocking().items()
+                for name, job in self._server.blocking_jobs().items()
                 if not is_this_host(job.get("Submit_Host", "")) or "runone" in job.get("depend", "")
             ][:1]
         )
-
-    def _blocking(self) -> Objects:
-        return dict(self._server.request("list blocking jobs", "blocking"))
 
     def _obstacle(self) -> str | None:
         settings = self._cluster.here.conf
@@ -68,10 +64,9 @@ class Purging:
             return "the server runs on another host"
         return datastore.obstacle(self._cluster)
 
-    def stop(self, delete: Callable[[list[str]], None]) -> None:
+    def stop(self, release_clients: Callable[[], None]) -> None:
         risks = self._risks() if self._context.request.strategy != "auto" else []
-        # Delete these through the server, which tells their clients. They would wait for ever.
-        delete(list(self._blocking()))
+        release_clients()
         nodes.remember_for_restart(self._cluster)
         unset = dict.fromkeys(sorted(set(_SET_AT_START) - self._attributes()))
         self._context.remember({SECTION: {"daemons": "running", **unset}})

@@ -10,7 +10,7 @@ import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 
-from pbsreset.plugin import Mark, Refused, SchedulerError, Settings, SiteFacts
+from pbsreset.plugin import Mark, Refused, ResetFailed, SchedulerError, Settings, SiteFacts
 from pbsreset.schedulers.openpbs import datastore, nodes, pausing, restart_risks
 from pbsreset.schedulers.openpbs.cluster import PbsCluster
 from pbsreset.schedulers.openpbs.deleter import Deleter, Refusals
@@ -117,9 +117,9 @@ class Removal:
             self._force_waiting(rest, in_lists)
         self._delete_reservations()
 
-    def force_out(self, ids: list[str]) -> None:
-        """Delete just these jobs, with no mail, and without waiting for their MoMs."""
-        if ids:
+    def release_clients(self) -> None:
+        """Force out the jobs that a qsub waits for. It would wait for ever for a dropped one."""
+        if ids := list(self._server.blocking_jobs()):
             with self._without_mail([]):
                 self._delete.singly("root", ids, FORCE)
 
@@ -129,11 +129,16 @@ class Removal:
         records = [f"{job} on {host}" for host in held for job in held[host]]
         if not records or len(records) > self.look().on_hosts:
             return []
-        if not self._is_safe_to_restart_moms():
-            return []
+        kept = f"a record of job {', '.join(records[:5])}"
+        unread = restart_risks.unread_files(self._cluster, "pbs_mom")
+        if risk := unread[0] if unread else restart_risks.lost_vnode(self._cluster):
+            raise ResetFailed(
+                f"pbs_mom keeps {kept} until it is restarted, but {risk}\n"
+                "  --strategy purge restarts it all the same"
+            )
         self._stop_moms(kill=lambda: None)
         with self._cluster.starting_empty_moms():
-            return [f"restarted pbs_mom, which kept a record of job {', '.join(records[:5])}"]
+            return [f"restarted pbs_mom, which kept {kept}"]
 
     def _force_waiting(self, groups: list[Group], in_lists: bool) -> None:
         for group in groups:
@@ -166,9 +171,8 @@ class Removal:
             self._cluster.check_restart(["pbs_mom"])
         except Refused:
             return False
-        return not self._context.hosts.uninspected and self._is_safe_to_restart_moms()
-
-    def _is_safe_to_restart_moms(self) -> bool:
+        if self._context.hosts.uninspected:
+            return False
         if risks := restart_risks.find(self._cluster, "pbs_mom"):
             self._context.warn(f"did not restart pbs_mom: {risks[0]}")
         return not risks

@@ -1,5 +1,8 @@
 """Finds the reasons why daemons that work now might not work as well after a restart."""
 
+from __future__ import annotations
+
+from pbsreset.schedulers.openpbs import nodes
 from pbsreset.schedulers.openpbs.cluster import PbsCluster
 from pbsreset.schedulers.openpbs.onhost import unread
 from pbsreset.schedulers.pbs_family.server import node_states
@@ -7,19 +10,29 @@ from pbsreset.schedulers.pbs_family.server import node_states
 
 def find(cluster: PbsCluster, daemons: str = "") -> list[str]:
     """For the daemons whose names begin so, which must include the MoMs."""
-    changed = cluster.everywhere(unread.changed_files, daemons)
-    risks = [
+    return unread_files(cluster, daemons) + [
+        f"no file defines vnode {name}, so a new pbs_mom may not report it"
+        for name in _undefined_vnodes(cluster)[:1]
+    ]
+
+
+def unread_files(cluster: PbsCluster, daemons: str) -> list[str]:
+    return [
         f"{paths[0]} on {host} has changed, and a daemon may not start with it"
-        for host, paths in changed.items()
+        for host, paths in cluster.everywhere(unread.changed_files, daemons).items()
         if paths
     ]
-    return risks + [
-        f"no file defines vnode {name}, so a new pbs_mom may not report it"
-        for name in undefined_vnodes(cluster)[:1]
-    ]
 
 
-def undefined_vnodes(cluster: PbsCluster) -> list[str]:
+def lost_vnode(cluster: PbsCluster) -> str | None:
+    """Names one that a hook has made, unless a start-up hook may make it again."""
+    vnodes = _undefined_vnodes(cluster)
+    if not vnodes or nodes.has_startup_hook(cluster):
+        return None
+    return f"no file or start-up hook defines vnode {vnodes[0]}, so a new pbs_mom would not have it"
+
+
+def _undefined_vnodes(cluster: PbsCluster) -> list[str]:
     """Those that hooks have made. A MoM keeps them only in its memory."""
     moms, further = set(), []
     for name, node in cluster.nodes().items():

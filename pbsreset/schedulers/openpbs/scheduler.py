@@ -2,6 +2,7 @@
 
 import zlib
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -11,6 +12,7 @@ from pbsreset.plugin import (
     Job,
     PrivateSetup,
     Refused,
+    ResetFailed,
     SchedulerContext,
     Settings,
     SiteFacts,
@@ -36,6 +38,8 @@ _COSTS = Costs(
     restore=4.2,
     purge=4.5,
 )
+# A cold route spends no longer than this on telling clients that their jobs have gone.
+_RELEASE_SECONDS = 2.0
 
 
 def _read_site() -> SiteFacts:
@@ -111,7 +115,7 @@ class OpenPBS(ConfigurableScheduler):
 
     def stop_for_purge(self) -> None:
         self.jobs.close()
-        self._purging.stop(self.jobs.force_out)
+        self._purging.stop(self.jobs.release_clients)
 
     def purge(self) -> None:
         self._purging.purge()
@@ -134,6 +138,10 @@ class OpenPBS(ConfigurableScheduler):
         super().check_rebuild(kept)
 
     def stop(self) -> None:
+        # Go on if the server does not answer: a cold route must work without it.
+        with suppress(ResetFailed, OSError), self.context.deadline.limited(_RELEASE_SECONDS):
+            if not self.cluster.server_trouble():
+                self.jobs.release_clients()
         self.cluster.everywhere(habitat.interrupt, self.context.deadline.remaining())
         super().stop()
 

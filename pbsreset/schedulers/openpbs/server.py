@@ -31,3 +31,7 @@ class Server(server.Server):
     def with_history(self) -> str:
         """The option that makes a listing include finished jobs, which is an error without any."""
         return "x" if self.attribute("job_history_enable") == "True" else ""
+
+    def blocking_jobs(self) -> server.Objects:
+        """Those submitted with `-W block=true`."""
+        return dict(self.request("list blocking jobs", "blocking"))

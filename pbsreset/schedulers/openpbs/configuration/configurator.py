@@ -25,6 +25,14 @@ class PbsConfigurator(Configurator[PbsCluster]):
     def converge(self, wanted: Configuration, present: Configuration) -> None:
         Convergence(self.cluster, wanted, present).run(self.trying_files(wanted, present))
 
+    def go_back(self, wanted: Configuration, earlier: Configuration) -> None:
+        """Restart only the daemons that were given new files: a new server loses node comments."""
+        unread = self.context.fact(UNREAD, dict[str, list[str]]) or {}
+        self.cluster.disconnect()
+        self.cluster.stop_on({host: names for host, names in unread.items() if names})
+        self.write_files(earlier)
+        self.cluster.start_stopped()
+
     def files(self, hosts: Iterable[str], known: Configuration) -> Configuration:
         """With those in the folders of the known schedulers."""
         folders = list(reading.scheduler_folders(known).values())

@@ -38,7 +38,11 @@ class Convergence:
         self._do(planner.creating, "node")
         with trying_files:
             self._reload(reloads)
-        if self._moms.await_reports(released) or any(one.stop for one in reloads.values()):
+            # Wait within the block, since a MoM may end on a file that it reads at SIGHUP.
+            has_waited = self._moms.await_reports(released)
+        if self._context.fact(UNREAD):
+            self._context.keep_fact(UNREAD, None)
+        if has_waited or any(one.stop for one in reloads.values()):
             self._outdated.update(sections.OBJECTS)
         elif released:
             self._outdated.add("node")
@@ -92,8 +96,6 @@ class Convergence:
             if one.signal
         }
         self._cluster.each(config_files.reload, signals)
-        if any(unread.values()):
-            context.keep_fact(UNREAD, None)
         for host, names in stops.items():
             for name in names:
                 self._present.get(f"daemons {host}", {}).pop(name, None)

@@ -54,7 +54,8 @@ def plan(
 ) -> Reload:
     was, now = files_of(wanted, host), files_of(present, host)
     reload = Reload(stale_files(wanted, present, host))
-    # Reload only for changed content. A file's mode and owner do not matter once it is read.
+    # Restart only for changed content. Signal for any file that is written, even for its mode
+    # alone, or it would count as unread from then on.
     texts = {name: (_content(was, name), _content(now, name)) for name in reload.files}
     edited = {name for name, (old, new) in texts.items() if old != new}
     running = present.get(f"daemons {host}", {}).keys()
@@ -66,8 +67,10 @@ def plan(
         places = [side.get(section, {}).get("sched_priv") for side in (wanted, present)]
         if daemon in running and places[0] != places[1]:
             reload.stop.add(daemon)
-        if any(name.startswith(f"{folder}/") for name in edited):
+        if any(name.startswith(f"{folder}/") for name in reload.files):
             reload.signal.add(daemon)
+    if any(name == MOM_CONFIG or name.startswith(DEFINITIONS) for name in reload.files):
+        reload.signal.add(MOM)
     if MOM_CONFIG in edited:
         _plan_mom_options(reload, *texts[MOM_CONFIG])
     # Restart the MoM, or tell it to forget: it keeps every vnode that a file or hook gave it.
@@ -75,7 +78,6 @@ def plan(
         reload.stop.add(MOM)
     elif any(name.startswith(DEFINITIONS) for name in edited):
         if _needs_only_its_own_vnode(wanted, was, vnodes):
-            reload.signal.add(MOM)
             reload.mom_preamble += FORGET_VNODES
         else:
             reload.stop.add(MOM)
@@ -127,7 +129,6 @@ def _plan_mom_options(reload: Reload, was: str, now: str) -> None:
     old, new = _options(was), _options(now)
     changed = {name for name in old | new if old.get(name) != new.get(name)} - _RESET_BY_SIGHUP
     if changed <= _KNOWN_DEFAULTS.keys():
-        reload.signal.add(MOM)
         removed = sorted(changed - old.keys())
         reload.mom_preamble = "".join(f"{name} {_KNOWN_DEFAULTS[name]}\n" for name in removed)
     else:

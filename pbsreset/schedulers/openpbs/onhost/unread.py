@@ -29,7 +29,10 @@ def note_reading(layout: PbsLayout, names: List[str]) -> None:
     """Touch their lock files after a SIGHUP, since a log may omit it or have only whole seconds."""
     for name in names:
         with suppress(FileNotFoundError):
-            os.utime(layout.daemon(name).pid_file, follow_symlinks=False)
+            path = layout.daemon(name).pid_file
+            status = os.lstat(path)
+            # Advance only the inode's time. The content's time tells whether the clock was set.
+            os.utime(path, ns=(status.st_atime_ns, status.st_mtime_ns), follow_symlinks=False)
 
 
 def changed_files(layout: PbsLayout, prefix: str) -> List[str]:
