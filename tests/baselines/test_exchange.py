@@ -118,6 +118,17 @@ def test_files_that_a_daemon_cannot_run_with_are_taken_back(site, lines):
     site.lab.reset("--canary")
 
 
+@pytest.mark.real("openpbs")
+def test_an_enabled_route_queue_that_has_lost_its_destinations_comes_back(site):
+    site.qmgr("create queue r queue_type=route,route_destinations=workq")
+    site.qmgr("set queue r enabled=True", "unset queue r route_destinations")
+    file, expected = exported(site), site.shown()
+    site.qmgr("delete queue r")
+    pbsreset.import_baseline("saved", file, scheduler="openpbs")
+    site.reset()
+    assert site.shown()["qmgr"] == expected["qmgr"]
+
+
 def test_an_import_cannot_remove_what_no_daemon_starts_without(site):
     with pytest.raises(Refused, match=r"line 2: .*cannot be removed"):
         run_import(site, "format = 1\n[file {{host}} pbs_environment]\nabsent\n")
@@ -169,7 +180,6 @@ def test_a_prologue_that_was_typed_without_a_mode_lets_jobs_run(site):
 
 MISTAKES = {
     "[queue a]\nenabled = True": "line 2: an enabled queue needs queue_type",
-    "[queue r]\nqueue_type = route\nenabled = True": "line 2: .* needs route_destinations",
     "[server]\nmanagers = root": "line 3: .* write USER@HOST",
     "[node {{hots}}]": "line 2: a node needs a name",
     "[queue workq]\nenabled = maybe": "line 3: enabled cannot be 'maybe'; write True or False",

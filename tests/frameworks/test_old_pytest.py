@@ -7,7 +7,8 @@ import pytest
 
 from tests.frameworks.suites import run
 
-pytestmark = [pytest.mark.long, pytest.mark.openpbs]
+# Only on the stand-in, since an isolated host has no network for pip.
+pytestmark = [pytest.mark.long, pytest.mark.standin]
 
 
 @pytest.fixture

@@ -31,6 +31,8 @@ def change_everything(lab):
         "set server resources_max.walltime = 10:00:00",
         "create queue onward queue_type = Route, route_destinations = batch, enabled = True",
         "set queue onward acl_users = alice",
+        "create queue nowhere queue_type = Route, route_destinations = batch, enabled = True",
+        "unset queue nowhere route_destinations",
         "set server default_queue = onward",
         "delete queue parked",
         "create queue parked queue_type = Route",

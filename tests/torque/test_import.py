@@ -101,7 +101,6 @@ def test_ordinary_spellings_become_the_servers(imported, typed, key, value):
         ("[server head]", 2, "with no name"),
         ("[queue a_name_that_is_too_long]", 2, "15 characters"),
         ("[queue q]\nenabled = true", 2, "needs queue_type"),
-        ("[queue q]\nqueue_type = route\nenabled = true", 2, "needs route_destinations"),
         ("[queue q]\nqueue_type = route\nkill_delay = 1", 4, "queue_type = Execution"),
         ("[node {{host}}]\nnp = 0", 3, "from 1"),
         ("[node {{host}}]\nproperties = a b", 3, "blank"),

@@ -28,6 +28,7 @@ _GREETING_SECONDS = 15.0
 # What a hook did reaches the server some 40 ms after the rest, and nothing announces it.
 _QUIET_SECONDS = 0.5
 _MOST_NAMED = 10
+_CPUS = "resources_available.ncpus"
 
 
 def has_startup_hook(cluster: PbsCluster) -> bool:
@@ -104,8 +105,10 @@ def _undo_restart(cluster: PbsCluster, were_up: list[str], before: Objects) -> N
         cause = "nodes have changed since an interrupted reset restarted the daemons"
     if changed:
         for name, key in changed:
-            with suppress(Rejected):
-                _assign(cluster, name, key, before[name].get(key))
+            # Unset nothing on a vnode that has no CPUs, since that would give it some.
+            if key in (*before[name], "state", "comment") or _CPUS in found[name]:
+                with suppress(Rejected):
+                    _assign(cluster, name, key, before[name].get(key))
         left = _settings(cluster)
     remaining = _differences(before, left)
     # Say nothing of comments, which every restart loses.

@@ -11,6 +11,7 @@ import re
 from collections.abc import Iterable, Mapping
 
 from pbsreset.plugin import Configuration, Portability, Refused, ResetFailed
+from pbsreset.schedulers.pbs_family.queues import leads_nowhere, with_a_destination
 from pbsreset.schedulers.pbs_family.server import node_states
 from pbsreset.schedulers.torque.cluster import TorqueCluster
 from pbsreset.schedulers.torque.onhost.layout import NEEDED_FILES
@@ -145,7 +146,12 @@ class TorqueConfigurator(Configurator[TorqueCluster]):
                 kept[section] = {k: v for k, v in wanted[section].items() if k == "queue_type"}
                 server.create("queue", name_of(section), kept[section])
             # Set `enabled` last: a routing queue needs its destinations first.
-            self._assign(section, wanted[section], kept[section], last="enabled")
+            was, now = wanted[section], kept[section]
+            if was.get("enabled") != now.get("enabled") and leads_nowhere(was):
+                lent = with_a_destination(section, was)
+                self._assign(section, lent, now, last="enabled")
+                now = lent
+            self._assign(section, was, now, last="enabled")
 
     def _converge_nodes(self, wanted: Configuration, present: Configuration) -> None:
         for section in set(of_kind(wanted, "node")) & present.keys():

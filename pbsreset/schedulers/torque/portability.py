@@ -147,8 +147,6 @@ def _check_queue(section: str, values: dict[str, str]) -> None:
     kind, is_enabled = values.get("queue_type"), values.get("enabled") == "True"
     if is_enabled and not kind:
         raise Mistake("an enabled queue needs queue_type = Execution, or Route", section)
-    if is_enabled and kind == "Route" and "route_destinations" not in values:
-        raise Mistake("an enabled route queue needs route_destinations", section)
     for other, attributes in OF_QUEUE_TYPE.items():
         for key in values:
             if kind not in (None, other) and key.partition(".")[0] in attributes:

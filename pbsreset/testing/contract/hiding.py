@@ -3,6 +3,7 @@
 import os
 import re
 import shutil
+from pathlib import Path
 
 import pytest
 
@@ -13,6 +14,7 @@ _DOCKERS_CAPABILITIES = (
     "chown dac_override fowner fsetid kill setgid setuid setpcap net_bind_service net_raw "
     "sys_chroot mknod audit_write setfcap ipc_lock"
 )
+_CAP_SYS_PTRACE = 19
 DETACHED = "</dev/null >/dev/null 2>&1"
 
 
@@ -25,6 +27,12 @@ def as_in_docker(lab, *arguments, before=()):
         kept = ",+".join(_DOCKERS_CAPABILITIES.split())
         words = ["setpriv", f"--bounding-set=-all,+{kept}", *words]
     return lab.run(*before, *words, check=False)
+
+
+def may_look_into_any_process():
+    """Whether the tests and their daemons have CAP_SYS_PTRACE, which Docker drops."""
+    effective = re.search(r"CapEff:\s*(\w+)", Path("/proc/self/status").read_text())[1]
+    return bool(int(effective, 16) >> _CAP_SYS_PTRACE & 1)
 
 
 def jobs_left(lab, outcome):

@@ -11,6 +11,7 @@ from pbsreset.testing.contract.hiding import (
     finished_jobs_orphan,
     is_named,
     jobs_left,
+    may_look_into_any_process,
 )
 from pbsreset.testing.contract.lab import LIFETIME_SECONDS, is_alive, wait_until
 from pbsreset.testing.contract.witness import LIVE
@@ -38,9 +39,10 @@ def test_an_escapee_goes_under_dockers_capabilities(lab, strategy):
 
 @pytest.mark.needs("escapees")
 def test_an_orphan_with_no_tie_is_reported_and_other_processes_are_not(lab):
+    # Keep more than a second from this test's job and the last one's, since logs have whole ones.
+    lab.run("sleep", "1.1")
     lab.run("setsid", "-f", *lab.sleeper("earlier").split(), user=lab.user)
     (earlier,) = wait_until(lambda: lab.processes("earlier"), "an orphan from before the job")
-    # Let more than a second pass, since a scheduler's logs have whole ones.
     lab.run("sleep", "1.1")
     orphan = lab.sleeper("job/orphan")
     lab.start(f"setsid -w env -i sh -c '{orphan} &' {DETACHED}; exec {lab.sleeper('job/main')}")
@@ -105,6 +107,9 @@ def test_a_wipe_under_dockers_capabilities_leaves_no_old_daemon(lab):
 
     outcome = as_in_docker(lab, "--strategy", "wipe")
 
+    if outcome.code == 3 and may_look_into_any_process():
+        lab.reset()
+        pytest.skip("these daemons have more than Docker's capabilities, so the wipe was refused")
     assert outcome.code == 0, outcome
     assert [name for name, pid in daemons.items() if is_alive(pid)] == []
     assert lab.daemon_pids().keys() == daemons.keys()

@@ -161,9 +161,6 @@ def _check_references(section: str, wanted: Configuration) -> None:
     kind, values = kind_of(section), wanted[section]
     if kind == "queue" and values.get("enabled") == "True" and "queue_type" not in values:
         raise Mistake("an enabled queue needs queue_type = Execution, or Route", section)
-    is_open_route = values.get("enabled") == "True" and values.get("queue_type") == "Route"
-    if kind == "queue" and is_open_route and "route_destinations" not in values:
-        raise Mistake("an enabled route queue needs route_destinations", section)
     key = {"server": "default_queue", "node": "queue"}.get(kind, "")
     if key in values and (queue := f"queue {values[key]}") not in wanted:
         meant = hint(values[key], map(name_of, of_kind(wanted, "queue")))

@@ -21,6 +21,7 @@ from pbsreset.schedulers.openpbs.configuration.sections import (
     events,
     vnodes_by_mom,
 )
+from pbsreset.schedulers.pbs_family.queues import DESTINATIONS, leads_nowhere, with_a_destination
 from pbsreset.schedulers.pbs_family.server import Change
 from pbsreset.toolkit.configuration import kind_of, name_of, of_kind
 
@@ -186,7 +187,13 @@ def setting(wanted: Configuration, present: Configuration) -> list[Operation]:
         pointers = [key for key in keys if _target(section, key, was.get(key, ""))]
         plain = [key for key in keys if key not in (*pointers, "scheduling", "state", THROUGHPUT)]
         # Set `enabled` last: a routing queue needs its destinations first.
-        direct.append(_order("set", section, was, sorted(plain, key=lambda key: key == "enabled")))
+        plain.sort(key=lambda key: key == "enabled")
+        if "enabled" in plain and leads_nowhere(was):
+            lent = with_a_destination(section, was)
+            direct.append(_order("set", section, lent, [DESTINATIONS, *plain]))
+            direct += _unsetting({(section, DESTINATIONS)})
+        else:
+            direct.append(_order("set", section, was, plain))
         indirect.append(_order("set", section, was, pointers))
         if "state" in keys:
             change = ("state", "+=" if "state" in was else "-=", "offline")
