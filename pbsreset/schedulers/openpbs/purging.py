@@ -4,18 +4,24 @@ from __future__ import annotations
 
 import os
 import signal
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Mapping
+from contextlib import suppress
 from pathlib import Path
 
 from pbsreset.plugin import Refused, ResetFailed
 from pbsreset.schedulers.openpbs import datastore, nodes, restart_risks
 from pbsreset.schedulers.openpbs.cluster import PbsCluster
 from pbsreset.schedulers.openpbs.onhost import moms
+from pbsreset.schedulers.pbs_family.queues import leads_nowhere
 from pbsreset.toolkit.machine import is_this_host
 from pbsreset.toolkit.onhost import files
+from pbsreset.toolkit.worker import Rejected
 
 SECTION = "purge"
-"""In the journal from before the daemons stop until they run again. It lists unset attributes."""
+"""In the journal from before the daemons stop until they run again.
+
+It lists the server's unset attributes, and has a key `queue NAME KEY` for what a start may lose.
+"""
 
 # A starting server gives each of these a default, if it was unset.
 _SET_AT_START = """clear_topjob_estimates_enable default_chunk.ncpus eligible_time_enable log_events
@@ -69,10 +75,22 @@ class Purging:
         release_clients()
         nodes.remember_for_restart(self._cluster)
         unset = dict.fromkeys(sorted(set(_SET_AT_START) - self._attributes()))
-        self._context.remember({SECTION: {"daemons": "running", **unset}})
+        self._context.remember({SECTION: {"daemons": "running", **unset, **self._fragile()}})
         for warning in (_SIDE_EFFECTS, *risks):
             self._context.warn(warning)
         self._stop_daemons()
+
+    def _fragile(self) -> dict[str, str]:
+        """The settings of routing queues with no destinations. A starting server loses some."""
+        # Imported late, since most resets restart nothing.
+        from pbsreset.schedulers.openpbs.configuration import reading
+
+        return {
+            f"{section} {key}": value
+            for section, queue in reading.objects(self._server, ["queue"]).items()
+            for key, value in queue.items()
+            if leads_nowhere(queue)
+        }
 
     def _stop_daemons(self) -> None:
         self._cluster.disconnect()
@@ -113,10 +131,15 @@ class Purging:
             del journal.settings[SECTION]
             journal.save()
 
-    def put_back(self, earlier: Collection[str]) -> None:
+    def put_back(self, earlier: Mapping[str, str | None]) -> None:
         self._cluster.start_stopped()
         unset = set(earlier) & self._attributes()
         self._server.assign("server", dict.fromkeys(sorted(unset)))
+        if names := {name for name in earlier if name.startswith("queue ")}:
+            for name in sorted(names - self._fragile().keys()):
+                section, _, key = name.rpartition(" ")
+                with suppress(Rejected):
+                    self._server.assign(section, {key: earlier[name]})
 
     def _attributes(self) -> set[str]:
         return {name for values in self._server.status("server").values() for name in values}
