@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Generic, TypeVar
@@ -9,7 +10,7 @@ from typing import Any, Generic, TypeVar
 from pbsreset.errors import Refused, ResetFailed, SchedulerError
 from pbsreset.plugin import Problem, SchedulerContext
 from pbsreset.system.hosts import Call
-from pbsreset.toolkit.onhost import restarting, supervisor
+from pbsreset.toolkit.onhost import processes, restarting, supervisor
 from pbsreset.toolkit.onhost.census import NOT_RUNNING, Census
 from pbsreset.toolkit.onhost.layout import Layout
 from pbsreset.toolkit.onhost.startup import Startup
@@ -163,12 +164,24 @@ class Cluster(ABC, Generic[L]):
                 if lines := self.start_dead(where, only):
                     done += lines
                     self.await_server()
-            if done:
+            if is_starting := not done and self._server_is_starting():
+                self.await_server()
+            if done or is_starting:
                 self.after_start()
         except (OSError, ResetFailed) as error:
             causes = filter(None, [self.start_obstacle(), str(error)])
             raise ResetFailed("\n  ".join(causes)) from None
         return done
+
+    def _server_is_starting(self) -> bool:
+        """Whether somebody else, such as a reset that was killed, has only just started it."""
+        server = Census(self.here).main(self.server_daemons[0])
+        if server and time.time() - processes.start_time(server) < self.start_seconds:
+            try:
+                self.ping()
+            except SchedulerError:
+                return True
+        return False
 
     def start_stopped(self) -> None:
         """Like `revive`, and also start what ran although the configuration does not ask for it."""

@@ -6,6 +6,7 @@ from itertools import product
 
 import pytest
 
+import pbsreset
 from pbsreset.testing.contract.lab import wait_until
 from tests.faults.scene import DAEMONS, PID_FILES, ROUTES
 
@@ -34,6 +35,21 @@ def test_a_dead_or_frozen_daemon_is_brought_back(scene, daemon, fault, route):
         assert any(daemon in line for line in report["repaired"])
     scene.assert_reached()
     scene.lab.assert_runs_a_job()
+
+
+@pytest.mark.real("openpbs")
+def test_a_server_that_is_still_starting_is_waited_for(scene):
+    lab = scene.lab
+    scene.prepare("qdel")
+    lab.submit(state="held")
+    scene.kill("pbs_server", "datastore")
+    pid_file = lab.home / PID_FILES["datastore"]
+    pid_file.unlink()
+    lab.run("sh", "-c", '"$0" >/dev/null 2>&1 &', lab.bin.parent / "sbin/pbs_server")
+    wait_until(pid_file.exists, "the server to start its datastore")
+    # Use the library, since the server may be up by the time that the command has loaded.
+    pbsreset.reset(scheduler="openpbs")
+    scene.assert_reached()
 
 
 def test_lock_files_with_recycled_pids_get_nobody_killed_and_block_nothing(scene):
