@@ -18,6 +18,7 @@ from pbsreset.plugin.scheduler import (
 )
 from pbsreset.plugin.strategy import ObservedSituation, Plan, Step, StepContext, Strategy
 from pbsreset.results import Problem, Workload
+from pbsreset.system.shapes import conform
 from pbsreset.system.spelling import hint
 from pbsreset.toolkit.onhost.marks import Mark
 
@@ -64,5 +65,6 @@ __all__ = [
     "TimedOut",
     "Unhealthy",
     "Workload",
+    "conform",
     "hint",
 ]

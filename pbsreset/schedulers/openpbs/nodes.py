@@ -12,10 +12,9 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import Any
 
-from pbsreset.plugin import TimedOut
+from pbsreset.plugin import TimedOut, conform
 from pbsreset.schedulers.openpbs.cluster import PbsCluster
 from pbsreset.schedulers.pbs_family.server import Objects, node_states
-from pbsreset.system.shapes import conform
 from pbsreset.toolkit.worker import Rejected
 
 SECTION = "nodes"
