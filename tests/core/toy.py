@@ -46,7 +46,10 @@ class Toy:
         (self.home / "scheduling").write_text(earlier["toy"]["scheduling"])
 
     def cancel(self):
-        time.sleep(float(os.environ.get("TOY_SECONDS", 0)))
+        # Sleep in slices: Python heeds a signal that comes just before a sleep only after it.
+        end = time.monotonic() + float(os.environ.get("TOY_SECONDS", 0))
+        while time.monotonic() < end:
+            time.sleep(0.02)
         for job in [] if "TOY_STUCK" in os.environ else self.home.glob("*.job"):
             job.unlink()
 

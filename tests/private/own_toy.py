@@ -27,7 +27,10 @@ class Setup:
         subprocess.run(
             daemon.replace("env -i", os.environ.get("TOY_TRACEABLE", "env -i")), shell=True
         )
-        time.sleep(float(os.environ.get("TOY_START_SECONDS", 0)))
+        # Sleep in slices: Python heeds a signal that comes just before a sleep only after it.
+        end = time.monotonic() + float(os.environ.get("TOY_START_SECONDS", 0))
+        while time.monotonic() < end:
+            time.sleep(0.02)
         if "TOY_FAILS" in os.environ:
             raise ResetFailed("the toy is broken")
 
