@@ -3,14 +3,12 @@
 import os
 import re
 import shlex
-import shutil
 import sys
 from getopt import getopt
 
 from pbsreset.standin.job_commands import assignments, show
-from pbsreset.standin.layout import HOME
+from pbsreset.standin.layout import BUILT_IN_RESOURCES, HOME
 from pbsreset.standin.library import Library
-from pbsreset.standin.objects import BUILT_IN_RESOURCES
 
 _VERBS = ("create", "delete", "set", "unset", "list", "print", "import")
 _KINDS = ("server", "queue", "node", "resource", "sched", "hook", "pbshook")
@@ -65,7 +63,7 @@ def _print(server: Library, kind: str, asked: str) -> None:
 def _import(server: Library, kind: str, name: str, content: str, encoding: str, path: str) -> None:
     copy = HOME / "server_priv" / "hooks" / "tmp" / f"qmgr{os.getpid()}"
     with open(0 if path == "-" else path, "rb") as source, open(copy, "wb") as target:
-        shutil.copyfileobj(source, target)
+        target.write(source.read())
     changes = [("content-type", "=", content), ("input-file", "=", copy.name)]
     server.manage("import", kind, name, changes, "")
     copy.unlink()

@@ -11,10 +11,9 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from pathlib import Path
 
-from pbsreset.standin.layout import HOME, ROOT, VERSION, log
+from pbsreset.standin.layout import HOME, ROOT, TICK_SECONDS, VERSION, log
 from pbsreset.standin.library import Library
 
-TICK_SECONDS = 0.03
 FILES = {
     "pbs_server.bin": ("server_priv/server.lock", "server_logs"),
     "pbs_mom": ("mom_priv/mom.lock", "mom_logs"),

@@ -13,7 +13,7 @@ import tempfile
 from pathlib import Path
 
 from pbsreset.errors import SchedulerError
-from pbsreset.standin import tags
+from pbsreset.standin import keeper, tags
 from pbsreset.standin.layout import VERSION
 from pbsreset.system import signals
 
@@ -35,8 +35,8 @@ _PROGRAMS = {
 }
 _TABLES = ("job", "job_scr", "resv", "queue", "node")
 _ENTER = (
-    "import sys; sys.path.insert(0, sys.argv[1]); from pbsreset.standin import programs; "
-    "sys.exit(programs.{}(*sys.argv[2:]))"
+    "import sys; sys.path.insert(0, sys.argv[1]); from pbsreset.standin.{} import {} as run; "
+    "sys.exit(run(*sys.argv[2:]))"
 )
 # An address reserved for documentation. Nothing contacts it; it only has to be no loopback.
 _LEAF_NAME = "192.0.2.1"
@@ -68,9 +68,9 @@ class StandIn:
     def __enter__(self) -> StandIn:
         try:
             self._install()
-            keep = [_ENTER.format("keep"), f"{self.exec_dir}/lib", str(self._lifetime)]
+            keep = [_ENTER.format("keeper", "keep"), f"{self.exec_dir}/lib", str(self.root)]
             self._keeper = subprocess.Popen(
-                [sys.executable, "-ISc", *keep],
+                [sys.executable, "-ISc", *keep, str(self._lifetime)],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.DEVNULL,
                 stderr=subprocess.DEVNULL,
@@ -86,7 +86,7 @@ class StandIn:
 
     def __exit__(self, *_: object) -> None:
         with signals.postponed():
-            tags.destroy(self.root)
+            keeper.destroy(self.root)
             if self._keeper:
                 self._keeper.kill()
                 self._keeper.communicate()
@@ -161,7 +161,7 @@ class StandIn:
             self.root.chmod(0o711)
 
     def _script(self, entry: str) -> str:
-        arguments = shlex.join(["-ISc", _ENTER.format("main"), f"{self.exec_dir}/lib"])
+        arguments = shlex.join(["-ISc", _ENTER.format("programs", "main"), f"{self.exec_dir}/lib"])
         return (
             f"#!/bin/sh\nPBS_VERSION={VERSION}\npython={shlex.quote(sys.executable)}\n"
             "# Root's Python may be out of another user's reach.\n"

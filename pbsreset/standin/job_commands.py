@@ -8,8 +8,7 @@ import sys
 import time
 from getopt import getopt
 
-from pbsreset.standin.daemons import TICK_SECONDS
-from pbsreset.standin.layout import SERVER
+from pbsreset.standin.layout import SERVER, TICK_SECONDS
 from pbsreset.standin.library import LOST, NO_HISTORY, Attributes, Change, Library
 
 _QSUB_ATTRIBUTES = {

@@ -1,4 +1,4 @@
-"""Where the stand-in's files are, seen from ROOT/exec/lib/pbsreset/standin.
+"""What all programs know, and where the files are, seen from ROOT/exec/lib/pbsreset/standin.
 
 Neither pbs.conf nor the environment is read, so no program can be pointed at a real installation.
 """
@@ -12,6 +12,9 @@ EXEC, HOME, TMPDIR = ROOT / "exec", ROOT / "home", ROOT / "tmp"
 SERVER = ROOT.name.removeprefix("pbsreset-")
 HOST = os.uname().nodename.partition(".")[0]
 VERSION = "23.06.06"
+TICK_SECONDS = 0.03
+BUILT_IN_RESOURCES = {"ncpus": "long", "mem": "size", "walltime": "long"}
+BUILT_IN_RESOURCES |= dict.fromkeys(["arch", "host", "vnode"], "string")
 
 
 def log(folder: str, text: str) -> None:

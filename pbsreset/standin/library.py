@@ -1,14 +1,19 @@
 """A connection to the stand-in's server, with the methods of the real library's wrapper."""
 
+from __future__ import annotations
+
 import json
 import os
-import runpy
 import socket
 import sys
 from collections.abc import Callable, Iterator
-from typing import Any
 
 from pbsreset.standin.layout import ROOT
+
+# mypy takes this name as true wherever it is set. Importing typing for it would take 4 ms.
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
 
 UNKNOWN_JOB, NOT_PERMITTED, LOST, NO_HISTORY, CANNOT_CONNECT = 15001, 15007, 15031, 15140, 15010
 Attributes = dict[str, str]
@@ -73,6 +78,8 @@ class Library:
 
 def worker(words: list[str]) -> None:
     """Takes Python's place for pbsreset's worker, and gives it this class in place of libpbs."""
+    import runpy
+
     _flags, program, *arguments = words
     if arguments[-1].startswith(f"{ROOT}/"):
         sys.modules["pbsreset"].__path__.append(arguments[0])

@@ -4,11 +4,9 @@ import os
 from contextlib import suppress
 
 from pbsreset.standin.datastore import Tables
-from pbsreset.standin.layout import EXEC, HOME, HOST, SERVER
+from pbsreset.standin.layout import BUILT_IN_RESOURCES, EXEC, HOME, HOST, SERVER
 from pbsreset.standin.library import Attributes, Change
 
-BUILT_IN_RESOURCES = {"ncpus": "long", "mem": "size", "walltime": "long"}
-BUILT_IN_RESOURCES |= dict.fromkeys(["arch", "host", "vnode"], "string")
 _HOOK = {"enabled": "true", "event": '""', "user": "pbsadmin", "alarm": "30", "order": "1"}
 DEFAULTS: dict[str, Attributes] = {
     "server": {

@@ -1,11 +1,13 @@
-"""Where each of the stand-in's programs begins."""
+"""Where each of the stand-in's programs begins.
+
+The tests start thousands, and most of a command's time goes on imports. So keep those few, here
+and in the modules that the commands use.
+"""
 
 from __future__ import annotations
 
 import os
-import select
 import sys
-import time
 from getopt import GetoptError
 from importlib import import_module
 
@@ -45,11 +47,3 @@ def main(module: str, name: str, *words: str) -> int | str | None:
         return (error.errno or 1) % 256
     except (GetoptError, LookupError, ValueError, TypeError) as error:
         return f"{name}: the stand-in does not understand this command ({error!r})"
-
-
-def keep(lifetime: str) -> None:
-    """Destroy the stand-in when its owner dies, which closes stdin, or it is deleted or old."""
-    end = time.monotonic() + float(lifetime)
-    while ROOT.exists() and time.monotonic() < end and not select.select([0], [], [], 0.25)[0]:
-        pass
-    tags.destroy(ROOT)

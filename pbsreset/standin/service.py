@@ -7,7 +7,7 @@ import sys
 from contextlib import suppress
 
 from pbsreset.standin import daemons, datastore, mom, objects, server
-from pbsreset.standin.layout import HOME, HOST, VERSION
+from pbsreset.standin.layout import BUILT_IN_RESOURCES, HOME, HOST, VERSION
 from pbsreset.standin.library import Library
 from pbsreset.toolkit.onhost import processes
 
@@ -50,7 +50,7 @@ def habitat(words: list[str]) -> None:
         (HOME / name).write_text(text)
     (HOME / "server_priv/db_user").write_text(pwd.getpwuid(os.geteuid()).pw_name)
     tables = datastore.Tables()
-    for name, kind in objects.BUILT_IN_RESOURCES.items():
+    for name, kind in BUILT_IN_RESOURCES.items():
         objects.manage(tables, "create", "resource", name, [("type", "=", kind)])
     for kind, name, values in _OBJECTS:
         objects.manage(tables, "create", kind, name, [(key, "=", values[key]) for key in values])

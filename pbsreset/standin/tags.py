@@ -6,17 +6,12 @@ or the environment, it survives `setsid` and `env -i`, and the product knows not
 
 import os
 import resource
-import shutil
-import signal
 from contextlib import suppress
 from pathlib import Path
-
-from pbsreset.toolkit.onhost import processes
 
 PREFIX = "pbsreset-standin"
 PROGRAM, JOB = 0, 1
 _RLIMIT_LOCKS = 10
-_KILLING_SECONDS = 30
 
 
 def _number(root: Path, role: int) -> int:
@@ -46,22 +41,3 @@ def wearers(root: Path, *roles: int) -> list[int]:
 
 def _state(pid: int) -> bytes:
     return Path(f"/proc/{pid}/status").read_bytes().partition(b"\nState:")[2].partition(b"\n")[0]
-
-
-def destroy(root: Path) -> None:
-    """Kill the stand-in's processes and delete its directory."""
-    found: list[processes.Process] = []
-
-    def gone() -> bool:
-        found.clear()
-        for process in processes.scan():
-            if wears(process.pid, root, PROGRAM, JOB):
-                processes.send(process, signal.SIGKILL)
-                found.append(process)
-        existed = root.exists()
-        if not found:
-            shutil.rmtree(root, ignore_errors=True)
-        # One more look after the deletion finds a program that was only just starting.
-        return not (found or existed)
-
-    processes.wait_for(gone, _KILLING_SECONDS, lambda: f"{root} and {found} to go")

@@ -1,11 +1,16 @@
 """Drives a fresh stand-in, through the same commands as a real OpenPBS."""
 
+import compileall
 import os
 import pwd
 from pathlib import Path
 
+from pbsreset import standin
 from pbsreset.testing.contract.lab import FEATURES
 from tests.labs.openpbs import OpenPBSCommands
+
+# Compile the stand-in once. In a clone nothing else does, so each test's copy would do it anew.
+compileall.compile_dir(Path(standin.__file__).parent, quiet=2)
 
 
 class StandInLab(OpenPBSCommands):
