@@ -48,7 +48,8 @@ class Auto:
     end_states = tuple(EndState)
 
     def plan(self, situation: ObservedSituation) -> Plan:
-        plans = sorted(_offers(situation), key=lambda plan: plan.seconds)
+        # Of two that take as long, prefer the one that keeps the home.
+        plans = sorted(_offers(situation), key=lambda plan: (plan.seconds, plan.cold))
         live = [plan for plan in plans if not (plan.cold or plan.restarts)]
         cold = [plan for plan in plans if plan.cold]
         if situation.request.end_state is EndState.DEFAULTS and not situation.baseline:

@@ -147,3 +147,13 @@ def test_a_lighter_load_never_turns_a_live_plan_cold(plans):
     for situation, routes in those(plans, lambda it: it.workload and it.baseline):
         if not (routes[0].cold or routes[0].restarts):
             assert not Auto().plan(replace(situation, workload=Workload())).cold
+
+
+def test_a_restart_that_keeps_the_home_beats_a_copy_that_is_no_quicker(plans):
+    purging = those(plans, lambda it: it.baseline and it.baseline.copy)
+    purging = [situation for situation, routes in purging if routes[0].restarts]
+    assert len(purging) > 20
+    for situation in purging:
+        costs = replace(situation.site.costs, restore=situation.site.costs.purge)
+        tied = replace(situation, site=replace(situation.site, costs=costs))
+        assert Auto().plan(tied).strategy == "purge"
