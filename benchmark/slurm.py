@@ -14,7 +14,6 @@ from datetime import datetime, timezone
 from pathlib import Path
 
 import psutil
-import sh
 
 import pbsreset
 from benchmark import results, shell, timing
@@ -112,14 +111,13 @@ def _nothing_to_do(slurm: HandMadeSlurm) -> Case:
             slurm.load_idle()
         ours()
 
-    def through_sh() -> None:
+    def four_queries() -> None:
         """What it takes to see jobs, reservations, triggers and nodes, with no work on them."""
         for query in ("squeue", "scontrol show res", "strigger --get", "scontrol show node"):
-            name, *words = query.split()
-            sh.Command(name)(*words, _tty_out=False)
+            shell.run(*query.split())
 
     contenders = [Contender(_OURS, ours, "library"), Contender(_BY_HAND, by_hand)]
-    contenders.append(Contender("four queries through sh", through_sh))
+    contenders.append(Contender("the four queries alone", four_queries))
     title = "Slurm: nothing to do, beside squeue, sinfo and scontrol ping"
     return Case("slurm-idle", title, load, slurm.observe, contenders, _IDLE_REPEATS, True)
 

@@ -104,3 +104,14 @@ class SchedulerContext:
         words = [os.fspath(argument) for argument in arguments]
         with self.awaiting_answer() if self.limits_commands else nullcontext():
             return commands.run(words, self.deadline, stdin, user, environment or {}, check)
+
+    def query(
+        self,
+        *arguments: str | os.PathLike[str],
+        environment: Mapping[str, str | None] | None = None,
+        check: bool = True,
+    ) -> commands.Result:
+        """A quicker `command`, for a program that takes no input and leaves no process behind."""
+        words = [os.fspath(argument) for argument in arguments]
+        with self.awaiting_answer() if self.limits_commands else nullcontext():
+            return commands.query(words, self.deadline, environment or {}, check)

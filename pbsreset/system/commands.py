@@ -1,11 +1,14 @@
-"""Runs programs on this host, through sh."""
+"""Runs programs on this host."""
 
 from __future__ import annotations
 
+import codecs
 import logging
 import os
 import shlex
 import shutil
+import signal
+import subprocess
 import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
@@ -16,8 +19,17 @@ from pbsreset.system.deadline import Deadline
 from pbsreset.toolkit.onhost import users
 
 _WORDS_SHOWN = 6
-# Every exit status, and every signal, which sh gives as a negative number.
+# Every exit status, and every signal, which sh gives as a negative number and accepts from 2.2.2.
 _ANY_ENDING = list(range(-64, 256))
+
+# Give sh an encoding that treats words as Python treats file names. With its own, it fails on a
+# path that is not UTF-8.
+_FILE_NAMES = codecs.CodecInfo(
+    lambda text, errors="": (os.fsencode(text), len(text)),
+    lambda raw, errors="": (os.fsdecode(bytes(raw)), len(raw)),
+    name="pbsreset_file_names",
+)
+codecs.register({_FILE_NAMES.name: _FILE_NAMES}.get)
 
 _log = logging.getLogger(__name__)
 
@@ -52,20 +64,13 @@ def run(
 ) -> Result:
     import sh  # Imported late: it takes 30 ms or more, and many resets run no program.
 
-    shown = shlex.join(words[:_WORDS_SHOWN]) + (" ..." if len(words) > _WORDS_SHOWN else "")
-    if not deadline.remaining():
-        raise deadline.expired(shown)
-    try:
-        program = sh.Command(find(words[0]) or words[0])
-    except sh.CommandNotFound:
-        raise SchedulerError(f"cannot run {words[0]}: no such program") from None
-    _log.debug("running %s%s", shlex.join(words), f" as {user}" if user else "")
-    variables = {**os.environ, **environment}
+    program = sh.Command(_program(words, deadline, user))
     with quiet_forks():
         running = program(
             *words[1:],
             _in=stdin.encode(errors="surrogateescape") or iter(()),
-            _env={name: value for name, value in variables.items() if value is not None},
+            _env=_variables(environment),
+            _encoding=_FILE_NAMES.name,
             _cwd="/",
             _preexec_fn=users.switch_to(user),
             _ok_code=_ANY_ENDING,
@@ -77,7 +82,7 @@ def run(
             _return_cmd=True,
         )
     try:
-        for _ in deadline.poll(shown):
+        for _ in deadline.poll(_shown(words)):
             if not running.is_alive():
                 break
     except BaseException:
@@ -87,7 +92,57 @@ def run(
         raise
     finally:
         running.wait()
-    out, err = (raw.decode(errors="surrogateescape") for raw in (running.stdout, running.stderr))
-    if check and running.exit_code:
-        raise SchedulerError(f"{shown} exited with {running.exit_code}: {(err or out).strip()}")
-    return Result(running.exit_code, out, err)
+    return _result(words, running.exit_code, running.stdout, running.stderr, check)
+
+
+def query(
+    words: list[str], deadline: Deadline, environment: Mapping[str, str | None], check: bool
+) -> Result:
+    """Run a program that takes no input and leaves no process behind, without sh.
+
+    sh copies the whole caller and starts threads, which takes longer than such a program runs.
+    """
+    with subprocess.Popen(
+        [_program(words, deadline, None), *words[1:]],
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        env=_variables(environment),
+        cwd="/",
+        start_new_session=True,
+    ) as running:
+        try:
+            out, err = running.communicate(timeout=deadline.remaining())
+        except BaseException as error:
+            with suppress(ProcessLookupError):
+                os.killpg(running.pid, signal.SIGKILL)
+            if isinstance(error, subprocess.TimeoutExpired):
+                raise deadline.expired(_shown(words)) from None
+            raise
+    return _result(words, running.returncode, out, err, check)
+
+
+def _program(words: list[str], deadline: Deadline, user: str | None) -> str:
+    """The path of the program that is about to run, if there is one, and time for it."""
+    if not deadline.remaining():
+        raise deadline.expired(_shown(words))
+    if not (path := find(words[0])):
+        raise SchedulerError(f"cannot run {words[0]}: no such program")
+    _log.debug("running %s%s", shlex.join(words), f" as {user}" if user else "")
+    return os.path.abspath(path)
+
+
+def _shown(words: list[str]) -> str:
+    return shlex.join(words[:_WORDS_SHOWN]) + (" ..." if len(words) > _WORDS_SHOWN else "")
+
+
+def _variables(environment: Mapping[str, str | None]) -> dict[str, str]:
+    merged = {**os.environ, **environment}
+    return {name: value for name, value in merged.items() if value is not None}
+
+
+def _result(words: list[str], code: int, raw_out: bytes, raw_err: bytes, check: bool) -> Result:
+    out, err = (raw.decode(errors="surrogateescape") for raw in (raw_out, raw_err))
+    if check and code:
+        raise SchedulerError(f"{_shown(words)} exited with {code}: {(err or out).strip()}")
+    return Result(code, out, err)

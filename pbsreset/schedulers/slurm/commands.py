@@ -39,7 +39,7 @@ class Commands:
         self.require_files()
         # Have squeue give times as seconds since 1970, which no time zone shifts.
         environment = self.environment | ({"SLURM_TIME_FORMAT": "%s"} if name == "squeue" else {})
-        return self._context.command(
+        return self._context.query(
             self.path(name), *words, environment=environment, check=check
         ).out
 
@@ -49,7 +49,7 @@ class Commands:
         program = program if program.exists() else Path(self.path("sinfo"))
         key = program, program.stat().st_mtime
         if key not in _versions:
-            said = self._context.command(program, "-V", environment=self.environment, check=False)
+            said = self._context.query(program, "-V", environment=self.environment, check=False)
             if not (found := re.search(r"\d+\.\d+\.\S+", said.out)):
                 raise Refused(f"{program} does not run: {said.err.strip()}")
             _versions[key] = found[0]

@@ -100,7 +100,7 @@ class TorqueCluster(Cluster[TorqueLayout]):
             if "pbs_mom" not in Census(self.here).troubles():
                 with self.context.deadline.limited(_MOM_SECONDS):
                     momctl = self.programs.program("sbin/momctl")
-                    self.context.command(momctl, "-h", node, "-q", "version")
+                    self.context.query(momctl, "-h", node, "-q", "version")
         except ResetFailed as error:
             yield self.passing("pbs_mom", f"no answer: {error}")
 

@@ -68,7 +68,7 @@ def find(context: SchedulerContext, home: str) -> Programs:
         if not is_torques(str(qstat)):
             strangers += [f"{qstat} is not Torque's"] if qstat.exists() else []
             continue
-        said = context.command(qstat, "--about", check=False)
+        said = context.query(qstat, "--about", check=False)
         about = dict(re.findall(r"(HomeDir|Version):\s+(\S+)", said.out + said.err))
         if "Version" not in about or "HomeDir" not in about:
             strangers.append(f"{qstat} does not run: {said.err.strip()}")
