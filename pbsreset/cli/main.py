@@ -27,6 +27,9 @@ def main(words: list[str] | None = None) -> int:
     for number in (signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(number) == signal.SIG_DFL:
             signal.signal(number, signal.default_int_handler)
+    # Do not inherit an ignored SIGCHLD, with which the kernel throws away every exit code.
+    if signal.getsignal(signal.SIGCHLD) == signal.SIG_IGN:
+        signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     terminal.replace_closed_streams()
     as_json = "--json" in takewhile(lambda word: word != "--", words)
     failure: PbsResetError | None = None

@@ -41,7 +41,7 @@ class SchedulerContext:
         self.patience_seconds = math.inf
         """How long one request or command may go unanswered in the present step."""
         self.limits_commands = False
-        """Whether `command` keeps to the patience too. Released plugins count on the deadline."""
+        """Whether programs keep to the patience too. Released plugins count on the deadline."""
 
     @contextmanager
     def awaiting_answer(self) -> Iterator[None]:

@@ -14,7 +14,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 
-from pbsreset.errors import SchedulerError
+from pbsreset.errors import Refused, SchedulerError
 from pbsreset.system.deadline import Deadline
 from pbsreset.toolkit.onhost import users
 
@@ -102,6 +102,9 @@ def query(
 
     sh copies the whole caller and starts threads, which takes longer than such a program runs.
     """
+    # Refuse, since subprocess takes an exit code that the kernel has thrown away for a success.
+    if signal.getsignal(signal.SIGCHLD) == signal.SIG_IGN:
+        raise Refused("this process ignores SIGCHLD; call pbsreset from its main thread")
     with subprocess.Popen(
         [_program(words, deadline, None), *words[1:]],
         stdin=subprocess.DEVNULL,

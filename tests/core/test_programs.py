@@ -1,10 +1,11 @@
 """A plugin's two ways to run a program give the same results."""
 
 import os
+import signal
 
 import pytest
 
-from pbsreset.plugin import SchedulerContext, SchedulerError, TimedOut
+from pbsreset.plugin import Refused, SchedulerContext, SchedulerError, TimedOut
 from pbsreset.plugin.model import Request
 from pbsreset.testing.contract.lab import is_alive, wait_until
 
@@ -49,6 +50,15 @@ def test_a_failure_is_an_error_unless_it_is_expected(run, ending, code):
     assert run(*words, check=False).code == code
     with pytest.raises(SchedulerError, match=f"exited with {code}: it broke"):
         run(*words)
+
+
+def test_a_lost_exit_code_is_never_taken_for_a_success(context):
+    earlier = signal.signal(signal.SIGCHLD, signal.SIG_IGN)
+    try:
+        with pytest.raises(Refused, match="ignores SIGCHLD"):
+            context.query("false")
+    finally:
+        signal.signal(signal.SIGCHLD, earlier)
 
 
 def test_what_cannot_be_run_is_named(run, tmp_path):

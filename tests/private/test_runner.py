@@ -80,6 +80,16 @@ def test_a_signal_during_the_start_leaves_nothing(machine, number):
         wait_until(lambda: not machine.left(), "it to go")
 
 
+def test_the_exit_code_is_passed_on_to_a_caller_that_ignores_its_children(machine):
+    private = [sys.executable, "-m", "pbsreset", "private", "--scheduler", "own"]
+    done = subprocess.run(
+        [*private, "--", "sh", "-c", "exit 5"],
+        env=os.environ | machine.environment,
+        preexec_fn=lambda: signal.signal(signal.SIGCHLD, signal.SIG_IGN),
+    )
+    assert done.returncode == 5 and not machine.left()
+
+
 def test_the_next_run_removes_one_whose_keeper_was_killed_and_no_other(machine):
     with machine.private("--", *WAITING, how=machine.spawn) as other:
         other.stdout.readline()

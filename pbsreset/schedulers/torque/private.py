@@ -102,7 +102,7 @@ class PrivateTorque:
             shared_authd.leave(place)
 
     def _built_in_home(self) -> Path:
-        said = self._context.command(self._prefix / "bin/qstat", "--about", check=False)
+        said = self._context.query(self._prefix / "bin/qstat", "--about", check=False)
         if not (found := re.search(r"HomeDir:\s+(/\S+)", said.out + said.err)):
             raise Refused(f"{self._prefix}/bin/qstat does not run: {said.err.strip()}")
         return Path(found[1])
