@@ -202,6 +202,9 @@ class Cluster(ABC, Generic[L]):
                     return
                 except SchedulerError as error:
                     cause = str(error)
-                if Census(layout).troubles().get(server) == NOT_RUNNING:
+                # Wait while it has any process: one that forks into the background is for a
+                # moment neither in its pid file nor the leader of a session.
+                census = Census(layout)
+                if census.troubles().get(server) == NOT_RUNNING and not census.members(server):
                     log = supervisor.log_tail(layout, server)
                     raise ResetFailed("\n    ".join([f"{server} ended while starting", *log]))

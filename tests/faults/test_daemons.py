@@ -1,13 +1,17 @@
 """Daemons that are dead or frozen before a reset, or die during it."""
 
 import os
+import shutil
 import subprocess
 from itertools import product
 
+import psutil
 import pytest
 
 import pbsreset
+from pbsreset.schedulers.openpbs.onhost.layout import PbsLayout
 from pbsreset.testing.contract.lab import wait_until
+from pbsreset.toolkit.onhost.census import Census
 from tests.faults.scene import DAEMONS, PID_FILES, ROUTES
 
 LONG = pytest.mark.long
@@ -50,6 +54,19 @@ def test_a_server_that_is_still_starting_is_waited_for(scene):
     # Use the library, since the server may be up by the time that the command has loaded.
     pbsreset.reset(scheduler="openpbs")
     scene.assert_reached()
+
+
+def test_a_server_between_two_locks_is_recognised_and_a_namesake_is_not(scene, tmp_path):
+    lab, program = scene.lab, tmp_path / "pbs_server.bin"
+    program.symlink_to(shutil.which("sleep"))
+    with open(lab.home / PID_FILES["pbs_server"]) as lock:
+        forking, namesake = (lab.spawn(program, "60", stdin=one) for one in (lock, None))
+    wait_until(lambda: psutil.Process(namesake.pid).name() == program.name, "them to start")
+    found = {one.pid for one in Census(PbsLayout()).members("pbs_server")}
+    for process in (forking, namesake):
+        process.kill()
+        process.wait()
+    assert forking.pid in found and namesake.pid not in found
 
 
 def test_lock_files_with_recycled_pids_get_nobody_killed_and_block_nothing(scene):

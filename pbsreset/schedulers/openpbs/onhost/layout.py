@@ -209,8 +209,9 @@ class PbsLayout(Layout):
         place = (name == _MONITOR and processes.link(pid, "fd/0")) or place
         if place.startswith((self.home + "/", self.mom_home + "/")):
             return name
-        if name == "pbs_server" and pid_files.lock_holder(self.daemon(name).pid_file) == pid:
-            # It changes to its home only once its datastore has answered.
+        if name == "pbs_server" and pid_files.is_open_in(self.daemon(name).pid_file, pid):
+            # It changes to its home only once its datastore has answered, and it lets go of the
+            # lock while it forks into the background.
             return name
         if name == "pbs_mom" and further_moms.of_process(self.conf, process):
             return further_moms.PREFIX + os.path.dirname(place)
