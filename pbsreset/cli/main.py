@@ -20,6 +20,7 @@ from pbsreset.cli.commands import Output
 from pbsreset.core.engine import INTERRUPTED
 from pbsreset.errors import PbsResetError, Refused, ResetFailed, UsageError
 from pbsreset.results import Report
+from pbsreset.system import signals
 
 
 def main(words: list[str] | None = None) -> int:
@@ -27,9 +28,6 @@ def main(words: list[str] | None = None) -> int:
     for number in (signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(number) == signal.SIG_DFL:
             signal.signal(number, signal.default_int_handler)
-    # Do not inherit an ignored SIGCHLD, with which the kernel throws away every exit code.
-    if signal.getsignal(signal.SIGCHLD) == signal.SIG_IGN:
-        signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     terminal.replace_closed_streams()
     as_json = "--json" in takewhile(lambda word: word != "--", words)
     failure: PbsResetError | None = None
@@ -38,7 +36,7 @@ def main(words: list[str] | None = None) -> int:
         # Go by the parser now that it has succeeded: the word may belong to a command to run.
         as_json = options.pop("json", False)
         # Send what a plugin prints to stderr, where it cannot spoil the JSON.
-        with redirect_stdout(sys.stderr if as_json else sys.stdout):
+        with redirect_stdout(sys.stderr if as_json else sys.stdout), signals.awaitable_children():
             output = _dispatch(options, words)
     except PbsResetError as error:
         failure = error

@@ -42,12 +42,12 @@ def _handled(numbers: list[signal.Signals], interrupt: bool) -> Iterator[None]:
 def unwinding() -> Iterator[None]:
     """A signal that would end the process at once unwinds the block first."""
     fatal = [number for number in _ENDING if signal.getsignal(number) == signal.SIG_DFL]
-    with _handled(fatal, interrupt=True), _awaitable_children():
+    with _handled(fatal, interrupt=True), awaitable_children():
         yield
 
 
 @contextmanager
-def _awaitable_children() -> Iterator[None]:
+def awaitable_children() -> Iterator[None]:
     """While a caller ignores SIGCHLD, the kernel throws away the exit code of every command."""
     in_main_thread = threading.current_thread() is threading.main_thread()
     is_ignored = in_main_thread and signal.getsignal(signal.SIGCHLD) == signal.SIG_IGN

@@ -30,13 +30,6 @@ def lock_holder(path: str) -> Optional[int]:
     return None
 
 
-def is_open_in(path: str, pid: int) -> bool:
-    with suppress(OSError):
-        opened = os.listdir(f"/proc/{pid}/fd")
-        return os.path.realpath(path) in {processes.link(pid, f"fd/{fd}") for fd in opened}
-    return False
-
-
 def predates(process: Process, path: str) -> bool:
     """Whether it ran when the file was last written, so that a pid in there is not a reused one."""
     with suppress(OSError):

@@ -4,6 +4,7 @@ import os
 import re
 import signal
 import time
+from contextlib import suppress
 from typing import Callable, Dict, Iterator, List, NamedTuple, Optional
 
 from pbsreset.toolkit.onhost import looking
@@ -151,6 +152,12 @@ def link(pid: int, name: str) -> Optional[str]:
     except OSError:
         return None
     return target[: -len(" (deleted)")] if target.endswith(" (deleted)") else target
+
+
+def open_files(pid: int) -> Iterator[str]:
+    """What each of its descriptors leads to. Nothing if the process has gone or `is_veiled`."""
+    with suppress(OSError):
+        yield from filter(None, (link(pid, f"fd/{fd}") for fd in os.listdir(f"/proc/{pid}/fd")))
 
 
 def in_container(pid: int) -> bool:

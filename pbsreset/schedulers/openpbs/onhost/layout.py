@@ -209,7 +209,9 @@ class PbsLayout(Layout):
         place = (name == _MONITOR and processes.link(pid, "fd/0")) or place
         if place.startswith((self.home + "/", self.mom_home + "/")):
             return name
-        if name == "pbs_server" and pid_files.is_open_in(self.daemon(name).pid_file, pid):
+        if name == "pbs_server" and (
+            os.path.realpath(self.daemon(name).pid_file) in processes.open_files(pid)
+        ):
             # It changes to its home only once its datastore has answered, and it lets go of the
             # lock while it forks into the background.
             return name

@@ -60,11 +60,7 @@ def _stepds(layout: SlurmLayout, everyone: Dict[int, Process]) -> Dict[Process, 
         title = _TITLE.match(" ".join(processes.arguments(process.pid)))
         is_eligible = user_name(processes.owner(process.pid)) in ("root", layout.user)
         if title and is_eligible and not processes.in_container(process.pid):
-            try:
-                opened = os.listdir(f"/proc/{process.pid}/fd")
-                is_ours = any(processes.link(process.pid, f"fd/{fd}") in sockets for fd in opened)
-            except OSError:
-                is_ours = False
+            is_ours = any(one in sockets for one in processes.open_files(process.pid))
             # Go by its job's number, if it cannot be looked into.
             if is_ours or (title.group(1) in jobs and processes.is_veiled(process.pid)):
                 found[process] = title.group(1)
