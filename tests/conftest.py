@@ -12,6 +12,7 @@ pytest.register_assert_rewrite("tests.labs", "tests.faults.scene", "pbsreset.tes
 from pbsreset.testing import PrivateScheduler  # noqa: E402
 from pbsreset.testing.contract.running import ContractPlugin  # noqa: E402
 from tests.labs import CPUS  # noqa: E402
+from tests.labs.playground import Playground  # noqa: E402
 
 _MARKERS = [
     "openpbs: needs OpenPBS or its stand-in",
@@ -100,3 +101,8 @@ def _private_scheduler(request):
     is_wanted = real and request.config.getoption("--private")
     with PrivateScheduler(real, cpus=CPUS.get(real)) if is_wanted else nullcontext():
         yield
+
+
+@pytest.fixture
+def toy(tmp_path):
+    return Playground(tmp_path)

@@ -20,7 +20,7 @@ from pbsreset.cli.commands import Output
 from pbsreset.core.engine import INTERRUPTED
 from pbsreset.errors import PbsResetError, Refused, ResetFailed, UsageError
 from pbsreset.results import Report
-from pbsreset.system import signals
+from pbsreset.transport import signals
 
 
 def main(words: list[str] | None = None) -> int:
@@ -70,7 +70,7 @@ def _dispatch(options: dict[str, Any], words: list[str]) -> Output:
     name = options.pop("command", None)
     # Leave --sudo to `private`, which runs only its scheduler as root.
     if name != "private" and options.pop("sudo", False) and os.geteuid():
-        from pbsreset.system import sudo
+        from pbsreset.transport import sudo
 
         raise SystemExit(sudo.run_as_root(sudo.python_command("pbsreset", *words)))
     if name is None:

@@ -14,7 +14,7 @@ from pbsreset.core.store import make_private, read_document, state_directory, wr
 from pbsreset.errors import Refused, UsageError
 from pbsreset.plugin.model import Baseline, Configuration, SiteFacts
 from pbsreset.plugin.scheduler import Restore, Scheduler
-from pbsreset.system.spelling import hint
+from pbsreset.transport.spelling import hint
 
 DEFAULTS = "_defaults"
 """What the first wipe records. Users' names cannot start with an underscore."""

@@ -18,7 +18,7 @@ from pbsreset.plugin.model import Request
 from pbsreset.plugin.recovery import FULL_DISK, CutOutput
 from pbsreset.plugin.scheduler import CAPABILITIES, Configure, Scheduler, require
 from pbsreset.results import Problem, Workload
-from pbsreset.system import signals
+from pbsreset.transport import signals
 
 # A first look gets this long, and at most a third of the time left, so that a server that hangs
 # leaves time for a route that does without it.

@@ -17,8 +17,8 @@ from pbsreset.core.store import check_trusted, state_directory, write_document
 from pbsreset.errors import Refused
 from pbsreset.plugin.context import PluginJournal
 from pbsreset.plugin.model import EndState, Settings
-from pbsreset.system.shapes import conform
 from pbsreset.toolkit.onhost.marks import Mark
+from pbsreset.transport.shapes import conform
 
 _NAME, _FORMAT = "journal.json", 1
 # The evidence for 100,000 running jobs takes about a third of this.

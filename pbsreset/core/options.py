@@ -13,8 +13,8 @@ from pbsreset.core import registry
 from pbsreset.core.baselines import checked_name
 from pbsreset.errors import UsageError
 from pbsreset.plugin.model import EndState, Request
-from pbsreset.system.hosts import NO_REMOTE_ACCESS
-from pbsreset.system.spelling import hint
+from pbsreset.transport.hosts import NO_REMOTE_ACCESS
+from pbsreset.transport.spelling import hint
 
 _LONGEST_TIMEOUT = 7 * 24 * 3600
 _AIMS = {

@@ -16,7 +16,7 @@ from stevedore import ExtensionManager
 from pbsreset.errors import PbsResetError, Refused, ResetFailed, UsageError
 from pbsreset.plugin import EndState, ObservedSituation, Plan, Scheduler, Step, Strategy
 from pbsreset.plugin.scheduler import CAPABILITIES
-from pbsreset.system.spelling import hint
+from pbsreset.transport.spelling import hint
 
 SCHEDULER_VARIABLE = "PBSRESET_SCHEDULER"
 

@@ -4,8 +4,8 @@ from pbsreset.core import resuming
 from pbsreset.core.installation import OpenInstallation
 from pbsreset.errors import PbsResetError
 from pbsreset.plugin.scheduler import Rebuild
-from pbsreset.system import signals
-from pbsreset.system.deadline import TIDYING_SECONDS
+from pbsreset.transport import signals
+from pbsreset.transport.deadline import TIDYING_SECONDS
 
 # Daemons that a cold route has stopped get this long to start, even if time is up.
 _STARTING_SECONDS = 45.0

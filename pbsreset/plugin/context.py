@@ -11,10 +11,10 @@ from typing import Any
 
 from pbsreset.errors import ResetFailed, TimedOut
 from pbsreset.plugin.model import Request, Settings
-from pbsreset.system import commands
-from pbsreset.system.deadline import Deadline
-from pbsreset.system.hosts import Hosts
-from pbsreset.system.shapes import conform
+from pbsreset.transport import commands
+from pbsreset.transport.deadline import Deadline
+from pbsreset.transport.hosts import Hosts
+from pbsreset.transport.shapes import conform
 
 
 @dataclass

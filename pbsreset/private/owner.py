@@ -16,8 +16,8 @@ from pbsreset import errors
 from pbsreset.core.options import request_for
 from pbsreset.errors import ResetFailed, UsageError
 from pbsreset.plugin.model import DEFAULT_TIMEOUT
-from pbsreset.system import signals
-from pbsreset.system import sudo as sudo_
+from pbsreset.transport import signals
+from pbsreset.transport import sudo as sudo_
 
 _log = logging.getLogger(__name__)
 

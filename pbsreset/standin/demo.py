@@ -10,8 +10,8 @@ from pbsreset.core.installation import readable_errors
 from pbsreset.errors import ResetFailed
 from pbsreset.results import counted
 from pbsreset.standin.installation import StandIn
-from pbsreset.system import signals
-from pbsreset.system.deadline import Deadline
+from pbsreset.transport import signals
+from pbsreset.transport.deadline import Deadline
 
 _SECONDS = 120
 _SLEEP = f"exec sleep {_SECONDS}"

@@ -15,7 +15,7 @@ from pathlib import Path
 from pbsreset.errors import SchedulerError
 from pbsreset.standin import keeper, tags
 from pbsreset.standin.layout import VERSION
-from pbsreset.system import signals
+from pbsreset.transport import signals
 
 _JOB_COMMANDS = ("qsub", "qselect", "qstat", "qdel", "qsig", "pbs_rsub", "pbs_rstat", "pbs_rdel")
 _PROGRAMS = {

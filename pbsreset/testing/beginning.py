@@ -17,9 +17,9 @@ from pbsreset.core.options import Target
 from pbsreset.errors import Refused
 from pbsreset.plugin.model import EndState, Request
 from pbsreset.plugin.scheduler import Configure, ListJobs
-from pbsreset.system.deadline import Deadline
 from pbsreset.testing import changes, errands, watcher
 from pbsreset.testing.claim import claimed
+from pbsreset.transport.deadline import Deadline
 
 _PREFIX = "test-run-"
 SAVED = f"{_PREFIX}0"

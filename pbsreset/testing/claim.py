@@ -14,7 +14,7 @@ import psutil
 from pbsreset.core.store import check_trusted, make_private, state_directory
 from pbsreset.errors import Refused
 from pbsreset.plugin.model import SiteFacts
-from pbsreset.system.deadline import Deadline
+from pbsreset.transport.deadline import Deadline
 
 _held: set[Path] = set()
 

@@ -14,10 +14,10 @@ from pbsreset.core.options import Target, request_for, with_end_state
 from pbsreset.errors import Refused, UsageError
 from pbsreset.plugin.model import Request
 from pbsreset.results import Report
-from pbsreset.system.sudo import Runner, runner
 from pbsreset.testing import beginning, changes, errands
 from pbsreset.testing.daemon_logs import Bookmark
 from pbsreset.testing.errands import Snapshot
+from pbsreset.transport.sudo import Runner, runner
 
 
 @dataclass(eq=False)

@@ -8,8 +8,8 @@ from contextlib import suppress
 from pathlib import Path
 
 from pbsreset.errors import TimedOut
-from pbsreset.system.deadline import Deadline
 from pbsreset.testing import ptl_account
+from pbsreset.transport.deadline import Deadline
 
 _PORTS = range(512, 1024)
 # Enough for most tests.

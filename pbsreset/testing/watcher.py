@@ -22,9 +22,9 @@ from pbsreset.core.options import Target, request_for
 from pbsreset.core.store import read_document, state_directory
 from pbsreset.errors import Refused
 from pbsreset.plugin.model import Configuration, SiteFacts
-from pbsreset.system.deadline import Deadline
-from pbsreset.system.sudo import python_command
 from pbsreset.testing.claim import try_lock
+from pbsreset.transport.deadline import Deadline
+from pbsreset.transport.sudo import python_command
 
 _FORMAT = 1
 # A shell does the waiting, so that a run which ends clean never pays for a second Python.

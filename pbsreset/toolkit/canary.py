@@ -8,8 +8,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping
 
 from pbsreset.plugin import SchedulerContext, TimedOut, Unhealthy
-from pbsreset.system.commands import Result
 from pbsreset.toolkit.machine import ordinary_user
+from pbsreset.transport.commands import Result
 
 PROOF = 42
 """The job's exit status. None of a scheduler's own failures gives this one."""

@@ -9,12 +9,12 @@ from typing import Any, Generic, TypeVar
 
 from pbsreset.errors import Refused, ResetFailed, SchedulerError
 from pbsreset.plugin import Problem, SchedulerContext
-from pbsreset.system.hosts import Call
 from pbsreset.toolkit.onhost import processes, restarting, supervisor
 from pbsreset.toolkit.onhost.census import NOT_RUNNING, Census
 from pbsreset.toolkit.onhost.layout import Layout
 from pbsreset.toolkit.onhost.startup import Startup
 from pbsreset.toolkit.startups import Startups
+from pbsreset.transport.hosts import Call
 
 L = TypeVar("L", bound=Layout)
 Result = TypeVar("Result")

@@ -6,9 +6,9 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from pbsreset.plugin import Refused, ResetFailed, SchedulerContext
-from pbsreset.system import commands
 from pbsreset.toolkit.cluster import Cluster
 from pbsreset.toolkit.onhost import old_home, room
+from pbsreset.transport import commands
 
 
 class Recovery:

@@ -5,8 +5,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from pbsreset.plugin import SchedulerContext
-from pbsreset.system.shapes import conform
 from pbsreset.toolkit.onhost.startup import Startup
+from pbsreset.transport.shapes import conform
 
 # The number is the version of the format.
 _FACT = "startups 1"

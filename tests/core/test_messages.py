@@ -7,10 +7,10 @@ import time
 import pytest
 
 import pbsreset
-from pbsreset.system.deadline import Deadline
-from pbsreset.system.hosts import Hosts
 from pbsreset.testing.contract.lab import is_alive, wait_until
 from pbsreset.toolkit.onhost import processes
+from pbsreset.transport.deadline import Deadline
+from pbsreset.transport.hosts import Hosts
 
 
 @pytest.mark.parametrize(
@@ -22,7 +22,7 @@ from pbsreset.toolkit.onhost import processes
     ],
 )
 def test_ssh_is_blamed_only_if_it_failed(prefix, advice, monkeypatch):
-    monkeypatch.setattr("pbsreset.system.remote._LEAST_SECONDS", 0.1)
+    monkeypatch.setattr("pbsreset.transport.remote._LEAST_SECONDS", 0.1)
     hosts = Hosts(Deadline(0.2 if "sleep" in prefix else 60), prefix)
     hosts.include(["a"])
     hosts.everywhere(processes.sessions)

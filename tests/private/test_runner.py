@@ -13,7 +13,7 @@ import pytest
 
 from pbsreset.testing.contract.lab import wait_until
 from pbsreset.toolkit.onhost import kinship
-from tests.core.conftest import Playground
+from tests.labs.playground import Playground
 
 WAITING = ["sh", "-c", "echo $PBSRESET_PRIVATE; exec cat"]
 

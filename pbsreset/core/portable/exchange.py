@@ -16,8 +16,8 @@ from pbsreset.core.store import resolved
 from pbsreset.errors import Refused
 from pbsreset.plugin.portability import Portability, Portable
 from pbsreset.plugin.scheduler import Configure
-from pbsreset.system.spelling import hint
 from pbsreset.toolkit import machine
+from pbsreset.transport.spelling import hint
 
 # Several times the largest hook that a scheduler ships, which has 300 kB.
 _LARGEST_MB = 2

@@ -15,8 +15,8 @@ from pbsreset.core.portable.placeholders import Placeholders
 from pbsreset.core.portable.syntax import BadLine, Entry, Section
 from pbsreset.plugin.model import Configuration
 from pbsreset.plugin.portability import Mistake, Portability
-from pbsreset.system.spelling import hint
 from pbsreset.toolkit.configuration import host_of, hosts_of, kind_of, on_hosts
+from pbsreset.transport.spelling import hint
 
 _FILE_KEYS = ("content", "mode", "owner", "link")
 

@@ -20,9 +20,9 @@ from pbsreset.private import folders
 from pbsreset.private.isolation import checks, wiring
 from pbsreset.private.owner import Keeper, applied, order
 from pbsreset.private.starting import ISOLATION_MARKER
-from pbsreset.system import commands, signals
-from pbsreset.system.deadline import Deadline
 from pbsreset.toolkit.onhost import processes
+from pbsreset.transport import commands, signals
+from pbsreset.transport.deadline import Deadline
 
 KIND = "isolated host"
 

@@ -18,13 +18,13 @@ from pbsreset.core.installation import readable_errors
 from pbsreset.errors import PbsResetError, UsageError
 from pbsreset.private.isolation import checks
 from pbsreset.private.isolation.host import IsolatedHost
-from pbsreset.system import signals
 from pbsreset.testing.ptl_account import Account
 from pbsreset.testing.ptl_runner import arguments, benchpress, folder, rerun, results
 from pbsreset.testing.ptl_runner.benchpress import Lost, Setting, Stopped
 from pbsreset.testing.ptl_runner.installation import Ptl
 from pbsreset.testing.ptl_runner.results import LOAD, Results, Test
 from pbsreset.testing.ptl_runner.workers import Board, Worker
+from pbsreset.transport import signals
 
 MOST_JOBS = 256
 

@@ -149,7 +149,7 @@ def run_as_root(words: Sequence[str]) -> int:
 def _start_root_process() -> Connection[Any, Any]:
     with _private_folder() as folder, Listener(f"{folder}/socket") as listener:
         # It connects and detaches, so sudo ends at once and does not hold on to the terminal.
-        if code := run_as_root(python_command("pbsreset.system.sudo_main", f"{folder}/socket")):
+        if code := run_as_root(python_command("pbsreset.transport.sudo_main", f"{folder}/socket")):
             raise ResetFailed(f"the process that sudo started exited with {code}")
         return listener.accept()
 

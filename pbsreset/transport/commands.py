@@ -15,8 +15,8 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 
 from pbsreset.errors import Refused, SchedulerError
-from pbsreset.system.deadline import Deadline
 from pbsreset.toolkit.onhost import users
+from pbsreset.transport.deadline import Deadline
 
 _WORDS_SHOWN = 6
 # Every exit status, and every signal, which sh gives as a negative number and accepts from 2.2.2.

@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from tests.frameworks.suites import run
+from tests.testing.suites import run
 
 # Only on the stand-in, since an isolated host has no network for pip.
 pytestmark = [pytest.mark.long, pytest.mark.standin]

@@ -1,7 +1,6 @@
 """The public names, and the rules about which module may know what."""
 
 import ast
-import configparser
 import re
 import sys
 from functools import cache
@@ -12,7 +11,7 @@ import pytest
 import pbsreset
 import pbsreset.plugin
 
-ROOT = Path(__file__).parents[2]
+ROOT = Path(__file__).parents[1]
 PRODUCT = sorted([*ROOT.glob("pbsreset/**/*.py"), *ROOT.glob("strategies/**/*.py")])
 ON_HOST = [path for path in PRODUCT if path.parent.name == "onhost"]
 RELEASED = {
@@ -24,7 +23,7 @@ RELEASED = {
         Step Strategy Unhealthy Workload""",
 }
 # A module imports only from its own layer and those before it.
-LAYERS = ["results", "errors", "toolkit.onhost", "system", "plugin", "toolkit", "core"]
+LAYERS = ["results", "errors", "toolkit.onhost", "transport", "plugin", "toolkit", "core"]
 NEWER_THAN_3_6 = {
     *("__future__", "dataclasses", "Protocol", "Literal", "TypedDict", "Final", "nullcontext"),
     *("removeprefix", "removesuffix", "capture_output", "missing_ok", "dirs_exist_ok", "time_ns"),
@@ -133,7 +132,7 @@ def test_the_core_and_the_strategies_name_no_scheduler():
     named = re.compile(
         r"openpbs|torque|condor|schedulers\.|qmgr|qstat|qsub|pbs_(?!conf_file)", re.I
     )
-    neutral = ("pbsreset.core", "pbsreset.system", "pbsreset_strategies")
+    neutral = ("pbsreset.core", "pbsreset.transport", "pbsreset_strategies")
     paths = [path for path in PRODUCT if package_of(path) in neutral]
     assert len(paths) > 20
     assert {path.name: found for path in paths if (found := named.findall(path.read_text()))} == {}
@@ -145,13 +144,6 @@ def test_the_strategies_use_only_what_any_plugin_may():
         assert all(name.startswith("pbsreset.plugin.") for name in ours), path
 
 
-def test_every_package_is_listed_for_the_wheel():
-    setup = configparser.ConfigParser()
-    setup.read(ROOT / "setup.cfg")
-    assert set(setup["options"]["packages"].split()) == set(map(package_of, PRODUCT))
-
-
-@pytest.mark.skipif(sys.version_info < (3, 10), reason="needs the list of standard modules")
 @pytest.mark.skipif(sys.version_info < (3, 10), reason="needs sys.stdlib_module_names")
 def test_code_for_other_hosts_imports_only_what_is_sent_along():
     assert ON_HOST

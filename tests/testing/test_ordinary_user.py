@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.frameworks.suites import write
+from tests.testing.suites import write
 
 pytestmark = pytest.mark.real("openpbs")
 

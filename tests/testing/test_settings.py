@@ -3,7 +3,7 @@
 import pytest
 
 from pbsreset.testing.pytest_settings import in_terms_of_settings
-from tests.frameworks.suites import run
+from tests.testing.suites import run
 
 WITHOUT_A_SCHEDULER = "def test_plain(): pass\ndef test_asks(clean_pbs): pass"
 

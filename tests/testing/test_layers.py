@@ -6,7 +6,7 @@ import pytest
 
 import pbsreset
 from pbsreset.testing import changes
-from tests.frameworks.suites import leaks, run
+from tests.testing.suites import leaks, run
 
 
 @pytest.mark.openpbs

@@ -6,8 +6,8 @@ from typing import Optional
 
 import pytest
 
-from pbsreset.system.shapes import conform
 from pbsreset.toolkit.onhost.marks import Mark
+from pbsreset.transport.shapes import conform
 
 
 def test_marks_come_back_from_json_as_they_went():

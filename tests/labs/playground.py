@@ -1,10 +1,10 @@
+"""Runs the command against a toy scheduler, and against plugins that a test writes."""
+
 import os
 import shutil
 import subprocess
 import sys
 from pathlib import Path
-
-import pytest
 
 from pbsreset.testing.contract.lab import Outcome
 
@@ -50,8 +50,3 @@ class Playground:
     def state(self):
         """The number of jobs, and whether scheduling is on."""
         return len(list(self.home.glob("*.job"))), (self.home / "scheduling").read_text()
-
-
-@pytest.fixture
-def toy(tmp_path):
-    return Playground(tmp_path)

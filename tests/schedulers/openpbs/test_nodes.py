@@ -12,7 +12,7 @@ from pbsreset.core.journal import Journal
 from pbsreset.schedulers.openpbs import removal
 from pbsreset.testing.contract.lab import wait_until
 from tests.faults.test_interruptions import SIGNAL_AT_STEP
-from tests.openpbs.test_purge import PURGE, choice, submit_a_huge_array
+from tests.schedulers.openpbs.test_purge import PURGE, choice, submit_a_huge_array
 
 pytestmark = pytest.mark.real("openpbs")
 

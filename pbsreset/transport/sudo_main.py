@@ -12,7 +12,7 @@ from multiprocessing.connection import Client, Connection
 from typing import Any
 
 from pbsreset.errors import PbsResetError, ResetFailed
-from pbsreset.system.sudo import IDENTITY
+from pbsreset.transport.sudo import IDENTITY
 
 
 class _Verbs:

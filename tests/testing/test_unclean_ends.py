@@ -11,7 +11,7 @@ import pytest
 import pbsreset
 from pbsreset.core.store import state_directory
 from pbsreset.testing.contract.lab import is_alive, wait_until
-from tests.frameworks.suites import run
+from tests.testing.suites import run
 
 pytestmark = pytest.mark.openpbs
 

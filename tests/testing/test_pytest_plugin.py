@@ -7,7 +7,7 @@ import pytest
 
 import pbsreset
 from pbsreset.testing.contract.lab import wait_until
-from tests.frameworks.suites import leaks, run
+from tests.testing.suites import leaks, run
 
 pytestmark = pytest.mark.openpbs
 

@@ -7,7 +7,7 @@ import socket
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
-from pbsreset.system.deadline import Deadline
+from pbsreset.transport.deadline import Deadline
 
 Result = TypeVar("Result")
 Call = tuple[Callable[..., Any], Sequence[Any]]
@@ -70,7 +70,7 @@ class Hosts:
                 carried = [function(*carried, *arguments)]
             results[self.here] = carried[0]
         if far := {host: calls[host] for host in self.reachable()[1:] if host in calls}:
-            from pbsreset.system import remote  # Imported late: most sites have a single host.
+            from pbsreset.transport import remote  # Imported late: most sites have a single host.
 
             answers, failures = remote.call(far, self._remote_command, self._deadline)
             results |= answers

@@ -8,11 +8,11 @@ from types import ModuleType
 
 import pytest
 
-from pbsreset.system import remote
-from pbsreset.system.deadline import Deadline
-from pbsreset.system.hosts import Hosts
 from pbsreset.testing.contract.lab import is_alive
 from pbsreset.toolkit.onhost import logs, marks, processes
+from pbsreset.transport import remote
+from pbsreset.transport.deadline import Deadline
+from pbsreset.transport.hosts import Hosts
 
 
 @pytest.fixture

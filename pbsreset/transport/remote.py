@@ -16,10 +16,10 @@ from typing import Any, get_type_hints
 from ClusterShell.Task import Task, task_self, task_terminate
 from ClusterShell.Task import TimeoutError as TaskTimeout
 
-from pbsreset.system.commands import quiet_forks
-from pbsreset.system.deadline import Deadline
-from pbsreset.system.shapes import conform
 from pbsreset.toolkit.onhost import receiver
+from pbsreset.transport.commands import quiet_forks
+from pbsreset.transport.deadline import Deadline
+from pbsreset.transport.shapes import conform
 
 # How many hosts are called at once, and how long each may take to accept the connection.
 _FANOUT = 32

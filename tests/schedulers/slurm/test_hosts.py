@@ -1,4 +1,4 @@
-"""Two hosts. As root on the first: PBSRESET_TEST_HOSTS=b pytest --real slurm tests/slurm"""
+"""Two hosts. Run as root on the first, with `--real slurm` and PBSRESET_TEST_HOSTS=SECOND."""
 
 import os
 import shlex

@@ -12,9 +12,9 @@ from pathlib import Path
 import pytest
 
 import pbsreset
-from pbsreset.system.sudo import RootRunner
 from pbsreset.testing.contract.lab import is_alive, wait_until
 from pbsreset.toolkit.worker import Rejected
+from pbsreset.transport.sudo import RootRunner
 
 
 @pytest.fixture
@@ -64,7 +64,7 @@ def test_a_deleted_current_folder_does_not_end_it(install_sudo, monkeypatch):
 def test_it_tidies_up_and_ends_when_the_caller_is_killed(install_sudo):
     install_sudo()
     code = (
-        "import os, tempfile; from pbsreset.system.sudo import RootRunner; root = RootRunner()\n"
+        "import os, tempfile; from pbsreset.transport.sudo import RootRunner; root = RootRunner()\n"
         "with root.entered(tempfile.TemporaryDirectory) as folder:\n"
         "    print(root.call(os.getpid), folder, flush=True); os.killpg(0, 9)"
     )
