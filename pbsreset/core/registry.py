@@ -7,11 +7,9 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import cache, partial
-from importlib.metadata import EntryPoint, distributions
+from importlib.metadata import EntryPoint
 from types import ModuleType
 from typing import Any
-
-from stevedore import ExtensionManager
 
 from pbsreset.errors import PbsResetError, Refused, ResetFailed, UsageError
 from pbsreset.plugin import EndState, ObservedSituation, Plan, Scheduler, Step, Strategy
@@ -22,36 +20,22 @@ SCHEDULER_VARIABLE = "PBSRESET_SCHEDULER"
 
 Warn = Callable[[str], None]
 _Accept = Callable[[EntryPoint, Any], Any]
-_ONCE_FREE = ("purge", "slurm")
 
 
 @cache
-def _entry_points() -> list[EntryPoint]:
-    """Read the packages' metadata afresh, since stevedore's cache on disk can miss a reinstall."""
-    found = {
-        (entry.group, entry.name, entry.value): entry
-        for package in distributions()
-        for entry in package.entry_points
-        if entry.group.startswith("pbsreset.")
-    }
-    # Ours come first, so that no other package can change what a built-in name destroys. But a
-    # name that the first release left free stays with the package that has taken it.
-    return sorted(found.values(), key=lambda one: _is_ours(one) == (one.name in _ONCE_FREE))
+def _manager_class() -> Any:
+    """Import stevedore with its cache on disk switched off, by giving it no folder for one.
 
-
-class _OnePlugin(ExtensionManager):  # type: ignore[type-arg]
-    """Loads a single plugin, so that one that exits as it is imported cannot stop the others."""
-
-    def __init__(self, entry: EntryPoint) -> None:
-        self._entry = entry
-        super().__init__(entry.group, on_load_failure_callback=self._fail)
-
-    def list_entry_points(self) -> list[EntryPoint]:
-        return [self._entry]
-
-    @staticmethod
-    def _fail(_manager: object, _entry: EntryPoint, error: BaseException) -> None:
-        raise error
+    That cache compares times to about two minutes, so it can miss a reinstall for good.
+    """
+    earlier = os.environ.get("XDG_CACHE_HOME")
+    os.environ["XDG_CACHE_HOME"] = os.devnull
+    try:
+        from stevedore import NamedExtensionManager
+    finally:
+        del os.environ["XDG_CACHE_HOME"]
+        os.environ.update({} if earlier is None else {"XDG_CACHE_HOME": earlier})
+    return NamedExtensionManager
 
 
 class _Foreign:
@@ -97,13 +81,27 @@ def _load(group: str, accept: _Accept) -> tuple[dict[str, Any], dict[str, str]]:
     """The usable plugins of a group, and what is wrong with each of the others."""
     usable: dict[str, Any] = {}
     broken: dict[str, str] = {}
-    for entry in (entry for entry in _entry_points() if entry.group == group):
+
+    def note_failure(_manager: object, entry: EntryPoint, error: BaseException) -> None:
+        broken[entry.name] = f"{entry.value}: {_described(error)}"
+
+    # Without the callback, stevedore would drop a broken plugin silently.
+    manager_for = partial(_manager_class(), group, on_load_failure_callback=note_failure)
+    for name in dict.fromkeys(manager_for([]).entry_points_names()):
+        # Load one name at a time: stevedore lets these two errors through, and loads no more.
         try:
-            if entry.name in usable:
-                raise ValueError("another plugin has this name")
-            usable[entry.name] = accept(entry, _OnePlugin(entry).extensions[0].plugin)
-        except (Exception, SystemExit) as error:
-            broken[entry.name] = f"{entry.value}: {_described(error)}"
+            extensions = manager_for([name]).extensions
+        except (AssertionError, SystemExit) as error:
+            broken[name] = _described(error)
+            continue
+        # Ours come first, so that no other package can change what a built-in name destroys.
+        for extension in sorted(extensions, key=lambda one: not _is_ours(one.entry_point)):
+            try:
+                if name in usable:
+                    raise ValueError("another plugin has this name")
+                usable[name] = accept(extension.entry_point, extension.plugin)
+            except (Exception, SystemExit) as error:
+                note_failure(None, extension.entry_point, error)
     return usable, broken
 
 
@@ -218,21 +216,38 @@ def schedulers(warn: Warn) -> dict[str, Any]:
     return _plugins("scheduler", warn)
 
 
+def _naming_variables(plugin: Any) -> list[str]:
+    return [name for name in getattr(plugin, "named_by", ()) if os.environ.get(name)]
+
+
+def _only_scheduler_here(plugins: dict[str, Any], warn: Warn) -> str:
+    """The one that the environment names, or else the only one that is set up. Never a guess."""
+    variables = [name for plugin in plugins.values() for name in _naming_variables(plugin)]
+    # A plugin that lists no variables is never ruled out, since it may be the one that is named.
+    candidates = [
+        name
+        for name, plugin in sorted(plugins.items())
+        if not variables or _naming_variables(plugin) or not hasattr(plugin, "named_by")
+    ]
+    present = [name for name in candidates if _detected(name, plugins[name], warn)]
+    if len(present) > 1:
+        raise Refused(f"found {' and '.join(present)}; choose one with --scheduler")
+    if present:
+        return present[0]
+    if variables:
+        settings = ", ".join(f"{name}={os.environ[name]}" for name in variables)
+        raise Refused(
+            f"found no scheduler where the environment names one ({settings}); "
+            "correct or unset that, or choose one with --scheduler"
+        )
+    raise Refused(
+        f"found no scheduler here (looked for {', '.join(candidates)}); "
+        "set PBS_CONF_FILE if pbs.conf is not in /etc, or try: pbsreset demo"
+    )
+
+
 def scheduler(name: str | None, warn: Warn) -> tuple[str, type[Scheduler]]:
     plugins = schedulers(warn)
     if name is None:
-        name = os.environ.get(SCHEDULER_VARIABLE) or None
-    if name is None:
-        present = [found for found in sorted(plugins) if _detected(found, plugins[found], warn)]
-        if not present:
-            raise Refused(
-                f"found no scheduler here (looked for {', '.join(sorted(plugins))}); "
-                "set PBS_CONF_FILE if pbs.conf is not in /etc, or try: pbsreset demo"
-            )
-        present = [
-            one for one in present if not getattr(plugins[one], "gives_way", False)
-        ] or present
-        if len(present) > 1:
-            raise UsageError(f"found {' and '.join(present)}; choose one with --scheduler")
-        name = present[0]
+        name = os.environ.get(SCHEDULER_VARIABLE) or _only_scheduler_here(plugins, warn)
     return name, _scheduler_class(name, _pick("scheduler", name, plugins), warn)

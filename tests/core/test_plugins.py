@@ -72,12 +72,6 @@ def test_asking_for_a_broken_strategy_gives_the_cause(toy):
     assert toy.state() == (3, "on")
 
 
-def test_a_plugin_keeps_a_name_that_the_first_release_left_free(toy):
-    toy.install("aaa", strategies={"purge": "toy:Gentle"}, schedulers={"slurm": "toy:Toy"})
-    report = toy.run("--strategy", "purge", "--json", scheduler="slurm").json
-    assert "ask nicely" in report["steps"] and toy.state() == (0, "on")
-
-
 def test_a_plugins_running_job_may_take_until_the_deadline(toy):
     source = """
 import time

@@ -2,6 +2,8 @@
 
 import os
 
+named_by = ("CONDOR_CONFIG",)
+
 
 def detect() -> bool:
     if chosen := os.environ.get("CONDOR_CONFIG"):

@@ -2,6 +2,8 @@
 
 import os
 
+named_by = ("PBS_CONF_FILE",)
+
 
 def detect() -> bool:
     return bool(os.environ.get("PBS_CONF_FILE")) or os.path.exists("/etc/pbs.conf")

@@ -9,8 +9,7 @@ USUAL_FILES = (
     "/run/slurm/conf/slurm.conf",
 )
 
-gives_way = True
-"""Some packages of Slurm's commands bring a slurm.conf along, so one proves little."""
+named_by = ("SLURM_CONF", "SLURM_CONF_SERVER")
 
 
 def conf_file() -> str:

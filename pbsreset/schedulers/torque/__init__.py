@@ -2,6 +2,8 @@
 
 import os
 
+named_by = ("PBS_SERVER_HOME",)
+
 
 def home() -> str:
     return os.environ.get("PBS_SERVER_HOME") or "/var/spool/torque"

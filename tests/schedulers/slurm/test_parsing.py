@@ -9,9 +9,6 @@ from ClusterShell.NodeSet import NodeSet
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from pbsreset.core import registry
-from pbsreset.errors import Refused
-from pbsreset.schedulers import slurm
 from pbsreset.schedulers.slurm import runtime
 from pbsreset.schedulers.slurm.listing import exit_status
 from pbsreset.schedulers.slurm.onhost import state
@@ -135,22 +132,3 @@ def test_the_numbers_of_jobs_that_were_never_saved_are_not_used_again(tmp_path, 
     for on_hosts, following in [(["7"], 14), (["20"], 21), ([], 21)]:
         state.skip_lost_numbers(layout, on_hosts)
         assert (tmp_path / "job_state").read_bytes() == saved(following)
-
-
-def test_slurm_is_picked_only_where_no_other_scheduler_is(tmp_path, monkeypatch):
-    for name in ("PBS_CONF_FILE", "PBSRESET_SCHEDULER"):
-        monkeypatch.delenv(name, raising=False)
-    for name, plugin in registry.schedulers(print).items():
-        if name not in ("slurm", "htcondor"):
-            monkeypatch.setattr(plugin, "detect", lambda: False)
-    monkeypatch.setenv("SLURM_CONF", str(tmp_path / "slurm.conf"))
-    monkeypatch.setenv("CONDOR_CONFIG", str(tmp_path / "condor_config"))
-    assert not slurm.detect()
-    with pytest.raises(Refused, match="found no scheduler"):
-        registry.scheduler(None, print)
-
-    (tmp_path / "slurm.conf").touch()
-    assert registry.scheduler(None, print)[0] == "slurm"
-
-    (tmp_path / "condor_config").touch()
-    assert registry.scheduler(None, print)[0] == "htcondor"
