@@ -180,7 +180,7 @@ def test_beside_openpbs_the_user_must_choose(home, tmp_path, monkeypatch):
 
     outcome = pbsreset("status")
 
-    assert outcome.returncode == 2 and "torque; choose one with --scheduler" in outcome.stderr
+    assert outcome.returncode == 3 and "torque; choose one with --scheduler" in outcome.stderr
 
 
 def test_a_qstat_that_is_not_torques_is_never_run(home, tmp_path, monkeypatch):
