@@ -16,8 +16,8 @@ from pbsreset.errors import UsageError
 from pbsreset.results import counted
 
 if TYPE_CHECKING:
-    from pbsreset.testing.ptl_runner.results import Results, Test
-    from pbsreset.testing.ptl_runner.run import Outcome
+    from pbsreset.ptl.results import Results, Test
+    from pbsreset.ptl.run import Outcome
 
 OPTIONS = {"words", "jobs", "hosts", "failed", "results", "drop_in", "timeout", "compare"}
 _RESULTS = "ptl-results"
@@ -42,7 +42,7 @@ def ptl(words: Sequence[str] = (), compare: Sequence[str] = (), **options: Any) 
         if words or options:
             raise UsageError("--compare takes no other option")
         return _comparison(compare)
-    from pbsreset.testing.ptl_runner import arguments, run
+    from pbsreset.ptl import arguments, run
 
     if arguments.parse(words).only_informs:
         text = run.inform(words)
@@ -56,7 +56,7 @@ def ptl(words: Sequence[str] = (), compare: Sequence[str] = (), **options: Any) 
 
 
 def _tell(progress: Callable[[str], None] | None, test: Test, results: Results) -> None:
-    from pbsreset.testing.ptl_runner.results import seconds_of, status_of
+    from pbsreset.ptl.results import seconds_of, status_of
 
     case, total = results.cases[test], len(results.chosen)
     done = f"{total - len(results.not_run)}/{total}"
@@ -67,7 +67,7 @@ def _tell(progress: Callable[[str], None] | None, test: Test, results: Results) 
 
 
 def _summary(outcome: Outcome, place: Path) -> Output:
-    from pbsreset.testing.ptl_runner.results import LOAD, last_line, reason_of, status_of
+    from pbsreset.ptl.results import LOAD, last_line, reason_of, status_of
 
     results, counts = outcome.results, outcome.results.counts()
     seconds = (datetime.now() - results.began).total_seconds()
@@ -103,7 +103,7 @@ def _summary(outcome: Outcome, place: Path) -> Output:
 
 
 def _comparison(paths: Sequence[str]) -> Output:
-    from pbsreset.testing.ptl_runner.comparison import compare
+    from pbsreset.ptl.comparison import compare
 
     found = compare(list(map(Path, paths)))
     lines = [

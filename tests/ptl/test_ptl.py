@@ -51,7 +51,10 @@ def test_the_comparison_reads_times_and_verdicts_from_ptls_log():
 def test_a_ptl_suite(lab, drop_in):
     suite = shutil.copy(Path(__file__).with_name("ptl_suite.py"), lab.scratch / "pbs_suite.py")
     words = ["pbs_benchpress", "-f", suite, "-t", "TestReverts,TestSecondClass,TestSwitches"]
-    words += ["--user-plugins", f"pbsreset.testing.ptl={'DropIn' if drop_in else 'Plugin'}"]
+    words += [
+        "--user-plugins",
+        "pbsreset.testing.ptl=DropIn" if drop_in else "pbsreset.ptl.dropin=Plugin",
+    ]
     with CleanPbs():
         baselines = pbsreset.list_baselines()
         log = lab.run(*words, check=False, seconds=600).err

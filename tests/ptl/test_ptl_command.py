@@ -10,8 +10,8 @@ from pathlib import Path
 import pytest
 
 from pbsreset import Refused
-from pbsreset.testing.ptl_runner import results
-from pbsreset.testing.ptl_runner.installation import Ptl
+from pbsreset.ptl import results
+from pbsreset.ptl.benchpress import Ptl
 
 pytestmark = pytest.mark.isolation
 

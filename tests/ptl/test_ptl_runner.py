@@ -8,10 +8,9 @@ import pytest
 
 from pbsreset import Refused, UsageError
 from pbsreset.cli.ptl import ptl
-from pbsreset.testing import ptl_ports
-from pbsreset.testing.ptl_account import Account
-from pbsreset.testing.ptl_runner import arguments, folder, rerun, results
-from pbsreset.testing.ptl_runner.workers import longest_first
+from pbsreset.ptl import arguments, folder, resets, results
+from pbsreset.ptl.account import Account
+from pbsreset.ptl.workers import longest_first
 
 
 def finished(verdicts, drop_in=True, why="", not_run=()):
@@ -135,7 +134,9 @@ def run_failed(path, names, words=None):
     run = results.Results(
         [tuple(name.split(".")) for name in names], {"arguments": words or earlier.arguments}
     )
-    rerun.narrow(run, earlier, {suite: f"/{suite.lower()}/tests" for suite, _ in run.chosen})
+    results.narrow_to_failed(
+        run, earlier, {suite: f"/{suite.lower()}/tests" for suite, _ in run.chosen}
+    )
     run.cases = {test: results.own_case("PASS", "", time.time()) for test in run.chosen}
     folder.Folder(path).write(run)
     return list(map(".".join, run.chosen))
@@ -179,7 +180,7 @@ def test_a_test_waits_only_for_ports_that_will_become_free(closed, lasting, is_s
     states = ["06"] * closed + ["01"] * lasting
     rows = [f"0: 0100007F:{512 + n:04X} 0100007F:3A99 {state} 0" for n, state in enumerate(states)]
     rows += [f"0: 0100007F:{port:04X} 0100007F:3A99 06 0" for port in range(40000, 40600)]
-    assert ptl_ports.is_short_for_now("\n".join(["sl local_address", *rows])) == is_short
+    assert resets.are_ports_short("\n".join(["sl local_address", *rows])) == is_short
 
 
 def test_the_account_adds_up_and_groups_hand_overs_by_reason():

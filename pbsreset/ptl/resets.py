@@ -1,4 +1,7 @@
-"""pbsreset's calls on the server of a PTL suite. A PbsResetError means that PTL must step in."""
+"""Returns a PTL suite's server, and what PTL's objects cache of it, to the baseline.
+
+A PbsResetError from any of these functions means that PTL must do the work itself.
+"""
 
 from __future__ import annotations
 
@@ -8,16 +11,19 @@ import re
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from copy import copy, deepcopy
+from pathlib import Path
 from typing import Any, Literal, TypeVar
 
 from pbsreset import api
-from pbsreset.errors import PbsResetError, Refused
+from pbsreset.errors import PbsResetError, Refused, TimedOut
+from pbsreset.ptl import account
 from pbsreset.results import Status, counted
 from pbsreset.schedulers.openpbs.onhost import conf
-from pbsreset.testing import ptl_account
+from pbsreset.transport.deadline import Deadline
 
 _BASELINE = "ptl-drop-in"
-# PTL deletes by force too. And a named strategy never gives way to one that would move the logs.
+# PTL deletes by force too. Naming the strategy rules out those that would move the logs away.
 _STRATEGY = "fast-kill"
 # PTL's own way must still fit into the time allowed for a test.
 _TIMEOUT_SECONDS = 120.0
@@ -39,6 +45,34 @@ _KEPT_BY_PTL = re.compile(
 
 _log = logging.getLogger("ptl.pbsreset")
 _Result = TypeVar("_Result")
+_CATALOGUES = ("queues", "nodes", "hooks", "pbshooks", "resources")
+_FIELDS = (
+    "attributes",
+    "pbs_conf",
+    # The server's.
+    "default_queue",
+    "_Wrappers__special_attr",
+    # A MoM's.
+    "config",
+    # A scheduler's.
+    "sched_config",
+    "_sched_config_comments",
+    "_config_order",
+    "sched_config_file",
+    "resource_group",
+    "resource_group_file",
+    "fairshare_tree",
+    "holidays_obj",
+    "holidays_file",
+    "dedicated_time",
+    "dedicated_time_as_str",
+    "dedicated_time_file",
+)
+_PRIVILEGED_PORTS = range(512, 1024)
+# Enough for most tests.
+_FEWEST_FREE_PORTS = 128
+# The state of a closed connection in the kernel's table, which it leaves after a minute.
+_TIME_WAIT, _HOLD_SECONDS = "06", 65.0
 
 
 def remove(only: Literal["jobs", "reservations"], server: Any) -> bool:
@@ -122,7 +156,7 @@ def _rewrite_config(mom: Any, lines: list[str], parameters: dict[str, Any]) -> N
 
 def _reset(server: Any, seconds: float, **scope: Any) -> None:
     report = _call(api.reset, server, _STRATEGY, timeout=seconds, **scope)
-    ptl_account.current.resets += 1
+    account.current.resets += 1
     for line in (report, *report.drift, *report.warnings):
         _log.info("pbsreset: %s", line)
 
@@ -132,7 +166,7 @@ def _status(server: Any) -> Status:
 
 
 def _require_health(status: Status) -> None:
-    """A reset would start a daemon that the test has stopped on purpose, and PTL would not."""
+    """Refuse if a daemon is down: the test may have stopped it, and a reset would start it."""
     if status.problems:
         raise Refused(f"{status.problems[0].part}: {status.problems[0].message}")
     if not status.ok:
@@ -146,7 +180,7 @@ def _call(function: Callable[..., _Result], server: Any, *given: Any, **named: A
         target = {"scheduler": "openpbs", "server": server.hostname, "timeout": _TIMEOUT_SECONDS}
         return function(*given, **{**target, **named})
     finally:
-        ptl_account.current.seconds += time.monotonic() - began
+        account.current.seconds += time.monotonic() - began
 
 
 def _check_same_server(server: Any) -> None:
@@ -161,3 +195,81 @@ def _check_same_server(server: Any) -> None:
         raise Refused(f"pbs.conf calls the server {name}, and PTL calls it {server.shortname}")
     if home != os.path.realpath(server.pbs_conf["PBS_HOME"]):
         raise Refused(f"the test's server is not the one in {home}")
+
+
+class Caches:
+    """What PTL's objects remember of the installation, so that it can be put back with the rest.
+
+    Asking PBS again would cost more than the reset: qstat alone sleeps for 200 ms.
+    Each class has new objects for the daemons, so all is kept by role, and not by object.
+    """
+
+    def __init__(self, suite: Any) -> None:
+        self._daemons = {role: _fields(daemon) for role, daemon in _daemons(suite).items()}
+        self._catalogues = {
+            kind: {name: (one, _fields(one)) for name, one in getattr(suite.server, kind).items()}
+            for kind in _CATALOGUES
+        }
+
+    def put_back(self, suite: Any) -> None:
+        for role, daemon in _daemons(suite).items():
+            _assign(daemon, self._daemons[role])
+        for kind, content in self._catalogues.items():
+            catalogue = getattr(suite.server, kind)
+            catalogue.clear()
+            for name, (original, fields) in content.items():
+                catalogue[name] = entity = copy(original)
+                vars(entity).update(deepcopy(fields))
+                if hasattr(entity, "server"):
+                    entity.server = suite.server
+
+
+def _daemons(suite: Any) -> dict[str, Any]:
+    return {
+        "server": suite.server,
+        "scheduler": suite.server.schedulers["default"],
+        **{f"mom {name}": suite.moms[name] for name in suite.moms},
+        **{f"comm {name}": suite.comms[name] for name in suite.comms},
+    }
+
+
+def _fields(owner: Any) -> dict[str, Any]:
+    return {name: deepcopy(getattr(owner, name)) for name in _FIELDS if hasattr(owner, name)}
+
+
+def _assign(owner: Any, fields: dict[str, Any]) -> None:
+    for name, value in deepcopy(fields).items():
+        present = getattr(owner, name, None)
+        if isinstance(present, dict) and isinstance(value, dict):
+            _refill(present, value)
+        else:
+            setattr(owner, name, value)
+
+
+def _refill(shared: dict[str, Any], content: dict[str, Any]) -> None:
+    """In place, since several of PTL's objects hold the same dictionary."""
+    shared.clear()
+    shared.update(content)
+
+
+def are_ports_short(table: str) -> bool:
+    """Whether too few are free by this text of /proc/net/tcp, and waiting would free enough."""
+    rows = [row.split() for row in table.splitlines()[1:]]
+    taken = [(int(row[1].partition(":")[2], 16), row[3]) for row in rows]
+    free = set(_PRIVILEGED_PORTS) - {port for port, _ in taken}
+    free_soon = set(_PRIVILEGED_PORTS) - {port for port, state in taken if state != _TIME_WAIT}
+    return len(free) < _FEWEST_FREE_PORTS <= len(free_soon)
+
+
+def wait_for_free_ports() -> None:
+    """Keep a quick run of tests from using up the privileged ports.
+
+    Each PBS command takes one of 512 for a minute. When none is free, the command sleeps for up to
+    35 s, which in the middle of a test can change its verdict.
+    """
+    with suppress(TimedOut):
+        for waited in Deadline(_HOLD_SECONDS).poll("privileged ports"):
+            if not are_ports_short(Path("/proc/net/tcp").read_text()):
+                account.current.port_seconds += waited
+                return
+    account.current.port_seconds += _HOLD_SECONDS

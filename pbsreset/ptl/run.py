@@ -18,12 +18,11 @@ from pbsreset.core.installation import readable_errors
 from pbsreset.errors import PbsResetError, UsageError
 from pbsreset.private.isolation import checks
 from pbsreset.private.isolation.host import IsolatedHost
-from pbsreset.testing.ptl_account import Account
-from pbsreset.testing.ptl_runner import arguments, benchpress, folder, rerun, results
-from pbsreset.testing.ptl_runner.benchpress import Lost, Setting, Stopped
-from pbsreset.testing.ptl_runner.installation import Ptl
-from pbsreset.testing.ptl_runner.results import LOAD, Results, Test
-from pbsreset.testing.ptl_runner.workers import Board, Worker
+from pbsreset.ptl import arguments, benchpress, folder, results
+from pbsreset.ptl.account import Account
+from pbsreset.ptl.benchpress import BenchpressLost, Ptl, RunConfig, Stopped
+from pbsreset.ptl.results import LOAD, Results, Test
+from pbsreset.ptl.workers import SharedState, Worker
 from pbsreset.transport import signals
 
 MOST_JOBS = 256
@@ -38,11 +37,11 @@ class Outcome:
 
 def inform(words: Sequence[str]) -> str:
     """What pbs_benchpress prints for -L and its like, which run no test."""
-    with _setting(words, 1, False) as (setting, _), IsolatedHost() as host:
+    with _config(words, 1, False) as (config, _), IsolatedHost() as host:
         # nose's empty base class, but from the module that mends nose for this Python.
-        plugin = "--user-plugins=pbsreset.testing.ptl=Plugin"
-        environment = setting.ptl.environment(host.environment)
-        command = setting.command([plugin, *words])
+        plugin = "--user-plugins=pbsreset.ptl.dropin=Plugin"
+        environment = config.ptl.environment(host.environment)
+        command = config.command([plugin, *words])
         done = host.run(
             command,
             env=environment,
@@ -51,7 +50,7 @@ def inform(words: Sequence[str]) -> str:
             errors="replace",
         )
     if done.returncode:
-        raise _complaint(done.stderr)
+        raise _usage_error(done.stderr)
     sys.stderr.write(done.stderr)
     return str(done.stdout)
 
@@ -59,7 +58,7 @@ def inform(words: Sequence[str]) -> str:
 def run(
     words: Sequence[str],
     place: Path,
-    tell: Callable[[Test, Results], None],
+    on_verdict: Callable[[Test, Results], None],
     *,
     jobs: int | None = None,
     hosts: int | None = None,
@@ -75,31 +74,31 @@ def run(
         drop_in, timeout = drop_in and earlier.drop_in, timeout or earlier.timeout
     elif not words:
         raise UsageError("choose the tests after --, as in: pbsreset ptl -- -t SmokeTest")
-    with _setting(words, hosts or 1, drop_in) as (setting, stop), folder.opened(place) as kept:
-        loaded = _load(setting)
+    with _config(words, hosts or 1, drop_in) as (config, stop), folder.opened(place) as kept:
+        loaded = _load(config)
         files = {suite: one["file"] for suite, one in loaded["classes"].items()}
         chosen = [(suite, test) for suite in files for test in loaded["classes"][suite]["tests"]]
-        asked = {"hosts": setting.hosts, "drop_in": drop_in, "timeout": timeout}
+        asked = {"hosts": config.hosts, "drop_in": drop_in, "timeout": timeout}
         found = Results(chosen, {"arguments": list(words), **asked})
         for name, (status, why) in loaded["unloadable"].items():
             found.cases[name, LOAD] = results.own_case(status, why, time.time())
         if not (found.chosen or found.cases):
             raise UsageError("the arguments choose no test")
         if earlier:
-            rerun.narrow(found, earlier, files)
-        board, cut_short = Board(found, kept, tell), None
+            results.narrow_to_failed(found, earlier, files)
+        shared, cut_short = SharedState(found, kept, on_verdict), None
         if found.chosen or found.cases:
             kept.write(found)
             kept.clear()
         if found.chosen:
             choice = benchpress.choice_of(found.chosen, files)
             # PTL's tests mostly sleep, so a core serves more than one host.
-            jobs = min(jobs or 2 * len(os.sched_getaffinity(0)), len(board.queue))
-            cut_short = _work([Worker(setting, board, choice, timeout) for _ in range(jobs)], stop)
+            jobs = min(jobs or 2 * len(os.sched_getaffinity(0)), len(shared.queue))
+            cut_short = _work([Worker(config, shared, choice, timeout) for _ in range(jobs)], stop)
             kept.write(found)
-        if board.given_up and not cut_short:
-            cut_short = f"--tc-failure-threshold stopped {', '.join(sorted(board.given_up))}"
-        return Outcome(found, board.account, cut_short)
+        if shared.given_up and not cut_short:
+            cut_short = f"--tc-failure-threshold stopped {', '.join(sorted(shared.given_up))}"
+        return Outcome(found, shared.account, cut_short)
 
 
 def _check_numbers(jobs: int | None, hosts: int | None, timeout: float | None) -> None:
@@ -112,9 +111,9 @@ def _check_numbers(jobs: int | None, hosts: int | None, timeout: float | None) -
 
 
 @contextmanager
-def _setting(
+def _config(
     words: Sequence[str], hosts: int, drop_in: bool
-) -> Iterator[tuple[Setting, Callable[[], object]]]:
+) -> Iterator[tuple[RunConfig, Callable[[], object]]]:
     """With the function that ends the run."""
     parsed, here = arguments.parse(words), Path.cwd()
     checks.check_machine(hosts - 1)
@@ -126,19 +125,19 @@ def _setting(
         # A host writes to the current folder for real, so that must be one that does not matter.
         os.chdir(stack.enter_context(tempfile.TemporaryDirectory(prefix="pbsreset-ptl-")))
         stack.callback(os.chdir, here)
-        yield Setting(ptl, parsed, here, hosts, drop_in, reading), lambda: os.write(writing, b".")
+        yield RunConfig(ptl, parsed, here, hosts, drop_in, reading), lambda: os.write(writing, b".")
 
 
-def _load(setting: Setting) -> dict[str, Any]:
+def _load(config: RunConfig) -> dict[str, Any]:
     log = Path.cwd() / "loading.log"
     try:
-        with benchpress.loading(setting, log) as press:
-            return press.hear(benchpress.START_SECONDS)
-    except Lost:
-        raise _complaint(log.read_text(errors="replace")) from None
+        with benchpress.loading(config, log) as process:
+            return process.receive(benchpress.START_SECONDS)
+    except BenchpressLost:
+        raise _usage_error(log.read_text(errors="replace")) from None
 
 
-def _complaint(log: str) -> UsageError:
+def _usage_error(log: str) -> UsageError:
     """The errors in the log of a pbs_benchpress that gave up, and the last line of a traceback."""
     errors = [line.partition(" ERROR ")[2].strip() for line in log.splitlines()]
     # On this host PTL also complains that its users are missing.

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from pbsreset.errors import UsageError
-from pbsreset.testing.ptl_runner import folder, results
-from pbsreset.testing.ptl_runner.results import NOT_RUN, SET_UP, TEAR_DOWN, Saved, Test
+from pbsreset.ptl import folder, results
+from pbsreset.ptl.results import NOT_RUN, SET_UP, TEAR_DOWN, Saved, Test
 
 
 @dataclass(frozen=True)

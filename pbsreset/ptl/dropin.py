@@ -1,24 +1,32 @@
-"""Stands in for PTL's clean-ups and reverts. Whatever pbsreset cannot do, PTL still does itself."""
+"""The drop-in: a nose plugin that patches PTL to clean up and revert through pbsreset.
+
+Whatever pbsreset cannot do is handed over to PTL's own method, which each patch gets as `own`.
+"""
 
 from __future__ import annotations
 
+import collections
+import collections.abc
+import inspect
 import logging
 import os
 import time
+import unittest
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial, wraps
 from typing import Any, Literal
 
+from nose.plugins.base import Plugin
 from ptl.lib.pbs_testlib import PBSService, Server
 from ptl.utils.pbs_dshutils import DshUtils
 from ptl.utils.pbs_testsuite import PBSTestSuite
 from ptl.utils.plugins import ptl_test_runner
 
 from pbsreset.errors import PbsResetError, Refused
-from pbsreset.testing import ptl_account, ptl_ports, ptl_resets
-from pbsreset.testing.ptl_caches import Caches
-from pbsreset.testing.ptl_logs import LogWindow
+from pbsreset.ptl import account, resets
+from pbsreset.ptl.log_window import LogWindow
+from pbsreset.ptl.resets import Caches
 
 _SWITCHES = (
     *("revert_to_defaults", "server_revert_to_defaults", "sched_revert_to_defaults"),
@@ -30,20 +38,26 @@ _REVERT_PARTS = ("revert_server", "revert_scheduler", "revert_mom", "revert_comm
 _ABSENT = object()
 
 _log = logging.getLogger("ptl.pbsreset")
+_ASSERTIONS = {
+    "assertEquals": "assertEqual",
+    "assertNotEquals": "assertNotEqual",
+    "assertRegexpMatches": "assertRegex",
+    "assertRaisesRegexp": "assertRaisesRegex",
+}
 
 
 @contextmanager
 def installed(server_is_new: bool = False) -> Iterator[None]:
-    shortcuts = _Shortcuts(server_is_new)
+    patches = _Patches(server_is_new)
     with ExitStack() as exits:
-        exits.callback(shortcuts.forget)
+        exits.callback(patches.forget)
         for owner, name, method in (
-            (Server, "cleanup_jobs", partial(shortcuts.clean_up, "jobs")),
-            (Server, "cleanup_reservations", partial(shortcuts.clean_up, "reservations")),
-            (PBSTestSuite, "setUpClass", shortcuts.set_up_class),
-            (PBSTestSuite, "setUp", shortcuts.set_up),
-            (PBSTestSuite, "tearDown", shortcuts.tear_down),
-            (PBSService, "log_lines", shortcuts.window.log_lines),
+            (Server, "cleanup_jobs", partial(patches.clean_up, "jobs")),
+            (Server, "cleanup_reservations", partial(patches.clean_up, "reservations")),
+            (PBSTestSuite, "setUpClass", patches.set_up_class),
+            (PBSTestSuite, "setUp", patches.set_up),
+            (PBSTestSuite, "tearDown", patches.tear_down),
+            (PBSService, "log_lines", patches.window.log_lines),
         ):
             exits.enter_context(_replaced(owner, name, _around(owner, name, method)))
         exits.enter_context(_replaced(ptl_test_runner, "DshUtils", _WithoutSudo))
@@ -51,7 +65,7 @@ def installed(server_is_new: bool = False) -> Iterator[None]:
 
 
 class _WithoutSudo(DshUtils):  # type: ignore[misc]
-    """Before each test, PTL's runner starts sudo 25 times to look for core files."""
+    """Lists folders directly: PTL starts sudo 25 times before each test to look for core files."""
 
     def listdir(self, hostname: str | None = None, path: str | None = None, **named: Any) -> Any:
         if os.geteuid() == 0 and self.is_localhost(hostname):
@@ -59,15 +73,15 @@ class _WithoutSudo(DshUtils):  # type: ignore[misc]
         return super().listdir(hostname, path, **named)
 
 
-class _Shortcuts:
+class _Patches:
     def __init__(self, server_is_new: bool) -> None:
         self._server_is_new = server_is_new
         """Whether it has only just started, so that a restart would change nothing."""
         self.window = LogWindow()
         self._has_saved = False
-        self._learnt: tuple[object, Caches] | None = None
+        self._reverted: tuple[object, Caches] | None = None
         """What PTL's last own revert depended on, and what its objects held after it."""
-        self._unlearnt = "the run's first, which shows what they produce"
+        self._why_no_baseline = "the run's first, which shows what they produce"
         self._test = "setUpClass"
         self._is_handed_over = False
 
@@ -85,7 +99,7 @@ class _Shortcuts:
         finally:
             self._is_handed_over = False
             entry = {"test": self._test, "task": task, "reason": reason}
-            ptl_account.current.hand_overs.append({**entry, "seconds": time.monotonic() - began})
+            account.current.hand_overs.append({**entry, "seconds": time.monotonic() - began})
 
     def clean_up(
         self,
@@ -106,7 +120,7 @@ class _Shortcuts:
     ) -> bool:
         """Whether pbsreset did it, and found all healthy."""
         try:
-            return ptl_resets.remove(only, server)
+            return resets.remove(only, server)
         except PbsResetError as error:
             reason = str(error)
         with self._handing_over(f"cleanup_{only}", reason):
@@ -126,8 +140,8 @@ class _Shortcuts:
                     exits.enter_context(_replaced(cls.server, "restart", lambda: True))
                 # To tell whether this is a Cray, PTL looks at a log once and then sleeps.
                 for mom in cls.moms.values():
-                    hasty = partial(mom.log_match, interval=0)
-                    exits.enter_context(_replaced(mom, "log_match", hasty))
+                    without_sleep = partial(mom.log_match, interval=0)
+                    exits.enter_context(_replaced(mom, "log_match", without_sleep))
 
             if not _overrides(cls, "init_comms"):
                 exits.enter_context(_replaced(cls, "init_comms", after_the_objects_are_made))
@@ -136,7 +150,7 @@ class _Shortcuts:
 
     def _can_spare_restart(self, cls: Any) -> bool:
         """A class that sets itself up in its own way may count on the server's restart."""
-        if _obstacle(cls) or _overrides(cls, "setUpClass"):
+        if _reason_to_hand_over(cls) or _overrides(cls, "setUpClass"):
             return False
         if self._server_is_new:
             return True
@@ -144,35 +158,35 @@ class _Shortcuts:
             return True  # The first setUp adds this, and restarts every daemon.
         with suppress(PbsResetError):
             self._caches_for(cls)
-            ptl_resets.drift(cls.server)
+            resets.drift(cls.server)
             return True
         return False
 
     def _caches_for(self, suite: Any) -> Caches:
-        if not self._learnt:
-            raise Refused(self._unlearnt)
-        if self._learnt[0] != _inputs(suite):
+        if not self._reverted:
+            raise Refused(self._why_no_baseline)
+        if self._reverted[0] != _inputs(suite):
             raise Refused("this class has other hosts or defaults than the last")
-        return self._learnt[1]
+        return self._reverted[1]
 
     def set_up(self, own: Callable[[Any], None], suite: Any) -> None:
         self._test = f"{type(suite).__name__}.{suite._testMethodName}"
-        ptl_ports.wait_for_some()
-        if obstacle := _obstacle(suite):
-            with self._handing_over("the reverts", obstacle):
+        resets.wait_for_free_ports()
+        if reason := _reason_to_hand_over(suite):
+            with self._handing_over("the reverts", reason):
                 return own(suite)
-        with ExitStack() as handed, ExitStack() as patches:
+        with ExitStack() as hand_over, ExitStack() as patches:
 
             def revert_servers() -> None:
                 try:
                     caches = self._caches_for(suite)
-                    ptl_resets.return_to_baseline(suite)
+                    resets.return_to_baseline(suite)
                     self.window.note_revert()
                     caches.put_back(suite)
                     return
                 except PbsResetError as error:
-                    handed.enter_context(self._handing_over("the reverts", error))
-                self._learnt, self._unlearnt = None, "PTL's last ones failed"
+                    hand_over.enter_context(self._handing_over("the reverts", error))
+                self._reverted, self._why_no_baseline = None, "PTL's last ones failed"
                 patches.close()
                 suite.revert_servers()
 
@@ -180,21 +194,21 @@ class _Shortcuts:
                 method = revert_servers if name == "revert_servers" else _nothing
                 patches.enter_context(_replaced(suite, name, method))
             own(suite)
-        if not self._learnt:
-            self._learn(suite)
+        if not self._reverted:
+            self._save_baseline(suite)
         return None
 
-    def _learn(self, suite: Any) -> None:
+    def _save_baseline(self, suite: Any) -> None:
         try:
-            ptl_resets.save_baseline(suite.server)
+            resets.save_baseline(suite.server)
         except PbsResetError as error:
-            self._unlearnt = f"their result could not be saved: {error}"
+            self._why_no_baseline = f"their result could not be saved: {error}"
         else:
-            self._has_saved, self._learnt = True, (_inputs(suite), Caches(suite))
+            self._has_saved, self._reverted = True, (_inputs(suite), Caches(suite))
 
     def tear_down(self, own: Callable[[Any], None], suite: Any) -> None:
         server = suite.server
-        if _obstacle(suite):
+        if _reason_to_hand_over(suite):
             return own(suite)
         with ExitStack() as exits:
 
@@ -209,7 +223,7 @@ class _Shortcuts:
                     spared += [one for one in daemons if one.hostname == server.hostname]
                 for daemon in spared:
                     exits.enter_context(_replaced(daemon, "isUp", lambda **_: True))
-                if self._learnt and len(server.schedulers) == 1:
+                if self._reverted and len(server.schedulers) == 1:
                     exits.enter_context(_replaced(server, "delete_sched_config", _nothing))
 
             exits.enter_context(_replaced(server, "cleanup_jobs", cleanup_jobs))
@@ -217,11 +231,11 @@ class _Shortcuts:
 
     def forget(self) -> None:
         if self._has_saved:
-            ptl_resets.delete_baseline()
+            resets.delete_baseline()
 
 
-def _obstacle(suite: Any) -> str | None:
-    """A baseline is all or nothing, so it serves only for PTL's complete, unaltered revert."""
+def _reason_to_hand_over(suite: Any) -> str | None:
+    """Why PTL must revert this suite itself: a baseline can only replace its complete revert."""
     moms = suite.moms.values()
     reasons = {
         "--use-current-setup is given": suite.use_cur_setup,
@@ -236,12 +250,13 @@ def _obstacle(suite: Any) -> str | None:
 
 
 def _overrides(suite: Any, name: str) -> bool:
-    """For a test or its class."""
+    """Whether a test, or a test class, replaces this attribute of PBSTestSuite."""
     classes = (suite if isinstance(suite, type) else type(suite)).__mro__
     return any(name in vars(owner) for owner in (suite, *classes[: classes.index(PBSTestSuite)]))
 
 
 def _inputs(suite: Any) -> object:
+    """What the result of PTL's revert depends on."""
     defaults = [suite.server.dflt_attributes, *(mom.dflt_config for mom in suite.moms.values())]
     hosts = [suite.server.hostname, suite.moms.keys(), suite.comms.keys()]
     return repr((hosts, defaults, suite.conf.get("clienthost")))
@@ -274,3 +289,40 @@ def _replaced(owner: Any, name: str, value: object) -> Iterator[None]:
 
 def _nothing() -> None:
     pass
+
+
+def restore_removed_names() -> None:
+    """Put back the names that nose and PTL's tests use, and that later Pythons have removed."""
+    for owner, name, value in (
+        (collections, "Callable", collections.abc.Callable),
+        # nose reads only the first field, which is the same in both.
+        (inspect, "getargspec", lambda function: inspect.getfullargspec(function)[:4]),
+        *((unittest.TestCase, a, getattr(unittest.TestCase, b)) for a, b in _ASSERTIONS.items()),
+    ):
+        if not hasattr(owner, name):
+            setattr(owner, name, value)
+
+
+# pbs_benchpress imports its plugins just before nose first needs these.
+restore_removed_names()
+
+
+class DropIn(Plugin):  # type: ignore[misc]
+    """Makes PTL clean up and revert through pbsreset, for the length of a run."""
+
+    name = "pbsreset"
+    enabled = True
+    _server_is_new = False
+
+    def options(self, parser: Any, env: Any) -> None:
+        """Naming the plugin is the switch, so nose's own --with option is left out."""
+
+    def configure(self, options: Any, conf: Any) -> None:
+        self._exits = ExitStack()
+
+    def begin(self) -> None:
+        self._exits.enter_context(installed(self._server_is_new))
+
+    def finalize(self, result: Any) -> None:
+        self._exits.close()
+        logging.getLogger("ptl.pbsreset").info("pbsreset: %s", "\n".join(account.current.lines()))

@@ -23,9 +23,9 @@ from nose.failure import Failure
 from nose.plugins.base import Plugin
 from nose.suite import ContextSuite
 
-from pbsreset.testing import ptl_account
-from pbsreset.testing.ptl import DropIn
-from pbsreset.testing.ptl_runner.results import CHANNEL_VARIABLE, OWN_RESULTS, SET_UP, TEAR_DOWN
+from pbsreset.ptl import account
+from pbsreset.ptl.dropin import DropIn
+from pbsreset.ptl.results import CHANNEL_VARIABLE, OWN_RESULTS, SET_UP, TEAR_DOWN
 
 _PTLS_PREPARATION = {
     ("pbs_testsuite.py", "setUpClass"),
@@ -79,9 +79,9 @@ class Agent(Plugin):  # type: ignore[misc]
                 for name, (suite, tests) in classes.items()
             }
             self._say("loaded", classes=found, unloadable=unloadable)
-            while order := self._say("idle"):
-                suite, tests = classes[order["suite"]]
-                suite._tests = [tests[name] for name in order["tests"]]
+            while batch := self._say("idle"):
+                suite, tests = classes[batch["suite"]]
+                suite._tests = [tests[name] for name in batch["tests"]]
                 suite(result)
 
         return run
@@ -133,7 +133,7 @@ class Agent(Plugin):  # type: ignore[misc]
             suite=entry,
             head=document,
             averages=averages.get("testcases", {}).get(ptls_name, []),
-            account=ptl_account.current.take(),
+            account=account.current.take(),
             unprepared=bool(failed_in & _PTLS_PREPARATION),
             uncleaned=bool(failed_in & _PTLS_CLEAN_UP),
         )

@@ -1,1 +1,0 @@
-"""`pbsreset ptl`: runs PTL on isolated hosts. docs/ptl.md describes it."""
