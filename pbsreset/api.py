@@ -96,20 +96,20 @@ def save_or_replace_baseline(name: str, cold_copy: bool = True, **target: Unpack
 
 def export_baseline(name: str, file: str | os.PathLike[str], **target: Unpack[Target]) -> None:
     """Write a saved baseline as a text file that suits any host."""
-    from pbsreset.core.portable import exchange
+    from pbsreset.core import baseline_files
 
     checked_name(name)
     with opened(request_for(target)) as installation:
-        exchange.export(installation, name, Path(file))
+        baseline_files.export(installation, name, Path(file))
 
 
 def import_baseline(name: str, file: str | os.PathLike[str], **target: Unpack[Target]) -> bool:
     """Make such a file a baseline here, and say whether it replaced one. Nothing else changes."""
-    from pbsreset.core.portable import exchange
+    from pbsreset.core import baseline_files
 
     checked_name(name)
     with opened(request_for(target)) as installation:
-        return exchange.import_(installation, name, Path(file))
+        return baseline_files.import_(installation, name, Path(file))
 
 
 def diff_baseline(name: str, **target: Unpack[Target]) -> list[str]:

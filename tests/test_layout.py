@@ -23,7 +23,17 @@ RELEASED = {
         Step Strategy Unhealthy Workload""",
 }
 # A module imports only from its own layer and those before it.
-LAYERS = ["results", "errors", "toolkit.onhost", "transport", "plugin", "toolkit", "core"]
+LAYERS = [
+    "results",
+    "errors",
+    "toolkit.onhost",
+    "transport",
+    "plugin",
+    "toolkit.configuration",
+    "baselines",
+    "toolkit",
+    "core",
+]
 NEWER_THAN_3_6 = {
     *("__future__", "dataclasses", "Protocol", "Literal", "TypedDict", "Final", "nullcontext"),
     *("removeprefix", "removesuffix", "capture_output", "missing_ok", "dirs_exist_ok", "time_ns"),

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from pbsreset import api
+from pbsreset.baselines import differences
 from pbsreset.core import engine, inspection
 from pbsreset.core.installation import opened, readable_errors
 from pbsreset.core.journal import Journal
@@ -17,7 +18,7 @@ from pbsreset.core.options import Target
 from pbsreset.errors import Refused
 from pbsreset.plugin.model import EndState, Request
 from pbsreset.plugin.scheduler import Configure, ListJobs
-from pbsreset.testing import changes, errands, watcher
+from pbsreset.testing import errands, watcher
 from pbsreset.testing.claim import claimed
 from pbsreset.transport.deadline import Deadline
 
@@ -157,7 +158,7 @@ def _should_go_back(order: Order) -> bool:
             # Allow values that are as at the beginning: a session fixture may have set them again.
             if at_its_end is not None and (
                 not scheduler.drift(at_its_end)
-                or changes.is_a_mix(scheduler.configuration(), at_its_end, saved.configuration)
+                or differences.is_a_mix(scheduler.configuration(), at_its_end, saved.configuration)
             ):
                 return True
     doubt = "may have been" if at_its_end is None else "has been"

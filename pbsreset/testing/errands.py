@@ -8,6 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
+from pbsreset.baselines import differences
 from pbsreset.core import engine
 from pbsreset.core.inspection import configurable
 from pbsreset.core.installation import opened
@@ -15,7 +16,7 @@ from pbsreset.errors import PbsResetError
 from pbsreset.plugin.model import Configuration, Request, job_number
 from pbsreset.plugin.scheduler import Configure, ListJobs
 from pbsreset.results import Report
-from pbsreset.testing import changes, job_lines
+from pbsreset.testing import job_lines
 
 # Beyond this many, jobs are counted and not named: listing them would slow the reset down.
 _MOST_JOBS_NAMED = 1000
@@ -82,14 +83,16 @@ def describe_jobs(request: Request) -> list[str]:
         return [str(workload)] if workload.total else []
 
 
-def save_with_changes(request: Request, name: str, layers: Sequence[changes.Changes]) -> None:
+def save_with_changes(
+    request: Request, name: str, layers: Sequence[list[differences.Difference]]
+) -> None:
     """Save the request's baseline under another name, with these changes made to it."""
     assert request.baseline
     with opened(request) as installation, configurable(installation):
         base = installation.baselines.load(request.baseline)
         configuration = base.configuration
         for layer in layers:
-            configuration = changes.applied(configuration, layer)
+            configuration = differences.applied(configuration, layer)
         installation.baselines.save(name, None, configuration, base.other_hosts)
 
 

@@ -10,11 +10,12 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from pbsreset.baselines import differences
 from pbsreset.core.options import Target, request_for, with_end_state
 from pbsreset.errors import Refused, UsageError
 from pbsreset.plugin.model import Request
 from pbsreset.results import Report
-from pbsreset.testing import beginning, changes, errands
+from pbsreset.testing import beginning, errands
 from pbsreset.testing.daemon_logs import Bookmark
 from pbsreset.testing.errands import Snapshot
 from pbsreset.transport.sudo import Runner, runner
@@ -25,7 +26,7 @@ class Layer:
     """What one fixture has added."""
 
     name: str
-    changes: changes.Changes
+    changes: list[differences.Difference]
     jobs: frozenset[str]
 
 
@@ -127,7 +128,7 @@ class KnownState:
     def add_layer(self, name: str, before: Snapshot) -> Layer:
         """Make whatever has been done since `before` a part of the state."""
         after = self.snapshot()
-        changed = changes.between(before.configuration, after.configuration)
+        changed = differences.between(before.configuration, after.configuration)
         self.layers.append(Layer(name, changed, after.jobs - before.jobs))
         return self.layers[-1]
 

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, Generic, TypeVar
 
+from pbsreset.baselines import differences
 from pbsreset.plugin import Configuration, Portability, ResetFailed
 from pbsreset.toolkit import configuration
 from pbsreset.toolkit.cluster import Cluster
@@ -38,7 +39,7 @@ class Configurator(ABC, Generic[C]):
         self, section: str, wanted: Mapping[str, str], present: Mapping[str, str]
     ) -> list[str]:
         """The keys whose values differ."""
-        return [key for key in {**wanted, **present} if wanted.get(key) != present.get(key)]
+        return differences.differing_keys(section, wanted, present)
 
     def portability(self, present: Configuration) -> Portability:
         """What makes exported baselines short, portable and checked."""
@@ -57,7 +58,9 @@ class Configurator(ABC, Generic[C]):
 
     def drift(self, wanted: Configuration) -> list[str]:
         present = self.read(wanted)
-        return configuration.differences(self._within_reach(wanted), present, self.differing)
+        return list(
+            map(str, differences.between(self._within_reach(wanted), present, self.differing))
+        )
 
     def configure(self, wanted: Configuration) -> None:
         present = self.read(wanted)

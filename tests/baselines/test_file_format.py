@@ -5,10 +5,10 @@ import random
 
 import pytest
 
-from pbsreset.core.portable import syntax
-from pbsreset.core.portable.placeholders import Placeholders
-from pbsreset.core.portable.syntax import BadLine, Entry, Section
-from pbsreset.core.portable.translation import Translation
+from pbsreset.baselines import syntax
+from pbsreset.baselines.placeholders import Placeholders
+from pbsreset.baselines.syntax import BadLine, Entry, Section
+from pbsreset.baselines.translation import Translation
 from pbsreset.plugin import Portability
 
 OWNER = f"{os.geteuid()}:{os.getegid()}"

@@ -5,10 +5,10 @@ from random import Random
 
 import pytest
 
+from pbsreset.baselines import differences
 from pbsreset.schedulers.openpbs.configuration import reloading
 from pbsreset.schedulers.openpbs.configuration.sections import differing
 from pbsreset.schedulers.openpbs.onhost.config_files import usage_bytes, usage_text
-from pbsreset.toolkit.configuration import differences
 
 EVERYTHING = {"pbs_comm", "pbs_mom", "pbs_sched", "pbs_server"}
 
@@ -60,9 +60,10 @@ def test_only_the_daemons_that_read_a_file_are_disturbed(name, was, now, signall
 
 def test_a_changed_file_is_one_short_printable_line():
     now = "kept\n\x1b[2J\udcff\n" + "".join(f"{number:x>200}\n" for number in range(100))
-    (line,) = differences(
+    (difference,) = differences.between(
         with_file("pbs.conf", "kept\ngone\n"), with_file("pbs.conf", now), differing
     )
+    line = str(difference)
     assert line.startswith("pbs.conf on h: added '\\x1b[2J\\udcff', 'xxx")
     assert line.endswith("and 98 more; removed 'gone'")
     assert line.isprintable() and len(line) < 250

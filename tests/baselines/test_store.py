@@ -6,12 +6,12 @@ from pathlib import Path
 import pytest
 
 import pbsreset
+from pbsreset.baselines import differences
 from pbsreset.core.baselines import Baselines
 from pbsreset.errors import Refused, UsageError
 from pbsreset.plugin.model import SiteFacts
 from pbsreset.schedulers.openpbs.configuration import planner
 from pbsreset.schedulers.openpbs.configuration.sections import differing
-from pbsreset.toolkit.configuration import differences
 
 FORMAT_1 = Path(__file__).with_name("format-1.json")
 
@@ -106,7 +106,9 @@ def test_format_1_still_loads(tmp_path, monkeypatch):
     assert wanted["server"]["comment"] == 'a, "b"\n007 Zürich \udcff'
     imports = [one for one in planner.furnishing_hooks(wanted, {}) if one.command == "import"]
     assert [one.changes[0][0] for one in imports] == ["script", "configuration"]
-    assert "sched_priv/usage on head: removed" in differences(wanted, {}, differing)
+    assert "sched_priv/usage on head: removed" in map(
+        str, differences.between(wanted, {}, differing)
+    )
 
 
 @pytest.mark.standin

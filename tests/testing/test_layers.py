@@ -5,7 +5,7 @@ import random
 import pytest
 
 import pbsreset
-from pbsreset.testing import changes
+from pbsreset.baselines import differences
 from tests.testing.suites import leaks, run
 
 
@@ -125,6 +125,6 @@ def test_changes_lead_from_one_configuration_to_the_other():
 
     for _ in range(300):
         old, new = configuration(), configuration()
-        assert changes.applied(old, changes.between(old, new)) == new
-        assert changes.is_a_mix(new, old, new) and changes.is_a_mix(old, old, new)
-        assert not changes.is_a_mix(changes.applied(new, {"a": {"x": "3"}}), old, new)
+        assert differences.applied(old, differences.between(old, new)) == new
+        assert differences.is_a_mix(new, old, new) and differences.is_a_mix(old, old, new)
+        assert not differences.is_a_mix(new | {"a": new.get("a", {}) | {"x": "3"}}, old, new)

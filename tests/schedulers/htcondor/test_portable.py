@@ -2,7 +2,7 @@
 
 import pytest
 
-from pbsreset.core.portable.syntax import BadLine
+from pbsreset.baselines.syntax import BadLine
 from pbsreset.schedulers.htcondor.onhost.config import Config
 from pbsreset.schedulers.htcondor.portable import portability
 from tests.baselines.test_file_format import exported, file, imported

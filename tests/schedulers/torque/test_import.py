@@ -5,9 +5,9 @@ from types import SimpleNamespace
 
 import pytest
 
-from pbsreset.core.portable import syntax
-from pbsreset.core.portable.placeholders import Placeholders
-from pbsreset.core.portable.translation import Translation
+from pbsreset.baselines import syntax
+from pbsreset.baselines.placeholders import Placeholders
+from pbsreset.baselines.translation import Translation
 from pbsreset.plugin import Refused
 from pbsreset.schedulers.torque.configurator import TorqueConfigurator
 from pbsreset.schedulers.torque.onhost.layout import TorqueLayout

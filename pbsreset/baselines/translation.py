@@ -6,13 +6,13 @@ import grp
 import os
 import pwd
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager, suppress
+from difflib import SequenceMatcher
 
-from pbsreset.core.portable import texts
-from pbsreset.core.portable.local_lines import LocalLines
-from pbsreset.core.portable.placeholders import Placeholders
-from pbsreset.core.portable.syntax import BadLine, Entry, Section
+from pbsreset.baselines import text_edits
+from pbsreset.baselines.placeholders import Placeholders
+from pbsreset.baselines.syntax import BadLine, Entry, Section
 from pbsreset.plugin.model import Configuration
 from pbsreset.plugin.portability import Mistake, Portability
 from pbsreset.toolkit.configuration import host_of, hosts_of, kind_of, on_hosts
@@ -26,7 +26,7 @@ class Translation:
         self, portability: Portability, placeholders: Placeholders, present: Configuration
     ) -> None:
         self._portability, self._placeholders, self._present = portability, placeholders, present
-        self._local = LocalLines(portability, present)
+        self._local = _LocalLines(portability, present)
 
     def _installed(self, section: str) -> dict[str, str]:
         """The values that a section has in a file that gives it none."""
@@ -63,7 +63,7 @@ class Translation:
                 is_settings = key == "content" and not value.startswith("#!")
                 lines = [
                     line._replace(text=hide(line.text, "" if is_settings else None))
-                    for line in texts.written(value, installed.get(key, ""))
+                    for line in text_edits.written(value, installed.get(key, ""))
                 ]
                 yield key, Entry(lines)
             elif (kind_of(section), key) == ("file", "owner"):
@@ -149,7 +149,7 @@ class Translation:
                     for one in value:
                         with _blaming(one.line):
                             lines.append(one._replace(text=fill(one.text)))
-                    values[key] = texts.applied(lines, values.get(key, ""))
+                    values[key] = text_edits.applied(lines, values.get(key, ""))
                 else:
                     values[key] = fill(value)
                 if is_file:
@@ -157,6 +157,67 @@ class Translation:
         if is_file and not name.endswith("/"):
             values.setdefault("content", "")
         return values
+
+
+class _LocalLines:
+    """The lines of a file that belong to its host: an export omits them, an import keeps them."""
+
+    def __init__(self, portability: Portability, present: Configuration) -> None:
+        self._portability, self._present = portability, present
+        self._split = portability.logical_lines or text_edits.lines_of
+
+    def without(self, section: str, values: dict[str, str]) -> dict[str, str]:
+        if "content" not in values or not (local := self._pattern(section)):
+            return dict(values)
+        shared = [line for line in self._split(values["content"]) if not local.match(line)]
+        return values | {"content": "".join(shared)}
+
+    def added_to(self, wanted: Configuration) -> Configuration:
+        """Local lines that `wanted` gives count only in a file that has none of its own."""
+        result, hosts = dict(wanted), hosts_of(wanted)
+        # Take the wanted files first, since the main one may get lines of the others.
+        for section in sorted(self._present, key=lambda section: section not in wanted):
+            local, record = self._pattern(section), self._present[section]
+            lines = self._split(record.get("content", ""))
+            if not (local and host_of(section) in hosts and any(map(local.match, lines))):
+                continue
+            own = list(filter(local.match, lines))
+            if section in wanted:
+                shared = self._split(self.without(section, wanted[section])["content"])
+                content = _woven(shared, lines, local.match)
+            elif self._portability.is_only_included(section):
+                section = f"file {host_of(section)} {self._portability.main_file}"
+                content = _joined([*self._split(result[section]["content"]), *own])
+            else:
+                content = "".join(own)
+            result[section] = result.get(section, record) | {"content": content}
+        return result
+
+    def _pattern(self, section: str) -> re.Pattern[str] | None:
+        name = section.split(" ", 2)[-1] if kind_of(section) == "file" else None
+        rules = self._portability.local_lines
+        found = (re.compile(rules[files]) for files in rules if name and re.fullmatch(files, name))
+        return next(found, None)
+
+
+def _woven(shared: list[str], present: list[str], is_local: Callable[[str], object]) -> str:
+    """Put the present local lines among others, each after the line that it follows now."""
+    new, old, local = list(shared), list[str](), list[tuple[int, str]]()
+    for line in present:
+        if is_local(line):
+            local.append((len(old), line))
+        else:
+            old.append(line)
+    blocks = SequenceMatcher(None, old, new).get_matching_blocks()
+    for place, line in reversed(local):
+        ends = [one.b + min(place - one.a, one.size) for one in blocks if one.a < place]
+        new.insert(max(ends, default=0), line)
+    return _joined(new)
+
+
+def _joined(lines: list[str]) -> str:
+    """Only the last line may lack its ending."""
+    return "".join(line.removesuffix("\n") + "\n" for line in lines[:-1]) + "".join(lines[-1:])
 
 
 @contextmanager

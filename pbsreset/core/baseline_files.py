@@ -6,12 +6,12 @@ import re
 import socket
 from pathlib import Path
 
+from pbsreset.baselines import syntax
+from pbsreset.baselines.placeholders import Placeholders, short_name
+from pbsreset.baselines.syntax import BadLine, Entry, Section
+from pbsreset.baselines.translation import Translation
 from pbsreset.core import inspection
 from pbsreset.core.installation import OpenInstallation
-from pbsreset.core.portable import syntax
-from pbsreset.core.portable.placeholders import Placeholders, short_name
-from pbsreset.core.portable.syntax import BadLine, Entry, Section
-from pbsreset.core.portable.translation import Translation
 from pbsreset.core.store import resolved
 from pbsreset.errors import Refused
 from pbsreset.plugin.portability import Portability, Portable

@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable
 from difflib import SequenceMatcher
 
-from pbsreset.core.portable.syntax import ADD, KEEP, REMOVE, WHOLE, BadLine, TextLine
+from pbsreset.baselines.syntax import ADD, KEEP, REMOVE, WHOLE, BadLine, TextLine
 
 # A text of up to this many lines is written whole, so it does not depend on the installed one.
 _SHORT = 10
@@ -70,26 +69,6 @@ def applied(lines: list[TextLine], installed: str) -> str:
         else:
             cursor += 1
     return "".join(result)
-
-
-def woven(shared: list[str], present: list[str], is_local: Callable[[str], object]) -> str:
-    """Put the present local lines among others, each after the line that it follows now."""
-    new, old, local = list(shared), list[str](), list[tuple[int, str]]()
-    for line in present:
-        if is_local(line):
-            local.append((len(old), line))
-        else:
-            old.append(line)
-    blocks = SequenceMatcher(None, old, new).get_matching_blocks()
-    for place, line in reversed(local):
-        ends = [one.b + min(place - one.a, one.size) for one in blocks if one.a < place]
-        new.insert(max(ends, default=0), line)
-    return joined(new)
-
-
-def joined(lines: list[str]) -> str:
-    """Only the last line may lack its ending."""
-    return "".join(line.removesuffix("\n") + "\n" for line in lines[:-1]) + "".join(lines[-1:])
 
 
 def _find(lines: list[list[str]], wanted: list[str], start: int) -> int:

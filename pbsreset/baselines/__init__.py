@@ -1,0 +1,1 @@
+"""Saved configurations: their store, their differences, and their form as a text file."""
