@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import re
 from dataclasses import dataclass
 from enum import Enum
@@ -15,6 +16,10 @@ Settings = dict[str, dict[str, Optional[str]]]
 """Earlier values of what a reset changed for its own length. None stands for unset."""
 
 DEFAULT_TIMEOUT = 300.0
+
+ISOLATION_MARKER = "/run/pbsreset-isolated"
+"""This file exists on an isolated host, and only there."""
+_IN_PRIVATE_FOLDER = re.compile(r"/running/pbsreset-private-[0-9a-f]{8}/")
 
 
 class EndState(str, Enum):
@@ -120,6 +125,15 @@ class SiteFacts:
     costs: Costs = Costs()
     wipe_keeps_files: bool = False
     """Whether a wipe leaves the configuration files as they are, so that no defaults are fixed."""
+
+    @property
+    def is_private(self) -> bool:
+        """Whether it was made for a test run, so that all that it has is the tests' own.
+
+        That is a private scheduler, or any on an isolated host, which reaches only its fellows.
+        """
+        has_private_home = _IN_PRIVATE_FOLDER.search(str(self.home.resolve())) is not None
+        return (has_private_home and self.server_is_here) or os.path.exists(ISOLATION_MARKER)
 
 
 @dataclass(frozen=True)

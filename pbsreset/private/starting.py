@@ -13,7 +13,7 @@ from pbsreset.core import registry
 from pbsreset.core.installation import OpenInstallation, opened
 from pbsreset.errors import Refused
 from pbsreset.plugin import PrivatePlace, PrivateSetup, SchedulerContext
-from pbsreset.plugin.model import Request
+from pbsreset.plugin.model import ISOLATION_MARKER, Request
 from pbsreset.plugin.private import SetsCpus
 from pbsreset.private import choice, folders, ports
 
@@ -23,8 +23,6 @@ HELPER_VARIABLE = "PBSRESET_KEEPER"
 """Names the folder in the environment of the programs that set it up."""
 BASELINE = "private"
 """The name under which a baseline from a file is known to the private scheduler."""
-ISOLATION_MARKER = "/run/pbsreset-isolated"
-"""This file exists on an isolated host, and only there."""
 # Daemons that have been started are healthy long before this, or never.
 _HEALTHY_SECONDS = 90.0
 

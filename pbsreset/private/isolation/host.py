@@ -16,10 +16,10 @@ from typing import Any
 import pbsreset
 from pbsreset.core.installation import readable_errors
 from pbsreset.errors import Refused, UsageError
+from pbsreset.plugin.model import ISOLATION_MARKER
 from pbsreset.private import folders
 from pbsreset.private.isolation import checks, wiring
 from pbsreset.private.owner import Keeper, applied, order
-from pbsreset.private.starting import ISOLATION_MARKER
 from pbsreset.toolkit.onhost import processes
 from pbsreset.transport import commands, signals
 from pbsreset.transport.deadline import Deadline
