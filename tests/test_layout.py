@@ -19,7 +19,7 @@ RELEASED = {
         Status TimedOut Unhealthy UsageError Workload delete_baseline diff_baseline list_baselines
         prune_archives reset save_baseline status strategies wait""",
     pbsreset.plugin: """Canary Configuration Configure Costs EndState Force Mark Plan Problem
-        Rebuild Refused Repair Restore Run Scheduler SchedulerError Session Settings Site Situation
+        Rebuild Refused Repair Restore Scheduler SchedulerError Settings
         Step Strategy Unhealthy Workload""",
 }
 # A module imports only from its own layer and those before it.

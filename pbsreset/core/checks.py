@@ -1,4 +1,4 @@
-"""All that a plan will need, checked before it changes anything."""
+"""Checks that a plan has all that it needs, before it changes anything."""
 
 import math
 
@@ -63,7 +63,7 @@ def _check_cold(
                 advice = f"{behind} may be half replaced; run pbsreset once by itself"
                 raise Refused(f"{refusal}\n  {advice}") from None
             raise
-    # Leave the room on a full disk for later, since the route first takes some back from the jobs.
+    # On a full disk, free space is checked later, after the route has cut the jobs' output.
     archive.check(scheduler.log_files(), with_room=not has_full_disk(situation.problems))
     if isinstance(scheduler, KeepOldHome):
         scheduler.check_means()
@@ -73,7 +73,7 @@ def _check_cold(
 
 
 def seconds_needed(situation: ObservedSituation, plan: Plan) -> float:
-    """For a plan that stops the daemons. With no estimate, it counts as a restore or a wipe."""
+    """The time to allow a plan that stops the daemons: its estimate, or a restore's or wipe's."""
     costs = situation.site.costs
     return (plan.seconds or (costs.restore if plan.uses_copy else costs.rebuild)) * _TIME_MARGIN
 

@@ -8,21 +8,22 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from pbsreset.core import guards, registry
-from pbsreset.core.installation import OpenInstallation, opened
-from pbsreset.core.question import consequences
-from pbsreset.core.route import Route
-from pbsreset.core.routing import Router, first_route, possible_fallbacks
+from pbsreset.core.installation import OpenInstallation, has_full_disk, opened
+from pbsreset.core.routing import first_route, possible_fallbacks
+from pbsreset.core.runner import Runner
+from pbsreset.core.steps import Route
 from pbsreset.errors import PbsResetError, Refused, UsageError
 from pbsreset.plugin.context import SchedulerContext
 from pbsreset.plugin.model import Baseline, EndState, Request
 from pbsreset.plugin.scheduler import Configure
 from pbsreset.plugin.strategy import ObservedSituation
-from pbsreset.results import Report
+from pbsreset.results import Report, counted
 from pbsreset.toolkit.configuration import hosts_of
 
 Confirm = Callable[[str], bool]
 
 INTERRUPTED = "interrupted; run pbsreset again to finish"
+_MOST_DIFFERENCES_SHOWN = 20
 
 
 def reset(
@@ -52,7 +53,7 @@ def reset(
                         # Leave the wait for the answer out of the reported time.
                         began += time.monotonic() - asked_at
                     for route in routes:
-                        Router(installation, route).run()
+                        Runner(installation, route).run()
     except PbsResetError as error:
         error.report = final_report(str(error))
         raise
@@ -68,24 +69,24 @@ def _prepare(installation: OpenInstallation, request: Request) -> list[Route]:
     routes = [_planned(installation, request)]
     journal, seen = installation.journal, routes[0].situation
     if journal.unfinished and seen.workload and not seen.problems:
-        # Do not finish it: someone has mended the home since, and may have configured it.
-        journal.unfinished = None
+        # Somebody has repaired the half-replaced home by hand, and may have configured it since.
+        journal.replacement_abandoned()
     if (unfinished := journal.unfinished) and not routes[0].plan.cold:
         if request.user or request.only:
             raise Refused(
                 "an earlier reset of everything is unfinished; run pbsreset once by itself"
             )
         if request.server_only and seen.uninspected_hosts:
-            # Do not go back either: this host alone would, and the others stay half replaced.
+            # Finishing or undoing it on this host alone would leave the others half replaced.
             raise Refused(
-                f"an interrupted {unfinished['strategy']} has to be finished on every host; "
+                f"an interrupted {unfinished.strategy} has to be finished on every host; "
                 "run pbsreset once without --server-only"
             )
         earlier = replace(
             request,
-            strategy=unfinished["strategy"],
-            end_state=EndState(unfinished["end_state"]),
-            baseline=unfinished["baseline"],
+            strategy=unfinished.strategy,
+            end_state=unfinished.end_state,
+            baseline=unfinished.baseline,
             canary=False,
         )
         try:
@@ -154,9 +155,33 @@ def _ask(confirm: Confirm | None, installation: OpenInstallation, routes: list[R
     if confirm is None or not any(route.steps() for route in routes):
         return
     asked_at = time.monotonic()
-    if not confirm("\n".join(map(consequences, routes))):
+    if not confirm("\n".join(map(_consequences, routes))):
         raise Refused("not confirmed; nothing was changed")
     installation.context.deadline.extend(time.monotonic() - asked_at)
+
+
+def _consequences(route: Route) -> str:
+    """What the route will destroy, for the person who is asked to confirm it."""
+    situation, request = route.situation, route.situation.request
+    home = f"the contents of {situation.site.home}; logs go to {route.archive.path}"
+    lost = [str(situation.workload or "all jobs (the server cannot say how many)")]
+    lost.append(counted(situation.job_processes, "job process"))
+    if request.end_state is not EndState.EMPTY:
+        target = f"baseline {request.baseline}" if request.baseline else "the defaults"
+        lost += [
+            f"all configuration that differs from {target}",
+            *situation.drift[:_MOST_DIFFERENCES_SHOWN],
+        ]
+    if route.plan.cold:
+        lost.append(home)
+    if has_full_disk(situation.problems):
+        lost.append("the jobs' spooled output, since the disk is full")
+    for plan in route.fallbacks:
+        loss = home if plan.cold else "the same, by force"
+        lost.append(f"if it has to fall back to {plan.strategy or route.strategy}: {loss}")
+    whose = f", for user {request.user}" if request.user else ""
+    heading = f"{route.strategy} on {situation.site.server}{whose} will destroy:"
+    return "\n  ".join([heading, *lost])
 
 
 def _summarise(report: Report, installation: OpenInstallation, routes: list[Route]) -> Report:

@@ -4,12 +4,14 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 
-from pbsreset.core import prognosis
+from pbsreset.core import guards
 from pbsreset.core.health import unhealthy
 from pbsreset.core.installation import OpenInstallation
 from pbsreset.core.journal import Journal
-from pbsreset.errors import Refused, TimedOut
+from pbsreset.core.routing import Auto, first_route
+from pbsreset.errors import PbsResetError, Refused, TimedOut
 from pbsreset.plugin.scheduler import Canary, Configure
+from pbsreset.plugin.strategy import ObservedSituation
 from pbsreset.results import Problem, Status
 
 
@@ -39,8 +41,32 @@ def status(installation: OpenInstallation) -> Status:
         warnings=tuple(context.warnings),
     )
     if problems or workload is None:
-        return replace(found, remedy=prognosis.remedy(installation, found))
+        return replace(found, remedy=_remedy(installation, found))
     return found if sees_enough else replace(found, remedy=context.hosts.remedy())
+
+
+def _remedy(installation: OpenInstallation, found: Status) -> str:
+    """What a plain reset would do. It reuses `found`, so as not to wait for a hung server twice."""
+    site, context = installation.site, installation.context
+    situation = ObservedSituation(
+        request=context.request,
+        scheduler=installation.name,
+        site=site,
+        capabilities=installation.capabilities,
+        workload=found.workload,
+        job_processes=found.job_processes,
+        problems=found.problems,
+        uninspected_hosts=tuple(found.uninspected_hosts),
+    )
+    try:
+        steps = first_route(installation, situation, Auto()).steps()
+        guards.check_privilege(site, context.request)
+        guards.check_not_production(site, context.request, context.hosts.others)
+    except PbsResetError as refusal:
+        return f"`pbsreset` would be refused: {refusal}"
+    if not steps:
+        return "`pbsreset` would only take note of this, after which it no longer counts"
+    return f"`pbsreset` would keep the configuration, and {'; '.join(step.name for step in steps)}"
 
 
 def wait(installation: OpenInstallation) -> Status:

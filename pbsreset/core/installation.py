@@ -23,7 +23,7 @@ from pbsreset.transport import signals
 # A first look gets this long, and at most a third of the time left, so that a server that hangs
 # leaves time for a route that does without it.
 _FIRST_ANSWER_SECONDS = 20.0
-# Once it has kept silent for all that time, each further look gets only this long.
+# Once the server has let a look time out, each further one gets only this long.
 _FURTHER_ANSWER_SECONDS = 3.0
 
 
@@ -38,9 +38,7 @@ class OpenInstallation:
         self.processes = JobProcesses(context, scheduler, lambda: self.journal)
         self.health = Health(context, scheduler)
         self.baselines = Baselines(self.site)
-        self.replacement = Replacement(self)
-        self.rejected_before: Sequence[str] = ()
-        """The settings that an earlier run could not put back."""
+        self.replacement = Replacement(context, scheduler, lambda: self.journal)
         self.has_made_room = False
         """Whether jobs' processes were killed, or their output cut, for a full disk."""
         self._answer_seconds = _FIRST_ANSWER_SECONDS
@@ -56,11 +54,11 @@ class OpenInstallation:
                     self.site.home, self.context.warn, self.context.request.dry_run
                 )
                 self.context.journal = self.journal = journal
-                self.rejected_before = journal.rejected
             yield
 
     @contextmanager
     def impatient(self) -> Iterator[None]:
+        """Limit the time for a block that only asks, in case the server hangs."""
         deadline, began = self.context.deadline, time.monotonic()
         seconds = min(self._answer_seconds, deadline.remaining() / 3)
         try:
@@ -73,21 +71,22 @@ class OpenInstallation:
     def find_hosts(self, also: Sequence[str] = ()) -> list[str]:
         with self.impatient():
             hosts = {*self.scheduler.other_hosts(), *also}
-        self.journal.hosts = sorted(hosts | self._remembered_hosts(hosts))
+        self.journal.hosts_found(hosts | self._remembered_hosts(hosts))
         self.context.hosts.include(self.journal.hosts)
         return self.journal.hosts
 
     def _remembered_hosts(self, listed: set[str]) -> set[str]:
-        """Those of an earlier run, unless a server with a whole home no longer has them."""
+        """The journal's hosts that are not listed now. A working server's list overrules them."""
         journal = self.journal
         missing = {*journal.hosts, *journal.marks} - listed - {self.context.hosts.here}
         if not missing or journal.unfinished or self.workload_if_known() is None:
             return missing & set(journal.hosts)
         for host in sorted(missing):
-            if journal.behind.pop(host, None):
+            if host in journal.behind:
                 self.context.warn(f"{host} is not in use any more, and may be half replaced")
-            if journal.marks.pop(host, None):
+            if journal.marks.get(host):
                 self.context.warn(f"{host} is not in use any more, and may still run job processes")
+            journal.host_retired(host)
         return set()
 
     def repair(self) -> bool:

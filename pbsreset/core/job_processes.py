@@ -28,7 +28,7 @@ class JobProcesses:
         self.alive: list[str] = []
         self.suspects: list[str] = []
         self.hidden: list[str] = []
-        """What may be a job's, and cannot be seen."""
+        """A warning for each process that may be a job's, but is unreadable."""
         self.own_job: str | None = None
         """The job inside which pbsreset itself runs."""
         self._marks: dict[str, list[Mark]] = {}
@@ -51,10 +51,11 @@ class JobProcesses:
         }
         self._marks, self.alive, self.suspects, self.hidden = {}, [], [], []
         for host, found in hosts.each(marks.survey, arguments).items():
-            # Drop spared jobs only here, or their processes would count as suspects.
+            # Filter spared jobs out after the scan. Without their marks, the scan would report
+            # their processes as suspects.
             ours = [mark for mark in found.marks if not spares(mark.job)]
             self.hidden += [f"on {host}, {doubt}" for mark in ours for doubt in mark.hidden]
-            # Keep no doubt as evidence: the next survey raises it again if it still stands.
+            # Do not journal these warnings; each scan computes them again.
             self._marks[host] = [mark._replace(hidden=()) for mark in ours]
             alive = [line for line in found.alive if not spares(line.rpartition(" of job ")[2])]
             self.alive += [f"{process} on {host}" for process in alive]
@@ -70,7 +71,7 @@ class JobProcesses:
             )
 
     def marks(self) -> dict[str, list[Mark]]:
-        """Of each host, as of the last survey."""
+        """Each host's marks, as of the last survey."""
         return self._marks
 
     def record(self) -> None:
@@ -79,7 +80,7 @@ class JobProcesses:
         journal = self._journal()
         for host, found in self._marks.items():
             if found:
-                journal.marks[host] = [*self._out_of_scope(host), *found]
+                journal.replace_marks(host, [*self._out_of_scope(host), *found])
         journal.save()
 
     def kill(self) -> None:
@@ -102,13 +103,11 @@ class JobProcesses:
         """Drop the evidence for hosts that were seen clean. Other users' evidence is kept."""
         journal = self._journal()
         for host in self._context.hosts.reachable():
-            others = self._out_of_scope(host)
-            journal.marks.pop(host, None)
-            if others and self._context.request.spares_jobs:
-                journal.marks[host] = others
+            others = self._out_of_scope(host) if self._context.request.spares_jobs else []
+            journal.replace_marks(host, others)
 
     def _recorded_in_scope(self, fresh: Mapping[str, Sequence[Mark]]) -> dict[str, list[Mark]]:
-        """The journal's evidence. It may be of any job, if a wider reset has failed."""
+        """The journal's marks for jobs in scope. A wider reset that failed may have left others."""
         known = self._journal().marks
         if self._context.request.only != "reservations":
             return known

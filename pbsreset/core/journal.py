@@ -8,8 +8,8 @@ import os
 import re
 import stat
 import time
-from collections.abc import Callable
-from dataclasses import dataclass, field
+from collections.abc import Callable, Collection, Iterable
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -26,21 +26,46 @@ _MOST_BYTES = 64 << 20
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT)
 
 
-def _unfinished(value: Any) -> Any:
-    if value is not None:
-        conform(value["strategy"], str)
-        conform(value["baseline"] or "", str)
-        EndState(value["end_state"])
-    return value
+@dataclass(frozen=True)
+class Unfinished:
+    """What a run had been asked for when it began to replace the home."""
+
+    strategy: str
+    end_state: EndState
+    baseline: str | None
 
 
-def _old_home(value: Any) -> Any:
-    if value is not None:
-        conform(value["settings"], Settings)
-        conform(value["whole"], bool)
-        conform(value.get("hosts", []), list[str])
-        _token(value["token"])
-    return value
+@dataclass(frozen=True)
+class OldHome:
+    """A home that was set aside, so that its replacement can be undone."""
+
+    token: str
+    whole: bool = False
+    """Whether all of it was kept. Only then can a run go back to it."""
+    settings: Settings = field(default_factory=dict)
+    """The settings to put back after going back to it."""
+    hosts: list[str] = field(default_factory=list)
+    """The other hosts that keep an old home under the same token."""
+
+
+def _unfinished(value: Any) -> Unfinished | None:
+    if value is None:
+        return None
+    conform(value["baseline"] or "", str)
+    return Unfinished(
+        conform(value["strategy"], str), EndState(value["end_state"]), value["baseline"]
+    )
+
+
+def _old_home(value: Any) -> OldHome | None:
+    if value is None:
+        return None
+    return OldHome(
+        _token(value["token"]),
+        conform(value["whole"], bool),
+        conform(value["settings"], Settings),
+        conform(value.get("hosts", []), list[str]),
+    )
 
 
 def _token(value: Any) -> Any:
@@ -59,11 +84,11 @@ def _marks(value: Any) -> dict[str, list[Mark]]:
 
 
 def _row(mark: Mark) -> tuple[Any, ...]:
-    """The fields after the first five are optional in the file."""
+    """A mark as it is stored. The fields after the first five are left out if all are empty."""
     return mark if any(mark[5:]) else mark[:5]
 
 
-# For each key of the file: its field, and what reads its value or raises.
+# For each key of the file: the field that holds it, and the function that validates and reads it.
 _PARTS: dict[str, tuple[str, Callable[[Any], Any]]] = {
     "settings": ("settings", lambda value: conform(value, Settings)),
     "marks": ("marks", _marks),
@@ -79,27 +104,27 @@ _OPTIONAL: dict[str, Any] = {"old_home": None, "behind": {}, "rejected": []}
 
 @dataclass
 class Journal(PluginJournal):
+    """Other modules read its fields, and change them only through the transitions below."""
+
     path: Path | None = None
     """None keeps it in memory, for runs that change no setting."""
     home: str = ""
     marks: dict[str, list[Mark]] = field(default_factory=dict)
     hosts: list[str] = field(default_factory=list)
-    unfinished: dict[str, Any] | None = None
-    """The strategy, end state and baseline of a run that began to replace the home."""
-    old_home: dict[str, Any] | None = None
-    """The `token` of a home that was set aside, whether it is `whole`, its `settings`, and the
-    other `hosts` that keep one too."""
+    unfinished: Unfinished | None = None
+    old_home: OldHome | None = None
     behind: dict[str, str] = field(default_factory=dict)
     """The hosts that dropped out of a replacement, each with the token of its old home."""
     rejected: list[str] = field(default_factory=list)
     """The settings that the scheduler would not take back."""
+    _rejected_by_earlier_run: frozenset[str] = frozenset()
     warn: Callable[[str], None] = lambda text: None
 
     @classmethod
     def open(
         cls, home: Path, warn: Callable[[str], None] = lambda text: None, dry_run: bool = False
     ) -> Journal:
-        """Of a damaged journal the sound parts are used, and the file is kept under a new name."""
+        """Read the journal, if there is one. A damaged one is renamed, and its valid parts used."""
         path = state_directory(home) / _NAME
         journal = cls(path=path, home=str(home.resolve()), warn=warn)
         if os.path.lexists(path) and (damage := journal._load(path)):
@@ -111,10 +136,11 @@ class Journal(PluginJournal):
                 f"{path} {damage}, {'and would be' if dry_run else 'and was'} set aside as {kept}; "
                 "if a reset was killed, it may have left scheduling or hooks off"
             )
+        journal._rejected_by_earlier_run = frozenset(journal.rejected)
         return journal
 
     def _load(self, path: Path) -> str | None:
-        """Take what is sound, and say what is wrong with the rest."""
+        """Load the valid parts, and return what is wrong with the file, if anything."""
         status = path.lstat()
         if not stat.S_ISREG(status.st_mode):
             return "is not a plain file"
@@ -158,10 +184,16 @@ class Journal(PluginJournal):
         return bool(self.settings or self.marks or self.facts or of_homes)
 
     def save(self, must: bool = False) -> None:
-        """Unless it `must` be written, a full disk is a warning: a job may be what fills it."""
+        """Write the journal, or delete it if nothing is pending.
+
+        Unless it `must` be written, a full disk is only a warning: a job that this reset is about
+        to remove may be what fills it.
+        """
         if self.path and self.pending:
             parts = {key: getattr(self, name) for key, (name, _) in _PARTS.items()}
             parts["marks"] = {host: list(map(_row, found)) for host, found in self.marks.items()}
+            parts["unfinished"] = self.unfinished and asdict(self.unfinished)
+            parts["old_home"] = self.old_home and asdict(self.old_home)
             try:
                 write_document(self.path, _FORMAT, {"home": self.home, **parts})
             except OSError as error:
@@ -170,3 +202,98 @@ class Journal(PluginJournal):
                 self.warn(f"went on without a journal while there was no space for {self.path}")
         elif self.path:
             self.path.unlink(missing_ok=True)
+
+    # Settings
+
+    def settings_put_back(self) -> None:
+        self.settings, self.rejected = {}, []
+        self.save()
+
+    def keep_only_settings(self, names: Collection[tuple[str, str]]) -> None:
+        """All have been put back but these, each named by its section and key."""
+        earlier, self.settings = self.settings, {}
+        for section, key in names:
+            self.settings.setdefault(section, {})[key] = earlier[section][key]
+        self.save()
+
+    def settings_rejected(self, names: Collection[tuple[str, str]]) -> None:
+        """Keep only these, for the next run to try once more."""
+        self.rejected = [f"{section}: {key}" for section, key in names]
+        self.keep_only_settings(names)
+
+    def was_rejected_by_earlier_run(self, section: str, key: str) -> bool:
+        return f"{section}: {key}" in self._rejected_by_earlier_run
+
+    def reset_verified(self) -> None:
+        """The plugin's facts were needed only until now."""
+        self.facts = {}
+        self.save()
+
+    # Hosts and their job processes. These are written by the next `save`.
+
+    def hosts_found(self, hosts: Iterable[str]) -> None:
+        self.hosts = sorted(hosts)
+
+    def host_retired(self, host: str) -> None:
+        self.behind.pop(host, None)
+        self.marks.pop(host, None)
+
+    def replace_marks(self, host: str, marks: list[Mark]) -> None:
+        if marks:
+            self.marks[host] = marks
+        else:
+            self.marks.pop(host, None)
+
+    # The replacement of a home, in the order in which these happen
+
+    def setting_home_aside(self, token: str) -> None:
+        self.old_home = OldHome(token)
+        self.save(must=True)
+
+    def home_set_aside(self, whole: bool, other_hosts: list[str]) -> None:
+        """Written by `replacement_begun`. Until then the old home is of no use."""
+        assert self.old_home
+        self.old_home = replace(self.old_home, whole=whole, hosts=other_hosts)
+
+    def replacement_begun(self, unfinished: Unfinished, is_first_attempt: bool) -> None:
+        """The settings to put back belong to the old home, so they move there."""
+        before = self.settings, self.unfinished
+        if self.old_home and is_first_attempt:
+            self.old_home = replace(self.old_home, settings=self.settings)
+        self.settings, self.unfinished = {}, unfinished
+        try:
+            self.save(must=True)
+        except OSError:
+            self.settings, self.unfinished = before
+            raise
+
+    def host_fell_behind(self, host: str) -> None:
+        assert self.old_home
+        self.behind[host] = self.old_home.token
+
+    def new_home_started(self) -> None:
+        self.unfinished = None
+        self.save()
+
+    def replacement_abandoned(self) -> None:
+        """Not written at once, since a dry run or a refusal may follow."""
+        self.unfinished = None
+
+    def going_back(self, unfinished: Unfinished | None) -> None:
+        """A new home that had started counts as half replaced again while it is undone."""
+        self.unfinished = self.unfinished or unfinished
+        self.save()
+
+    def went_back(self) -> None:
+        assert self.old_home
+        self.settings, self.unfinished = self.old_home.settings, None
+        self.save()
+
+    def hosts_went_back(self, hosts: Iterable[str]) -> None:
+        for host in hosts:
+            del self.behind[host]
+        self.save()
+
+    def old_home_dropped(self) -> None:
+        self.old_home = None
+        self.save()

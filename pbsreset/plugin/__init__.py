@@ -22,9 +22,6 @@ from pbsreset.toolkit.onhost.marks import Mark
 from pbsreset.transport.shapes import conform
 from pbsreset.transport.spelling import hint
 
-# Other names for the same classes, which released plugins import.
-Run, Session, Site, Situation = StepContext, SchedulerContext, SiteFacts, ObservedSituation
-
 __all__ = [
     "Canary",
     "Configuration",
@@ -50,15 +47,11 @@ __all__ = [
     "Repair",
     "ResetFailed",
     "Restore",
-    "Run",
     "Scheduler",
     "SchedulerContext",
     "SchedulerError",
-    "Session",
     "Settings",
-    "Site",
     "SiteFacts",
-    "Situation",
     "Step",
     "StepContext",
     "Strategy",

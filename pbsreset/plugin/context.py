@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import math
 import os
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, nullcontext, suppress
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from typing import Any
 
-from pbsreset.errors import ResetFailed, TimedOut
+from pbsreset.errors import TimedOut
 from pbsreset.plugin.model import Request, Settings
 from pbsreset.transport import commands
 from pbsreset.transport.deadline import Deadline
@@ -27,6 +27,24 @@ class PluginJournal:
     def save(self) -> None:
         """The core's journal writes itself to disk here."""
 
+    def remember(self, earlier: Settings) -> None:
+        """Add settings to put back. For one that is there already, the earlier value stays."""
+        for section, values in earlier.items():
+            self.settings[section] = values | self.settings.get(section, {})
+        if earlier:
+            self.save()
+
+    def forget_settings(self, sections: Iterable[str]) -> None:
+        """These sections need not be put back any more."""
+        dropped = self.settings.keys() & sections
+        self.settings = {name: one for name, one in self.settings.items() if name not in dropped}
+        if dropped:
+            self.save()
+
+    def keep_fact(self, key: str, value: Any) -> None:
+        self.facts[key] = value
+        self.save()
+
 
 class SchedulerContext:
     def __init__(self, request: Request, progress: Callable[[str], None] | None = None) -> None:
@@ -38,15 +56,13 @@ class SchedulerContext:
         self.progress: Callable[[str], None] = progress or (lambda text: None)
         self.should_give_way: Callable[[float], bool] = lambda seconds_left: False
         """Given how long a removal has yet to run, says whether to stop it for a quicker route."""
-        self.patience_seconds = math.inf
+        self.request_timeout = math.inf
         """How long one request or command may go unanswered in the present step."""
-        self.limits_commands = False
-        """Whether programs keep to the patience too. Released plugins count on the deadline."""
 
     @contextmanager
     def awaiting_answer(self) -> Iterator[None]:
-        """Within the block, time is up once the patience is."""
-        seconds = self.patience_seconds
+        """Apply the request timeout to the block."""
+        seconds = self.request_timeout
         is_the_limit = seconds < self.deadline.remaining()
         try:
             with self.deadline.limited(seconds):
@@ -59,35 +75,23 @@ class SchedulerContext:
                 "--strategy restore and --strategy wipe need no answer from it"
             ) from None
 
-    def forecast(self, seconds_left: float) -> None:
-        """Like `should_give_way`, but raises in place of returning true."""
-        if self.should_give_way(seconds_left):
-            raise ResetFailed(f"removing the rest would take about {seconds_left:.0f} s")
-
     def warn(self, text: str) -> None:
         if text not in self.warnings:
             self.warnings.append(text)
 
     def remember(self, earlier: Settings) -> None:
         """Journal values before changing them. The core hands the earliest ones to `resume`."""
-        for section, values in earlier.items():
-            self.journal.settings[section] = values | self.journal.settings.get(section, {})
-        if earlier:
-            self.journal.save()
+        self.journal.remember(earlier)
 
     def keep_fact(self, key: str, value: Any) -> None:
         """Journal a fact that must outlive the home, until a reset has been verified."""
-        self.journal.facts[key] = value
-        self.journal.save()
+        self.journal.keep_fact(key, value)
 
     def fact(self, key: str, shape: Any = Any) -> Any:
-        """None if there is none, or if it is not of this type, such as `list[str]`."""
+        """A kept fact. None if it is missing or does not have this shape, such as `list[str]`."""
         with suppress(TypeError):
             return conform(self.journal.facts.get(key), shape)
         return None
-
-    # Other names for the two above, which released plugins call.
-    note, noted = keep_fact, fact
 
     def command(
         self,
@@ -102,7 +106,7 @@ class SchedulerContext:
         `environment` adds to the caller's, and takes away each variable that it sets to None.
         """
         words = [os.fspath(argument) for argument in arguments]
-        with self.awaiting_answer() if self.limits_commands else nullcontext():
+        with self.awaiting_answer():
             return commands.run(words, self.deadline, stdin, user, environment or {}, check)
 
     def query(
@@ -113,5 +117,5 @@ class SchedulerContext:
     ) -> commands.Result:
         """A quicker `command`, for a program that takes no input and leaves no process behind."""
         words = [os.fspath(argument) for argument in arguments]
-        with self.awaiting_answer() if self.limits_commands else nullcontext():
+        with self.awaiting_answer():
             return commands.query(words, self.deadline, environment or {}, check)

@@ -57,9 +57,6 @@ class StepContext:
         """Journal which processes are the jobs'. Call it before anything removes a job."""
         self._record_processes()
 
-    # Another name for it, which released plugins use.
-    note_processes = record_processes
-
     def kill_processes(self) -> None:
         """Kill the recorded processes and all that they have started since, on every host."""
         self._kill_processes()

@@ -49,7 +49,6 @@ class DescribedScheduler(Recovery, ABC):
     def __init__(self, site: SiteFacts, cluster: Cluster[Any], jobs: Jobs) -> None:
         self.site = site
         self.context = cluster.context
-        self.context.limits_commands = True
         self.cluster = cluster
         self.jobs = jobs
         self._has_work = self.has_reservations or self.context.request.only != "reservations"

@@ -85,7 +85,7 @@ def test_whatever_shape_a_journal_has_what_is_taken_from_it_is_sound(tmp_path, m
         assert all(value is None or isinstance(value, str) for value in values)
         assert all(isinstance(name, str) for name in [*journal.hosts, *(one.job for one in marks)])
         assert all(pid + started >= 0 for mark in marks for pid, started in mark.processes)
-        assert not journal.unfinished or isinstance(journal.unfinished["strategy"], str)
+        assert not journal.unfinished or isinstance(journal.unfinished.strategy, str)
 
 
 def test_a_host_that_is_no_node_any_more_leaves_the_journal(toy):

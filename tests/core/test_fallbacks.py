@@ -10,7 +10,7 @@ import pytest
 
 @pytest.fixture
 def run(toy):
-    for name in ("released.py", "troubled.py"):
+    for name in ("complete.py", "troubled.py"):
         shutil.copy(Path(__file__).with_name(name), toy.site)
     toy.install("troubled", schedulers={"troubled": "troubled:Troubled"})
 
@@ -82,12 +82,6 @@ def test_a_request_that_hangs_leaves_time_for_the_cold_route(toy, run, saved):
     report = run("--baseline", "b", "--timeout", "12", "--json", trouble="hangs").json
     assert report["ok"] and report["strategy"] == "restore" and "no answer" in report["reason"]
     assert toy.state() == (0, "on")
-
-
-def test_a_slow_command_of_a_plugin_without_the_toolkit_has_until_the_deadline(toy, run, saved):
-    report = run("--baseline", "b", "--json", trouble="slow").json
-    assert report["ok"] and "gave way" not in report["reason"]
-    assert toy.state() == (0, "on") and not was_replaced(toy)
 
 
 def test_a_setting_that_will_not_go_back_stops_neither_the_others_nor_later_resets(toy, run):

@@ -42,7 +42,7 @@ def test_a_format_1_journal_opens_and_is_written_back_the_same(tmp_path, open_jo
     (mark,) = journal.marks["node1"]
     assert (mark.job, mark.user, mark.processes) == ("7.head", "alice", [[4321, 98765]])
     assert journal.settings == {"toy": {"scheduling": "on", "comment": None}}
-    assert (journal.hosts, journal.unfinished["strategy"]) == (["node1"], "wipe")
+    assert (journal.hosts, journal.unfinished.strategy) == (["node1"], "wipe")
     journal.save()
     assert json.loads(path.read_text()).items() >= JOURNAL.items()
 

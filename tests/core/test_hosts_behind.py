@@ -8,7 +8,7 @@ import pytest
 # A host's home is the file HOST.home, and its old home HOST.old-TOKEN. No other host is called.
 _TWO_HOSTS = """
 import os
-from released import Complete
+from complete import Complete
 from pbsreset.plugin import SchedulerError
 
 class TwoHosts(Complete):
@@ -64,7 +64,7 @@ class TwoHosts(Complete):
 
 @pytest.mark.parametrize(("strategy", "home"), [("auto", "old"), ("wipe", "new")])
 def test_the_next_reset_that_reaches_it_takes_it_back(toy, strategy, home):
-    shutil.copy(Path(__file__).with_name("released.py"), toy.site)
+    shutil.copy(Path(__file__).with_name("complete.py"), toy.site)
     toy.install("two", _TWO_HOSTS, schedulers={"two": "two:TwoHosts"})
     far = toy.home.with_name("far.home")
     far.write_text("old")

@@ -9,7 +9,7 @@ import pytest
 
 _FULL = """
 import os
-from released import Complete
+from complete import Complete
 from pbsreset.plugin import Problem, SchedulerError
 
 class Full(Complete):
@@ -39,7 +39,7 @@ class Full(Complete):
 
 @pytest.mark.parametrize(("trouble", "code"), [("", 3), ("needs room to start", 1)])
 def test_exit_3_never_follows_a_kill(toy, trouble, code):
-    shutil.copy(Path(__file__).with_name("released.py"), toy.site)
+    shutil.copy(Path(__file__).with_name("complete.py"), toy.site)
     toy.install("full", _FULL, schedulers={"full": "full:Full"})
     secret = os.urandom(8).hex()
     for name in ("1.job", "stopped", "output"):

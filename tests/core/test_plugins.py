@@ -72,13 +72,13 @@ def test_asking_for_a_broken_strategy_gives_the_cause(toy):
     assert toy.state() == (3, "on")
 
 
-def test_a_plugins_running_job_may_take_until_the_deadline(toy):
+def test_under_a_gentle_plan_a_running_job_may_take_until_the_deadline(toy):
     source = """
 import time
 from toy import Toy, Workload
-from pbsreset.core import routing
+from pbsreset.core import runner
 
-routing._HOPELESS_SECONDS = 0.1
+runner._GIVE_UP_SECONDS = 0.1
 
 class Slow(Toy):
     def cancel(self):
@@ -89,8 +89,8 @@ class Slow(Toy):
         is_running = time.monotonic() < getattr(self, "ends", 0)
         return Workload(jobs=1, running=1) if is_running else super().look()
 """
-    toy.install("slow", source, strategies={"mine": "toy:Gentle"}, schedulers={"s": "slow:Slow"})
-    assert toy.run("--strategy", "mine", scheduler="s").code == 0
+    toy.install("slow", source, schedulers={"s": "slow:Slow"})
+    assert toy.run("--strategy", "qdel", scheduler="s").code == 0
 
 
 def test_no_plugin_takes_over_a_built_in_name(toy):

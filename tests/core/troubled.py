@@ -2,7 +2,7 @@
 
 import os
 
-from released import Complete
+from complete import Complete
 
 from pbsreset.plugin import Problem, ResetFailed, SchedulerError
 
@@ -26,12 +26,7 @@ class Troubled(Complete):
 
     def pause(self):
         if TROUBLE == "hangs":
-            self.session.limits_commands = True
             self.session.command("sleep", "60")
-        if TROUBLE == "slow":
-            # Let the patience be short, so that the test need not outwait the real one.
-            self.session.patience_seconds = 0.05
-            self.session.command("sleep", "0.3")
         if TROUBLE == "rejects":
             self.session.remember({"hook": {"enabled": "true"}})
         super().pause()

@@ -4,7 +4,7 @@ import os
 import time
 from pathlib import Path
 
-from pbsreset.plugin import EndState, Plan, Run, Site, Step, Workload
+from pbsreset.plugin import EndState, Plan, SiteFacts, Step, StepContext, Workload
 
 
 class Toy:
@@ -13,7 +13,7 @@ class Toy:
     def __init__(self, session):
         self.session = session
         self.home = Path(os.environ["TOY_HOME"])
-        self.site = Site(
+        self.site = SiteFacts(
             version="1",
             server="toyserver",
             home=self.home,
@@ -63,9 +63,9 @@ class Gentle:
 
     def plan(self, situation):
         steps = (
-            Step("note", Run.note_processes),
+            Step("note", StepContext.record_processes),
             Step("ask nicely", self.ask),
-            Step("insist", Run.kill_processes),
+            Step("insist", StepContext.kill_processes),
         )
         return Plan(reason="since it is polite", steps=steps)
 

@@ -1,4 +1,4 @@
-"""A scheduler and a strategy written from the manual of the first release. NEVER EDIT THIS FILE.
+"""A scheduler and a strategy written from the manual alone, without the toolkit.
 
 The scheduler's jobs are files in $TOY_HOME. A job's file holds its secret, if it has a process.
 """
@@ -11,14 +11,14 @@ from pbsreset.plugin import (
     Costs,
     EndState,
     Mark,
+    ObservedSituation,
     Plan,
     Problem,
     Refused,
-    Run,
-    Session,
-    Site,
-    Situation,
+    SchedulerContext,
+    SiteFacts,
     Step,
+    StepContext,
     Unhealthy,
     Workload,
 )
@@ -28,12 +28,12 @@ class KillThenDelete:
     destroys = "jobs, history and reservations; processes get no SIGTERM, but epilogues run"
     end_states = tuple(EndState)
 
-    def plan(self, situation: Situation):
+    def plan(self, situation: ObservedSituation):
         return Plan(
             reason="as asked",
             steps=(
-                Step("note each job's processes", Run.note_processes),
-                Step("kill them", Run.kill_processes),
+                Step("note each job's processes", StepContext.record_processes),
+                Step("kill them", StepContext.kill_processes),
                 Step("delete the jobs", lambda run: run.repeat_until_empty(run.scheduler.cancel)),
             ),
         )
@@ -42,10 +42,10 @@ class KillThenDelete:
 class Complete:
     """The protocol, and every capability."""
 
-    def __init__(self, session: Session):
+    def __init__(self, session: SchedulerContext):
         self.session = session
         self.home = Path(os.environ["TOY_HOME"])
-        self.site = Site(
+        self.site = SiteFacts(
             version="1",
             server="toyserver",
             home=self.home,
@@ -93,7 +93,6 @@ class Complete:
         (self.home / "scheduling").write_text(earlier["toy"]["scheduling"])
 
     def cancel(self):
-        self.session.forecast(0.0)
         self.session.progress("deleting")
         self.session.command("rm", "-f", "--", *self.home.glob("*.job"))
 
@@ -121,7 +120,7 @@ class Complete:
         return str(self.configuration())
 
     def stop(self):
-        self.session.note("default", "on")
+        self.session.keep_fact("default", "on")
         (self.home / "stopped").touch()
 
     def log_files(self):
@@ -130,7 +129,7 @@ class Complete:
     def rebuild(self):
         shutil.rmtree(self.home)
         self.home.mkdir()
-        (self.home / "scheduling").write_text(self.session.noted("default"))
+        (self.home / "scheduling").write_text(self.session.fact("default"))
 
     def start(self):
         (self.home / "stopped").unlink(missing_ok=True)

@@ -1,4 +1,4 @@
-"""Plugins written from the first release's manual still load and run."""
+"""A plugin with every capability, written without the toolkit, takes every route."""
 
 import os
 import subprocess
@@ -11,10 +11,10 @@ import pytest
 @pytest.fixture
 def run(toy):
     toy.install(
-        "released",
-        Path(__file__).with_name("released.py").read_text(),
-        schedulers={"complete": "released:Complete"},
-        strategies={"kill-then-delete": "released:KillThenDelete"},
+        "complete",
+        Path(__file__).with_name("complete.py").read_text(),
+        schedulers={"complete": "complete:Complete"},
+        strategies={"kill-then-delete": "complete:KillThenDelete"},
     )
 
     def run(*arguments):
@@ -60,7 +60,7 @@ def test_saving_a_baseline_returns_nothing(toy, run):
 
 def test_jobs_still_go_where_the_installation_can_have_no_baseline(toy, run):
     source = (
-        "from released import Complete\nfrom pbsreset import Refused\n"
+        "from complete import Complete\nfrom pbsreset import Refused\n"
         "class Odd(Complete):\n    def configuration(self): raise Refused('it is odd')\n"
     )
     toy.install("odd", source, schedulers={"odd": "odd:Odd"})

@@ -1,18 +1,17 @@
-"""A route: a strategy's plan, with the checks and steps that the core puts around every plan."""
+"""The steps of a route: a strategy's own, and those that the core puts around every plan."""
 
 from __future__ import annotations
 
-import logging
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from enum import Enum, auto
 from functools import partial
 
-from pbsreset.core import checks, guards, resuming
+from pbsreset.core import checks, guards, rollback
 from pbsreset.core.archive import Archive
 from pbsreset.core.baselines import DEFAULTS
-from pbsreset.core.emptying import CheckPace, Emptying
 from pbsreset.core.installation import OpenInstallation, has_full_disk, readable_errors
+from pbsreset.core.journal import Unfinished
 from pbsreset.errors import Refused, ResetFailed
 from pbsreset.plugin.recovery import KeepOldHome
 from pbsreset.plugin.scheduler import Canary, Configure, Rebuild, Repair
@@ -21,23 +20,21 @@ from pbsreset.results import Workload
 
 _MOST_LINES_SHOWN = 20
 
-_log = logging.getLogger(__name__)
-
 
 class Stage(Enum):
-    """What a step is for. After a failure, it tells the router which other route could help."""
+    """What a step is for. After a failure, it tells the runner which fallback could help."""
 
     SETTING = auto()
     """Starts daemons, or changes settings through the server."""
     REMOVING = auto()
     CONFIRMING = auto()
-    """Sees that the jobs have gone."""
+    """Verifies that the jobs have gone."""
     REPLACING = auto()
     """Makes the new home, and starts it."""
     SETTLING = auto()
     """Waits for health."""
     COMMON = auto()
-    """Does what any other route would have to do in the same way."""
+    """Is the same on every route, so no fallback can cure its failure."""
 
 
 StagedSteps = list[tuple[Stage, Step]]
@@ -48,7 +45,7 @@ def _staged(stage: Stage, name: str, action: Callable[[StepContext], object]) ->
 
 
 class Route:
-    """The router replaces `plan` when it falls back. What was done so far carries over."""
+    """A plan and its progress. On a fallback `plan` is replaced, and the progress carries over."""
 
     def __init__(
         self, installation: OpenInstallation, situation: ObservedSituation, plan: Plan
@@ -65,13 +62,21 @@ class Route:
         self._found = situation.workload
         self.stage = Stage.COMMON
         self.goes_back = False
-        """Whether it first returns to the old home, of a replacement that cannot be finished."""
+        """Whether it starts by undoing an interrupted replacement that cannot be finished."""
         self.fallbacks: Sequence[Plan] = ()
-        """Those that pass their checks. Filled in only for a dry run or a question."""
+        """The fallbacks that pass their checks. Set only for a dry run or a confirmation."""
 
     @property
     def strategy(self) -> str:
         return self.plan.strategy or self.situation.request.strategy
+
+    def plans_in_reserve(self) -> list[Plan]:
+        """The plan's fallback, that one's fallback, and so on."""
+        plans, plan = [], self.plan
+        while plan.fallback:
+            plan = plan.fallback
+            plans.append(plan)
+        return plans
 
     def check(self, plan: Plan) -> None:
         """Raise Refused if the plan cannot be carried out safely."""
@@ -79,49 +84,30 @@ class Route:
 
     def switch_to(self, plan: Plan) -> None:
         if self.plan.cold and self.archive.path.exists():
-            # Begin another archive, since the logs of a home that failed have the same names.
+            # Start a second archive: the failed home's logs have the same names as the old home's.
             self._context.warn(f"the old home's logs are in {self.archive.path}")
             self.archive = Archive(self._context, self._installation.site)
         self.plan = plan
 
     def steps(self) -> list[Step]:
         """What a dry run prints, and what a real run executes."""
-        return [step for _, step in self._staged_steps()]
+        return [step for _, step in self.staged_steps()]
 
-    def run(self, check_pace: CheckPace, enter: Callable[[Stage], None]) -> None:
-        """`enter` is told the stage of each step as it begins."""
-        installation, journal = self._installation, self._installation.journal
-        context = StepContext(
+    def step_context(
+        self, repeat_until_empty: Callable[[Callable[[], object]], None]
+    ) -> StepContext:
+        return StepContext(
             self._scheduler,
             self.situation,
             self._context.warn,
-            installation.processes.record,
+            self._installation.processes.record,
             self._kill_processes,
-            Emptying(installation, check_pace).repeat,
+            repeat_until_empty,
             self.archive.add_configuration,
             self.archive.add_logs,
         )
-        for stage, step in self._staged_steps():
-            self.stage = stage
-            _log.debug("step: %s", step.name)
-            enter(stage)
-            self._context.progress(step.name)
-            self.steps_begun.append(step.name)
-            step.action(context)
-        self.stage = Stage.COMMON
-        installation.replacement.drop_old_home()
-        if journal.pending:
-            journal.facts = {}
-            if installation.processes.hidden:
-                # Keep when the jobs ran, or the next reset would not doubt the same process.
-                installation.processes.record()
-            else:
-                installation.processes.forget()
-            journal.save()
-        installation.require_all_hosts()
-        installation.processes.require_all_seen()
 
-    def _staged_steps(self) -> StagedSteps:
+    def staged_steps(self) -> StagedSteps:
         situation = self.situation
         steps = self._cold_steps() if self.plan.cold else self._live_steps()
         if self._installation.replacement.hosts_to_bring_back and not situation.request.spares_jobs:
@@ -141,16 +127,16 @@ class Route:
 
     def _live_steps(self) -> StagedSteps:
         situation, journal = self.situation, self._installation.journal
-        ailing = any(problem.happened_at is None for problem in situation.problems)
+        has_problems = any(problem.happened_at is None for problem in situation.problems)
         busy = not situation.workload or situation.workload.total or situation.job_processes
-        if not (busy or ailing or situation.drift or journal.pending or self.steps_begun):
+        if not (busy or has_problems or situation.drift or journal.pending or self.steps_begun):
             return []
         steps = []
         if self.goes_back:
             steps.append(_staged(Stage.COMMON, "go back to the old home", self._go_back))
-        # Also repair if facts are left in the journal: a run was cut off before its home started.
-        unwell = ailing or journal.facts or journal.behind or self.goes_back
-        if unwell and Repair in situation.capabilities and situation.site.privileged:
+        # Facts in the journal mean that an earlier run was cut off while it restarted daemons.
+        needs_repair = has_problems or journal.facts or journal.behind or self.goes_back
+        if needs_repair and Repair in situation.capabilities and situation.site.privileged:
             name = "start or wake the daemons that need it"
             steps.append(_staged(Stage.SETTING, name, self._repair))
         if situation.site.privileged:
@@ -168,7 +154,8 @@ class Route:
         first = next(index for index, step in enumerate(own) if step.replaces_home)
         steps = [(Stage.COMMON, step) for step in own[:first]]
         if isinstance(self._scheduler, KeepOldHome):
-            # Do it before the logs go, which may take settings along, unless their room is needed.
+            # Set it aside before the logs are archived, since a log folder may also hold settings.
+            # On a full disk the logs go first, to make room.
             logs_go_last = first > 0 and own[first - 1].action is StepContext.archive_logs
             place = first - (logs_go_last and not has_full_disk(self.situation.problems))
             steps.insert(place, _staged(Stage.COMMON, "set the old home aside", self._set_aside))
@@ -189,7 +176,7 @@ class Route:
         return _staged(Stage.CONFIRMING, name, self._verify_empty)
 
     def _kill_processes(self) -> None:
-        # Leave the stage changed if this fails: a process that will not die defeats every route.
+        # If this raises, the stage stays COMMON: no fallback can kill a process that will not die.
         stage, self.stage = self.stage, Stage.COMMON
         self._installation.processes.kill()
         self.stage = stage
@@ -197,7 +184,7 @@ class Route:
     def _make_room(self, context: StepContext) -> None:
         situation = self.situation
         if situation.workload is None and situation.request.server is None and not self.plan.cold:
-            # Try the server first, so that the production guard can refuse before any job is hurt.
+            # Start the server first, so that the production guard can refuse before any kill.
             with suppress(ResetFailed), readable_errors():
                 self._repair(context)
         self._installation.make_room()
@@ -225,13 +212,12 @@ class Route:
         replacement, request = self._installation.replacement, self.situation.request
         step = self.plan.steps[index]
         if step.replaces_home:
-            aim = {"end_state": request.end_state, "baseline": request.baseline}
-            replacement.begin({"strategy": self.strategy, **aim})
+            replacement.begin(Unfinished(self.strategy, request.end_state, request.baseline))
         with replacement.on_all_hosts():
             step.action(context)
         if step.replaces_home and self.plan.uses_copy:
             replacement.carry_over_own_files()
-        # Journal the home as whole after the last step, or at once if there is none to go back to.
+        # The new home counts as whole after the last step, or at once if no old home was kept.
         if index == len(self.plan.steps) - 1 or not replacement.can_go_back:
             replacement.started()
 
@@ -249,7 +235,7 @@ class Route:
         except Refused as refusal:
             if not self._installation.has_made_room:
                 raise
-            # Fail, since a refusal says that nothing was changed. No other route may go on.
+            # Refused promises that nothing was changed, so fail instead, and allow no fallback.
             self.stage = Stage.COMMON
             raise ResetFailed(
                 f"{refusal}\n  the server would not start on the full disk, "
@@ -278,14 +264,13 @@ class Route:
 
     def _configure(self, context: StepContext) -> None:
         assert self.situation.baseline
-        wanted, journal = self.situation.baseline.configuration, self._installation.journal
+        wanted = self.situation.baseline.configuration
         context.capability(Configure).configure(wanted)
-        journal.settings = {
-            section: values for section, values in journal.settings.items() if section not in wanted
-        }
+        # These sections now hold the baseline's values, which resuming must not overwrite.
+        self._installation.journal.forget_settings(wanted)
 
     def _resume(self, context: StepContext) -> None:
-        resuming.resume(self._installation)
+        rollback.resume(self._installation)
 
     def _record_defaults(self, context: StepContext) -> None:
         self._verify_health(context)
