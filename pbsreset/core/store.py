@@ -9,7 +9,7 @@ from typing import Any
 
 from pbsreset.errors import Refused
 from pbsreset.toolkit.onhost import files, paths
-from pbsreset.toolkit.onhost.users import user_name
+from pbsreset.toolkit.onhost.processes import user_name
 
 
 def state_directory(home: Path) -> Path:

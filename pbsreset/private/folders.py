@@ -19,7 +19,7 @@ from typing import Any
 
 from pbsreset.core.store import check_trusted, read_document
 from pbsreset.errors import Refused
-from pbsreset.toolkit.onhost import kinship
+from pbsreset.toolkit.onhost import orphans
 
 BASE_VARIABLE = "PBSRESET_PRIVATE_DIR"
 # OpenPBS and Torque reject a home below a folder that others can write to, such as /tmp.
@@ -72,7 +72,7 @@ class Folder:
         running = part("running")
         # Until it is locked, a new folder would look abandoned.
         with exclusive(running):
-            path = running / f"{kinship.PREFIX}{secrets.token_hex(4)}"
+            path = running / f"{orphans.PRIVATE_PREFIX}{secrets.token_hex(4)}"
             path.mkdir()
             path.chmod(0o755)
             folder = cls(path)
@@ -116,7 +116,7 @@ def abandoned() -> list[Folder]:
     running = part("running")
     with exclusive(running):
         # Go by the name, since PBSRESET_PRIVATE_DIR may have had a `running` of the user's own.
-        for path in sorted(running.glob(f"{kinship.PREFIX}*")):
+        for path in sorted(running.glob(f"{orphans.PRIVATE_PREFIX}*")):
             with suppress(BlockingIOError, FileNotFoundError, NotADirectoryError):
                 found.append(Folder(path))
     return found

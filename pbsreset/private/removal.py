@@ -15,7 +15,7 @@ from pbsreset.errors import PbsResetError, Refused
 from pbsreset.plugin import Mark, PrivatePlace, Rebuild, SchedulerContext
 from pbsreset.plugin.model import Request
 from pbsreset.private import choice, folders, starting
-from pbsreset.toolkit.onhost import killing, kinship, processes
+from pbsreset.toolkit.onhost import killing, orphans, processes
 
 _SECONDS = 120.0
 
@@ -86,7 +86,7 @@ def _kill_the_rest(folder: Path, keeper: int | None, shared: Collection[str]) ->
         ours = (
             one
             for one in processes.scan()
-            if one.parent == keeper or kinship.is_tagged_for(folder.name, one.pid)
+            if one.parent == keeper or orphans.is_tagged_for(folder.name, one.pid)
         )
         others = (one for one in ours if one.pid != os.getpid() and one.name not in shared)
         return [(one.pid, one.started) for one in others]

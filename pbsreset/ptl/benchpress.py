@@ -21,7 +21,7 @@ from pbsreset.private.isolation.host import IsolatedHost
 from pbsreset.ptl.arguments import Arguments
 from pbsreset.ptl.results import CHANNEL_VARIABLE, OWN_RESULTS, Test
 from pbsreset.schedulers.openpbs.onhost import conf
-from pbsreset.toolkit import installed
+from pbsreset.toolkit import machine
 
 HOST_NAME = "ptlhost"
 START_SECONDS = 300.0
@@ -185,4 +185,4 @@ def _pbs_exec() -> Path:
     named = [os.environ.get("PBS_EXEC", "")]
     with suppress(OSError):
         named.append(conf.load().exec_dir)
-    return installed.prefix_of("OpenPBS", "sbin/pbs_server.bin", named, ["/opt/pbs"])
+    return machine.prefix_of("OpenPBS", "sbin/pbs_server.bin", named, ["/opt/pbs"])

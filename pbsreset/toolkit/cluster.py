@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -9,15 +10,41 @@ from typing import Any, Generic, TypeVar
 
 from pbsreset.errors import Refused, ResetFailed, SchedulerError
 from pbsreset.plugin import Problem, SchedulerContext
-from pbsreset.toolkit.onhost import processes, restarting, supervisor
+from pbsreset.toolkit.onhost import daemon_control, processes, restarting
 from pbsreset.toolkit.onhost.census import NOT_RUNNING, Census
-from pbsreset.toolkit.onhost.layout import Layout
-from pbsreset.toolkit.onhost.startup import Startup
-from pbsreset.toolkit.startups import Startups
+from pbsreset.toolkit.onhost.layout import Layout, Startup
 from pbsreset.transport.hosts import Call
+from pbsreset.transport.shapes import conform
+
+# The number is the version of the format.
+_STARTUPS_FACT = "startups 1"
 
 L = TypeVar("L", bound=Layout)
 Result = TypeVar("Result")
+
+
+class _JournalledStartups:
+    def __init__(self, context: SchedulerContext) -> None:
+        self._context = context
+
+    def on(self, host: str) -> dict[str, Startup]:
+        return self._all().get(host, {})
+
+    def keep(self, seen: Mapping[str, Mapping[str, Startup]]) -> None:
+        """What was noted earlier of a daemon that is dead stays."""
+        kept = self._all()
+        for host, startups in seen.items():
+            kept.setdefault(host, {}).update(startups)
+        if any(seen.values()):
+            self._context.keep_fact(_STARTUPS_FACT, json.loads(json.dumps(kept)))
+
+    def _all(self) -> dict[str, dict[str, Startup]]:
+        kept: Any = self._context.fact(_STARTUPS_FACT) or {}
+        try:
+            return dict(conform(kept, dict[str, dict[str, Startup]]))
+        except TypeError:
+            self._context.warn("the journal's record of how the daemons ran is damaged")
+            return {}
 
 
 class Cluster(ABC, Generic[L]):
@@ -33,7 +60,7 @@ class Cluster(ABC, Generic[L]):
 
     def __init__(self, context: SchedulerContext) -> None:
         self.context = context
-        self._startups = Startups(context)
+        self._startups = _JournalledStartups(context)
 
     @abstractmethod
     def other_hosts(self) -> Sequence[str]:
@@ -93,8 +120,8 @@ class Cluster(ABC, Generic[L]):
                 tuple(one.log),
                 happened_at=one.happened_at,
             )
-            for host, ailments in self.everywhere(supervisor.ailments).items()
-            for one in ailments
+            for host, found in self.everywhere(daemon_control.problems).items()
+            for one in found
         ]
         if any(one.message == NOT_RUNNING for one in problems) and (why := self.start_obstacle()):
             problems.insert(0, Problem("host", why))
@@ -107,12 +134,12 @@ class Cluster(ABC, Generic[L]):
 
     def passing(self, part: str, message: str, daemon: str | None = None) -> Problem:
         """A problem that waiting may cure, with the last lines of the daemon's or part's log."""
-        log = supervisor.log_tail(self.here, daemon or part)
+        log = daemon_control.log_tail(self.here, daemon or part)
         return Problem(part, message, tuple(log), passing=True)
 
-    def server_trouble(self) -> str | None:
+    def server_problem(self) -> str | None:
         """Why no answer can come from the server, as far as this host's processes show."""
-        troubles = Census(self.here).troubles()
+        troubles = Census(self.here).problems()
         ailing = [name for name in self.server_daemons if name in troubles]
         return f"{ailing[0]} is {troubles[ailing[0]]}" if ailing else None
 
@@ -132,7 +159,7 @@ class Cluster(ABC, Generic[L]):
         """Journal how each host's daemons run, then kill them."""
         self._startups.keep(self._observe(names, ResetFailed))
         seconds = self.context.deadline.remaining()
-        self.each(supervisor.stop, {host: (names[host], seconds, signals) for host in names})
+        self.each(daemon_control.stop, {host: (names[host], seconds, signals) for host in names})
 
     def _observe(
         self, names: Mapping[str, Sequence[str] | None], failure: type[Exception]
@@ -149,7 +176,7 @@ class Cluster(ABC, Generic[L]):
     def start_dead(self, hosts: Sequence[str], only: Sequence[str] | None = None) -> list[str]:
         """Like `revive`, but without waiting for the server."""
         arguments = self.context.deadline.allowance(self.start_seconds), only
-        found = self.each(supervisor.revive, dict.fromkeys(hosts, arguments))
+        found = self.each(daemon_control.revive, dict.fromkeys(hosts, arguments))
         for host in found:
             for difference in found[host].differences:
                 self.context.warn(f"restarted on {host}, {difference}")
@@ -187,7 +214,7 @@ class Cluster(ABC, Generic[L]):
         """Like `revive`, and also start what ran although the configuration does not ask for it."""
         self.revive()
         self.everywhere(
-            supervisor.start_stopped, self.context.deadline.allowance(self.start_seconds)
+            daemon_control.start_stopped, self.context.deadline.allowance(self.start_seconds)
         )
 
     def await_server(self) -> None:
@@ -205,6 +232,6 @@ class Cluster(ABC, Generic[L]):
                 # Wait while it has any process: one that forks into the background is for a
                 # moment neither in its pid file nor the leader of a session.
                 census = Census(layout)
-                if census.troubles().get(server) == NOT_RUNNING and not census.members(server):
-                    log = supervisor.log_tail(layout, server)
+                if census.problems().get(server) == NOT_RUNNING and not census.members(server):
+                    log = daemon_control.log_tail(layout, server)
                     raise ResetFailed("\n    ".join([f"{server} ended while starting", *log]))

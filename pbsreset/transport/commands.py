@@ -15,7 +15,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 
 from pbsreset.errors import Refused, SchedulerError
-from pbsreset.toolkit.onhost import users
+from pbsreset.toolkit.onhost import processes
 from pbsreset.transport.deadline import Deadline
 
 _WORDS_SHOWN = 6
@@ -72,7 +72,7 @@ def run(
             _env=_variables(environment),
             _encoding=_FILE_NAMES.name,
             _cwd="/",
-            _preexec_fn=users.switch_to(user),
+            _preexec_fn=processes.switch_to(user),
             _ok_code=_ANY_ENDING,
             _tty_out=False,
             _out_bufsize=1 << 16,

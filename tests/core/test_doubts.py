@@ -16,7 +16,7 @@ _FORGETFUL = """
 import toy
 from pbsreset.plugin import Mark
 from pbsreset.toolkit.onhost import processes
-processes.is_veiled = lambda pid: pid == {pid}
+processes.is_unreadable = lambda pid: pid == {pid}
 class Forgetful(toy.Toy):
     def job_marks(self):
         marks = [Mark(job.stem, {user!r}, lives=[{life}]) for job in self.home.glob("*.job")]

@@ -6,7 +6,7 @@ import psutil
 import pytest
 
 import pbsreset
-from pbsreset.toolkit.onhost import ownership
+from pbsreset.toolkit.onhost import service_managers
 
 pytestmark = pytest.mark.standin
 
@@ -35,7 +35,7 @@ def put_in_a_unit(lab, monkeypatch, script="pbs_init.d"):
     monkeypatch.setenv("PATH", f"{folder}:{os.environ['PATH']}")
     inside, outside = "0::/system.slice/pbs.service\n", "0::/user.slice/session-1.scope\n"
     monkeypatch.setattr(
-        ownership, "_cgroups", lambda pid: outside if pid == os.getpid() else inside
+        service_managers, "_cgroups", lambda pid: outside if pid == os.getpid() else inside
     )
 
 

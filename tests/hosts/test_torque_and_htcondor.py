@@ -9,7 +9,7 @@ import pytest
 
 from pbsreset.testing import IsolatedHost
 from pbsreset.testing.contract.lab import wait_until
-from pbsreset.toolkit import installed
+from pbsreset.toolkit import machine
 
 pytestmark = pytest.mark.isolation
 JOB = "setsid -f sleep 777; exec sleep 777"
@@ -95,8 +95,8 @@ class HTCondor(TwoHosts):
     setting = "START = false"
 
     def start(self):
-        prefix = installed.prefix_of("HTCondor", "sbin/condor_master", [], ["/usr", "/opt/condor"])
-        self.hosts.environment["PATH"] = installed.path_with(prefix)
+        prefix = machine.prefix_of("HTCondor", "sbin/condor_master", [], ["/usr", "/opt/condor"])
+        self.hosts.environment["PATH"] = machine.path_with(prefix)
         libexec = next(filter(Path.exists, [prefix / "libexec/condor", prefix / "libexec"]))
         levels = ("READ", "WRITE", "DAEMON", "NEGOTIATOR", "ADMINISTRATOR")
         allowed = "\n".join(f"ALLOW_{level} = *" for level in levels)

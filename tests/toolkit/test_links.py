@@ -5,7 +5,8 @@ from pathlib import Path
 
 import pytest
 
-from pbsreset.toolkit.onhost import file_records, files, home, logs, paths, pid_files
+from pbsreset.toolkit.onhost import file_records, files, home, logs, paths
+from pbsreset.toolkit.onhost.census import lock_holder, pid_in
 from pbsreset.toolkit.onhost.layout import Home, Layout
 
 STRANGER = 54321
@@ -60,7 +61,7 @@ def test_a_planted_file_is_not_read_and_a_baseline_replaces_it(private, theirs, 
 
     found = file_records.read({"": str(file)})[""]
     assert found != saved and "eyes" not in str(found)
-    assert (logs.last_lines(str(theirs)), pid_files.pid_in(str(file))) == ([], None)
+    assert (logs.last_lines(str(theirs)), pid_in(str(file))) == ([], None)
     with pytest.raises(paths.Untrusted, match=r"holidays|hop"):
         files.text(str(file))
 
@@ -106,7 +107,7 @@ def test_a_fifo_blocks_no_reader(tmp_path):
     os.mkfifo(fifo := str(tmp_path / "fifo"))
     assert file_records.read({"": fifo}) == {}
     assert (logs.last_lines(fifo), logs.last_lines(str(tmp_path))) == ([], [])
-    assert (pid_files.pid_in(fifo), pid_files.lock_holder(fifo)) == (None, None)
+    assert (pid_in(fifo), lock_holder(fifo)) == (None, None)
     with pytest.raises(OSError, match="not a regular file"):
         files.text(fifo)
 

@@ -14,7 +14,8 @@ from pbsreset.schedulers.htcondor.onhost.jobs import Job, Scratch
 from pbsreset.schedulers.pbs_family.onhost import lives, strays
 from pbsreset.schedulers.pbs_family.onhost.lives import Life
 from pbsreset.testing.contract.lab import is_alive, wait_until
-from pbsreset.toolkit.onhost import cgroups, killing, pid_files, processes
+from pbsreset.toolkit.onhost import killing, processes, procfs
+from pbsreset.toolkit.onhost.census import vouches_for
 from pbsreset.toolkit.onhost.marks import Mark, Ties
 
 NOON = calendar.timegm((2024, 5, 1, 12, 0, 0))
@@ -94,15 +95,15 @@ def test_a_step_of_the_clock_hides_no_orphan(tmp_path, locker, clock_was_set, is
 def test_a_lock_vouches_for_its_holder_alone(tmp_path, locker):
     lock, ourselves = str(tmp_path / "mom_priv/mom.lock"), processes.read(os.getpid())
     Path(lock).write_text(f"{ourselves.pid}\n")
-    assert pid_files.vouches_for(lock, locker) and not pid_files.vouches_for(lock, ourselves)
+    assert vouches_for(lock, locker) and not vouches_for(lock, ourselves)
 
 
 def test_a_pid_file_vouches_for_no_process_that_is_newer(tmp_path):
     file, ourselves = tmp_path / "pid", processes.read(os.getpid())._replace(session=0)
     file.write_text(f"{ourselves.pid}\n")
-    assert pid_files.vouches_for(str(file), ourselves)
+    assert vouches_for(str(file), ourselves)
     os.utime(file, (0, NOON))
-    assert not pid_files.vouches_for(str(file), ourselves)
+    assert not vouches_for(str(file), ourselves)
 
 
 @pytest.mark.parametrize("ad_folder", ["", "/scratch", "/htcondor"])
@@ -116,7 +117,7 @@ def test_htcondors_nested_scratch_folders_name_their_job(tmp_path, ad_folder):
 
 
 def test_a_cgroup_that_holds_init_ties_nothing():
-    assert list(Ties([Mark("1", "", cgroups=["/", "", *cgroups.of(1)])]).scan()) == []
+    assert list(Ties([Mark("1", "", cgroups=["/", "", *procfs.cgroups(1)])]).scan()) == []
 
 
 @pytest.mark.real

@@ -117,7 +117,7 @@ class Pool(Cluster[CondorLayout]):
 
     def require(self, *daemons: str) -> None:
         """Fail at once if one is dead or frozen. A tool would take 20 s or more to give up."""
-        for name, trouble in Census(self.here).troubles().items():
+        for name, trouble in Census(self.here).problems().items():
             if name in daemons:
                 raise SchedulerError(f"the {name} is {trouble}")
 
@@ -131,7 +131,7 @@ class Pool(Cluster[CondorLayout]):
             if not self._schedd_has_answered:
                 self.jobs("false")
             self._schedd_has_answered, asked = False, "startd"
-            if census.troubles():
+            if census.problems():
                 return
             if "STARTD" in config.daemons:
                 address = files.text(config["STARTD_ADDRESS_FILE"]).partition("\n")[0]

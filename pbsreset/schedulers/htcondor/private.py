@@ -10,7 +10,7 @@ from pathlib import Path
 from pbsreset.plugin import PrivatePlace, SchedulerContext
 from pbsreset.schedulers.htcondor import site
 from pbsreset.schedulers.htcondor.pool import Pool
-from pbsreset.toolkit import installed
+from pbsreset.toolkit import machine
 
 _FOLDERS = ("log", "spool", "execute", "lock", "run")
 _SETTINGS = """\
@@ -72,12 +72,12 @@ class PrivateHTCondor:
     def __init__(self, context: SchedulerContext) -> None:
         self._context = context
         usual = ["/usr", "/usr/local", "/opt/condor"]
-        self._prefix = installed.prefix_of("HTCondor", "sbin/condor_master", [], usual)
+        self._prefix = machine.prefix_of("HTCondor", "sbin/condor_master", [], usual)
 
     def environment(self, place: PrivatePlace) -> dict[str, str]:
         return {
             "CONDOR_CONFIG": str(place.folder / "condor_config"),
-            "PATH": installed.path_with(self._prefix),
+            "PATH": machine.path_with(self._prefix),
         }
 
     def start(self, place: PrivatePlace) -> None:

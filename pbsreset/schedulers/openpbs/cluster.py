@@ -17,7 +17,7 @@ from pbsreset.schedulers.openpbs.server import Server
 from pbsreset.schedulers.pbs_family.server import Objects, is_retired, is_unusable, node_states
 from pbsreset.toolkit import machine
 from pbsreset.toolkit.cluster import Cluster
-from pbsreset.toolkit.onhost import supervisor
+from pbsreset.toolkit.onhost import daemon_control
 
 STOPPED = "stopped daemons"
 """The journal's section for daemons that a live route has stopped."""
@@ -33,7 +33,7 @@ class PbsCluster(Cluster[PbsLayout]):
 
     def __init__(self, context: SchedulerContext) -> None:
         super().__init__(context)
-        self.server = Server(context, self.server_trouble)
+        self.server = Server(context, self.server_problem)
         self.other_nodes: Objects = {}
         """The first vnode of each other host, with what it takes to create it again."""
         self.has_started_daemons = False
@@ -148,7 +148,7 @@ class PbsCluster(Cluster[PbsLayout]):
             for _ in self.context.deadline.poll("the nodes"):
                 if not any(map(is_unusable, self.nodes().values())):
                     return
-                supervisor.send(self.here, moms.running(self.here), signal.SIGCHLD)
+                daemon_control.send(self.here, moms.running(self.here), signal.SIGCHLD)
 
     def stop_moms(self, kill: Callable[[], None]) -> None:
         """End them, then their jobs, and return once the server has missed them."""

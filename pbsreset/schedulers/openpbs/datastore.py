@@ -13,7 +13,7 @@ from pathlib import Path
 from pbsreset.plugin import SchedulerContext
 from pbsreset.schedulers.openpbs.cluster import PbsCluster
 from pbsreset.toolkit import cold_copy
-from pbsreset.toolkit.onhost import files, paths, supervisor
+from pbsreset.toolkit.onhost import daemon_control, files, paths
 
 SECTION, SETTINGS_FILE = "datastore", "postgresql.auto.conf"
 
@@ -43,7 +43,7 @@ def write_settings(cluster: PbsCluster, text: str) -> None:
     file = f"{cluster.here.home}/datastore/{SETTINGS_FILE}"
     status = os.stat(os.path.dirname(file))
     files.write(file, text.encode("latin-1"), 0o600, (status.st_uid, status.st_gid))
-    supervisor.send(cluster.here, ["datastore"], signal.SIGHUP)
+    daemon_control.send(cluster.here, ["datastore"], signal.SIGHUP)
 
 
 @contextmanager

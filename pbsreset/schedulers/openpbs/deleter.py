@@ -25,7 +25,7 @@ _MOST_OWNERS = 16
 class Deleter:
     def __init__(self, cluster: PbsCluster) -> None:
         self._context, self._server = cluster.context, cluster.server
-        self._trouble = cluster.server_trouble
+        self._trouble = cluster.server_problem
         self._owners: dict[str, Server] = {}
 
     def close(self) -> None:

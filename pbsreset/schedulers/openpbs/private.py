@@ -13,8 +13,8 @@ from pbsreset.plugin import PrivatePlace, Refused, SchedulerContext
 from pbsreset.schedulers.openpbs import datastore, template
 from pbsreset.schedulers.openpbs.cluster import PbsCluster
 from pbsreset.schedulers.openpbs.onhost import conf, habitat
-from pbsreset.toolkit import installed
-from pbsreset.toolkit.onhost import files, supervisor
+from pbsreset.toolkit import machine
+from pbsreset.toolkit.onhost import daemon_control, files
 
 _STANDARD_CONF, _STANDARD_HOME = Path("/etc/pbs.conf"), Path("/var/spool/pbs")
 _PORTS = ("BATCH_SERVICE_PORT", "DATA_SERVICE_PORT", "MOM_SERVICE_PORT", "MANAGER_SERVICE_PORT")
@@ -30,10 +30,10 @@ class PrivateOpenPBS:
         named = [os.environ.get("PBS_EXEC", "")]
         with suppress(OSError):
             named.append(conf.load().exec_dir)
-        self._exec = installed.prefix_of("OpenPBS", "sbin/pbs_server.bin", named, ["/opt/pbs"])
+        self._exec = machine.prefix_of("OpenPBS", "sbin/pbs_server.bin", named, ["/opt/pbs"])
 
     def environment(self, place: PrivatePlace) -> dict[str, str]:
-        found = {"PATH": installed.path_with(self._exec)}
+        found = {"PATH": machine.path_with(self._exec)}
         if not place.hosts:
             found["PBS_CONF_FILE"] = str(place.folder / "pbs.conf")
             # qsub hands its job to a lingering qsub, which it picks by this and not by the file.
@@ -47,7 +47,7 @@ class PrivateOpenPBS:
             raise Refused(f"{obstacle}, or use --isolate")
         if place.is_execution_host:
             habitat.rebuild(cluster.here, None, self._context.deadline.remaining())
-            supervisor.revive(cluster.here, self._context.deadline.remaining())
+            daemon_control.revive(cluster.here, self._context.deadline.remaining())
             return
         template.fill_home(cluster, place.templates)
         cluster.revive()

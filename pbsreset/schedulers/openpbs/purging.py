@@ -121,7 +121,7 @@ class Purging:
 
     def _is_stopped(self) -> bool:
         has_datastore = os.path.isdir(f"{self._cluster.here.home}/datastore")
-        return has_datastore and self._cluster.server_trouble() is not None
+        return has_datastore and self._cluster.server_problem() is not None
 
     def start(self) -> None:
         """If a purge has stopped them, in this run or in one that was killed."""

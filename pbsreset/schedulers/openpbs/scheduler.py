@@ -140,7 +140,7 @@ class OpenPBS(ConfigurableScheduler):
     def stop(self) -> None:
         # Go on if the server does not answer: a cold route must work without it.
         with suppress(ResetFailed, OSError), self.context.deadline.limited(_RELEASE_SECONDS):
-            if not self.cluster.server_trouble():
+            if not self.cluster.server_problem():
                 self.jobs.release_clients()
         self.cluster.everywhere(habitat.interrupt, self.context.deadline.remaining())
         super().stop()

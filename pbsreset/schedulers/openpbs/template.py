@@ -11,7 +11,7 @@ from pbsreset.schedulers.openpbs import datastore
 from pbsreset.schedulers.openpbs.cluster import PbsCluster
 from pbsreset.schedulers.openpbs.onhost import conf, habitat
 from pbsreset.schedulers.openpbs.onhost.layout import HOME
-from pbsreset.toolkit.onhost import files, supervisor
+from pbsreset.toolkit.onhost import daemon_control, files
 
 _FORMAT = 1
 _STANDARD_MOM_PORT = "15002"
@@ -65,7 +65,7 @@ def _build(cluster: PbsCluster, template: Path, origin: str) -> None:
     """In the new home, which is then moved away."""
     layout, deadline = cluster.here, cluster.context.deadline
     habitat.rebuild(layout, None, deadline.remaining())
-    supervisor.stop(layout, None, deadline.remaining())
+    daemon_control.stop(layout, None, deadline.remaining())
     for folder in files.matching(layout.home, HOME.log_folders):
         files.empty(folder)
     # Drop habitat's spare copy of PostgreSQL, which only an upgrade needs.

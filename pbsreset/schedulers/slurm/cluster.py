@@ -15,9 +15,9 @@ from pbsreset.schedulers.slurm.onhost.conf import Conf
 from pbsreset.schedulers.slurm.onhost.layout import CONTROLLER, MUNGED, SLURMD, SlurmLayout
 from pbsreset.toolkit import machine
 from pbsreset.toolkit.cluster import Cluster
-from pbsreset.toolkit.onhost import pid_files, processes
-from pbsreset.toolkit.onhost.census import Census
-from pbsreset.toolkit.onhost.users import user_name
+from pbsreset.toolkit.onhost import processes
+from pbsreset.toolkit.onhost.census import Census, pid_in
+from pbsreset.toolkit.onhost.processes import user_name
 
 _COSTS = Costs(
     cancel_running=0.04,
@@ -78,9 +78,9 @@ class SlurmCluster(Cluster[SlurmLayout]):
     def ask(self, name: str, *words: str, check: bool = True) -> str:
         """Run a command that needs slurmctld. Without that, each would go on trying for 9 s."""
         if self.site.server_is_here:
-            listed = processes.read(pid_files.pid_in(self.conf["SlurmctldPidFile"]) or 0)
+            listed = processes.read(pid_in(self.conf["SlurmctldPidFile"]) or 0)
             is_up = listed and listed.name == CONTROLLER and listed.state not in "Tt"
-            if not is_up and (trouble := self.server_trouble()):
+            if not is_up and (trouble := self.server_problem()):
                 raise SchedulerError(f"no answer from the server: {trouble}")
         return self.commands.run(name, *words, check=check)
 

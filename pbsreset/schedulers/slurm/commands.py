@@ -8,7 +8,7 @@ from pathlib import Path
 
 from pbsreset.plugin import Refused, SchedulerContext, SchedulerError
 from pbsreset.schedulers.slurm.onhost.conf import Conf
-from pbsreset.toolkit import installed
+from pbsreset.toolkit import machine
 
 VARIABLES = ("SLURM", "SQUEUE_", "SCANCEL_", "SINFO_", "SCONTROL_", "SBATCH_", "SRUN_", "SALLOC_")
 """Prefixes of those that narrow what a command sees, or send it to another cluster."""
@@ -17,7 +17,7 @@ _versions: dict[tuple[Path, float], str] = {}
 
 
 def find_prefix(landmark: str = "bin/scontrol") -> Path:
-    return installed.prefix_of("Slurm", landmark, [], ["/usr", "/usr/local", "/opt/slurm"])
+    return machine.prefix_of("Slurm", landmark, [], ["/usr", "/usr/local", "/opt/slurm"])
 
 
 class Commands:

@@ -12,7 +12,7 @@ from pbsreset.plugin import PrivatePlace, Refused, SchedulerContext
 from pbsreset.schedulers.slurm import commands
 from pbsreset.schedulers.slurm.cluster import SlurmCluster
 from pbsreset.schedulers.slurm.onhost.layout import OWN_MUNGE_FOLDER
-from pbsreset.toolkit import installed
+from pbsreset.toolkit import machine
 from pbsreset.toolkit.onhost import files
 
 _SETTINGS = """\
@@ -71,11 +71,11 @@ class PrivateSlurm:
         for program in ("sbin/slurmd", "bin/sbatch"):
             if not (self._prefix / program).exists():
                 raise Refused(f"a private Slurm also needs {self._prefix / program}")
-        installed.prefix_of("MUNGE", "sbin/munged", [str(self._prefix)], ["/usr", "/usr/local"])
+        machine.prefix_of("MUNGE", "sbin/munged", [str(self._prefix)], ["/usr", "/usr/local"])
 
     def environment(self, place: PrivatePlace) -> dict[str, str]:
         conf = place.folder / "slurm/slurm.conf"
-        return {"SLURM_CONF": str(conf), "PATH": installed.path_with(self._prefix)}
+        return {"SLURM_CONF": str(conf), "PATH": machine.path_with(self._prefix)}
 
     def start(self, place: PrivatePlace) -> None:
         folder, host = place.folder / "slurm", socket.gethostname().partition(".")[0]

@@ -15,7 +15,7 @@ from pbsreset.schedulers.slurm.onhost.conf import expand
 from pbsreset.schedulers.slurm.restart import Restart
 from pbsreset.toolkit.configuration import kind_of, name_of
 from pbsreset.toolkit.onhost import killing
-from pbsreset.toolkit.onhost.users import user_name
+from pbsreset.toolkit.onhost.processes import user_name
 
 STOPPED = "daemons"
 """The section of the remembered settings that says that they may have to be started."""

@@ -80,7 +80,7 @@ class Slurm(ConfigurableScheduler):
 
     def check_purge(self) -> None:
         # Ask a dead or frozen slurmctld later, once the route has brought it back.
-        if not self.cluster.server_trouble() and (obstacle := self.jobs.restart.obstacle):
+        if not self.cluster.server_problem() and (obstacle := self.jobs.restart.obstacle):
             raise Refused(f"will not purge: {obstacle}")
         self.cluster.check_restart()
 

@@ -48,7 +48,7 @@ class TorqueCluster(Cluster[TorqueLayout]):
             f"{__package__}.libtorque:Library",
             [programs.library, ",".join(programs.servers)],
             lambda: os.environ | programs.environment,
-            self.server_trouble,
+            self.server_problem,
         )
         self.server.none_found = (_NO_SUCH_JOB, _NO_NODES)
         self.nodes: dict[str, bool] = {}
@@ -97,7 +97,7 @@ class TorqueCluster(Cluster[TorqueLayout]):
     def _ask_mom(self, node: str) -> Iterator[Problem]:
         """Ask a running MoM directly, since the server takes minutes to miss one that hangs."""
         try:
-            if "pbs_mom" not in Census(self.here).troubles():
+            if "pbs_mom" not in Census(self.here).problems():
                 with self.context.deadline.limited(_MOM_SECONDS):
                     momctl = self.programs.program("sbin/momctl")
                     self.context.query(momctl, "-h", node, "-q", "version")

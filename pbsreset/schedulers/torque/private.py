@@ -14,7 +14,7 @@ from pbsreset.plugin import PrivatePlace, Refused, SchedulerContext
 from pbsreset.schedulers.torque import shared_authd
 from pbsreset.schedulers.torque.onhost.layout import LAUNCHERS, NODE_PORTS, OWN_SCHEDULER
 from pbsreset.schedulers.torque.scheduler import Torque
-from pbsreset.toolkit import installed
+from pbsreset.toolkit import machine
 from pbsreset.toolkit.onhost import files
 
 # The capability's bit, and less than any pbs_mom takes.
@@ -45,10 +45,10 @@ class PrivateTorque:
     def __init__(self, context: SchedulerContext) -> None:
         self._context = context
         usual = ["/usr/local", "/usr", "/opt/torque"]
-        self._prefix = installed.prefix_of("Torque", "sbin/trqauthd", [], usual)
+        self._prefix = machine.prefix_of("Torque", "sbin/trqauthd", [], usual)
 
     def environment(self, place: PrivatePlace) -> dict[str, str]:
-        path = installed.path_with(self._prefix)
+        path = machine.path_with(self._prefix)
         if place.hosts:
             return {"PATH": path, "PBS_SERVER_HOME": str(self._built_in_home())}
         home = place.folder / "torque"

@@ -12,8 +12,8 @@ from pbsreset.plugin import Job, Mark, ResetFailed, Settings, Workload
 from pbsreset.schedulers.pbs_family.server import STATE_WORDS
 from pbsreset.schedulers.torque.cluster import TorqueCluster
 from pbsreset.schedulers.torque.onhost import jobs
-from pbsreset.toolkit.onhost import supervisor
-from pbsreset.toolkit.onhost.users import user_name
+from pbsreset.toolkit.onhost import daemon_control
+from pbsreset.toolkit.onhost.processes import user_name
 
 PURGE = "delpurge=1"
 """With this option the server forgets a job, and tells no MoM."""
@@ -130,7 +130,7 @@ class Removal:
         if not self._request.spares_jobs:
             # Kill the epilogues and copies that were under way, whose jobs the MoM has forgotten.
             arguments = ("pbs_mom", self._context.deadline.remaining())
-            self._cluster.each(supervisor.kill_forks, dict.fromkeys(cleared, arguments))
+            self._cluster.each(daemon_control.kill_forks, dict.fromkeys(cleared, arguments))
         spooled = {host: (self._home, ids) for host, ids in cleared.items()}
         self._context.hosts.each(jobs.discard_output, spooled)
 

@@ -23,7 +23,7 @@ from pbsreset.schedulers.torque.onhost import defaults
 from pbsreset.schedulers.torque.removal import Removal
 from pbsreset.toolkit.configuration import of_kind
 from pbsreset.toolkit.machine import is_this_host
-from pbsreset.toolkit.onhost import files, launching, supervisor
+from pbsreset.toolkit.onhost import daemon_control, files
 from pbsreset.toolkit.scheduler import ConfigurableScheduler
 
 if TYPE_CHECKING:
@@ -101,14 +101,14 @@ class Torque(ConfigurableScheduler):
         self.context.keep_fact("nodes", list(cluster.nodes))
         processors, layout = cluster.everywhere(defaults.reinstall), cluster.here
         if not layout.is_private:
-            supervisor.start(layout, ["trqauthd"], left())
+            daemon_control.start(layout, ["trqauthd"], left())
         create = [*layout.daemon("pbs_server").command, "-f", "-t", "create"]
-        launching.launch({"pbs_server": create}, layout.environment, left())
+        daemon_control.launch({"pbs_server": create}, layout.environment, left())
         cluster.await_server()
         cluster.server.create("queue", "batch", _QUEUE)
         cluster.server.assign("server", _SERVER)
         cluster.disconnect()
-        supervisor.stop(layout, ["pbs_server"], left())
+        daemon_control.stop(layout, ["pbs_server"], left())
         # Write the nodes into the file: one added to a running server is unusable for 15 s.
         ports = "".join(f" {key}={port}" for key, port in layout.mom_ports().items())
         lines = [

@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import Any
 
 from pbsreset.plugin import PrivatePlace, SchedulerContext
-from pbsreset.toolkit.onhost import files, killing, launching, processes
+from pbsreset.toolkit.onhost import daemon_control, files, killing, processes
 from pbsreset.toolkit.onhost.marks import Mark
 
 _SOCKET = "/tmp/trqauthd-unix"
@@ -58,7 +58,7 @@ def join(context: SchedulerContext, prefix: Path, built_in_home: Path, place: Pr
             environment["LD_LIBRARY_PATH"] = libraries
         files.remove(_SOCKET)
         without_log = {"trqauthd": [f"{prefix}/sbin/trqauthd", "-n"]}
-        launching.launch(without_log, environment, context.deadline.remaining())
+        daemon_control.launch(without_log, environment, context.deadline.remaining())
         processes.wait_for(_answers, _SECONDS, lambda: "trqauthd to listen")
 
 

@@ -1,13 +1,21 @@
-"""Finds an installation's daemons among the processes. A pid file alone proves nothing."""
+"""Finds an installation's daemons among the processes, with the help of their pid files."""
 
+import fcntl
 import os
+import struct
+from contextlib import suppress
 from typing import Dict, List, Optional
 
-from pbsreset.toolkit.onhost import looking, pid_files, processes
+from pbsreset.toolkit.onhost import looking, paths, processes
 from pbsreset.toolkit.onhost.layout import Layout
 from pbsreset.toolkit.onhost.processes import Process
 
 NOT_RUNNING = "not running"
+
+# struct flock: the kind of lock, where its range is counted from, its start and length, the pid.
+_LOCK = struct.Struct("hhqqi4x")
+# A file's time lags the clock, and on some file systems has whole seconds.
+_SLACK_SECONDS = 1.0
 
 
 class Census:
@@ -20,19 +28,19 @@ class Census:
         named = [one for one in self.everyone.values() if one.name in layout.process_names]
         # Take the oldest first, so that a parent is known before its children.
         for process in sorted(named, key=lambda one: (one.started, one.pid)):
-            name = layout.identify(process) or self._identify_veiled(process)
+            name = layout.identify(process) or self._identify_unreadable(process)
             if name and not processes.in_container(process.pid):
                 self._members.setdefault(name, []).append(process)
                 self._name_of[process.pid] = name
         self.expected = layout.expected(self.everyone)
 
-    def _identify_veiled(self, process: Process) -> Optional[str]:
+    def _identify_unreadable(self, process: Process) -> Optional[str]:
         """Go by its pid file or its parent, if the process itself cannot be looked into."""
-        name = os.geteuid() == 0 and self._layout.veiled_name(process)
-        if not name or not processes.is_veiled(process.pid):
+        name = os.geteuid() == 0 and self._layout.unreadable_name(process)
+        if not name or not processes.is_unreadable(process.pid):
             return None
         pid_file = self._layout.daemon(name).pid_file
-        if process.parent in self._name_of or pid_files.vouches_for(pid_file, process):
+        if process.parent in self._name_of or vouches_for(pid_file, process):
             return name
         if not os.path.exists(pid_file) and not processes.in_container(process.pid):
             self._unclaimed[process] = name
@@ -62,7 +70,7 @@ class Census:
         """The process that its pid file names, or else the oldest that could be the daemon."""
         pids = {member.pid for member in self.members(name)}
         tops = [member for member in self.members(name) if member.parent not in pids]
-        locked = pid_files.pid_in(self._layout.daemon(name).pid_file) if tops else None
+        locked = pid_in(self._layout.daemon(name).pid_file) if tops else None
         found = [top for top in tops if top.pid == locked]
         found = found or [top for top in tops if self._layout.may_be_main(name, top)]
         return min(found, key=lambda top: (top.started, top.pid), default=None)
@@ -71,7 +79,7 @@ class Census:
         pids = {member.pid for member in self.members(*names)}
         return [process for process in self.everyone.values() if process.parent in pids]
 
-    def troubles(self) -> Dict[str, str]:
+    def problems(self) -> Dict[str, str]:
         """What is wrong with each daemon that is frozen, or that is dead but expected."""
         found = {}
         for name in dict.fromkeys([*self.expected, *self.names()]):
@@ -91,9 +99,43 @@ class Census:
             is_own = os.path.exists(home) and os.stat(home).st_uid == os.geteuid()
             return is_own or not looking.others_are_hidden()
         pid_file = self._layout.daemon(name).pid_file
-        if pid_files.lock_holder(pid_file) == 0:
+        if lock_holder(pid_file) == 0:
             raise OSError(
                 f"{name} has locked {pid_file}, but its processes cannot be seen from here; "
                 "run pbsreset in its container, or on its host"
             )
         return True
+
+
+def pid_in(path: str) -> Optional[int]:
+    with suppress(OSError, ValueError), paths.reading(path) as file:
+        return int(file.readline(32))
+    return None
+
+
+def lock_holder(path: str) -> Optional[int]:
+    """The pid that has locked the file, as the kernel knows it. 0 if it is in another namespace."""
+    with suppress(OSError), paths.reading(path) as file:
+        asked = _LOCK.pack(fcntl.F_WRLCK, os.SEEK_SET, 0, 0, 0)
+        kind, _, _, _, pid = _LOCK.unpack(fcntl.fcntl(file, fcntl.F_GETLK, asked))
+        return None if kind == fcntl.F_UNLCK else int(pid)
+    return None
+
+
+def predates(process: Process, path: str) -> bool:
+    """Whether it ran when the file was last written, so that a pid in there is not a reused one."""
+    with suppress(OSError):
+        return processes.start_time(process) <= os.path.getmtime(path) + _SLACK_SECONDS
+    return False
+
+
+def vouches_for(path: str, process: Process) -> bool:
+    """Whether the process is the file's daemon, or a fork in that daemon's session."""
+    holder = lock_holder(path)
+    if holder is not None and holder > 0 and holder in (process.pid, process.session):
+        return True
+    named = pid_in(path)
+    if named == process.session and processes.read(named) is None:
+        # The daemon has died. Its number cannot be reused while its session has a member.
+        return True
+    return holder is None and named == process.pid and predates(process, path)

@@ -2,10 +2,29 @@
 
 import os
 import signal
-from typing import Collection, Dict, List, Mapping, NamedTuple, Optional, Sequence, Tuple
+from typing import Any, Collection, Dict, List, Mapping, NamedTuple, Optional, Sequence, Tuple
 
+from pbsreset.toolkit.onhost.attributes import Identity, ProcessAttributes
 from pbsreset.toolkit.onhost.processes import Process
-from pbsreset.toolkit.onhost.startup import Startup
+from pbsreset.toolkit.onhost.service_managers import Service
+
+
+class Startup(NamedTuple):
+    attributes: ProcessAttributes
+    identity: Identity
+    options: List[str]
+    """Its command line, without the program."""
+    environment: Optional[Dict[str, str]]
+    """None if it is not ours to see."""
+    service: Optional[Service]
+
+
+def startup_from_json(row: Sequence[Any]) -> Startup:
+    inherited, identity, options, environment, service = row
+    had = ProcessAttributes(*inherited)
+    # Make the pair a tuple again: as the list that JSON gives, it would equal no process's.
+    had = had._replace(policy=(had.policy[0], had.policy[1]))
+    return Startup(had, Identity(*identity), options, environment, service and Service(*service))
 
 
 class Daemon(NamedTuple):
@@ -95,10 +114,10 @@ class Layout:
         """The daemon of this installation that the process is, or is a fork of."""
         raise NotImplementedError
 
-    def veiled_name(self, process: Process) -> Optional[str]:
+    def unreadable_name(self, process: Process) -> Optional[str]:
         """The daemon that a process would be, by its name and arguments, if it were ours.
 
-        Asked if `identify` gave none. If the process `is_veiled`, its daemon's pid file or its
+        Asked if `identify` gave none. If the process `is_unreadable`, its daemon's pid file or its
         parent then decides.
         """
         return None

@@ -4,9 +4,8 @@ import os
 import time
 from typing import Dict, Iterable, Iterator, List, NamedTuple, Optional, Sequence, Set, Tuple
 
-from pbsreset.toolkit.onhost import cgroups, kinship, looking, orphans, processes
-from pbsreset.toolkit.onhost.processes import Process
-from pbsreset.toolkit.onhost.users import user_name
+from pbsreset.toolkit.onhost import looking, orphans, processes, procfs
+from pbsreset.toolkit.onhost.processes import Process, user_name
 
 # A session that has lost its leader still counts as the job's for this long after it was last
 # seen to be. Later, its number may have been reused.
@@ -52,7 +51,7 @@ class Ties:
                 self._secrets.setdefault(first, []).append((set(others), mark.job))
         self._cgroups = {path: mark.job for mark in self.marks for path in mark.cgroups}
         # Take no cgroup for a job's that holds init, and so may hold everything.
-        for path in cgroups.of(1) if self._cgroups else ():
+        for path in procfs.cgroups(1) if self._cgroups else ():
             self._cgroups.pop(path, None)
         self._claimed: Dict[int, List[Tuple[str, float]]] = {}
         self.sessions: Dict[int, str] = {}
@@ -104,7 +103,7 @@ class Ties:
         return next((job for others, job in candidates if others.issubset(entries)), None)
 
     def _by_cgroup(self, process: Process) -> Optional[str]:
-        paths = cgroups.of(process.pid) if self._cgroups else ()
+        paths = procfs.cgroups(process.pid) if self._cgroups else ()
         return next(filter(None, map(self._cgroups.get, paths)), None)
 
     def _by_parent(self, process: Process) -> Optional[str]:
@@ -163,7 +162,7 @@ def survey(
     for process, job in _born_in_a_job(ties, pinned.values(), job_variable, own_programs, home):
         owner = pinned[job].user
         story = f"{processes.describe(process)} is an orphan that {owner} started during job {job}"
-        if processes.is_veiled(process.pid):
+        if processes.is_unreadable(process.pid):
             story += f", and cannot be looked into; end it, or {looking.REMEDY}"
             pinned[job] = pinned[job]._replace(hidden=[*pinned[job].hidden, story])
         else:
@@ -201,7 +200,7 @@ def _with_job_variable(ties: Ties, job_variable: str, user: Optional[str], home:
         value = processes.variable(ties.environments[pid], job_variable)
         if value is None or pid in ours or ties.job_of(process) or processes.in_container(pid):
             continue
-        if not kinship.is_of_our_scheduler(home, ties.environments[pid]):
+        if not orphans.is_of_our_scheduler(home, ties.environments[pid]):
             continue
         if user in (None, user_name(processes.owner(pid))) and processes.is_alive(process):
             found.append(f"{processes.describe(process)} with {job_variable}={value[:80]!a}")
@@ -219,7 +218,7 @@ def _born_in_a_job(
         if process.pid in ours or ties.job_of(process):
             continue
         has_variable = processes.variable(environment, job_variable) is not None
-        if has_variable or kinship.is_of_another(home, process.pid, environment):
+        if has_variable or orphans.is_of_another(home, process.pid, environment):
             continue
         user, born = orphans.starter(process), processes.start_time(process)
         jobs = [job for owner, job, life in lives if owner == user and life[0] <= born <= life[1]]

@@ -10,7 +10,7 @@ import stat
 from contextlib import ExitStack, contextmanager, suppress
 from typing import BinaryIO, Iterator, List, Optional
 
-from pbsreset.toolkit.onhost.users import user_name
+from pbsreset.toolkit.onhost.processes import user_name
 
 # As many as the kernel follows.
 _MOST_LINKS = 40

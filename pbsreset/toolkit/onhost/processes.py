@@ -1,6 +1,7 @@
-"""Reads this host's processes from /proc, and signals them without hitting a recycled pid."""
+"""Lists this host's processes and their users, and signals them without hitting a reused pid."""
 
 import os
+import pwd
 import re
 import signal
 import time
@@ -89,14 +90,14 @@ def sessions() -> List[int]:
 
 
 def raw_environment(pid: int) -> bytes:
-    """NUL before and after each NAME=value. None are there if it has gone or `is_veiled`."""
+    """NUL before and after each NAME=value. None are there if it has gone or `is_unreadable`."""
     try:
         return b"\0" + looking.into(pid, "environ", _content)
     except OSError:
         return b"\0"
 
 
-def is_veiled(pid: int) -> bool:
+def is_unreadable(pid: int) -> bool:
     """Whether it lives, but its environment and links are not ours to see.
 
     For a root without CAP_SYS_PTRACE, that is one which has changed its user without a new program
@@ -146,7 +147,7 @@ def ignores(pid: int, number: int) -> bool:
 
 
 def link(pid: int, name: str) -> Optional[str]:
-    """The target of cwd, exe or ns/pid. None if the process has gone or `is_veiled`."""
+    """The target of cwd, exe or ns/pid. None if the process has gone or `is_unreadable`."""
     try:
         target = looking.into(pid, name, os.readlink)
     except OSError:
@@ -155,7 +156,7 @@ def link(pid: int, name: str) -> Optional[str]:
 
 
 def open_files(pid: int) -> Iterator[str]:
-    """What each of its descriptors leads to. Nothing if the process has gone or `is_veiled`."""
+    """What each of its descriptors leads to. Nothing if the process has gone or `is_unreadable`."""
     with suppress(OSError):
         yield from filter(None, (link(pid, f"fd/{fd}") for fd in os.listdir(f"/proc/{pid}/fd")))
 
@@ -212,3 +213,26 @@ def wait_for(done: Callable[[], object], seconds: float, waiting_for: Callable[[
 
 def describe(process: Process) -> str:
     return f"pid {process.pid} ({ascii(process.name)[1:-1]})"
+
+
+def user_name(uid: Optional[int]) -> str:
+    try:
+        return "" if uid is None else pwd.getpwuid(uid).pw_name
+    except KeyError:
+        return str(uid)
+
+
+def switch_to(user: Optional[str]) -> Optional[Callable[[], None]]:
+    """What a child calls between fork and exec to become the user. None if there is no need."""
+    if user is None:
+        return None
+    # Look everything up now: the child of a process with threads must not take locks.
+    account = pwd.getpwnam(user)
+    groups = os.getgrouplist(user, account.pw_gid)
+
+    def switch() -> None:
+        os.setgroups(groups)
+        os.setgid(account.pw_gid)
+        os.setuid(account.pw_uid)
+
+    return None if account.pw_uid == os.geteuid() else switch

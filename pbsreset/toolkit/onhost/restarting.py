@@ -2,15 +2,13 @@
 
 import os
 import resource
-from typing import Any, Dict, List, Mapping, NamedTuple, Optional, Sequence
+from typing import Any, Callable, Dict, List, Mapping, NamedTuple, Optional, Sequence
 
-from pbsreset.toolkit.onhost import kinship, managers, ownership, processes, startup, traits, users
+from pbsreset.toolkit.onhost import attributes, orphans, processes, service_managers
 from pbsreset.toolkit.onhost.census import Census
-from pbsreset.toolkit.onhost.launching import Launch
-from pbsreset.toolkit.onhost.layout import Layout
-from pbsreset.toolkit.onhost.managers import Service
+from pbsreset.toolkit.onhost.layout import Layout, Startup, startup_from_json
 from pbsreset.toolkit.onhost.processes import Process
-from pbsreset.toolkit.onhost.startup import Startup
+from pbsreset.toolkit.onhost.service_managers import Service
 
 # What systemd gives a service. Its own limit is so high that a daemon may never finish starting.
 _OPEN_FILES_UNDER_SYSTEMD = (1024, 524288)
@@ -22,6 +20,14 @@ class Observation(NamedTuple):
     startups: Dict[str, Startup]
     objections: List[str]
     """Why one of them could not be started again as it is."""
+
+
+class Launch(NamedTuple):
+    command: Sequence[str]
+    environment: Dict[str, str]
+    prepare: Optional[Callable[[], None]] = None
+    """Called in the child, before the command."""
+    folder: str = "/"
 
 
 class Start(NamedTuple):
@@ -55,7 +61,7 @@ def observe(layout: Layout, names: Optional[Sequence[str]]) -> Observation:
 
 def recall(layout: Layout, startups: Mapping[str, Sequence[Any]]) -> Layout:
     """Tell the layout what `observe` found, possibly in a run that was killed."""
-    layout.startups = {name: startup.from_json(row) for name, row in startups.items()}
+    layout.startups = {name: startup_from_json(row) for name, row in startups.items()}
     return layout
 
 
@@ -68,14 +74,17 @@ def services(layout: Layout, names: Optional[Sequence[str]]) -> List[Service]:
 
 def plan(layout: Layout, census: Census, name: str) -> Start:
     daemon, before = layout.daemon(name), layout.startups.get(name)
-    as_user = users.switch_to(layout.user)
+    as_user = processes.switch_to(layout.user)
     if daemon.parent:
         return Start(Launch(daemon.command, layout.environment, as_user), False, [])
     model = before or _sibling(layout, census)
     service = before.service if before else _service_of_dead(layout, census, name, model)
-    if service and managers.state(service):
-        command, as_owner = managers.start_command(service), users.switch_to(service.user)
-        return Start(Launch(command, managers.environment(), as_owner), True, [])
+    if service and service_managers.state(service):
+        command, as_owner = (
+            service_managers.start_command(service),
+            processes.switch_to(service.user),
+        )
+        return Start(Launch(command, service_managers.command_environment(), as_owner), True, [])
     differences = _shortfalls(name, model) if model else []
     inherited = model and model.environment
     if before and inherited is None:
@@ -85,7 +94,7 @@ def plan(layout: Layout, census: Census, name: str) -> Start:
         differences.append(f"{name}: its environment was hidden, so it has {stand_in}")
     environment = layout.environment if inherited is None else layout.environment_again(inherited)
     identity = before.identity if before and not daemon.changes_user else None
-    adopt = traits.adopter(model.traits if model else _plain_traits(layout), identity)
+    adopt = attributes.adopter(model.attributes if model else _default_attributes(layout), identity)
 
     def prepare() -> None:
         adopt()
@@ -106,9 +115,9 @@ def _independent(layout: Layout, census: Census) -> List[str]:
 
 def _read(layout: Layout, census: Census, main: Process) -> Optional[Startup]:
     """None if it ends meanwhile."""
-    inherited, identity = traits.read(main.pid), traits.identity(main.pid)
-    words, environment = processes.arguments(main.pid), ownership.environment(main.pid)
-    service = ownership.of_running(main, census.everyone, layout.start_scripts)
+    inherited, identity = attributes.read(main.pid), attributes.identity(main.pid)
+    words, environment = processes.arguments(main.pid), service_managers.environment_of(main.pid)
+    service = service_managers.service_of_running(main, census.everyone, layout.start_scripts)
     if not (inherited and identity and processes.is_alive(main)):
         return None
     # The words are an interpreter's, or a title, unless they begin with the daemon's own name.
@@ -117,7 +126,7 @@ def _read(layout: Layout, census: Census, main: Process) -> Optional[Startup]:
 
 
 def _shortfalls(name: str, before: Startup) -> List[str]:
-    return [f"{name}: {line}" for line in traits.shortfalls(before.traits)]
+    return [f"{name}: {line}" for line in attributes.shortfalls(before.attributes)]
 
 
 def _sibling(layout: Layout, census: Census) -> Optional[Startup]:
@@ -139,20 +148,20 @@ def _service_of_dead(
 ) -> Optional[Service]:
     daemon = layout.daemon(name)
     unit = sibling and sibling.service
-    if unit and ownership.runs_script(unit, layout.start_scripts):
+    if unit and service_managers.runs_script(unit, layout.start_scripts):
         return unit
     program = daemon.program or daemon.command[0]
-    return ownership.of_dead(program, census.everyone, layout.is_chosen_by)
+    return service_managers.service_of_dead(program, census.everyone, layout.is_chosen_by)
 
 
-def _plain_traits(layout: Layout) -> traits.Traits:
+def _default_attributes(layout: Layout) -> attributes.ProcessAttributes:
     """With no daemon to go by: those of the first process, from which a boot script gets them."""
-    first, process = traits.read(1) or traits.read(os.getpid()), processes.read(1)
+    first, process = attributes.read(1) or attributes.read(os.getpid()), processes.read(1)
     assert first
     limits = list(first.limits)
-    if process and process.name == managers.SYSTEMD:
+    if process and process.name == service_managers.SYSTEMD:
         limits[resource.RLIMIT_NOFILE] = ("max open files", *_OPEN_FILES_UNDER_SYSTEMD)
-    tag = kinship.tag_of(layout.homes[0].path) if layout.homes else None
+    tag = orphans.tag_of(layout.homes[0].path) if layout.homes else None
     name, _, most = limits[_RLIMIT_LOCKS]
     if tag and most == resource.RLIM_INFINITY:
         limits[_RLIMIT_LOCKS] = (name, tag, most)

@@ -7,7 +7,7 @@ from typing import Iterator, List, Optional, Tuple
 
 from pbsreset.toolkit.onhost import files
 from pbsreset.toolkit.onhost.layout import Home, Layout
-from pbsreset.toolkit.onhost.users import user_name
+from pbsreset.toolkit.onhost.processes import user_name
 
 # With less than this, a daemon cannot count on saving a job's state.
 _LEAST_BYTES = 1 << 20

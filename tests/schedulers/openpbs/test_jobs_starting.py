@@ -88,7 +88,9 @@ def test_a_starting_job_that_its_mom_has_lost_goes(lab, strategy, load):
 
 @pytest.mark.long
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
-@pytest.mark.parametrize("after", ["supervisor.stop", "jobs.discard_all", "supervisor.start"])
+@pytest.mark.parametrize(
+    "after", ["daemon_control.stop", "jobs.discard_all", "daemon_control.start"]
+)
 def test_a_plain_reset_finishes_an_interrupted_change_of_moms(lab, after, number):
     lab.have_files_read()
     lab.start(count=3)
@@ -98,7 +100,7 @@ def test_a_plain_reset_finishes_an_interrupted_change_of_moms(lab, after, number
         import os, pbsreset
         from pbsreset.schedulers.openpbs import removal
         from pbsreset.schedulers.openpbs.onhost import jobs
-        from pbsreset.toolkit.onhost import supervisor
+        from pbsreset.toolkit.onhost import daemon_control
         removal._MOM_RESTART_FROM, original, signals = 1, {after}, [{int(number)}]
         def then_signal(*arguments, **options):
             original(*arguments, **options)

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Dict, List
 
 from pbsreset.toolkit.onhost import files, processes
-from pbsreset.toolkit.onhost.users import user_name
+from pbsreset.toolkit.onhost.processes import user_name
 
 DUMP = ("-dump", "-expand")
 _SECONDS = 30

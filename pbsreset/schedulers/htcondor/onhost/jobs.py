@@ -4,10 +4,9 @@ import os
 import re
 from typing import Dict, List, NamedTuple, Optional, Set, Tuple
 
-from pbsreset.toolkit.onhost import cgroups, paths, processes
+from pbsreset.toolkit.onhost import paths, processes, procfs
 from pbsreset.toolkit.onhost.marks import Mark
-from pbsreset.toolkit.onhost.processes import Process
-from pbsreset.toolkit.onhost.users import user_name
+from pbsreset.toolkit.onhost.processes import Process, user_name
 
 JOB_VARIABLE = "_CONDOR_JOB_AD"
 # A daemon gives each child _CONDOR_ANCESTOR_<own pid>=<child's pid>:<time>:<random number>.
@@ -89,8 +88,8 @@ def job_of(process: Process, scratch: Scratch) -> Optional[Job]:
 
 def _own_cgroups(child: Process) -> List[str]:
     """Those that a starter has made for its job. HTCondor names them after the slot."""
-    named = [path for path in cgroups.of(child.pid) if re.search(r"slot\d[^/]*$", path)]
-    return [path for path in named if path not in cgroups.of(child.parent)]
+    named = [path for path in procfs.cgroups(child.pid) if re.search(r"slot\d[^/]*$", path)]
+    return [path for path in named if path not in procfs.cgroups(child.parent)]
 
 
 def marks(execute: List[str], schedd: str) -> List[Mark]:
@@ -123,7 +122,7 @@ def marks(execute: List[str], schedd: str) -> List[Mark]:
             of_daemons.update(link[0].decode() for link in _ANCESTOR.findall(environment))
     # Name a cgroup's processes, and not the cgroup, which the slot's next job will have too.
     for pid, process in everyone.items() if slots else ():
-        for path in cgroups.of(pid) & slots.keys():
+        for path in procfs.cgroups(pid) & slots.keys():
             children[slots[path]].append((pid, process.started))
     # Leave out the daemons' links, or a job that dropped its own would claim a daemon's family.
     ours = {job: sorted(found - of_daemons) for job, found in secrets.items()}

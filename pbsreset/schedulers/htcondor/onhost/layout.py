@@ -8,7 +8,8 @@ from typing import Dict, List, Optional, Sequence
 
 from pbsreset.schedulers.htcondor.onhost import jobs, spool
 from pbsreset.schedulers.htcondor.onhost.config import DUMP, Config, ask, sources
-from pbsreset.toolkit.onhost import files, paths, pid_files, processes
+from pbsreset.toolkit.onhost import files, paths, processes
+from pbsreset.toolkit.onhost.census import predates
 from pbsreset.toolkit.onhost.layout import Daemon, Home, Layout
 from pbsreset.toolkit.onhost.processes import Process
 
@@ -81,14 +82,18 @@ class CondorLayout(Layout):
         is_ours = is_ours or self._is_logged(process)
         return process.name if is_ours or (parent and self.identify(parent)) else None
 
-    def veiled_name(self, process: Process) -> Optional[str]:
-        """Root's daemons are all veiled, since they run as the service account."""
+    def unreadable_name(self, process: Process) -> Optional[str]:
+        """Root's daemons are all unreadable, since they run as the service account."""
         has_run = os.path.exists(self.config["MASTER_LOG"])
         return self._names.get(process.name, process.name) if has_run else None
 
     def _is_logged(self, process: Process) -> bool:
-        """Whether it is a veiled orphan, and its kind's log has its pid in an opening banner."""
-        if os.geteuid() or process.name == "condor_master" or not processes.is_veiled(process.pid):
+        """Whether it is an unreadable orphan whose pid is in a start-up banner of its log."""
+        if (
+            os.geteuid()
+            or process.name == "condor_master"
+            or not processes.is_unreadable(process.pid)
+        ):
             return False
         parent = processes.read(process.parent)
         if parent and parent.name in self.process_names:
@@ -97,7 +102,7 @@ class CondorLayout(Layout):
         log, banner = self.config[f"{name.upper()}_LOG"], b"* PID = %d " % process.pid
         for path in (log, f"{log}.old"):
             with suppress(OSError), paths.reading(path) as lines:
-                if pid_files.predates(process, path) and any(banner in line for line in lines):
+                if predates(process, path) and any(banner in line for line in lines):
                     return True
         return False
 

@@ -11,7 +11,7 @@ from pbsreset.schedulers.openpbs.configuration.planner import Operation
 from pbsreset.schedulers.openpbs.configuration.reloading import MOM, Reload
 from pbsreset.schedulers.openpbs.onhost import config_files
 from pbsreset.toolkit.configuration import hosts_of, kind_of, name_of, of_kind
-from pbsreset.toolkit.onhost import supervisor
+from pbsreset.toolkit.onhost import daemon_control
 
 UNREAD = "daemons that have not read their files"
 """A fact in the journal, since nothing else shows it once the files have been written."""
@@ -106,7 +106,7 @@ class Convergence:
             running = self._present.get(section, {})
             if names := [name for name in self._wanted[section] if name not in running]:
                 missing[name_of(section)] = (names, context.deadline.remaining())
-        started = self._cluster.each(supervisor.start, missing)
+        started = self._cluster.each(daemon_control.start, missing)
         names = [name_of(name) for host in started for name in missing[host][0]]
         # Give up quietly on one that the server turns away: it did so when the baseline was saved.
         with suppress(TimedOut), context.deadline.limited(_CONNECT_SECONDS):

@@ -12,7 +12,7 @@ from pbsreset.schedulers.openpbs.configuration.sections import ARCH, Pair
 from pbsreset.schedulers.openpbs.onhost import config_files
 from pbsreset.schedulers.pbs_family.server import node_states
 from pbsreset.toolkit.machine import is_this_host
-from pbsreset.toolkit.onhost import supervisor
+from pbsreset.toolkit.onhost import daemon_control
 
 _SILENT = {"down", "state-unknown", "initializing"}
 # Restart a MoM that is this late. One that has lost its server calls ever more rarely, while a
@@ -77,7 +77,7 @@ class Moms:
             if "state" not in self._wanted[own]:
                 return True
             # Wait for an offline host only if it runs a MoM.
-            return MOM in self._cluster.each(supervisor.running, {host: ()}).get(host, ())
+            return MOM in self._cluster.each(daemon_control.running, {host: ()}).get(host, ())
         if (own, ARCH) in released and ARCH not in nodes[own]:
             return True
         return any(node_states(nodes.get(vnode, {})) == {"down"} for vnode in further)

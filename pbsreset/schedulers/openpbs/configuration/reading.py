@@ -12,7 +12,7 @@ from pbsreset.schedulers.openpbs.configuration import mirrors, sections
 from pbsreset.schedulers.openpbs.onhost import conf
 from pbsreset.schedulers.pbs_family.server import Objects, Server, node_states
 from pbsreset.toolkit.configuration import name_of, of_kind
-from pbsreset.toolkit.onhost import supervisor
+from pbsreset.toolkit.onhost import daemon_control
 
 _COUNTS = {"total_jobs", "state_count", "resources_assigned", "pbs_version"}
 _NOT_CONFIGURATION = {
@@ -88,6 +88,6 @@ def further_schedulers(cluster: PbsCluster, hosts: Iterable[str]) -> Configurati
     """Which further schedulers run. For every other daemon, pbs.conf says whether it should."""
     found = {
         f"daemons {host}": {name: "running" for name in names if name.startswith("pbs_sched ")}
-        for host, names in cluster.each(supervisor.running, dict.fromkeys(hosts, ())).items()
+        for host, names in cluster.each(daemon_control.running, dict.fromkeys(hosts, ())).items()
     }
     return {section: running for section, running in found.items() if running}

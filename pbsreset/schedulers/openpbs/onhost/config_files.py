@@ -12,7 +12,7 @@ from typing import Dict, List, Optional
 
 from pbsreset.schedulers.openpbs.onhost import unread
 from pbsreset.schedulers.openpbs.onhost.layout import PbsLayout
-from pbsreset.toolkit.onhost import file_records, files, paths, processes, reloading
+from pbsreset.toolkit.onhost import daemon_control, file_records, files, paths, processes
 from pbsreset.toolkit.onhost.file_records import Record
 
 MOM_CONFIG, DEFINITIONS = "mom_priv/config", "mom_priv/config.d/"
@@ -112,7 +112,7 @@ def reload(layout: PbsLayout, names: List[str], mom_preamble: str, seconds: floa
         interim = config or {"content": "", "mode": "0644", "owner": "-1:-1"}
         file_records.write(path, {**interim, "content": mom_preamble + interim["content"]})
     try:
-        reloading.hang_up(layout, names, seconds)
+        daemon_control.hang_up(layout, names, seconds)
     finally:
         if mom_preamble:
             file_records.write(path, config)

@@ -9,7 +9,8 @@ from typing import Dict, Iterable, List, Optional
 
 from pbsreset.schedulers.openpbs.onhost import conf
 from pbsreset.schedulers.openpbs.onhost.conf import Conf
-from pbsreset.toolkit.onhost import files, paths, pid_files, processes
+from pbsreset.toolkit.onhost import files, paths, processes
+from pbsreset.toolkit.onhost.census import lock_holder
 from pbsreset.toolkit.onhost.processes import Process
 
 PREFIX = "pbs_mom "
@@ -49,7 +50,7 @@ def homes(ours: Conf, everyone: Iterable[Process]) -> List[str]:
 
 
 def is_running(home: str) -> bool:
-    return pid_files.lock_holder(f"{home}/mom_priv/mom.lock") is not None
+    return lock_holder(f"{home}/mom_priv/mom.lock") is not None
 
 
 def port(settings: Conf) -> str:

@@ -7,7 +7,7 @@ from typing import Dict, Optional
 
 from pbsreset.schedulers.openpbs.onhost import as_installed, conf
 from pbsreset.schedulers.openpbs.onhost.layout import PbsLayout
-from pbsreset.toolkit.onhost import files, home, killing, launching, processes, supervisor
+from pbsreset.toolkit.onhost import daemon_control, files, home, killing, processes
 from pbsreset.toolkit.onhost.census import Census
 from pbsreset.toolkit.onhost.marks import Mark
 
@@ -31,14 +31,14 @@ def rebuild(layout: PbsLayout, datastore_user: Optional[str], seconds: float) ->
     began = time.monotonic()
     _make_folders(layout, environment, seconds)
     try:
-        launching.launch(habitat, environment, seconds)
+        daemon_control.launch(habitat, environment, seconds)
     except OSError:
         # Run it again if it removed the datastore: on a busy host it uses PostgreSQL too soon.
         seconds -= time.monotonic() - began
         if seconds <= 0 or os.path.exists(f"{layout.home}/datastore"):
             raise
-        supervisor.stop(layout, None, seconds)
-        launching.launch(habitat, environment, seconds)
+        daemon_control.stop(layout, None, seconds)
+        daemon_control.launch(habitat, environment, seconds)
     # Wait for the end of the server that habitat started in order to make the default queue.
     processes.wait_for(
         lambda: not Census(layout).members("pbs_server"), seconds, lambda: "habitat's server"
@@ -57,7 +57,7 @@ def _make_folders(layout: PbsLayout, environment: Dict[str, str], seconds: float
         part = "server" if os.path.exists(f"{programs}/sbin/pbs_server") else "execution"
         words = [script, part, conf.version(layout.conf), programs, layout.home, "", "sameconf"]
         command = ["/bin/sh", "-c", 'umask 022; exec "$@"', "sh", *words]
-        launching.launch({"pbs_postinstall": command}, environment, seconds)
+        daemon_control.launch({"pbs_postinstall": command}, environment, seconds)
 
 
 def furnish_mom_home(layout: PbsLayout, seconds: float) -> None:
@@ -65,4 +65,4 @@ def furnish_mom_home(layout: PbsLayout, seconds: float) -> None:
     if layout.mom_home != layout.home:
         parts = [f"{layout.home}/{part}" for part in _MOM_PARTS.split()]
         copy = [shutil.which("cp") or "/bin/cp", "-a", "--", *parts, layout.mom_home]
-        launching.launch({"cp": copy}, layout.environment, seconds)
+        daemon_control.launch({"cp": copy}, layout.environment, seconds)

@@ -10,7 +10,7 @@ from pbsreset.schedulers.openpbs.onhost import conf, further_moms
 from pbsreset.schedulers.pbs_family.onhost import strays
 from pbsreset.toolkit.onhost import files, killing, processes
 from pbsreset.toolkit.onhost.marks import Mark
-from pbsreset.toolkit.onhost.users import user_name
+from pbsreset.toolkit.onhost.processes import user_name
 
 _FILES_PER_CALL = 2000
 _PRINTJOB_SECONDS = _KILL_SECONDS = 30

@@ -5,10 +5,10 @@ import signal
 from typing import Dict, Iterable, List, Optional
 
 from pbsreset.schedulers.openpbs.onhost import conf, further_moms, jobs
-from pbsreset.toolkit.onhost import files, pid_files, processes
+from pbsreset.toolkit.onhost import files, processes
+from pbsreset.toolkit.onhost.census import vouches_for
 from pbsreset.toolkit.onhost.layout import Daemon, Home, Layout
-from pbsreset.toolkit.onhost.processes import Process
-from pbsreset.toolkit.onhost.users import user_name
+from pbsreset.toolkit.onhost.processes import Process, user_name
 
 # Holds the home, in the environment of daemons that may not have changed to it yet.
 _STARTED_FOR = "PBSRESET_STARTED_FOR"
@@ -226,13 +226,13 @@ class PbsLayout(Layout):
         is_started_for_us = started_for == self.home
         return name if is_started_for_us or (" " in name and conf_file == self.conf.path) else None
 
-    def veiled_name(self, process: Process) -> Optional[str]:
-        """The server is veiled once it has checked a user's .rhosts, which it does as that user."""
+    def unreadable_name(self, process: Process) -> Optional[str]:
+        """The server becomes unreadable when it switches to a user to check their .rhosts."""
         name = self._name(process)
         if name != "datastore" and not self._is_run_by_us(process):
             return None
         for mom, home in self.moms(()).items() if name == "pbs_mom" else ():
-            if pid_files.vouches_for(f"{home}/mom_priv/mom.lock", process):
+            if vouches_for(f"{home}/mom_priv/mom.lock", process):
                 return mom
         # Without a home, ours can only be running if its port is taken.
         port = self.conf.values.get("PBS_BATCH_SERVICE_PORT", "15001")

@@ -4,11 +4,11 @@ from typing import List
 
 from pbsreset.schedulers.openpbs.onhost import further_moms
 from pbsreset.schedulers.openpbs.onhost.layout import PbsLayout
-from pbsreset.toolkit.onhost import supervisor
+from pbsreset.toolkit.onhost import daemon_control
 
 
 def running(layout: PbsLayout) -> List[str]:
-    return [name for name in supervisor.running(layout) if name.startswith("pbs_mom")]
+    return [name for name in daemon_control.running(layout) if name.startswith("pbs_mom")]
 
 
 def start_further(layout: PbsLayout, ports: List[str], seconds: float) -> List[str]:
@@ -19,7 +19,7 @@ def start_further(layout: PbsLayout, ports: List[str], seconds: float) -> List[s
         if further_moms.port(settings) in ports and not further_moms.is_running(home)
     ]
     if dead:
-        supervisor.start(layout, dead, seconds)
+        daemon_control.start(layout, dead, seconds)
     return dead
 
 

@@ -11,7 +11,7 @@ from pbsreset.schedulers.openpbs.onhost.layout import PbsLayout
 from pbsreset.toolkit.onhost import files, killing, processes
 from pbsreset.toolkit.onhost.census import Census
 from pbsreset.toolkit.onhost.marks import Mark
-from pbsreset.toolkit.onhost.users import user_name
+from pbsreset.toolkit.onhost.processes import user_name
 
 _JOB_IN_HOOK_INPUT = re.compile(r"^pbs\.event\(\)\.job\.id=(\S+)$", re.MULTILINE)
 _STARTING_HOOK = re.compile("/hook_execjob_(begin|prologue)_")

@@ -13,10 +13,10 @@ from typing import Dict, List, Optional, Pattern, Tuple
 
 from pbsreset.schedulers.pbs_family.onhost import lives
 from pbsreset.schedulers.pbs_family.onhost.lives import Life
-from pbsreset.toolkit.onhost import cgroups, files, orphans, pid_files, processes
+from pbsreset.toolkit.onhost import files, orphans, processes, procfs
+from pbsreset.toolkit.onhost.census import lock_holder
 from pbsreset.toolkit.onhost.marks import Mark
-from pbsreset.toolkit.onhost.processes import Process
-from pbsreset.toolkit.onhost.users import user_name
+from pbsreset.toolkit.onhost.processes import Process, user_name
 
 OWN_PROGRAMS = ("pbs_", "qsub", "trqauthd", "postgres", "postmaster")
 # A start is logged after the fact, by up to this much.
@@ -60,8 +60,8 @@ class _Mom:
     def __init__(self, home: str, everyone: Dict[int, Process]) -> None:
         self._home, self._everyone = home, everyone
         lock = f"{home}/mom_priv/mom.lock"
-        self._process = everyone.get(pid_files.lock_holder(lock) or 0)
-        self._cgroups = cgroups.of(self._process.pid) if self._process else set()
+        self._process = everyone.get(lock_holder(lock) or 0)
+        self._cgroups = procfs.cgroups(self._process.pid) if self._process else set()
         self._clock_steps = [0.0]
         with suppress(OSError):
             step = self._process and os.path.getmtime(lock) - processes.start_time(self._process)
@@ -78,7 +78,7 @@ class _Mom:
         groups = [
             path
             for child in children
-            for path in cgroups.of(child.pid) - self._cgroups
+            for path in procfs.cgroups(child.pid) - self._cgroups
             if _names_job(os.path.basename(path), mark.job)
         ]
         return mark._replace(processes=[(one.pid, one.started) for one in children], cgroups=groups)

@@ -7,10 +7,9 @@ from typing import Dict, Iterator, List, Optional, Sequence, Set, Tuple
 
 from pbsreset.schedulers.slurm.onhost.conf import expand
 from pbsreset.schedulers.slurm.onhost.layout import SLURMD, SlurmLayout
-from pbsreset.toolkit.onhost import cgroups, files, killing, orphans, processes
+from pbsreset.toolkit.onhost import files, killing, orphans, processes, procfs
 from pbsreset.toolkit.onhost.marks import Mark
-from pbsreset.toolkit.onhost.processes import Process
-from pbsreset.toolkit.onhost.users import user_name
+from pbsreset.toolkit.onhost.processes import Process, user_name
 
 _TITLE = re.compile(r"slurmstepd: \[(\d+)\.")
 # Anyone can export SLURM_JOB_ID, and another cluster uses the same numbers. So a process is known
@@ -38,7 +37,7 @@ def marks(layout: SlurmLayout, with_stepds: bool, lives: Sequence[Life] = ()) ->
         if with_stepds:
             # Claim the session as of a second after its start, to allow for rounding.
             since = [(stepd.session, processes.start_time(stepd) + 1)]
-            inside = {path for one in tasks[:1] for path in cgroups.of(one.pid)}
+            inside = {path for one in tasks[:1] for path in procfs.cgroups(one.pid)}
             own = [path for path in inside if path.endswith(f"/job_{job}")]
             found.append(Mark(job, user, [], since, _identities([stepd]), own))
         else:
@@ -62,7 +61,7 @@ def _stepds(layout: SlurmLayout, everyone: Dict[int, Process]) -> Dict[Process, 
         if title and is_eligible and not processes.in_container(process.pid):
             is_ours = any(one in sockets for one in processes.open_files(process.pid))
             # Go by its job's number, if it cannot be looked into.
-            if is_ours or (title.group(1) in jobs and processes.is_veiled(process.pid)):
+            if is_ours or (title.group(1) in jobs and processes.is_unreadable(process.pid)):
                 found[process] = title.group(1)
     return found
 

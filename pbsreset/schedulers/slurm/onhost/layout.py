@@ -6,7 +6,8 @@ import re
 from typing import Dict, List, Optional
 
 from pbsreset.schedulers.slurm.onhost.conf import Conf
-from pbsreset.toolkit.onhost import files, pid_files, processes
+from pbsreset.toolkit.onhost import files, processes
+from pbsreset.toolkit.onhost.census import pid_in
 from pbsreset.toolkit.onhost.layout import Daemon, Home, Layout
 from pbsreset.toolkit.onhost.processes import Process
 
@@ -92,14 +93,14 @@ class SlurmLayout(Layout):
         places = [f"{folder}/{name}" for folder in (self._sbin, "/usr/sbin", "/usr/local/sbin")]
         return next(filter(os.path.exists, places), places[0])
 
-    def veiled_name(self, process: Process) -> Optional[str]:
+    def unreadable_name(self, process: Process) -> Optional[str]:
         name = process.name
         if name == SLURMD and self.nodes[1:]:
             name += f" {processes.option(process.pid, '-N')}"
         return name if name in self._daemons else None
 
     def identify(self, process: Process) -> Optional[str]:
-        name, pid = self.veiled_name(process), process.pid
+        name, pid = self.unreadable_name(process), process.pid
         if name is None or name == MUNGED:
             return name if f"--socket={self.munge}/socket" in processes.arguments(pid) else None
         environment = processes.raw_environment(pid)
@@ -107,8 +108,8 @@ class SlurmLayout(Layout):
         if named and os.path.isabs(named):
             is_ours = self.is_our_file(named)
         else:
-            is_ours = pid_files.pid_in(self.daemon(name).pid_file) == pid
-            is_ours = is_ours or (not named and self._is_usual and not processes.is_veiled(pid))
+            is_ours = pid_in(self.daemon(name).pid_file) == pid
+            is_ours = is_ours or (not named and self._is_usual and not processes.is_unreadable(pid))
         return name if is_ours else None
 
     def is_chosen_by(self, environment: Dict[str, str]) -> bool:

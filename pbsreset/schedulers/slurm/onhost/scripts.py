@@ -5,14 +5,13 @@ from typing import List, Optional
 from pbsreset.schedulers.slurm.onhost.layout import CONTROLLER, SlurmLayout
 from pbsreset.toolkit.onhost import killing, processes
 from pbsreset.toolkit.onhost.census import Census
-from pbsreset.toolkit.onhost.processes import Process
-from pbsreset.toolkit.onhost.users import user_name
+from pbsreset.toolkit.onhost.processes import Process, user_name
 
 
 def any_runs(layout: SlurmLayout, jobs: List[str]) -> bool:
     """Whether there is one that may belong to one of these jobs."""
     return any(
-        _variable(process, "SLURM_JOB_ID") in jobs or processes.is_veiled(process.pid)
+        _variable(process, "SLURM_JOB_ID") in jobs or processes.is_unreadable(process.pid)
         for process in [*_of_slurmd(layout), *_of_slurmctld(layout)]
     )
 
@@ -42,7 +41,7 @@ def _of_slurmctld(layout: SlurmLayout) -> List[Process]:
         if process.parent in helpers
         and (
             _variable(process, "SLURM_SCRIPT_CONTEXT") in ("prolog_slurmctld", "epilog_slurmctld")
-            or processes.is_veiled(process.pid)
+            or processes.is_unreadable(process.pid)
         )
     ]
 

@@ -12,7 +12,7 @@ from contextlib import suppress
 from typing import Iterable, List
 
 from pbsreset.schedulers.slurm.onhost.layout import SlurmLayout
-from pbsreset.toolkit.onhost import files, launching, paths
+from pbsreset.toolkit.onhost import daemon_control, files, paths
 
 SETTINGS = ["clustername", "node_state", "part_state", "front_end_state", "last_config_lite"]
 """Without these, slurmctld takes its nodes and partitions from slurm.conf."""
@@ -120,4 +120,4 @@ def _discard_job_folders(state: str) -> None:
     # Earlier ones go too, in case their removal was cut off.
     remove = ["nice", "rm", "-rf", "--one-file-system", *files.matching(state, [f"{_TRASH}*"])]
     in_background = ["/bin/sh", "-c", '"$@" &', "sh", *remove]
-    launching.launch({"rm": in_background}, {"PATH": os.defpath}, _SHELL_SECONDS)
+    daemon_control.launch({"rm": in_background}, {"PATH": os.defpath}, _SHELL_SECONDS)

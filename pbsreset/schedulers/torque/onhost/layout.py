@@ -12,8 +12,8 @@ from typing import Dict, List, Optional, Set
 
 from pbsreset.schedulers.torque.onhost import jobs
 from pbsreset.toolkit.onhost import files, logs, processes
+from pbsreset.toolkit.onhost.census import pid_in
 from pbsreset.toolkit.onhost.layout import Daemon, Home, Layout
-from pbsreset.toolkit.onhost.pid_files import pid_in
 from pbsreset.toolkit.onhost.processes import Process
 
 MOM_CONFIG, SCHEDULER_LOCK = "mom_priv/config", "sched_priv/sched.lock"
@@ -129,12 +129,12 @@ class TorqueLayout(Layout):
         programs = [f"{self.sbin}/{name}", f"{self.home}{LAUNCHERS}/{OWN_SCHEDULER}"]
         is_ours = processes.link(pid, "exe") in set(map(os.path.realpath, programs))
         # Take a trqauthd that is closed to us by its name: it has no pid file, and a host has one.
-        is_ours = is_ours or (name == "trqauthd" and processes.is_veiled(pid))
+        is_ours = is_ours or (name == "trqauthd" and processes.is_unreadable(pid))
         # Without root go by the name alone: an ordinary user can neither look closer nor signal it.
         is_ours = os.geteuid() != 0 or (is_ours and self._has_our_home(pid))
         return name if is_ours and processes.owner(pid) == 0 else None
 
-    def veiled_name(self, process: Process) -> Optional[str]:
+    def unreadable_name(self, process: Process) -> Optional[str]:
         name = _ALIASES.get(process.name, process.name)
         is_possible = self._has_our_home(process.pid) and processes.owner(process.pid) == 0
         return name if is_possible else None

@@ -1,31 +1,33 @@
-"""Examines, wakes, starts and stops this host's daemons, as their Layout describes them."""
+"""Checks, starts, signals and stops this host's daemons, as their Layout describes them."""
 
 import os
 import signal
+import subprocess
+import tempfile
 import time
-from contextlib import suppress
-from typing import Dict, List, NamedTuple, Optional, Sequence
+from contextlib import ExitStack, suppress
+from typing import Dict, Iterable, List, Mapping, NamedTuple, Optional, Sequence
 
 from pbsreset.toolkit.onhost import (
     files,
     home,
     killing,
-    launching,
     logs,
-    managers,
     processes,
     restarting,
     room,
+    service_managers,
 )
 from pbsreset.toolkit.onhost.census import NOT_RUNNING, Census
 from pbsreset.toolkit.onhost.layout import Layout
 from pbsreset.toolkit.onhost.processes import Process
+from pbsreset.toolkit.onhost.restarting import Launch
 
 # How long a daemon gets to act on a signal other than SIGKILL.
 _GRACE_SECONDS = 4.0
 
 
-class Ailment(NamedTuple):
+class HostProblem(NamedTuple):
     part: str
     message: str
     log: Sequence[str] = ()
@@ -38,22 +40,22 @@ class Revival(NamedTuple):
     """How the daemons that were started differ from before."""
 
 
-def ailments(layout: Layout) -> List[Ailment]:
+def problems(layout: Layout) -> List[HostProblem]:
     """Dead and frozen daemons, a missing home, a full disk, and cores since the daemons began."""
     census = Census(layout)
     found = [
-        Ailment(name, trouble, log_tail(layout, name))
-        for name, trouble in census.troubles().items()
+        HostProblem(name, trouble, log_tail(layout, name))
+        for name, trouble in census.problems().items()
     ]
     if census.expected and _missing_home(layout):
-        found.insert(0, Ailment(layout.home_name, f"{_missing_home(layout)} is missing"))
-    found += [Ailment("disk", line) for line in room.full_disks(layout)]
+        found.insert(0, HostProblem(layout.home_name, f"{_missing_home(layout)} is missing"))
+    found += [HostProblem("disk", line) for line in room.full_disks(layout)]
     mains = filter(None, map(census.main, census.expected))
     since = min(map(processes.start_time, mains), default=0.0)
     for path in home.core_files(layout):
         with suppress(FileNotFoundError):
             if os.path.getmtime(path) >= since:
-                found.append(Ailment("core file", path, (), os.path.getmtime(path)))
+                found.append(HostProblem("core file", path, (), os.path.getmtime(path)))
     return found
 
 
@@ -79,7 +81,7 @@ def send(layout: Layout, names: Sequence[str], number: int) -> List[Process]:
 def revive(layout: Layout, seconds: float, only: Optional[Sequence[str]] = None) -> Revival:
     """Wake what is frozen, start what is dead, and say what was done."""
     census, done, dead = Census(layout), [], []
-    for name, trouble in census.troubles().items():
+    for name, trouble in census.problems().items():
         if only is not None and name not in only:
             continue
         if trouble == NOT_RUNNING:
@@ -120,9 +122,9 @@ def start(layout: Layout, names: Sequence[str], seconds: float) -> List[str]:
     # Give each command once, since one service may start several daemons.
     distinct = {tuple(plans[name].launch.command): name for name in names}.values()
     try:
-        launching.run({name: plans[name].launch for name in distinct}, seconds)
+        _run_launches({name: plans[name].launch for name in distinct}, seconds)
     except OSError as error:
-        dead = Census(layout).troubles()
+        dead = Census(layout).problems()
         lines = [f"{name} log: {line}" for name in dead for line in log_tail(layout, name)]
         raise OSError("\n    ".join([f"could not start the daemons: {error}", *lines])) from None
 
@@ -158,7 +160,7 @@ def stop(
         # Freeze them, or their manager's signal would make them shut down in their own way.
         owned = [name for name, one in layout.startups.items() if one.service in services]
         send(layout, owned, signal.SIGSTOP)
-    with managers.stopping(services, seconds):
+    with service_managers.stopping(services, seconds):
         _kill(layout, names, seconds, signals or {}, with_children=True)
 
 
@@ -187,10 +189,10 @@ def _kill(
         daemons = set(census.members(*census.names()))
         children = census.children(*abrupt) if with_children else []
         scripts = [one for one in children if one not in daemons and not _is_job(layout, one)]
-        launching.end(census.members(*abrupt), signal.SIGKILL, end - time.monotonic())
+        _signal_and_await_exit(census.members(*abrupt), signal.SIGKILL, end - time.monotonic())
         killing.kill_trees(scripts, end - time.monotonic())
         _ask_to_end(census, signals)
-        launching.end(census.members(*chosen), signal.SIGKILL, end - time.monotonic())
+        _signal_and_await_exit(census.members(*chosen), signal.SIGKILL, end - time.monotonic())
         return not chosen
 
     processes.wait_for(gone, seconds, lambda: "the daemons to end")
@@ -211,9 +213,92 @@ def _ask_to_end(census: Census, signals: Dict[str, int]) -> None:
     for process, number in asked:
         processes.send(process, number)
     with suppress(TimeoutError):
-        launching.end([process for process, _ in asked], signal.SIGCONT, _GRACE_SECONDS)
+        _signal_and_await_exit([process for process, _ in asked], signal.SIGCONT, _GRACE_SECONDS)
 
 
 def _is_job(layout: Layout, process: Process) -> bool:
     environment = processes.raw_environment(process.pid)
     return processes.variable(environment, layout.job_variable) is not None
+
+
+def hang_up(layout: Layout, names: Sequence[str], seconds: float) -> None:
+    """Send SIGHUP to these daemons, and wait for its effect."""
+    for daemon in send(layout, names, signal.SIGHUP):
+        _await_rest(daemon, seconds)
+
+
+def _await_rest(daemon: processes.Process, seconds: float) -> None:
+    """Wait until it has taken the signal and sleeps again, and so has read its files."""
+
+    def rests() -> bool:
+        with suppress(FileNotFoundError, ProcessLookupError):
+            with open(f"/proc/{daemon.pid}/status") as file:
+                status = dict(line.split()[:2] for line in file if line.startswith(("Sta", "Shd")))
+            pending = int(status.get("ShdPnd:", "0"), 16) & 1 << signal.SIGHUP - 1
+            return status["State:"] == "Z" or (status["State:"] == "S" and not pending)
+        return True
+
+    processes.wait_for(rests, seconds, lambda: f"{processes.describe(daemon)} to read its files")
+
+
+def launch(
+    commands: Mapping[str, Sequence[str]],
+    environment: Dict[str, str],
+    seconds: float,
+    user: Optional[str] = None,
+) -> None:
+    """Run, all at once, commands that put a daemon in the background. Wait for them to return."""
+    prepare = processes.switch_to(user)
+    _run_launches(
+        {name: Launch(words, environment, prepare) for name, words in commands.items()}, seconds
+    )
+
+
+def _run_launches(launches: Mapping[str, Launch], seconds: float) -> None:
+    with ExitStack() as stack:
+        started = []
+        for name, (command, environment, prepare, folder) in launches.items():
+            # Collect its output in a file, since a daemon that inherited a pipe would hold it open.
+            output = stack.enter_context(tempfile.TemporaryFile())
+            child = subprocess.Popen(
+                command,
+                stdin=subprocess.DEVNULL,
+                stdout=output,
+                stderr=output,
+                cwd=folder,
+                env=environment,
+                start_new_session=True,
+                preexec_fn=prepare,
+            )
+            stack.callback(_end_if_running, child)
+            started.append((name, child, output))
+
+        def unfinished() -> List[str]:
+            return [name for name, child, _ in started if child.poll() is None]
+
+        processes.wait_for(lambda: not unfinished(), seconds, lambda: ", ".join(unfinished()))
+        for name, child, output in started:
+            if child.returncode:
+                output.seek(0)
+                said = "\n    ".join(output.read().decode(errors="replace").splitlines()[-10:])
+                raise OSError(f"{name} exited with {child.returncode}:\n    {said}")
+
+
+def _end_if_running(child: "subprocess.Popen[bytes]") -> None:
+    if child.poll() is None:
+        with suppress(ProcessLookupError):
+            os.killpg(child.pid, signal.SIGKILL)
+        child.wait()
+
+
+def _signal_and_await_exit(daemons: Iterable[Process], number: int, seconds: float) -> None:
+    """Send a signal, also to frozen daemons, and wait until they have gone."""
+    daemons = list(daemons)
+    for daemon in daemons:
+        processes.send(daemon, number)
+        processes.send(daemon, signal.SIGCONT)
+
+    def alive() -> List[str]:
+        return [processes.describe(daemon) for daemon in daemons if processes.is_alive(daemon)]
+
+    processes.wait_for(lambda: not alive(), seconds, lambda: ", ".join(alive()) + " to end")

@@ -1,14 +1,23 @@
-"""Finds out which service of supervisord or systemd a daemon is, if any."""
+"""Finds the service of supervisord or systemd that owns a daemon, and starts or stops it."""
 
 import os
 import re
 import shlex
-from contextlib import suppress
-from typing import Callable, Collection, Dict, Iterator, List, Optional, Tuple
+import subprocess
+from contextlib import ExitStack, contextmanager, suppress
+from typing import Callable, Collection, Dict, Iterable, Iterator, List, NamedTuple, Optional, Tuple
 
-from pbsreset.toolkit.onhost import files, managers, processes, users
-from pbsreset.toolkit.onhost.managers import SUPERVISORD, SYSTEMD, Service
+from pbsreset.toolkit.onhost import files, processes
 from pbsreset.toolkit.onhost.processes import Process
+
+SUPERVISORD, SYSTEMD = "supervisord", "systemd"
+
+_ANSWER_SECONDS = 20
+_PATH = "/usr/local/bin:/usr/bin:/bin"
+_PROGRAM_STATE = re.compile(r"^(\S+) +([A-Z]{5,})\b(?: +pid (\d+))?", re.M)
+# States, in supervisord's words and then in systemd's.
+_UP = ("STARTING", "RUNNING", "BACKOFF", "active", "activating", "reloading")
+_ENDING = ("STOPPING", "deactivating")
 
 # Where supervisord looks when it is given no file, in its order.
 _USUAL_FILES = [
@@ -24,38 +33,128 @@ _FILE_OPTION = re.compile(r"\0(?:-[ns]*c\0?|--conf\w*[\0=])([^\0]+)")
 _UNIT = re.compile(r"^\d+:(?:name=systemd)?:((?:/[^/\n]+\.slice)*/([^/\n]+\.service))(/|$)", re.M)
 
 
-def of_running(
+class Service(NamedTuple):
+    manager: str
+    control: List[str]
+    """The manager's command, to which a verb and the name are added."""
+    user: Optional[str] = None
+    """Who runs that command. Root does not use another user's program or file."""
+    name: str = ""
+
+    def __str__(self) -> str:
+        return f"{self.name} of {self.manager}"
+
+
+def command_environment() -> Dict[str, str]:
+    """For the managers' commands. It is the caller's, since supervisord's file may refer to it."""
+    return {**os.environ, "PATH": os.environ.get("PATH") or _PATH}
+
+
+def _send(service: Service, words: List[str]) -> "subprocess.Popen[bytes]":
+    return subprocess.Popen(
+        [*service.control, *words],
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        cwd="/",
+        env=command_environment(),
+        preexec_fn=processes.switch_to(service.user),
+    )
+
+
+def ask(service: Service, *words: str) -> str:
+    with _send(service, list(words)) as child:
+        try:
+            return os.fsdecode(child.communicate(timeout=_ANSWER_SECONDS)[0]).strip()
+        except subprocess.TimeoutExpired:
+            child.kill()
+            raise TimeoutError(f"timed out waiting for {service.manager} to answer") from None
+
+
+def supervisord_programs(service: Service) -> List[Tuple[str, str, str]]:
+    """The name, state and pid of each program of a supervisord."""
+    said = ask(service, "status")
+    found = _PROGRAM_STATE.findall(said)
+    if not found:
+        raise OSError(said[-200:])
+    return found
+
+
+def state(service: Service) -> Optional[str]:
+    """None if the manager cannot be asked, or does not know it."""
+    try:
+        if service.manager == SYSTEMD:
+            said = ask(service, "is-active", service.name)
+            return said if said.isalpha() else None
+        return next(
+            (now for name, now, _ in supervisord_programs(service) if name == service.name), None
+        )
+    except OSError:
+        return None
+
+
+def start_command(service: Service) -> List[str]:
+    # A unit that has lost one of several daemons is still active, and would ignore a start.
+    is_active = service.manager == SYSTEMD and state(service) in _UP
+    return [*service.control, "reload-or-restart" if is_active else "start", service.name]
+
+
+@contextmanager
+def stopping(services: Iterable[Service], seconds: float) -> Iterator[None]:
+    """Within the block the managers expect these to end, and so do not start them again."""
+    services = list(services)
+
+    def await_none_in(states: Collection[str]) -> None:
+        def late() -> List[str]:
+            return [str(one) for one in services if state(one) in states]
+
+        processes.wait_for(lambda: not late(), seconds, lambda: f"{', '.join(late())} to stop")
+
+    with ExitStack() as stack:
+        for service in services:
+            # Do not wait for the answer, which comes only once the daemon has ended.
+            order = stack.enter_context(_send(service, ["stop", service.name]))
+            stack.callback(order.kill)
+        await_none_in(_UP)
+        yield
+        for unit in (one for one in services if one.manager == SYSTEMD):
+            # Spare it the wait for jobs that ignore SIGTERM, which it would kill in the end.
+            ask(unit, "kill", "--signal=KILL", unit.name)
+        await_none_in((*_UP, *_ENDING))
+
+
+def service_of_running(
     daemon: Process, everyone: Dict[int, Process], scripts: Collection[str]
 ) -> Optional[Service]:
     """`scripts` are those with which a unit may start it. OSError if its owner is out of reach."""
     return _program(daemon, everyone) or _unit(daemon, scripts)
 
 
-def of_dead(
+def service_of_dead(
     program: str, everyone: Dict[int, Process], is_ours: Callable[[Dict[str, str]], bool]
 ) -> Optional[Service]:
     """A program of a running supervisord that runs this file. `is_ours` judges its environment."""
     for boss in filter(_supervisord_words, everyone.values()):
         if processes.owner(boss.pid) != os.geteuid() or processes.in_container(boss.pid):
             continue
-        service, inherited = _reaching(boss), environment(boss.pid) or {}
+        service, inherited = _reaching(boss), environment_of(boss.pid) or {}
         with suppress(OSError, ValueError):
             for name, runs, added in _configured(service.control[-1]):
                 is_it = runs == os.path.basename(program) or _same_file(runs, program)
                 if is_it and is_ours({**inherited, **added}):
-                    for listed, _, _ in managers.programs(service):
+                    for listed, _, _ in supervisord_programs(service):
                         if listed.rpartition(":")[2] == name:
                             return service._replace(name=listed)
     return None
 
 
-def environment(pid: int) -> Optional[Dict[str, str]]:
+def environment_of(pid: int) -> Optional[Dict[str, str]]:
     """None if it is not ours to see."""
     entries = (
         one.partition("=") for one in os.fsdecode(processes.raw_environment(pid)).split("\0")
     )
     found = {name: value for name, equals, value in entries if name and equals}
-    return None if not found and processes.is_veiled(pid) else found
+    return None if not found and processes.is_unreadable(pid) else found
 
 
 def _same_file(one: str, other: str) -> bool:
@@ -92,7 +191,7 @@ def _program(daemon: Process, everyone: Dict[int, Process]) -> Optional[Service]
         return None
     service = _reaching(boss)
     try:
-        listed = managers.programs(service)
+        listed = supervisord_programs(service)
     except OSError as error:
         raise OSError(
             f"it belongs to supervisord (pid {boss.pid}), which supervisorctl cannot reach "
@@ -101,7 +200,7 @@ def _program(daemon: Process, everyone: Dict[int, Process]) -> Optional[Service]
         ) from None
     for name, state, pid in listed:
         # Ask for the pid of a program that is starting, since the list leaves it out.
-        pid = managers.ask(service, "pid", name) if state == "STARTING" else pid
+        pid = ask(service, "pid", name) if state == "STARTING" else pid
         if pid == str(chain[-1].pid):
             return service._replace(name=name)
     return None
@@ -118,7 +217,9 @@ def _reaching(boss: Process) -> Service:
     file = next(filter(os.path.exists, given + usual), usual[-1])
     command = os.path.join(programs, "supervisorctl")
     command = command if os.access(command, os.X_OK) else "supervisorctl"
-    return Service(SUPERVISORD, [command, "-c", file], users.user_name(processes.owner(boss.pid)))
+    return Service(
+        SUPERVISORD, [command, "-c", file], processes.user_name(processes.owner(boss.pid))
+    )
 
 
 def _configured(file: str) -> Iterator[Tuple[str, str, Dict[str, str]]]:
@@ -150,7 +251,7 @@ def _unit(daemon: Process, scripts: Collection[str]) -> Optional[Service]:
         return None
     service = Service(SYSTEMD, ["systemctl", "--no-ask-password"], name=found.group(2))
     try:
-        is_main = managers.ask(service, "show", "--property=MainPID", service.name)
+        is_main = ask(service, "show", "--property=MainPID", service.name)
     except FileNotFoundError:
         # Take it for no unit: with no systemctl, the cgroup is the container's, on its machine.
         return None
@@ -163,7 +264,7 @@ def runs_script(service: Service, names: Collection[str]) -> bool:
     """Whether it is a unit that starts a program of one of these names."""
     if service.manager != SYSTEMD:
         return False
-    said = managers.ask(service, "show", "--property=ExecStart", service.name)
+    said = ask(service, "show", "--property=ExecStart", service.name)
     return any(os.path.basename(path) in names for path in re.findall(r"\bpath=(\S+)", said))
 
 

@@ -1,4 +1,4 @@
-"""What a process inherits from whoever starts it: reads that, and hands it to a new process."""
+"""Reads the attributes that a process inherits, such as limits, and gives them to a new process."""
 
 import os
 import resource
@@ -17,7 +17,7 @@ _PR_CAPBSET_DROP, _PR_SET_NO_NEW_PRIVS = 24, 38
 _NAME_COLUMNS = 26
 
 
-class Traits(NamedTuple):
+class ProcessAttributes(NamedTuple):
     limits: List[Tuple[str, int, int]]
     """Name, soft and hard value, in the order of the kernel's numbers."""
     nice: int
@@ -43,7 +43,7 @@ def status(pid: int) -> Dict[str, List[str]]:
     return {key: value.split() for key, _, value in lines}
 
 
-def read(pid: int) -> Optional[Traits]:
+def read(pid: int) -> Optional[ProcessAttributes]:
     """None if it has gone. All of this can be read of any process, with no capability."""
     import ctypes  # Imported late: only a restart needs it.
 
@@ -56,7 +56,7 @@ def read(pid: int) -> Optional[Traits]:
         for line in files.text(f"/proc/{pid}/limits").splitlines()[1:]:
             soft, hard = map(number, line[_NAME_COLUMNS:].split()[:2])
             limits.append((line[:_NAME_COLUMNS].strip().lower(), soft, hard))
-        return Traits(
+        return ProcessAttributes(
             limits,
             os.getpriority(os.PRIO_PROCESS, pid),
             (os.sched_getscheduler(pid), os.sched_getparam(pid).sched_priority),
@@ -78,7 +78,7 @@ def identity(pid: int) -> Optional[Identity]:
     return None
 
 
-def adopter(wanted: Traits, ids: Optional[Identity]) -> Callable[[], None]:
+def adopter(wanted: ProcessAttributes, ids: Optional[Identity]) -> Callable[[], None]:
     """What a child calls between fork and exec. It gets as near to the traits as it is let."""
     import ctypes
 
@@ -127,7 +127,7 @@ def _set_limit(kind: int, soft: int, hard: int) -> None:
         resource.setrlimit(kind, (soft if 0 <= soft < most else most, most))
 
 
-def shortfalls(wanted: Traits) -> List[str]:
+def shortfalls(wanted: ProcessAttributes) -> List[str]:
     """What a new child cannot be given. A child tries, since only the kernel knows for sure."""
     with subprocess.Popen(
         ["/bin/cat"], stdin=subprocess.PIPE, preexec_fn=adopter(wanted, None)

@@ -1,11 +1,11 @@
-"""Reads which control groups a process is in. Neither setsid nor a new environment leaves one."""
+"""Reads the kernel's tables in /proc. Each table has its one parser here."""
 
 import os
 from contextlib import suppress
 from typing import List, Set
 
 
-def of(pid: int) -> Set[str]:
+def cgroups(pid: int) -> Set[str]:
     """Its cgroup in each hierarchy, of version 1 or 2, and every cgroup above those but the top."""
     lines: List[bytes] = []
     with suppress(OSError), open(f"/proc/{pid}/cgroup", "rb", buffering=0) as file:
