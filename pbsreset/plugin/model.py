@@ -52,6 +52,8 @@ class Request:
     timeout: float = DEFAULT_TIMEOUT
     spared: frozenset[str] = frozenset()
     """The `job_number` of each job and reservation that must stay."""
+    chosen: frozenset[str] | None = None
+    """If given, the `job_number` of each job and reservation that may go. All others stay."""
     guest: bool = False
     """Whether the caller only tidies up after itself, on a system that others look after."""
     server_only: bool = False
@@ -60,12 +62,20 @@ class Request:
     """Whether the call is `wait`, whose canary must disturb nothing."""
 
     def spares(self, job: str) -> bool:
-        return bool(self.spared) and job_number(job) in self.spared
+        if not self.names_jobs:
+            return False
+        number = job_number(job)
+        return number in self.spared or (self.chosen is not None and number not in self.chosen)
+
+    @property
+    def names_jobs(self) -> bool:
+        """Whether a job's number decides if it stays, as only a test session asks."""
+        return bool(self.spared) or self.chosen is not None
 
     @property
     def spares_jobs(self) -> bool:
         """Whether some jobs are outside the scope, and must go on undisturbed."""
-        return self.user is not None or self.only == "reservations" or bool(self.spared)
+        return self.user is not None or self.only == "reservations" or self.names_jobs
 
 
 def job_number(job: str) -> str:
@@ -87,6 +97,10 @@ class Job:
     """Whether it has been deleted or has exited, and will go by itself."""
     finished: bool = False
     is_reservation: bool = False
+    tagged_with: str = ""
+    """The text of the attributes in which it would carry a test run's tag. See TagJobs."""
+    parts: tuple[str, ...] = ()
+    """The ids of its tasks or components, where they do not share its `job_number`."""
 
 
 @dataclass(frozen=True)
