@@ -95,12 +95,22 @@ def save_or_replace_baseline(name: str, cold_copy: bool = True, **target: Unpack
 
 
 def export_baseline(name: str, file: str | os.PathLike[str], **target: Unpack[Target]) -> None:
-    """Write a saved baseline as a text file that suits any host."""
+    """Write a saved baseline as a text file that suits any host.
+
+    If it holds a text that not every user may read, only its owner may read the file.
+    """
+    export_and_list_secrets(name, file, **target)
+
+
+def export_and_list_secrets(
+    name: str, file: str | os.PathLike[str], for_private: bool = False, **target: Unpack[Target]
+) -> list[str]:
+    """For the command and for private schedulers: `export_baseline`, which names those texts."""
     from pbsreset.core import baseline_files
 
     checked_name(name)
     with opened(request_for(target)) as installation:
-        baseline_files.export(installation, name, Path(file))
+        return baseline_files.export(installation, name, Path(file), for_private)
 
 
 def import_baseline(name: str, file: str | os.PathLike[str], **target: Unpack[Target]) -> bool:
@@ -116,7 +126,7 @@ def diff_baseline(name: str, **target: Unpack[Target]) -> list[str]:
     """One line for each difference from the baseline."""
     checked_name(name)
     with opened(request_for(target)) as installation:
-        return inspection.diff_baseline(installation, name)
+        return list(map(str, inspection.diff_baseline(installation, name)))
 
 
 def delete_baseline(name: str, **target: Unpack[Target]) -> None:

@@ -9,7 +9,7 @@ from enum import Enum, auto
 
 from pbsreset.plugin.model import Configuration
 from pbsreset.results import counted
-from pbsreset.toolkit.configuration import TEXT_KEYS, host_of, kind_of, name_of, title_of
+from pbsreset.toolkit.configuration import TEXT_KEYS, host_of, hosts_of, kind_of, name_of, title_of
 
 Differing = Callable[[str, Mapping[str, str], Mapping[str, str]], list[str]]
 """Given a section, and its earlier and present values, names the keys that differ."""
@@ -23,6 +23,8 @@ class Change(Enum):
     SECTION_REMOVED = auto()
     VALUE = auto()
     """One key of a section was set, unset or given another value."""
+    HOST_UNRECORDED = auto()
+    """The earlier configuration has none of a host's files, so any of them may differ."""
 
 
 @dataclass(frozen=True)
@@ -38,7 +40,7 @@ class Difference:
     values: Mapping[str, str] = field(default_factory=dict, repr=False)
     """Those of a section that was added."""
     secret: bool = False
-    """Whether other users may not read the values, so that the line must not show them."""
+    """Whether other users may not read this text, so that `str` must show no line of it."""
 
     @property
     def kind(self) -> str:
@@ -90,6 +92,13 @@ def between(
     return found
 
 
+def unrecorded_hosts(configuration: Configuration, hosts: Iterable[str]) -> list[Difference]:
+    """For each of these hosts whose files it lacks. Some plugins record no files at all."""
+    recorded = hosts_of(configuration)
+    lacking = [host for host in hosts if recorded and host not in recorded]
+    return [Difference(Change.HOST_UNRECORDED, f"daemons {host}") for host in lacking]
+
+
 def applied(configuration: Configuration, differences: Iterable[Difference]) -> Configuration:
     """A copy of the configuration in which the same changes have been made."""
     result = {section: dict(values) for section, values in configuration.items()}
@@ -123,6 +132,8 @@ def _lines_only_in(text: str | None, other: str | None) -> list[str]:
 
 
 def _in_words(difference: Difference) -> str:
+    if difference.change is Change.HOST_UNRECORDED:
+        return f"files on {difference.host}: not in the baseline, so not compared; save it again"
     title, key = title_of(difference.section), difference.key
     if difference.change is Change.SECTION_ADDED:
         return f"{title}: added"
@@ -133,8 +144,6 @@ def _in_words(difference: Difference) -> str:
     if key in TEXT_KEYS:
         part = "" if difference.kind == "file" else f" {key}"
         return f"{title}{part}: {_changed_lines(difference)}"
-    if difference.secret:
-        return f"{title}: {key} changed (not shown, since not every user may read it)"
     return f"{title}: {key} is {_shown(difference.now)}, was {_shown(difference.was)}"
 
 
@@ -149,7 +158,7 @@ def _changed_lines(difference: Difference) -> str:
             parts.append(f"{verb} {shown}" + (f" and {left_out} more" if left_out > 0 else ""))
     if not parts:
         return "the order of lines or the blank lines changed"
-    why_hidden = " (not shown, since not every user may read them)" if difference.secret else ""
+    why_hidden = " (not shown, since not every user may read it)" if difference.secret else ""
     return "; ".join(parts) + why_hidden
 
 

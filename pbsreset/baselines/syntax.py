@@ -95,7 +95,10 @@ def _quoted(text: str) -> str:
 
 
 def parse(content: bytes) -> list[Section]:
-    """The first section is the nameless one. Raises BadLine."""
+    """The first section is the nameless one. Raises BadLine.
+
+    No message quotes a whole line, which may have strayed from a secret text.
+    """
     encoding = json.detect_encoding(content)
     try:
         text = content.decode(encoding)
@@ -129,7 +132,7 @@ def _check_format(head: Section, may_follow: bool = False) -> None:
 
 def _heading(line: str) -> str:
     if not (found := _HEADING.fullmatch(line)):
-        raise ValueError(f"{line!r:.60} is no heading; write [KIND NAME] on a line of its own")
+        raise ValueError("this is no heading; write [KIND NAME] on a line of its own")
     return _unquoted(found[1]) if found[1][0] == '"' else " ".join(found[1].split())
 
 
@@ -148,7 +151,7 @@ def _add(section: Section, line: str, number: int) -> None:
         section.absent = True
     else:
         meant = hint(line.split()[0], [_ABSENT, _UNSET])
-        raise ValueError(f"{line!r:.60} is not KEY = VALUE, nor a text's line after `| `{meant}")
+        raise ValueError(f"this is not KEY = VALUE, nor a text's line after `| `{meant}")
     if found and entry:
         key = _unquoted(found[1]) if found[1][0] == '"' else found[1]
         if key in section.entries:

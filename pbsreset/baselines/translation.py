@@ -10,12 +10,12 @@ from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager, suppress
 from difflib import SequenceMatcher
 
-from pbsreset.baselines import text_edits
+from pbsreset.baselines import secrecy, text_edits
 from pbsreset.baselines.placeholders import Placeholders
 from pbsreset.baselines.syntax import BadLine, Entry, Section
 from pbsreset.plugin.model import Configuration
 from pbsreset.plugin.portability import Mistake, Portability
-from pbsreset.toolkit.configuration import host_of, hosts_of, kind_of, on_hosts
+from pbsreset.toolkit.configuration import host_of, hosts_of, kind_of, of_kind, on_hosts, title_of
 from pbsreset.transport.spelling import hint
 
 _FILE_KEYS = ("content", "mode", "owner", "link")
@@ -49,6 +49,19 @@ class Translation:
         gone = [name for name in recorded if name not in configuration]
         return sections + [Section(self._placeholders.hide_in_name(n), absent=True) for n in gone]
 
+    def secrets_in(self, configuration: Configuration) -> list[str]:
+        """The names of the sections for which `to_sections` gives a secret text."""
+        closed = self._portability.in_closed_folders(of_kind(configuration, "file"))
+        closed |= secrecy.closed_files(configuration)
+        return [
+            name
+            for name, values in configuration.items()
+            if any(
+                secrecy.is_secret(name, key, closed) and value != self._installed(name).get(key, "")
+                for key, value in self._local.without(name, values).items()
+            )
+        ]
+
     def _entries(self, section: str, values: dict[str, str]) -> Iterator[tuple[str, Entry]]:
         hide, installed = self._placeholders.hide, self._installed(section)
         # Put texts last, so that a section's short lines stay together.
@@ -72,9 +85,16 @@ class Translation:
                 yield key, Entry(hide(value, key))
 
     def to_configuration(
-        self, sections: list[Section], hosts: list[str], unseen: Collection[str] = ()
+        self,
+        sections: list[Section],
+        hosts: list[str],
+        unseen: Collection[str] = (),
+        is_public: bool = True,
     ) -> Configuration:
-        """Raises BadLine. The files of `unseen` hosts are left out, as in a baseline saved so."""
+        """Raises BadLine, which quotes a text's line only from a file that `is_public`.
+
+        The files of `unseen` hosts are left out, as in a baseline saved with --server-only.
+        """
         wanted = {name: self._installed(name) for name in self._portability.installed}
         given: dict[str, Section] = {}
         for section in sections:
@@ -92,7 +112,8 @@ class Translation:
             wanted = on_hosts(wanted, self._hosts_described(wanted, given, hosts))
             return self._portability.check(self._local.added_to(wanted))
         except Mistake as mistake:
-            raise BadLine(_line_of(mistake, given), str(mistake)) from None
+            may_quote = is_public and mistake.section not in secrecy.closed_files(wanted)
+            raise _bad_line(mistake, given.get(mistake.section, Section("")), may_quote) from None
 
     def _hosts_described(
         self, wanted: Configuration, given: dict[str, Section], hosts: list[str]
@@ -228,10 +249,15 @@ def _blaming(line: int) -> Iterator[None]:
         raise BadLine(line, str(error)) from None
 
 
-def _line_of(mistake: Mistake, given: dict[str, Section]) -> int:
-    section = given.get(mistake.section, Section(""))
-    lines = {key.lower(): entry.line for key, entry in section.entries.items()}
-    return lines.get((mistake.key or "").lower(), section.line)
+def _bad_line(mistake: Mistake, section: Section, may_quote: bool) -> BadLine:
+    entries = {key.lower(): entry for key, entry in section.entries.items()}
+    value, number = entries.get((mistake.key or "").lower(), Entry(None, section.line))
+    if may_quote or not mistake.line:
+        return BadLine(number, str(mistake))
+    # Point at the very line, since only its number can show which is meant.
+    lines = value if isinstance(value, list) else []
+    number = next((one.line for one in lines if mistake.line in one.text), number)
+    return BadLine(number, f"a line of {title_of(mistake.section)} {mistake.why}")
 
 
 def _file_value(key: str, value: str) -> str:

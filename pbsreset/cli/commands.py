@@ -83,7 +83,11 @@ def baseline(action: str, name: str = "", file: str = "", **options: Any) -> Out
         drift = pbsreset.diff_baseline(name, **options)
         return Output({"ok": not drift, "baseline": name, "drift": drift}, drift)
     if action == "export":
-        pbsreset.export_baseline(name, file, **options)
+        from pbsreset.api import export_and_list_secrets
+
+        if secrets := export_and_list_secrets(name, file, **options):
+            held = ", ".join(secrets)
+            terminal.say(f"pbsreset: only its owner may read {file}, since it holds {held}")
         fields = {"ok": True, "baseline": name, "file": file}
         return Output(fields, [f"exported baseline {name} to {file}"])
     if action == "delete":

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import os
 import re
 import socket
+import stat
+import tempfile
 from pathlib import Path
 
-from pbsreset.baselines import syntax
+from pbsreset.baselines import secrecy, syntax
 from pbsreset.baselines.placeholders import Placeholders, short_name
 from pbsreset.baselines.syntax import BadLine, Entry, Section
 from pbsreset.baselines.translation import Translation
@@ -17,6 +20,7 @@ from pbsreset.errors import Refused
 from pbsreset.plugin.portability import Portability, Portable
 from pbsreset.plugin.scheduler import Configure
 from pbsreset.toolkit import machine
+from pbsreset.toolkit.configuration import title_of
 from pbsreset.transport.spelling import hint
 
 # Several times the largest hook that a scheduler ships, which has 300 kB.
@@ -26,23 +30,47 @@ _TITLE = "# A baseline for pbsreset. Load it with: pbsreset baseline import NAME
 _OTHER_HOST = re.compile(r"host\d+")
 
 
-def export(installation: OpenInstallation, name: str, file: Path) -> None:
+def export(
+    installation: OpenInstallation, name: str, file: Path, for_private: bool = False
+) -> list[str]:
+    """Returns the titles of the parts for whose sake only the file's owner may read it."""
     with inspection.configurable(installation) as scheduler:
         baseline = installation.baselines.load(name)
         # Number them from 2: the first host is this one.
         others = {f"host{number}": host for number, host in enumerate(baseline.other_hosts, 2)}
         installation.context.hosts.include(baseline.other_hosts)
-        sections = _translation(installation, scheduler, others).to_sections(baseline.configuration)
+        translation = _translation(installation, scheduler, others)
+        configuration = baseline.configuration
+        secrets = translation.secrets_in(configuration)
+        if for_private:
+            # A private scheduler has folders of its own, which need not be closed like the site's.
+            configuration = secrecy.with_closed_modes(configuration, secrets)
+        sections = translation.to_sections(configuration)
     head = {"format": syntax.FORMAT, "scheduler": installation.name, **others}
     sections.insert(0, Section("", {key: Entry(value) for key, value in head.items()}))
     content = (_TITLE + syntax.render(sections)).encode()
     if len(content) > _LARGEST_BYTES:
         raise Refused(f"baseline {name} takes over {_LARGEST_MB} MB, the most that a file may have")
-    resolved(file)  # Refuses another user's link.
+    target = resolved(file)  # Refuses another user's link.
     try:
-        file.write_bytes(content)
+        if secrets and (file.is_file() or not file.exists()):
+            _write_for_owner(target if file.is_symlink() else file, content)
+        else:
+            file.write_bytes(content)
     except OSError as error:
         raise Refused(f"cannot write {file}: {error.strerror}") from None
+    return list(map(title_of, secrets))
+
+
+def _write_for_owner(file: Path, content: bytes) -> None:
+    """Replace a file that is there: it may be another user's, or be open in another's process."""
+    descriptor, draft = tempfile.mkstemp(dir=file.parent, prefix=".pbsreset-")
+    try:
+        with open(descriptor, "wb") as opened:
+            opened.write(content)
+        os.replace(draft, file)
+    finally:
+        Path(draft).unlink(missing_ok=True)
 
 
 def import_(installation: OpenInstallation, name: str, file: Path) -> bool:
@@ -55,7 +83,8 @@ def import_(installation: OpenInstallation, name: str, file: Path) -> bool:
             hosts = installation.find_hosts(also=list(others.values()))
             translation = _translation(installation, scheduler, others)
             here, unseen = installation.context.hosts.here, installation.context.hosts.uninspected
-            wanted = translation.to_configuration(sections, [here, *hosts], unseen)
+            is_public = bool(file.stat().st_mode & stat.S_IROTH)
+            wanted = translation.to_configuration(sections, [here, *hosts], unseen, is_public)
             if not wanted:
                 raise BadLine(head.line, "there is no section, so nothing would be left to run")
             replaces = name in installation.baselines.names()

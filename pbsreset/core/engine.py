@@ -121,7 +121,7 @@ def _look(installation: OpenInstallation, request: Request) -> ObservedSituation
         _warn_of_missing_files(installation.context, baseline)
     workload = installation.workload_if_known()
     if baseline and workload and isinstance(scheduler, Configure):
-        drift += scheduler.drift(baseline.configuration)
+        drift += map(str, scheduler.drift(baseline.configuration))
     installation.processes.survey()
     if job := installation.processes.own_job:
         raise Refused(f"pbsreset is running inside job {job} and would end itself; run it outside")

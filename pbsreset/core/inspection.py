@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 
+from pbsreset.baselines import differences
 from pbsreset.core import guards
 from pbsreset.core.health import unhealthy
 from pbsreset.core.installation import OpenInstallation
@@ -116,10 +117,12 @@ def save_baseline(installation: OpenInstallation, name: str, cold_copy: bool) ->
         installation.save_baseline(name, cold_copy)
 
 
-def diff_baseline(installation: OpenInstallation, name: str) -> list[str]:
+def diff_baseline(installation: OpenInstallation, name: str) -> list[object]:
+    """What the scheduler's `drift` gives, and a difference for each host that it cannot cover."""
     with configurable(installation) as scheduler:
         baseline = installation.baselines.load(name)
         installation.find_hosts(also=baseline.other_hosts)
         drift = scheduler.drift(baseline.configuration)
         installation.require_all_hosts()
-        return list(drift)
+        hosts = installation.context.hosts.reachable()
+        return [*drift, *differences.unrecorded_hosts(baseline.configuration, hosts)]

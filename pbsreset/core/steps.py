@@ -284,7 +284,7 @@ class Route:
     def _verify_configuration(self, context: StepContext) -> None:
         assert self.situation.baseline
         if drift := context.capability(Configure).drift(self.situation.baseline.configuration):
-            raise ResetFailed("\n  ".join(["the configuration still differs:", *drift]))
+            raise ResetFailed("\n  ".join(["the configuration still differs:", *map(str, drift)]))
 
     def _run_canary(self, context: StepContext) -> None:
         context.capability(Canary).run_canary()

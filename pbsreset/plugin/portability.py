@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Protocol, runtime_checkable
 
@@ -10,11 +10,15 @@ from pbsreset.plugin.model import Configuration
 
 
 class Mistake(Exception):
-    """Something in a baseline file that cannot be applied. The core adds the line's number."""
+    """Something in a baseline file that cannot be applied. The core adds the line's number.
 
-    def __init__(self, why: str, section: str, key: str | None = None) -> None:
-        super().__init__(why)
-        self.section, self.key = section, key
+    To blame one line of a text, give it as `line` and keep it out of `why`. The message
+    then begins with it, unless it is secret.
+    """
+
+    def __init__(self, why: str, section: str, key: str | None = None, line: str = "") -> None:
+        super().__init__(f"{line!r:.120} {why}" if line else why)
+        self.why, self.section, self.key, self.line = why, section, key, line
 
 
 @dataclass(frozen=True)
@@ -41,6 +45,8 @@ class Portability:
     is_only_included: Callable[[str], bool] = lambda section: False
     """Whether a present file is somebody's own, which stays as it is if an import lacks it.
     Its local lines are then added to the main file."""
+    in_closed_folders: Callable[[Collection[str]], set[str]] = lambda sections: set()
+    """Those of these files' sections that other users cannot reach, whatever the file's mode."""
 
 
 @runtime_checkable

@@ -106,8 +106,8 @@ class Purge(Protocol):
 class Configure(Protocol):
     def configuration(self) -> Configuration: ...
 
-    def drift(self, wanted: Configuration) -> Sequence[str]:
-        """One readable line for each difference."""
+    def drift(self, wanted: Configuration) -> Sequence[object]:
+        """One item for each difference: a readable line, or an object whose `str` is one."""
 
     def configure(self, wanted: Configuration) -> None:
         """Undo the differences on the running, empty system, those that `pause` made included."""

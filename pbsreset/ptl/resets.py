@@ -7,15 +7,18 @@ from __future__ import annotations
 
 import logging
 import os
-import re
 import time
 from collections.abc import Callable
 from contextlib import suppress
 from copy import copy, deepcopy
 from pathlib import Path
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal, TypeVar, cast
 
 from pbsreset import api
+from pbsreset.baselines.differences import Difference
+from pbsreset.core import inspection
+from pbsreset.core.installation import opened
+from pbsreset.core.options import Target, request_for
 from pbsreset.errors import PbsResetError, Refused, TimedOut
 from pbsreset.ptl import account
 from pbsreset.results import Status, counted
@@ -35,12 +38,6 @@ _NEW_QUEUE = (
     "delete queue workq",
     "create queue workq queue_type=Execution,enabled=True,started=True",
     "set server default_queue=workq",
-)
-# Lines of drift about what PTL's reverts leave as it is, so that later tests may count on it.
-_KEPT_BY_PTL = re.compile(
-    r"\S*pbs_environment on |pbshook |hook pbs_cgroups(?!: enabled is)"
-    r"|server: (pbs_license_\w+|power_provisioning|provision_enable) is "
-    r"|pbs\.conf on .*PBS_(EXEC|SCP)="
 )
 
 _log = logging.getLogger("ptl.pbsreset")
@@ -102,29 +99,52 @@ def delete_baseline() -> None:
         api.delete_baseline(_BASELINE, scheduler="openpbs")
 
 
-def drift(server: Any) -> list[str]:
+def drift(server: Any) -> list[Difference]:
     """The differences from the baseline, if undoing them does what PTL would, and sooner."""
-    lines = _call(api.diff_baseline, server, _BASELINE)
-    if len(lines) > _MOST_DIFFERENCES:
-        raise Refused(f"PTL is faster at undoing {counted(len(lines), 'change')}")
-    if kept := next(filter(_KEPT_BY_PTL.match, lines), None):
+    differences = _call(_differences, server)
+    if len(differences) > _MOST_DIFFERENCES:
+        raise Refused(f"PTL is faster at undoing {counted(len(differences), 'change')}")
+    if kept := next(filter(_is_kept_by_ptl, differences), None):
         raise Refused(f"PTL keeps this change for later tests: {kept}")
-    if any("PBS_DAEMON_SERVICE_USER" in line for line in lines):
+    if any(_changes_pbs_conf(one, "PBS_DAEMON_SERVICE_USER") for one in differences):
         # Leave it to PTL, which also gives the scheduler's folders back to root.
         raise Refused("the scheduler's user was changed in pbs.conf")
     if "Hot_Start" in "".join(_qmgr(server, "list server server_state")["out"]):
         # Leave it to PTL, whose restart of the server ends that state.
         raise Refused("the server is in a hot start, during which it schedules no job")
-    return lines
+    return differences
+
+
+def _differences(**target: Any) -> list[Difference]:
+    with opened(request_for(cast(Target, target))) as installation:
+        return cast(list[Difference], inspection.diff_baseline(installation, _BASELINE))
+
+
+def _is_kept_by_ptl(difference: Difference) -> bool:
+    """Whether PTL's own revert leaves this as it is, so that later tests may count on it."""
+    kind, key = difference.kind, difference.key
+    if kind == "server":
+        return key.startswith("pbs_license_") or key in ("power_provisioning", "provision_enable")
+    if kind == "file":
+        is_environment = difference.name.endswith("pbs_environment")
+        return is_environment or _changes_pbs_conf(difference, "PBS_EXEC", "PBS_SCP")
+    return kind == "pbshook" or (difference.section == "hook pbs_cgroups" and key != "enabled")
+
+
+def _changes_pbs_conf(difference: Difference, *settings: str) -> bool:
+    if (difference.kind, difference.name) != ("file", "pbs.conf"):
+        return False
+    lines = difference.added_lines + difference.removed_lines
+    return any(f"{setting}=" in line for line in lines for setting in settings)
 
 
 def return_to_baseline(suite: Any) -> None:
     server = suite.server
     if len(server.schedulers) > 1:
         server.delete_sched_config()  # It also removes their folders.
-    lines = drift(server)
+    differences = drift(server)
     for mom in suite.moms.values():
-        _rewrite_config(mom, lines, suite.conf)
+        _rewrite_config(mom, differences, suite.conf)
     _reset(server, _REVERT_SECONDS, baseline=_BASELINE)
     _renew_queue(server)
 
@@ -143,10 +163,11 @@ def _qmgr(server: Any, directive: str) -> Any:
     return server.du.run_cmd(cmd=[qmgr, "-c", directive], logerr=False)
 
 
-def _rewrite_config(mom: Any, lines: list[str], parameters: dict[str, Any]) -> None:
+def _rewrite_config(mom: Any, differences: list[Difference], parameters: dict[str, Any]) -> None:
     """As PTL does, so that the MoM keeps the same options: SIGHUP does not take all back."""
-    files = [line.partition(":")[0].partition(" on ") for line in lines]
-    changed = {name for name, _, host in files if host.partition(".")[0] == mom.shortname}
+    changed = {
+        one.name for one in differences if one.host and one.host.partition(".")[0] == mom.shortname
+    }
     # To drop vnodes PTL restarts the MoM, which then forgets everything.
     if "mom_priv/config" in changed and not any("config.d/" in name for name in changed):
         mom.config = {}

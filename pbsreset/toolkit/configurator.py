@@ -3,15 +3,19 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any, Generic, TypeVar
 
-from pbsreset.baselines import differences
+from pbsreset.baselines import differences, secrecy
+from pbsreset.baselines.differences import Difference
 from pbsreset.plugin import Configuration, Portability, ResetFailed
 from pbsreset.toolkit import configuration
 from pbsreset.toolkit.cluster import Cluster
 from pbsreset.toolkit.onhost import file_records
+
+__all__ = ["Configurator", "Difference"]
 
 C = TypeVar("C", bound=Cluster[Any])
 
@@ -56,11 +60,27 @@ class Configurator(ABC, Generic[C]):
         hosts = self.context.hosts.reachable() if wanted is None else configuration.hosts_of(wanted)
         return found | self.files(hosts, wanted or found)
 
-    def drift(self, wanted: Configuration) -> list[str]:
+    def drift(self, wanted: Configuration) -> list[Difference]:
         present = self.read(wanted)
-        return list(
-            map(str, differences.between(self._within_reach(wanted), present, self.differing))
-        )
+        found = differences.between(self._within_reach(wanted), present, self.differing)
+        edited = {one.section for one in found if one.kind == "file" and one.key == "content"}
+        closed = self.in_closed_folders(edited)
+        closed |= secrecy.closed_files(wanted) | secrecy.closed_files(present)
+        # The place to which a link used to lead is not looked at, and may be closed.
+        closed |= {one.section for one in found if one.key == "link"}
+        return [
+            replace(one, secret=secrecy.is_secret(one.section, one.key, closed)) for one in found
+        ]
+
+    def in_closed_folders(self, sections: Collection[str]) -> set[str]:
+        """Those of these files' sections that lie where other users cannot get, or may do so."""
+        files = {section: dict[str, str]() for section in sections}
+        names = {
+            host: list(configuration.files_of(files, host))
+            for host in configuration.hosts_of(files)
+        }
+        closed = self.cluster.each(file_records.in_closed_folders, {h: (names[h],) for h in names})
+        return {f"file {host} {name}" for host in names for name in closed.get(host, names[host])}
 
     def configure(self, wanted: Configuration) -> None:
         present = self.read(wanted)

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol
@@ -134,14 +135,15 @@ class ConfigurableScheduler(DescribedScheduler):
     def configuration(self) -> Configuration:
         return self.configurator.read()
 
-    def drift(self, wanted: Configuration) -> Sequence[str]:
+    def drift(self, wanted: Configuration) -> Sequence[object]:
         return self.configurator.drift(wanted)
 
     def configure(self, wanted: Configuration) -> None:
         self.configurator.configure(wanted)
 
     def portability(self, present: Configuration) -> Portability:
-        return self.configurator.portability(present)
+        described = self.configurator.portability(present)
+        return replace(described, in_closed_folders=self.configurator.in_closed_folders)
 
     def save_copy(self, file: Path) -> bool:
         """By default the copy is empty: a new home and the baseline's files are all it takes."""

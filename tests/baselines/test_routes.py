@@ -30,7 +30,8 @@ def test_diff_says_what_differs_and_exits_with_1(site):
     assert diff.code == 1
     assert sorted(diff.out.splitlines()) == [
         "queue extra: added",
-        f"sched_priv/sched_config on {os.uname().nodename}: added 'strict_ordering: True ALL'",
+        f"sched_priv/sched_config on {os.uname().nodename}: added 1 line "
+        "(not shown, since not every user may read it)",
         "server: log_events is '2047', was '511'",
     ]
 

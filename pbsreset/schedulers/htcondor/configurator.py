@@ -14,7 +14,7 @@ from pbsreset.schedulers.htcondor.onhost import config_files
 from pbsreset.schedulers.htcondor.onhost.config import parse
 from pbsreset.schedulers.htcondor.pool import Pool
 from pbsreset.toolkit.configuration import files_of, hosts_of, name_of, of_kind, stale_files
-from pbsreset.toolkit.configurator import Configurator
+from pbsreset.toolkit.configurator import Configurator, Difference
 
 # For each of a submitter's settings: its name in the negotiator's answer, and the option to set it.
 _PRIORITIES = {
@@ -59,7 +59,7 @@ class CondorConfigurator(Configurator[Pool]):
                     found[f"runtime {daemon}"] = parse(part.partition("\n# from ")[0])
         return found
 
-    def drift(self, wanted: Configuration) -> list[str]:
+    def drift(self, wanted: Configuration) -> list[Difference]:
         return super().drift(self._without_defaults(wanted))
 
     def converge(self, wanted: Configuration, present: Configuration) -> None:

@@ -98,9 +98,9 @@ def _check_file(config: Config, section: str, text: str, is_present: bool) -> No
         first, _, last = statement.strip().partition("\n")
         block = _BLOCK.fullmatch(first)
         if block and last.rpartition("\n")[2].strip() != f"@{block[1]}":
-            raise Mistake(f"{first!r:.80} needs a line @{block[1]} to end it", section, "content")
+            raise Mistake(f"needs a line @{block[1]} to end it", section, "content", first)
         if not _STATEMENT.match(statement):
-            raise Mistake(f"{first!r:.80} in {name} is not NAME = VALUE", section, "content")
+            raise Mistake(f"in {name} is not NAME = VALUE", section, "content", first)
 
 
 def _priorities(section: str, values: dict[str, str]) -> dict[str, str]:

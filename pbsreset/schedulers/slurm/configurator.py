@@ -56,7 +56,7 @@ class SlurmConfigurator(Configurator[SlurmCluster]):
         main = f"file {self.context.hosts.here} {os.path.basename(conf.path)}"
         for line in map(str.strip, lines_in(wanted[main]["content"])):
             if line and "=" not in line and not INCLUDE.match(line):
-                raise Mistake(f"{line!r:.80} is not KEY=VALUE", main, "content")
+                raise Mistake("is not KEY=VALUE", main, "content", line)
         # Only a private Slurm has a munged of its own.
         if self.cluster.here.has_munged:
             confinement.check(conf, wanted)

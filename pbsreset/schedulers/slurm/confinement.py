@@ -37,8 +37,8 @@ def check(own: Conf, wanted: Configuration) -> Configuration:
             if not included and name not in COMPANIONS:
                 objection = _objection(own, pairs_in(line), "jobcomploc" in keys)
             if objection:
-                why = f"a private Slurm cannot have {line.strip()!r:.120}, which {objection}"
-                raise Mistake(f"{why}; remove or change that line", section, "content")
+                why = f"{objection}, so a private Slurm cannot have it; remove or change that line"
+                raise Mistake(why, section, "content", line.strip())
     for section in of_kind(wanted, "node"):
         for key, value in wanted[section].items():
             if objection := _objection(own, [(key.lower(), value)], False):

@@ -7,6 +7,7 @@ its record says so under `unread`, and has no content.
 
 import os
 import stat
+from pathlib import Path
 from typing import Dict, List, Mapping, Optional
 
 from pbsreset.toolkit.onhost import files, paths
@@ -24,6 +25,25 @@ def write_all(layout: Layout, records: Dict[str, Optional[Record]]) -> None:
     # Sorted by name, a folder comes before its files.
     for name, record in sorted(records.items()):
         write(layout.path_of(name), record)
+
+
+def in_closed_folders(layout: Layout, names: List[str]) -> List[str]:
+    """Those of these files that other users cannot reach, whatever the file's own mode.
+
+    An ordinary user's folders do not count: a private scheduler may well lie in a closed home.
+    """
+    if os.geteuid() != 0:
+        return []
+    return [name for name in names if not _is_reachable(layout.path_of(name))]
+
+
+def _is_reachable(path: str) -> bool:
+    folders = Path(os.path.realpath(path)).parents
+    try:
+        return all(folder.stat().st_mode & stat.S_IXOTH for folder in folders)
+    except OSError:
+        # The folder has gone, so nothing shows that it was open.
+        return False
 
 
 def read(paths: Mapping[str, str]) -> Dict[str, Record]:
