@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Literal
 from warnings import warn
 
+from pbsreset.baselines.store import checked_name
 from pbsreset.core import archive, engine, inspection, registry
-from pbsreset.core.baselines import checked_name
 from pbsreset.core.installation import opened
 from pbsreset.core.options import Target, request_for, with_end_state
 from pbsreset.errors import Refused, UsageError

@@ -27,6 +27,7 @@ LAYERS = [
     "results",
     "errors",
     "toolkit.onhost",
+    "storage",
     "transport",
     "plugin",
     "toolkit.configuration",

@@ -15,10 +15,10 @@ from pbsreset.baselines.syntax import BadLine, Entry, Section
 from pbsreset.baselines.translation import Translation
 from pbsreset.core import inspection
 from pbsreset.core.installation import OpenInstallation
-from pbsreset.core.store import resolved
 from pbsreset.errors import Refused
 from pbsreset.plugin.portability import Portability, Portable
 from pbsreset.plugin.scheduler import Configure
+from pbsreset.storage import resolved
 from pbsreset.toolkit import machine
 from pbsreset.toolkit.configuration import title_of
 from pbsreset.transport.spelling import hint

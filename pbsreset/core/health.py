@@ -6,11 +6,11 @@ import os
 from collections.abc import Sequence
 from contextlib import suppress
 
-from pbsreset.core.store import make_private, state_directory
 from pbsreset.errors import ResetFailed, TimedOut, Unhealthy
 from pbsreset.plugin.context import SchedulerContext
 from pbsreset.plugin.scheduler import Repair, Scheduler
 from pbsreset.results import Problem, Workload, counted
+from pbsreset.storage import make_private, state_directory
 from pbsreset.toolkit.onhost import files
 
 # Stop waiting for a node that has not come up this long after its daemons.

@@ -13,10 +13,10 @@ from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from pbsreset.core.store import check_trusted, state_directory, write_document
 from pbsreset.errors import Refused
 from pbsreset.plugin.context import PluginJournal
 from pbsreset.plugin.model import EndState, Settings
+from pbsreset.storage import check_trusted, state_directory, write_document
 from pbsreset.toolkit.onhost.marks import Mark
 from pbsreset.transport.shapes import conform
 

@@ -9,8 +9,8 @@ import shlex
 from dataclasses import replace
 from typing import Any, TypedDict
 
+from pbsreset.baselines.store import checked_name
 from pbsreset.core import registry
-from pbsreset.core.baselines import checked_name
 from pbsreset.errors import UsageError
 from pbsreset.plugin.model import EndState, Request
 from pbsreset.transport.hosts import NO_REMOTE_ACCESS

@@ -7,9 +7,9 @@ from contextlib import suppress
 from enum import Enum, auto
 from functools import partial
 
+from pbsreset.baselines.store import DEFAULTS
 from pbsreset.core import checks, guards, rollback
 from pbsreset.core.archive import Archive
-from pbsreset.core.baselines import DEFAULTS
 from pbsreset.core.installation import OpenInstallation, has_full_disk, readable_errors
 from pbsreset.core.journal import Unfinished
 from pbsreset.errors import Refused, ResetFailed

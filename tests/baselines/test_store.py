@@ -7,7 +7,7 @@ import pytest
 
 import pbsreset
 from pbsreset.baselines import differences
-from pbsreset.core.baselines import Baselines
+from pbsreset.baselines.store import Baselines
 from pbsreset.errors import Refused, UsageError
 from pbsreset.plugin.model import SiteFacts
 from pbsreset.schedulers.openpbs.configuration import planner
@@ -124,7 +124,7 @@ def test_format_1_can_still_be_returned_to(site, monkeypatch):
             owner = content["configuration"][f"file {site.lab.node} pbs.conf"]["owner"]
             wanted |= values | ({"owner": owner} if "owner" in values else {})
     monkeypatch.setattr(
-        "pbsreset.core.baselines._digest", lambda _: content["configuration_sha256"]
+        "pbsreset.baselines.store._digest", lambda _: content["configuration_sha256"]
     )
     document.write_text(json.dumps(content))
     site.reset()

@@ -9,7 +9,7 @@ import signal
 import pytest
 
 import pbsreset
-from pbsreset.core.store import state_directory
+from pbsreset.storage import state_directory
 from pbsreset.testing.contract.lab import is_alive, wait_until
 from tests.testing.suites import run
 
