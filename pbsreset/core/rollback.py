@@ -17,7 +17,7 @@ _REJECTIONS = (ResetFailed, OSError, KeyError)
 
 def roll_back(installation: OpenInstallation, daemons_stopped: bool) -> None:
     """Leave the installation as usable as it can be, after a failure or an interrupt."""
-    context, scheduler = installation.context, installation.scheduler
+    context = installation.context
     with signals.postponed():
         try:
             daemons_stopped |= _keep_or_undo_new_home(installation)
@@ -28,17 +28,35 @@ def roll_back(installation: OpenInstallation, daemons_stopped: bool) -> None:
                 "the home is half replaced, and its daemons are down; run pbsreset again to finish"
             )
             return
-        try:
-            if daemons_stopped and isinstance(scheduler, Rebuild):
-                with context.deadline.replaced(_STARTING_SECONDS):
-                    scheduler.start()
-        except (PbsResetError, OSError) as error:
-            context.warn(f"the daemons are down, and could not be started again ({error})")
+        has_started = _finish_restart(installation, daemons_stopped)
+        settings = installation.journal.settings
         try:
             with context.deadline.replaced(TIDYING_SECONDS):
                 resume(installation)
+            if not has_started:
+                # The next run finishes the restart, which may bring the paused state back.
+                installation.journal.remember(settings)
         except (PbsResetError, OSError) as error:
             context.warn(f"could not put everything back ({error}); the next run will try")
+
+
+def _finish_restart(installation: OpenInstallation, daemons_stopped: bool) -> bool:
+    """Start the daemons that the route stopped, and say whether all went well.
+
+    Facts in the journal mean that a plugin may be halfway through a restart of its own. It has to
+    finish before scheduling resumes: what it saved to put back was saved while paused.
+    """
+    context, scheduler = installation.context, installation.scheduler
+    try:
+        with context.deadline.replaced(_STARTING_SECONDS):
+            if daemons_stopped and isinstance(scheduler, Rebuild):
+                scheduler.start()
+            elif installation.journal.facts:
+                installation.health.repair()
+    except (PbsResetError, OSError) as error:
+        context.warn(f"the daemons are down, and could not be started again ({error})")
+        return False
+    return True
 
 
 def _keep_or_undo_new_home(installation: OpenInstallation) -> bool:

@@ -19,6 +19,7 @@ from pbsreset.core.steps import Route, Stage
 from pbsreset.errors import HostsUninspected, Refused, ResetFailed, SchedulerError, TimedOut
 from pbsreset.plugin import Plan, Purge, Workload
 from pbsreset.plugin.recovery import DropRecords
+from pbsreset.transport import signals
 
 # A route is tried again at most this often, since a daemon may die on every try.
 _MOST_RETRIES = 3
@@ -82,6 +83,7 @@ class Runner:
             _log.debug("step: %s", step.name)
             self._context.request_timeout = self._request_timeout(stage)
             self._context.progress(step.name)
+            signals.check()
             route.steps_begun.append(step.name)
             step.action(step_context)
         route.stage = Stage.COMMON

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 
 from pbsreset.errors import TimedOut
+from pbsreset.transport import signals
 
 _FIRST_PAUSE = 0.002
 _LONGEST_PAUSE = 0.5
@@ -27,6 +28,8 @@ class Deadline:
         self._end = time.monotonic() + seconds
 
     def remaining(self) -> float:
+        """Every wait and every request asks this first, so it is where an interrupt is raised."""
+        signals.check()
         return max(0.0, self._end - time.monotonic())
 
     def is_nearly_up(self) -> bool:

@@ -1,0 +1,85 @@
+"""SIGINT or SIGTERM during any step loses nothing, and the next run reaches the end state."""
+
+import json
+import random
+import signal
+
+import pytest
+
+# The real command, which sends itself a signal some seconds into a step. It prints when each step
+# began, as the last line of its standard error.
+_INTERRUPTING = """
+import contextlib, json, os, sys, threading, time
+from pbsreset.cli import main, terminal
+number, step, seconds, *words = sys.argv[1:]
+began = {}
+def progress(text):
+    if text == step and text not in began:
+        timer = threading.Timer(float(seconds), os.kill, (os.getpid(), int(number)))
+        timer.daemon = True
+        timer.start()
+        timer.join(None if seconds == "0" else 0)
+    began.setdefault(text, time.monotonic())
+terminal.progress_line = lambda: contextlib.nullcontext(progress)
+code = main.main(words)
+print(json.dumps(began), file=sys.stderr)
+sys.exit(code)
+"""
+_ROUTES = [
+    pytest.param("qdel"),
+    pytest.param("fast-kill", marks=pytest.mark.needs("force")),
+    pytest.param("purge", marks=pytest.mark.needs("purge")),
+    pytest.param("restore", marks=pytest.mark.needs("baselines")),
+]
+
+
+def _interrupted(lab, arguments, number, step, seconds=0):
+    python, _, _, *words = lab.command(*arguments)
+    return lab.run(python, "-c", _INTERRUPTING, int(number), step, seconds, *words, check=False)
+
+
+def _assert_next_run_finishes(lab, configuration, moment):
+    """A plain reset, since that is what the message advises, and it repairs no configuration."""
+    report = lab.reset()
+    lab.assert_empty()
+    assert lab.configuration() == configuration, (moment, report)
+
+
+def test_an_interrupt_puts_scheduling_back_and_the_next_run_finishes(lab):
+    configuration = lab.configuration()
+    lab.start()
+
+    outcome = _interrupted(lab, [], signal.SIGINT, "record each job's processes")
+
+    assert outcome.code == 1 and "interrupted; run pbsreset again" in outcome.err
+    assert lab.configuration() == configuration and lab.count("running") == 1
+    _assert_next_run_finishes(lab, configuration, "before the removal")
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("strategy", _ROUTES)
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM], ids=lambda one: one.name)
+def test_an_interrupt_during_every_step(lab, strategy, number, monkeypatch):
+    monkeypatch.setitem(lab.environment, "PBSRESET_STATE_DIR", str(lab.scratch / "state"))
+    arguments, dice = ["--strategy", strategy], random.Random(f"{strategy} {number.name}")
+    if strategy == "restore":
+        lab.reset("baseline", "save", "site")
+        arguments += ["--baseline", "site"]
+    configuration, bystander = lab.configuration(), lab.bystander()
+    lab.start()
+    whole = _interrupted(lab, [*arguments, "--json"], number, "no such step")
+    assert whole.code == 0, whole
+    steps, began = whole.json["steps"], json.loads(whole.err.splitlines()[-1])
+
+    for step, following in zip(steps, [*steps[1:], steps[-1]]):
+        seconds = dice.uniform(0, began[following] - began[step]) or 0
+        lab.start()
+        outcome = _interrupted(lab, arguments, number, step, seconds)
+        moment = f"{seconds:.3f} s into {step!r}: {outcome}"
+        # A run that was quicker than the first may have finished before its signal came.
+        is_late = "verified healthy" in outcome.out or step in steps[-3:]
+        assert "interrupted" in outcome.err or is_late, moment
+        _assert_next_run_finishes(lab, configuration, moment)
+
+    assert bystander.poll() is None
+    lab.assert_runs_a_job()
