@@ -18,7 +18,7 @@ from pbsreset.plugin.model import Request
 from pbsreset.plugin.recovery import FULL_DISK, CutOutput
 from pbsreset.plugin.scheduler import CAPABILITIES, Configure, Scheduler, require
 from pbsreset.results import Problem, Workload
-from pbsreset.transport import signals
+from pbsreset.transport import remote, signals
 
 # A first look gets this long, and at most a third of the time left, so that a server that hangs
 # leaves time for a route that does without it.
@@ -157,7 +157,7 @@ def has_full_disk(problems: Sequence[Problem]) -> bool:
 def opened(
     request: Request, progress: Callable[[str], None] | None = None
 ) -> Iterator[OpenInstallation]:
-    with signals.unwinding(), readable_errors():
+    with signals.unwinding(), readable_errors(), remote.channels_kept_open():
         context = SchedulerContext(request, progress)
         name, plugin = registry.scheduler(request.scheduler, context.warn)
         with closing(plugin(context)) as scheduler:

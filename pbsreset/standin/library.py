@@ -78,12 +78,10 @@ class Library:
 
 def worker(words: list[str]) -> None:
     """Takes Python's place for pbsreset's worker, and gives it this class in place of libpbs."""
-    import runpy
-
-    _flags, program, *arguments = words
-    if arguments[-1].startswith(f"{ROOT}/"):
-        sys.modules["pbsreset"].__path__.append(arguments[0])
-        libpbs: Any = __import__("pbsreset.schedulers.openpbs.libpbs", fromlist=["Library"])
-        libpbs.Library = type("Library", (Library, libpbs.Library), {})
-    sys.argv = [program, *arguments]
-    runpy.run_path(program, run_name="__main__")
+    _flags, _option, program, name, package_folder = words
+    sys.modules["pbsreset"].__path__.append(package_folder)
+    libpbs: Any = __import__("pbsreset.schedulers.openpbs.libpbs", fromlist=["Library"])
+    real, imitation = libpbs.Library, type("Library", (Library, libpbs.Library), {})
+    libpbs.Library = lambda path: (imitation if path.startswith(f"{ROOT}/") else real)(path)
+    sys.argv = ["-c", name, package_folder]
+    exec(program, {})

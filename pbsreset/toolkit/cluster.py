@@ -13,7 +13,7 @@ from pbsreset.plugin import Problem, SchedulerContext
 from pbsreset.toolkit.onhost import daemon_control, processes, restarting
 from pbsreset.toolkit.onhost.census import NOT_RUNNING, Census
 from pbsreset.toolkit.onhost.layout import Layout, Startup
-from pbsreset.transport.hosts import Call
+from pbsreset.transport.channel import Call
 from pbsreset.transport.shapes import conform
 
 # The number is the version of the format.

@@ -10,18 +10,13 @@ import logging
 import marshal
 import os
 import pwd
-import select
-import subprocess
 import sys
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
 from typing import Any
 
-import psutil
-
 from pbsreset.plugin import Refused, SchedulerContext, SchedulerError
-from pbsreset.toolkit import worker_main
-from pbsreset.toolkit.worker_main import LENGTH_BYTES
+from pbsreset.toolkit import worker_process
+from pbsreset.transport.channel import CallFailed, Channel, ChannelLost, bare_python, wait
 
 # After this long without a reply, look whether one can come at all.
 _QUIET_SECONDS = 0.5
@@ -55,31 +50,29 @@ class Worker:
     ) -> None:
         """`trouble` says why no answer can come, if that is so."""
         self._deadline, self._awaiting_answer = context.deadline, context.awaiting_answer
-        package = sys.modules[client.partition(".")[0]].__path__[0]
-        identity = f"{user.pw_uid}:{user.pw_gid}" if user else ""
-        self._words = ["-ISB", worker_main.__file__, package, client, identity, *arguments]
+        package_folder = sys.modules[client.partition(".")[0]].__path__[0]
+        ids = (user.pw_uid, user.pw_gid) if user else None
+        self._client = (package_folder, client, list(arguments), ids)
         self._environment = environment
         self._trouble = trouble
-        self._process: psutil.Popen | None = None
+        self._channel: Channel | None = None
 
-    def open(self) -> psutil.Popen:
+    def open(self) -> Channel:
         """Start the process, without waiting for it. It connects at the first request."""
-        self._process = self._process or psutil.Popen(
-            [os.environ.get("PBSRESET_WORKER_PYTHON") or sys.executable, *self._words],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.DEVNULL,
-            cwd="/",
-            env=self._environment(),
-            start_new_session=True,
-        )
-        return self._process
+        if not self._channel:
+            python = os.environ.get("PBSRESET_WORKER_PYTHON") or sys.executable
+            # marshal, since importing json would add half to the process's start-up time. It is
+            # safe, because no user can trace or write to a process that began as root's.
+            self._channel = Channel(
+                bare_python("pbsreset-worker", python), marshal, environment=self._environment()
+            )
+            self._channel.send((worker_process.load, self._client))
+        return self._channel
 
     def close(self) -> None:
-        process, self._process = self._process, None
-        if process:
-            with suppress(BrokenPipeError, psutil.NoSuchProcess), process:
-                process.kill()
+        channel, self._channel = self._channel, None
+        if channel:
+            channel.close(seconds=0)
 
     def request(self, purpose: str, method: str, *arguments: Any) -> Any:
         """`purpose` completes "the server would not ...". A lost worker is replaced next time."""
@@ -87,11 +80,11 @@ class Worker:
         try:
             for _ in self._deadline.poll(f"the server to have time to {purpose}"):
                 with self._awaiting_answer():
-                    kind, code, result = self._exchange(marshal.dumps((method, arguments)), purpose)
+                    kind, code, result = self._exchange(purpose, method, arguments)
                 if kind != "busy":
                     break
         except BaseException:
-            # Drop the worker: its reply may still come, and would be taken for the next one.
+            # Kill the worker, which may be stuck in the library.
             self.close()
             raise
         if kind == "done":
@@ -104,31 +97,15 @@ class Worker:
             raise Refused(f"cannot use the scheduler's client library ({result})")
         raise SchedulerError(f"no answer from the server when trying to {purpose}: {result}")
 
-    def _exchange(self, request: bytes, purpose: str) -> Any:
-        process = self.open()
-        assert process.stdin and process.stdout
-        incoming, outgoing = process.stdout.fileno(), process.stdin.fileno()
-        os.set_blocking(outgoing, False)
-        ready = select.poll()
-        ready.register(incoming, select.POLLIN)
-        ready.register(outgoing, select.POLLOUT)
-        reply = bytearray()
-        while len(reply) < LENGTH_BYTES + int.from_bytes(reply[:LENGTH_BYTES], "big"):
-            events = dict(ready.poll(min(self._deadline.remaining(), _QUIET_SECONDS) * 1000))
-            if not events:
-                if not self._deadline.remaining():
-                    raise self._deadline.expired(f"the server to {purpose}")
-                if trouble := self._trouble():
-                    return "lost", None, trouble
-            elif incoming in events:
-                if not (chunk := os.read(incoming, 1 << 20)):
-                    return "lost", None, "the client library crashed"
-                reply += chunk
-            else:
-                try:
-                    request = request[os.write(outgoing, request) :]
-                except BrokenPipeError:
-                    request = b""
-                if not request:
-                    ready.unregister(outgoing)
-        return marshal.loads(reply[LENGTH_BYTES:])
+    def _exchange(self, purpose: str, method: str, arguments: Sequence[Any]) -> Any:
+        channel = self.open()
+        channel.send((worker_process.request, (method, arguments)))
+        while not wait([channel], min(self._deadline.remaining(), _QUIET_SECONDS)):
+            if not self._deadline.remaining():
+                raise self._deadline.expired(f"the server to {purpose}")
+            if trouble := self._trouble():
+                return "lost", None, trouble
+        try:
+            return channel.receive()
+        except (CallFailed, ChannelLost) as error:
+            return "lost", None, f"the client library crashed ({error})"

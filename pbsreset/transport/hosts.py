@@ -2,20 +2,17 @@
 
 from __future__ import annotations
 
-import re
 import socket
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
+from pbsreset.transport import remote
+from pbsreset.transport.channel import Call
 from pbsreset.transport.deadline import Deadline
 
 Result = TypeVar("Result")
-Call = tuple[Callable[..., Any], Sequence[Any]]
-"""A function or class, and its arguments."""
 
 NO_REMOTE_ACCESS = "none"
-# Our own words for a host that took too long, and ssh's.
-_TOO_SLOW = re.compile("no answer within|timed out")
 
 
 class Hosts:
@@ -29,6 +26,8 @@ class Hosts:
         self._deadline = deadline
         self._remote_command = remote_command
         self._server_only = server_only
+        self._caller = remote.Caller(remote_command)
+        self._too_slow: set[str] = set()
 
     def include(self, others: Sequence[str]) -> None:
         self.others = sorted(set(others))
@@ -39,11 +38,11 @@ class Hosts:
 
     def remedy(self) -> str:
         """What the user can do about the hosts that are uninspected."""
-        reasons = [why for host, why in self.uninspected.items() if host != self.here]
+        missed = self.uninspected.keys() - {self.here}
         accept = "add --server-only to go by what the server shows"
-        if self._remote_command == NO_REMOTE_ACCESS or not reasons:
+        if self._remote_command == NO_REMOTE_ACCESS or not missed:
             return accept
-        if all(map(_TOO_SLOW.search, reasons)):
+        if missed <= self._too_slow:
             return f"if that is only slowness, raise --timeout; or {accept}"
         if self._remote_command:
             return f"check --remote-command, or {accept}"
@@ -70,9 +69,8 @@ class Hosts:
                 carried = [function(*carried, *arguments)]
             results[self.here] = carried[0]
         if far := {host: calls[host] for host in self.reachable()[1:] if host in calls}:
-            from pbsreset.transport import remote  # Imported late: most sites have a single host.
-
-            answers, failures = remote.call(far, self._remote_command, self._deadline)
+            answers, failures = self._caller.call(far, self._deadline)
             results |= answers
-            self.uninspected |= failures
+            self.uninspected |= {host: failure.reason for host, failure in failures.items()}
+            self._too_slow |= {host for host, failure in failures.items() if failure.is_timeout}
         return results

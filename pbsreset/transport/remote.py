@@ -1,125 +1,197 @@
-"""Sends an `onhost` function to other hosts' Python, through ClusterShell."""
+"""Calls functions on other hosts, side by side, over one channel to each."""
 
 from __future__ import annotations
 
 import json
 import logging
+import os
 import re
 import shlex
-import sys
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
+import threading
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from functools import cache
-from pathlib import Path
-from typing import Any, get_type_hints
+from typing import Any, NamedTuple, get_type_hints
 
-from ClusterShell.Task import Task, task_self, task_terminate
-from ClusterShell.Task import TimeoutError as TaskTimeout
-
-from pbsreset.toolkit.onhost import receiver
-from pbsreset.transport.commands import quiet_forks
+from pbsreset.transport.channel import ANY_PYTHON, Call, CallFailed, Channel, ChannelLost, wait
 from pbsreset.transport.deadline import Deadline
 from pbsreset.transport.shapes import conform
 
-# How many hosts are called at once, and how long each may take to accept the connection.
+# How many hosts are called at once.
 _FANOUT = 32
-_CONNECT_SECONDS = 10
+# Each open channel costs a process and two file descriptors. Further hosts log in for every call.
+_MOST_KEPT = 128
 # Every host gets this long, so that a sound one is not written off at the end of some short wait.
 _LEAST_SECONDS = 3.0
-# ssh's exit status when it could not connect, and ClusterShell's when it could not run ssh.
-_NOT_STARTED = 255
+_SSH = (
+    *("ssh", "-T", "-oBatchMode=yes", "-oForwardAgent=no", "-oForwardX11=no"),
+    *("-oConnectTimeout=10", "-oServerAliveInterval=30"),
+)
 _HOST_NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.-]*")
-# Force UTF-8, since in the C locale Python 3.6 takes file names for ASCII. -S starts it sooner.
-_PYTHON = ["env", "LC_ALL=C.UTF-8", "python3", "-I", "-S", "-"]
-# Login scripts may print too, so the answer has a line of its own that starts with this.
-_ANSWER = b"pbsreset-answer "
 
-_Calls = Sequence[tuple[Callable[..., Any], Sequence[Any]]]
+_Command = tuple[str, ...]
 _log = logging.getLogger(__name__)
 
 
-def call(
-    calls: Mapping[str, _Calls], prefix: str | None, deadline: Deadline
-) -> tuple[dict[str, Any], dict[str, str]]:
-    """Return the result from each host that gave one, and the reason for each that did not."""
-    # Wait half of the time left, so that hosts that hang leave time for the work on the others.
-    seconds = max(deadline.remaining() / 2, _LEAST_SECONDS)
-    failures = {host: "not a host name" for host in calls if not _HOST_NAME.fullmatch(host)}
-    asked = [host for host in calls if host not in failures]
-    results = {}
-    task: Task = task_self()
-    try:
-        task.set_default("stderr", True)
-        task.set_info("fanout", _FANOUT)
-        task.set_info("connect_timeout", int(min(_CONNECT_SECONDS, seconds)))
-        for host in asked:
-            if prefix is None:
-                worker = task.shell(shlex.join(_PYTHON), nodes=host, tree=False)
-            else:
-                worker = task.shell("exec " + _prefixed(prefix, host), key=host)
-            _log.debug("calling %s on %s", calls[host][-1][0].__name__, host)
-            worker.write(_program(calls[host]))
-            worker.set_write_eof()
-        with suppress(TaskTimeout), quiet_forks():
-            task.resume(timeout=seconds)
-        for host in asked:
-            answer = _answer(task.key_buffer(host))
-            if "result" in answer:
-                results[host] = _typed(answer["result"], calls[host][-1][0])
-            else:
-                failures[host] = answer.get("error") or _why_silent(task, host, seconds)
-    finally:
-        task_terminate()
-    return results, failures
+class Failure(NamedTuple):
+    reason: str
+    is_timeout: bool = False
 
 
-def _answer(output: bytes) -> dict[str, Any]:
-    for line in output.splitlines():
-        if line.startswith(_ANSWER):
-            with suppress(ValueError):
-                return dict(json.loads(line.removeprefix(_ANSWER)))
-    return {}
+class _Pool:
+    """The channels that wait for their next call. One that is in use is not in the pool."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._keepers = 0
+        self._idle: dict[_Command, tuple[Channel, dict[str, str]]] = {}
+
+    @contextmanager
+    def kept_open(self) -> Iterator[None]:
+        with self._lock:
+            self._keepers += 1
+        try:
+            yield
+        finally:
+            with self._lock:
+                self._keepers -= 1
+                unwanted = [] if self._keepers else list(self._idle)
+                channels = [self._idle.pop(command)[0] for command in unwanted]
+            _close_all(channels)
+
+    def take(self, command: _Command, environment: dict[str, str]) -> Channel | None:
+        with self._lock:
+            channel, started_with = self._idle.pop(command, (None, None))
+        # Under other variables, such as DOCKER_HOST, the same command may lead to another host.
+        if channel and (started_with != environment or wait([channel], 0)):
+            channel.close()
+            return None
+        return channel
+
+    def put(self, command: _Command, environment: dict[str, str], channel: Channel) -> None:
+        with self._lock:
+            if self._keepers and command not in self._idle and len(self._idle) < _MOST_KEPT:
+                self._idle[command] = channel, environment
+                return
+        channel.close()
 
 
-def _why_silent(task: Task, host: str, seconds: float) -> str:
-    try:
-        code = task.key_retcode(host)
-    except KeyError:
-        return f"no answer within {seconds:.0f} s"
-    if not code:
-        return "no answer, though the command succeeded; it must pass on standard input and output"
-    said: bytes = task.key_error(host).strip() or task.key_buffer(host).strip()
-    if said:
-        return said.splitlines()[-1].decode(errors="replace")
-    return f"exit status {code}" + ("; is ssh installed?" if code == _NOT_STARTED else "")
+_pool = _Pool()
 
 
-def _prefixed(prefix: str, host: str) -> str:
-    words = shlex.split(prefix if "{host}" in prefix else prefix + " {host}")
-    return shlex.join([word.replace("{host}", host) for word in words] + _PYTHON)
+@contextmanager
+def channels_kept_open() -> Iterator[None]:
+    """Until the outermost such block ends, each host is logged in to only once."""
+    with _pool.kept_open():
+        yield
+
+
+class Caller:
+    """Serves one reset. `prefix` is --remote-command, or None for ssh."""
+
+    def __init__(self, prefix: str | None) -> None:
+        self._prefix = prefix
+        self._called: set[str] = set()
+
+    def call(
+        self, calls: Mapping[str, Sequence[Call]], deadline: Deadline
+    ) -> tuple[dict[str, Any], dict[str, Failure]]:
+        """Return the result from each host that gave one, and the reason for each that did not."""
+        # Wait half of the time left, so that hosts that hang leave time for the work on the others.
+        seconds = max(deadline.remaining() / 2, _LEAST_SECONDS)
+        limit, environment = Deadline(seconds), _environment()
+        failures = {
+            one: Failure("not a host name") for one in calls if not _HOST_NAME.fullmatch(one)
+        }
+        queued = [host for host in calls if host not in failures]
+        self._drop_stale_channels(queued, environment)
+        results: dict[str, Any] = {}
+        busy: dict[Channel, str] = {}
+        try:
+            while (queued or busy) and limit.remaining():
+                if queued and len(busy) < _FANOUT:
+                    host = queued.pop(0)
+                    _log.debug("calling %s on %s", calls[host][-1][0].__name__, host)
+                    try:
+                        channel = self._channel_to(host, environment)
+                    except OSError as error:
+                        failures[host] = Failure(f"cannot run {error.filename}: {error.strerror}")
+                        continue
+                    busy[channel] = host
+                    channel.send(*calls[host])
+                    continue
+                for channel in wait(busy, limit.remaining()):
+                    host = busy[channel]
+                    try:
+                        results[host] = _typed(channel.receive(), calls[host][-1][0])
+                    except (CallFailed, ChannelLost) as error:
+                        # "timed out" is how ssh, and a wait on the host, word their time limits.
+                        failures[host] = Failure(str(error), "timed out" in str(error))
+                        channel.close()
+                    else:
+                        _pool.put(self._command(host), environment, channel)
+                    del busy[channel]
+        finally:
+            for channel in busy:
+                channel.close(seconds=0)
+        silent = Failure(f"no answer within {seconds:.0f} s", is_timeout=True)
+        failures |= dict.fromkeys([*busy.values(), *queued], silent)
+        return {host: results[host] for host in calls if host in results}, failures
+
+    def _drop_stale_channels(self, hosts: Sequence[str], environment: dict[str, str]) -> None:
+        """Test those that an earlier reset left open, since a host may have restarted meanwhile."""
+        commands = [self._command(host) for host in hosts if host not in self._called]
+        self._called.update(hosts)
+        unproven = {found: one for one in commands if (found := _pool.take(one, environment))}
+        limit = Deadline(_LEAST_SECONDS)
+        try:
+            for channel in unproven:
+                channel.send((bool, ()))
+            while unproven and (answered := wait(unproven, limit.remaining())):
+                for channel in answered:
+                    try:
+                        channel.receive()
+                        _pool.put(unproven[channel], environment, channel)
+                    except ChannelLost:
+                        channel.close()
+                    del unproven[channel]
+        finally:
+            for channel in unproven:
+                channel.close(seconds=0)
+
+    def _channel_to(self, host: str, environment: dict[str, str]) -> Channel:
+        command = self._command(host)
+        # A prefix may name a file in the current folder, or begin with sudo.
+        return _pool.take(command, environment) or Channel(
+            command, json, folder=None, sends_modules=True, shares_session=True
+        )
+
+    def _command(self, host: str) -> _Command:
+        if self._prefix is None:
+            return (*_SSH, host, shlex.join(ANY_PYTHON))
+        words = shlex.split(self._prefix if "{host}" in self._prefix else self._prefix + " {host}")
+        return (*(word.replace("{host}", host) for word in words), *ANY_PYTHON)
+
+
+def _environment() -> dict[str, str]:
+    """Without the variable that pytest changes for every test."""
+    return {name: value for name, value in os.environ.items() if name != "PYTEST_CURRENT_TEST"}
+
+
+def _close_all(channels: Collection[Channel]) -> None:
+    # Hang up on all first, so that they end side by side.
+    for channel in channels:
+        channel.hang_up()
+    limit = Deadline(_LEAST_SECONDS)
+    for channel in channels:
+        channel.close(limit.remaining())
 
 
 def _typed(result: Any, function: Callable[..., Any]) -> Any:
     """As the function's annotation says. Without one that fits, it stays plain JSON."""
     with suppress(TypeError, NameError, KeyError):
-        return conform(result, get_type_hints(function)["return"])
+        return conform(result, _annotations(function)["return"])
     return result
 
 
-@cache
-def _sources(package: str) -> dict[str, str]:
-    return {
-        f"{package}.{file.stem}": file.read_text(encoding="utf-8")
-        for file in Path(sys.modules[package].__path__[0]).glob("[a-z]*.py")
-    }
-
-
-def _program(calls: _Calls) -> bytes:
-    """Send the functions' own packages, and each `onhost` package that they may have imported."""
-    packages = {function.__module__.rpartition(".")[0] for function, _ in calls}
-    named_onhost = [name for name in list(sys.modules) if name.endswith(".onhost")]
-    packages.update(name for name in named_onhost if hasattr(sys.modules[name], "__path__"))
-    sources = {name: text for package in packages for name, text in _sources(package).items()}
-    named = [(function.__module__, function.__name__, arguments) for function, arguments in calls]
-    order = json.dumps([sources, named])
-    return f"{sources[receiver.__name__]}\nserve({order!r}, {_ANSWER.decode()!r})\n".encode()
+_annotations = cache(get_type_hints)

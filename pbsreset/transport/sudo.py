@@ -1,29 +1,34 @@
 """Runs pbsreset's own code as root, through `sudo -n`, for a caller that stays an ordinary user.
 
-sudo is run once. The root process that it starts serves every later call over a socket, and ends
-when the caller does. sudo_main.py is that far end.
+sudo is run once, and one channel to the root process serves every later call. Calls are pickled.
+That gives the caller nothing new, since sudo already lets it run any Python as root, and no other
+process can reach the channel.
 """
 
 from __future__ import annotations
 
+import atexit
 import json
 import os
+import pickle
 import shutil
+import signal
 import site
+import subprocess
 import sys
 import tempfile
 import threading
+import traceback
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, suppress
-from functools import cache
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from functools import cache, partial
 from itertools import count
-from multiprocessing.connection import Connection, Listener
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
-import psutil
-
-from pbsreset.errors import Refused, ResetFailed
+from pbsreset.errors import PbsResetError, Refused, ResetFailed
+from pbsreset.transport import far_end
+from pbsreset.transport.channel import CallFailed, Channel, ChannelLost, own_python
 
 Result = TypeVar("Result")
 
@@ -61,12 +66,28 @@ class RootRunner(Runner):
     """Calls functions in a root process. They, their arguments and their results are pickled."""
 
     def __init__(self) -> None:
-        self._connection = _start_root_process()
-        self._numbers = count()
+        self._keys = count()
         self._turn = threading.Lock()
+        with _through_sudo(own_python("pbsreset-root")) as command, ExitStack() as on_failure:
+            self._channel = Channel(command, pickle, shares_session=True)
+            on_failure.callback(self.close)
+            self._channel.call(_prepare)
+            on_failure.pop_all()
 
     def call(self, function: Callable[..., Result], /, *arguments: Any, **named: Any) -> Result:
-        return cast(Result, self._ask("call", function, arguments, named))
+        work = partial(function, *arguments, **named)
+        with self._turn:
+            try:
+                error, result = self._channel.call(_run, _environment(), _current_folder(), work)
+            except CallFailed as failure:
+                raise ResetFailed(f"in the process that sudo started: {failure}") from None
+            except ChannelLost:
+                self.close()
+                _root_runner.cache_clear()
+                raise ResetFailed("the process that sudo started has gone") from None
+        if error:
+            raise error
+        return cast(Result, result)
 
     @contextmanager
     def entered(
@@ -77,42 +98,26 @@ class RootRunner(Runner):
         **named: Any,
     ) -> Iterator[Result]:
         """The context is left at the end of the block, or when this process dies."""
-        key = next(self._numbers)
+        key = next(self._keys)
         try:
-            yield self._ask("enter", key, function, arguments, named)
+            yield self.call(_enter, key, partial(function, *arguments, **named))
         finally:
-            self._ask("leave", key)
+            self.call(_leave, key)
 
     def close(self) -> None:
-        self._connection.close()
-
-    def _ask(self, verb: str, *arguments: Any) -> Any:
-        with self._turn:
-            number, answered = next(self._numbers), None
-            try:
-                self._connection.send((number, _environment(), _current_folder(), verb, arguments))
-                # Pass over the replies to earlier calls, which were interrupted on this side.
-                while answered != number:
-                    answered, error, result = self._connection.recv()
-            except (EOFError, OSError):
-                _root_runner.cache_clear()
-                raise ResetFailed("the process that sudo started has gone") from None
-        if error:
-            raise error
-        return result
+        self._channel.close()
 
 
 def runner(sudo: bool) -> Runner:
     """With `sudo`, the one root process of this process, unless this one is root's already."""
-    return _root_runner() if sudo and os.geteuid() else Runner()
+    return _root_runner(os.getpid()) if sudo and os.geteuid() else Runner()
 
 
 @cache
-def _root_runner() -> RootRunner:
+def _root_runner(owner: int) -> RootRunner:
+    """Cached by pid, since a fork cannot use its parent's channel."""
     made = RootRunner()
-    # A forked child must neither use the socket nor keep it open after this process has died.
-    os.register_at_fork(after_in_child=made.close)
-    os.register_at_fork(after_in_child=_root_runner.cache_clear)
+    atexit.register(made.close)
     return made
 
 
@@ -124,39 +129,40 @@ def python_command(module: str, *arguments: str) -> list[str]:
 
 def run_as_root(words: Sequence[str]) -> int:
     """Run a command with the caller's environment and terminal, and return its exit code."""
+    with _through_sudo(words) as command:
+        process = subprocess.Popen(command)
+        try:
+            return process.wait()
+        except KeyboardInterrupt:
+            # Let it put back what it switched off. Ctrl-C has reached it already; a kill has not.
+            with suppress(PermissionError):
+                process.terminate()
+            return process.wait()
+
+
+@contextmanager
+def _through_sudo(words: Sequence[str]) -> Iterator[list[str]]:
+    """The command that runs `words` as root. Raises Refused if sudo has not run it by the end."""
     if not shutil.which("sudo"):
         raise Refused("--sudo needs the program sudo, which is not installed")
-    with _private_folder() as folder:
+    # Not in TMPDIR, which may be on a share that is closed to root.
+    with tempfile.TemporaryDirectory(prefix="pbsreset-", dir="/tmp") as folder:
         file = Path(folder, "environment")
         file.write_text(json.dumps(_environment()))
         python = [sys.executable, "-ISBc", _RESTORE_ENVIRONMENT, str(file)]
-        process = psutil.Popen(["sudo", "-n", "--", *python, *words])
+        said = ""
         try:
-            code = process.wait()
-        except KeyboardInterrupt:
-            # Let it put back what it switched off. Ctrl-C has reached it already; a kill has not.
-            with suppress(psutil.Error):
-                process.terminate()
-            code = process.wait()
+            yield ["sudo", "-n", "--", *python, *words]
+        except ChannelLost as error:
+            if not file.exists():
+                raise ResetFailed(f"the process that sudo started has ended: {error}") from None
+            said = f" ({error})"
+        # The command removes the file first of all.
         if file.exists():
             raise Refused(
-                f"--sudo is set, but `sudo -n` would not run {sys.executable} as root; "
+                f"--sudo is set, but `sudo -n` would not run {sys.executable} as root{said}; "
                 "run `sudo -v` first, or allow it without a password (which grants root)"
             )
-        return cast(int, code)
-
-
-def _start_root_process() -> Connection[Any, Any]:
-    with _private_folder() as folder, Listener(f"{folder}/socket") as listener:
-        # It connects and detaches, so sudo ends at once and does not hold on to the terminal.
-        if code := run_as_root(python_command("pbsreset.transport.sudo_main", f"{folder}/socket")):
-            raise ResetFailed(f"the process that sudo started exited with {code}")
-        return listener.accept()
-
-
-def _private_folder() -> tempfile.TemporaryDirectory[str]:
-    # Not in TMPDIR, which may be too long for a socket's path, or on a share closed to root.
-    return tempfile.TemporaryDirectory(prefix="pbsreset-", dir="/tmp")
 
 
 def _current_folder() -> str:
@@ -175,3 +181,49 @@ def _environment() -> dict[str, str]:
     }
     path = f"{os.environ.get('PATH', os.defpath)}:/usr/sbin:/sbin"
     return kept | {"PATH": path, "PYTHONUSERBASE": site.getuserbase()}
+
+
+# The rest runs in the root process.
+
+_contexts: dict[int, ExitStack] = {}
+
+
+def _prepare() -> None:
+    # Outlive the terminal, to tidy up after the caller. SIG_IGN would pass on to restarted daemons.
+    signal.signal(signal.SIGHUP, lambda *_: None)
+    far_end.owner.when_gone.append(_leave_all)
+
+
+def _run(
+    environment: dict[str, str], folder: str, work: Callable[[], object]
+) -> tuple[PbsResetError | None, object]:
+    """The error or the result of `work`, done with the caller's environment and current folder."""
+    identity = {name: os.environ[name] for name in IDENTITY if name in os.environ}
+    os.environ.clear()
+    os.environ.update(environment | identity)
+    with suppress(OSError):  # A home on a share may be closed to root.
+        os.chdir(folder)
+    try:
+        return None, work()
+    except PbsResetError as error:
+        # Give it one of the public classes, since a subclass may not survive pickling.
+        public = (one for one in type(error).__mro__ if one.__module__ == PbsResetError.__module__)
+        plain = next(public)(str(error))
+        plain.report = error.report
+        return plain, None
+    except Exception:
+        return ResetFailed(f"in the process that sudo started:\n{traceback.format_exc()}"), None
+
+
+def _enter(key: int, make: Callable[[], AbstractContextManager[Result]]) -> Result:
+    return _contexts.setdefault(key, ExitStack()).enter_context(make())
+
+
+def _leave(key: int) -> None:
+    _contexts.pop(key, ExitStack()).close()
+
+
+def _leave_all() -> None:
+    with ExitStack() as stack:
+        for context in _contexts.values():
+            stack.push(context)

@@ -2,13 +2,15 @@
 
 import os
 import shlex
+import signal
+import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from types import ModuleType
 
 import pytest
 
-from pbsreset.testing.contract.lab import is_alive
+from pbsreset.testing.contract.lab import is_alive, wait_until
 from pbsreset.toolkit.onhost import logs, marks, processes
 from pbsreset.transport import remote
 from pbsreset.transport.deadline import Deadline
@@ -62,7 +64,7 @@ def test_the_host_may_stand_anywhere_in_the_prefix(login):
 
 
 def test_text_crosses_unchanged_and_is_never_run(login, tmp_path):
-    name, line = "$(touch ran) `touch ran` '\"\\ é\udcff\n", "ü ☃ pbsreset-answer {}"
+    name, line = "$(touch ran) `touch ran` '\"\\ é\udcff\n", "ü ☃ pbsreset-message {}"
     (tmp_path / name).write_text(line + "\n")
     assert hosts_behind(login(), "a").each(logs.last_lines, {"a": [name]}) == {"a": [line]}
     assert not (tmp_path / "ran").exists()
@@ -89,10 +91,10 @@ def test_the_far_side_runs_the_code_that_was_sent_and_keeps_no_file(login, tmp_p
     "chatter",
     [
         "echo Welcome; echo 'stty: not a tty' >&2; printf 'no newline \\377'",
-        "echo 'pbsreset-answer is 42'",
+        "echo 'pbsreset-message 1 result is 42'",
         '"$@"; echo Goodbye; exit 1',
         '(for _ in $(seq 3000); do printf noise; done >&2) & "$@"; wait; exit',
-        '"$@" | sed "s/$/\\r/"; exit',
+        '"$@" | sed -u "s/$/\\r/"; exit',
     ],
 )
 def test_a_chatty_login_does_not_spoil_the_answer(login, tmp_path, chatter):
@@ -204,3 +206,75 @@ def test_a_call_beside_a_thread_gives_no_warning(login, recwarn):
 def test_a_plugins_onhost_may_be_a_single_module(login, monkeypatch):
     monkeypatch.setitem(sys.modules, "plugin.onhost", ModuleType("plugin.onhost"))
     assert ask_names(hosts_behind(login(WRITE_NAME), "a")) == {"a": ["I am a"]}
+
+
+COUNT_LOGINS = f"{WRITE_NAME}; echo $$ >> logins"
+
+
+def logins(tmp_path):
+    return list(map(int, (tmp_path / "logins").read_text().split()))
+
+
+def test_a_host_is_logged_in_to_once_for_all_resets_of_a_session(login, tmp_path):
+    prefix = login(COUNT_LOGINS)
+    with remote.channels_kept_open():
+        for _ in range(2):
+            with remote.channels_kept_open():
+                hosts = hosts_behind(prefix, "a")
+                assert ask_names(hosts) == ask_names(hosts) == {"a": ["I am a"]}
+        (pid,) = logins(tmp_path)
+        assert is_alive(pid)
+    assert not is_alive(pid)
+
+
+@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGSTOP])
+def test_a_channel_that_broke_between_resets_is_replaced(login, tmp_path, monkeypatch, number):
+    monkeypatch.setattr(remote, "_LEAST_SECONDS", 0.2)
+    prefix = login(COUNT_LOGINS)
+    with remote.channels_kept_open():
+        ask_names(hosts_behind(prefix, "a"))
+        os.kill(logins(tmp_path)[0], number)
+        assert ask_names(hosts_behind(prefix, "a")) == {"a": ["I am a"]}
+    assert not any(map(is_alive, logins(tmp_path)))
+
+
+def test_a_kept_channel_does_not_serve_another_environment(login, monkeypatch):
+    prefix = login('echo "$PLACE" > a')
+    with remote.channels_kept_open():
+        for place in ("one", "another"):
+            monkeypatch.setenv("PLACE", place)
+            assert ask_names(hosts_behind(prefix, "a")) == {"a": [place]}
+
+
+def test_ctrl_c_ends_the_call_and_leaves_the_host_reachable(login, tmp_path):
+    hosts = hosts_behind(login(f"{COUNT_LOGINS}; OWNER={os.getpid()}; export OWNER"), "a")
+    with remote.channels_kept_open():
+        with pytest.raises(KeyboardInterrupt):
+            hosts.each(os.system, {"a": ["echo $$ >> logins; kill -INT $OWNER; exec sleep 60"]})
+        wait_until(lambda: not any(map(is_alive, logins(tmp_path))), "the call to end")
+        assert ask_names(hosts) == {"a": ["I am a"]}
+
+
+def test_the_far_end_goes_when_its_owner_is_killed_though_a_fork_lives_on(login, tmp_path):
+    code = f"""
+import os, sys
+from pbsreset.transport import deadline, hosts, remote
+with remote.channels_kept_open():
+    far = hosts.Hosts(deadline.Deadline(60), {login(COUNT_LOGINS)!r})
+    far.include(["a"])
+    far.each(os.getpid, {{"a": []}})
+    os.kill(os.getpid(), 9) if os.fork() else sys.stdin.read()
+"""
+    with subprocess.Popen([sys.executable, "-c", code], stdin=subprocess.PIPE) as owner:
+        owner.wait()
+        wait_until(lambda: not is_alive(logins(tmp_path)[0]), "the far end to go")
+
+
+def test_a_host_gets_only_the_modules_that_it_imports_and_only_those_meant_for_it(login):
+    hosts = hosts_behind(login(), "a")
+    with remote.channels_kept_open():
+        hosts.each(logs.last_lines, {"a": ["nothing"]})
+        loaded = hosts.each(eval, {"a": ["list(__import__('sys').modules)"]})["a"]
+        assert logs.__name__ in loaded and marks.__name__ not in loaded
+        assert hosts.each(__import__, {"a": ["pbsreset.errors"]}) == {}
+    assert "No module named 'pbsreset.errors'" in hosts.uninspected["a"]
