@@ -20,7 +20,7 @@ class SlurmCanary(CanaryJob):
         states = [one["State"] for one in runtime.partitions(self._cluster).values()]
         if runtime.UP not in states:
             return "no partition is up"
-        uses = map(runtime.use_of, runtime.nodes(self._cluster).values())
+        uses = map(runtime.use_of, self._cluster.nodes().values())
         return None if runtime.UP in uses else "every node is drained or down"
 
     def submit(self) -> None:

@@ -3,15 +3,25 @@
 from __future__ import annotations
 
 import os
+import re
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 
-from pbsreset.plugin import Costs, Problem, Refused, SchedulerContext, SchedulerError, SiteFacts
+from pbsreset.plugin import (
+    Costs,
+    Problem,
+    Refused,
+    ResetFailed,
+    SchedulerContext,
+    SchedulerError,
+    SiteFacts,
+)
 from pbsreset.schedulers.slurm import USUAL_FILES, conf_file, runtime
 from pbsreset.schedulers.slurm.commands import Commands
-from pbsreset.schedulers.slurm.onhost.conf import Conf
+from pbsreset.schedulers.slurm.onhost.conf import Conf, Node, expand
 from pbsreset.schedulers.slurm.onhost.layout import CONTROLLER, MUNGED, SLURMD, SlurmLayout
 from pbsreset.toolkit import machine
 from pbsreset.toolkit.cluster import Cluster
@@ -32,6 +42,7 @@ _COSTS = Costs(
 # A cluster with more nodes is no test bed, and looking up all their names would take minutes.
 _MOST_LOOKUPS = 64
 _SCRIPTS = ("Epilog", "EpilogSlurmctld", "Prolog", "PrologSlurmctld")
+_WITHOUT_SLURMD = {"FUTURE", "POWERED_DOWN", "POWERING_DOWN", "NOT_RESPONDING", "UNKNOWN"}
 
 
 class SlurmCluster(Cluster[SlurmLayout]):
@@ -54,14 +65,24 @@ class SlurmCluster(Cluster[SlurmLayout]):
         self.commands = Commands(context, conf)
         self.powered_down: set[str] = set()
         """The nodes that this run has seen powered down on request."""
-        server, _, address = conf.controllers[0].rstrip(")").partition("(")
+        self._unused_nodes: dict[str, runtime.Values] | None = None
+        self._beyond_the_file: list[Node] = []
+        """The nodes that are awake, and that slurm.conf does not give a lasting host."""
+        self._unfixed: set[str] = set()
+        """The cloud and dynamic nodes, whose slurmds a change to slurm.conf does not end."""
+        self._dormant: list[Node] = []
+        server, address = conf.controller
+        server_is_here = machine.is_this_host(address)
+        if not server_is_here and machine.is_this_host(server):
+            # Go by the address, or this host's name after --server would unlock another cluster.
+            server = address
         self.has_database = conf["AccountingStorageType"].endswith("slurmdbd")
         me = user_name(os.geteuid())
         self.site = SiteFacts(
             version=self.commands.version(),
             server=server,
             home=Path(conf["StateSaveLocation"]),
-            server_is_here=machine.is_this_host(address or server) or machine.is_this_host(server),
+            server_is_here=server_is_here,
             privileged=os.geteuid() == 0 or me == conf["SlurmUser"] == conf["SlurmdUser"],
             job_variable=SlurmLayout.job_variable,
             failover=len(conf.controllers) > 1,
@@ -87,9 +108,25 @@ class SlurmCluster(Cluster[SlurmLayout]):
     def scontrol(self, *words: str) -> str:
         return self.ask("scontrol", "--all", "--local", *words)
 
+    def nodes(self) -> dict[str, runtime.Values]:
+        """Without the FUTURE ones. The answer that `other_hosts` got is used once more."""
+        listed, self._unused_nodes = self._unused_nodes, None
+        listed = listed or self._all_nodes()
+        return {name: node for name, node in listed.items() if "FUTURE" not in runtime.flags(node)}
+
+    def _all_nodes(self) -> dict[str, runtime.Values]:
+        return runtime.parse_nodes(self.scontrol("--future", "show", "node"))
+
     @cached_property
     def _nodes_by_host(self) -> dict[str, list[str]]:
-        here, nodes, found = self.context.hosts.here, self.conf.nodes(), dict[str, list[str]]()
+        in_file = self.conf.nodes()
+        names = {node.name for node in in_file}
+        return self._by_host(
+            in_file + [one for one in self._beyond_the_file if one.name not in names]
+        )
+
+    def _by_host(self, nodes: list[Node]) -> dict[str, list[str]]:
+        here, found = self.context.hosts.here, dict[str, list[str]]()
         for node in nodes:
             is_here = node.host in (here, here.partition(".")[0], "localhost")
             is_here = is_here or (
@@ -101,10 +138,42 @@ class SlurmCluster(Cluster[SlurmLayout]):
     def read_conf_again(self) -> None:
         self.conf = Conf(self.conf.path)
         self.commands = Commands(self.context, self.conf)
+        self._beyond_the_file = [one for one in self._beyond_the_file if one.name in self._unfixed]
         vars(self).pop("_nodes_by_host", None)
 
     def other_hosts(self) -> list[str]:
+        self._unused_nodes = None
+        self._dormant = self.conf.nodes(on_demand=True)
+        with suppress(ResetFailed):
+            self._unused_nodes = self._all_nodes()
+            self._take_in(self._unused_nodes)
         return sorted(self._nodes_by_host.keys() - {self.context.hosts.here})
+
+    def _take_in(self, listed: dict[str, runtime.Values]) -> None:
+        """Add the nodes that only slurmctld can place: cloud, dynamic, or cut from the file."""
+        in_file, self._beyond_the_file = {node.name for node in self.conf.nodes()}, []
+        for name in sorted(listed.keys() - in_file):
+            about = listed[name]
+            host = about.get("NodeHostName", name)
+            is_awake = runtime.is_busy(about) or not runtime.flags(about) & _WITHOUT_SLURMD
+            is_awake = is_awake and "POWERING_UP" not in runtime.flags(about)
+            group = self._beyond_the_file if is_awake else self._dormant
+            group.append(Node(name, host, about.get("NodeAddr", host)))
+            if re.search("CLOUD|DYNAMIC", about["State"]):
+                self._unfixed.add(name)
+        vars(self).pop("_nodes_by_host", None)
+
+    def dormant_hosts(self) -> list[str]:
+        awake = {node.name for node in self._beyond_the_file}
+        nodes = [node for node in self._dormant if node.name not in awake]
+        # slurmctld hides a dynamic cloud node that is powered down, except in its partitions.
+        if self.conf["MaxNodeCount"]:
+            known = {node.name for node in [*self.conf.nodes(), *nodes]} | awake
+            with suppress(ResetFailed):
+                members = [one.get("Nodes", "") for one in runtime.partitions(self).values()]
+                names = {name for listed in members for name in expand(listed)} - {"(null)"}
+                nodes += [Node(name, name, name) for name in names - known]
+        return sorted(self._by_host(nodes).keys() - {self.context.hosts.here})
 
     def layout_arguments(self, host: str) -> Sequence[object]:
         is_usual = self.conf.path in (*USUAL_FILES, f"{self.commands.prefix}/etc/slurm.conf")
@@ -116,7 +185,7 @@ class SlurmCluster(Cluster[SlurmLayout]):
         self.commands.run("scontrol", "ping")
 
     def problems_seen_by_server(self) -> Iterator[Problem]:
-        for name, node in runtime.nodes(self).items():
+        for name, node in self.nodes().items():
             if runtime.is_lost(node) or runtime.is_unheard(node):
                 why = node.get("Reason", "its slurmd has not reported")
                 daemon = SLURMD if self.here.nodes == [name] else CONTROLLER

@@ -5,10 +5,12 @@ from __future__ import annotations
 import os
 import pwd
 import re
+from datetime import datetime
 from typing import NamedTuple
 
 from pbsreset.plugin import Job
 from pbsreset.schedulers.slurm.cluster import SlurmCluster
+from pbsreset.schedulers.slurm.onhost import ages
 from pbsreset.schedulers.slurm.onhost.jobs import Life
 
 _FINISHED = frozenset(
@@ -27,12 +29,12 @@ _FINISHED = frozenset(
 )
 _WAITING = frozenset(["PENDING", "REQUEUED", "REQUEUE_FED", "REQUEUE_HOLD", "SPECIAL_EXIT"])
 _FIELDS = ["JobID", "ArrayJobID", "HetJobID", "State", "UserID", "Reservation"]
-_FIELDS += ["NodeList", "StartTime", "EndTime"]
+_FIELDS += ["NodeList", "SubmitTime", "StartTime", "EndTime"]
 # A trigger's number, its kind, and for a job's trigger that job. Only SlurmUser can set one.
 _TRIGGER = re.compile(r"^ *(\d+) +(\S+) +(\S+)", re.M)
 # A name may hold spaces, equals signs and newlines, so it takes several fields to mark its end.
 _RESERVATION = re.compile(
-    r"^ReservationName=(.*?) StartTime=\S+ EndTime=\S+ Duration=\S+ +Nodes=\S* NodeCnt=",
+    r"^ReservationName=(.*?) StartTime=(\S+) EndTime=\S+ Duration=\S+ +Nodes=\S* NodeCnt=",
     re.M | re.S,
 )
 
@@ -44,6 +46,7 @@ class Listed(NamedTuple):
     state: str
     uid: int
     nodes: str
+    submitted: str
     began: str
     ended: str
     details: list[str]
@@ -62,6 +65,8 @@ class Listing:
         self._cluster, self._request = cluster, cluster.context.request
         self.seen: dict[str, Listed] = {}
         """Every job in scope that has been listed so far."""
+        self._starts: dict[str, str] = {}
+        """When each of the reservations that were last listed begins."""
 
     def jobs(self, *details: str) -> list[Listed]:
         request = self._request
@@ -76,8 +81,9 @@ class Listing:
             whole = leader if leader.isdecimal() else array
             is_covered = request.only != "reservations" or reservation != "(null)"
             if is_covered and not request.spares(whole):
-                nodes, began, ended, *rest = rest
-                found.append(Listed(job.strip(), whole, state, int(uid), nodes, began, ended, rest))
+                nodes, submitted, began, ended, *rest = rest
+                times = submitted, began, ended
+                found.append(Listed(job.strip(), whole, state, int(uid), nodes, *times, rest))
         self.seen |= {job.id: job for job in found}
         return found
 
@@ -94,8 +100,26 @@ class Listing:
         """They belong to the site, so none is in the scope of one user."""
         if self._request.user or self._request.only == "jobs":
             return []
-        text = self._cluster.scontrol("--oneliner", "show", "reservation")
-        return [name for name in _RESERVATION.findall(text) if not self._request.spares(name)]
+        listed = _RESERVATION.findall(self._cluster.scontrol("--oneliner", "show", "reservation"))
+        self._starts = {name: start for name, start in listed if not self._request.spares(name)}
+        return list(self._starts)
+
+    def older_than(self, moment: float, with_finished: bool) -> list[str]:
+        """Of the jobs and reservations that have been listed."""
+        wholes = {
+            job.whole: None
+            for job in self.seen.values()
+            if (with_finished or not job.is_finished) and _is_before(job.submitted, moment)
+        }
+        log = self._cluster.conf["SlurmctldLogFile"]
+        created = ages.reservations_created(log) if self._starts and log else {}
+        reservations = [
+            name
+            for name, start in self._starts.items()
+            # scontrol prints the start in our own time zone. None is made after it has begun.
+            if min(datetime.fromisoformat(start).timestamp(), created.get(name, moment)) < moment
+        ]
+        return [*map("job {}".format, wholes), *map("reservation {}".format, reservations)]
 
     def triggers(self) -> list[str]:
         """In a narrowed scope, only those that wait for one of its jobs."""
@@ -127,6 +151,10 @@ class Listing:
                 )
         reserved = [Job(name, "reserved", is_reservation=True) for name in self.reservations()]
         return [*found.values(), *reserved]
+
+
+def _is_before(shown: str, moment: float) -> bool:
+    return shown.isdecimal() and int(shown) < moment
 
 
 def exit_status(text: str) -> int:

@@ -6,9 +6,10 @@ import time
 from collections import Counter
 from collections.abc import Callable
 
-from pbsreset.plugin import Mark, Problem, ResetFailed, Settings, Workload
+from pbsreset.plugin import EndState, Mark, Problem, ResetFailed, Settings, Workload
 from pbsreset.schedulers.slurm import runtime
 from pbsreset.schedulers.slurm.cluster import SlurmCluster
+from pbsreset.schedulers.slurm.deferred import DeferredActions, Nodes
 from pbsreset.schedulers.slurm.listing import Listed, Listing
 from pbsreset.schedulers.slurm.onhost import jobs, scripts, state
 from pbsreset.schedulers.slurm.onhost.conf import expand
@@ -33,24 +34,34 @@ class Removal:
         self._cluster, self._context = cluster, cluster.context
         self._request, self._privileged = cluster.context.request, cluster.site.privileged
         self.listing, self.restart = Listing(cluster), Restart(cluster)
+        self.deferred = DeferredActions(cluster, self.listing, self.restart)
         self._cancelled_at, self._ending = 0.0, list[str]()
+        self._has_triggers = True
+        """False if the last look found none."""
 
     def pause(self) -> None:
         partitions = {name: one["State"] for name, one in runtime.partitions(self._cluster).items()}
         active = {name: state for name, state in partitions.items() if state in _PAUSED}
-        nodes = runtime.nodes(self._cluster)
+        nodes = self._cluster.nodes()
         states = {f"node {name}": runtime.use_of(node) for name, node in nodes.items()}
         states = {section: use for section, use in states.items() if use == runtime.UP}
         states |= {f"partition {name}": earlier for name, earlier in active.items()}
         self._context.remember({section: {"State": one} for section, one in states.items()})
         for name, earlier in active.items():
             self._cluster.scontrol("update", f"partitionname={name}", f"State={_PAUSED[earlier]}")
+        self.disarm(nodes)
+
+    def disarm(self, nodes: Nodes) -> None:
+        if self._has_triggers:
+            self.clear_triggers()
+        self.deferred.cancel_reboots(nodes)
+        self.deferred.cancel_power_downs(nodes)
 
     def resume(self, earlier: Settings) -> None:
         cluster = self._cluster
         if STOPPED in earlier and not self.restart.is_complete:
             self.restart.start()
-        for name, node in runtime.nodes(cluster).items():
+        for name, node in cluster.nodes().items():
             if f"node {name}" in earlier and runtime.is_spoilt(node):
                 cluster.scontrol("update", f"nodename={name}", "State=UNDRAIN")
                 self._context.warn(
@@ -73,14 +84,24 @@ class Removal:
                 self._context.warn(
                     f"finished jobs stay listed for MinJobAge, since {self.restart.obstacle}"
                 )
+        triggers, running = self.listing.triggers(), sum(not job.is_waiting for job in unfinished)
+        self._has_triggers = bool(triggers)
         return Workload(
             jobs=len(unfinished),
-            running=sum(not job.is_waiting for job in unfinished),
+            running=running,
             history=history,
             reservations=len(self.listing.reservations()),
-            triggers=len(self.listing.triggers()),
+            triggers=len(triggers),
             on_hosts=len(self._held()),
+            obstacle=self._power_down_obstacle() if running else None,
         )
+
+    def _power_down_obstacle(self) -> str | None:
+        """For any other end state there is a cold route, which forgets the order with the rest."""
+        if self._request.end_state is not EndState.EMPTY:
+            return None
+        may_be_ordered = self._cluster.conf["SuspendProgram"] and not self._cancelled_at
+        return self.deferred.obstacle(self._cluster.nodes()) if may_be_ordered else None
 
     def _held(self) -> list[str]:
         found = self._cluster.everywhere(jobs.held) if self._privileged else {}

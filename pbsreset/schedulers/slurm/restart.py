@@ -38,6 +38,9 @@ class Restart:
             return "Slurm can only forget all jobs at once"
         if site.failover or not site.server_is_here:
             return "slurmctld does not run on this host alone"
+        for key in ("SlurmctldPrimaryOffProg", "SlurmctldPrimaryOnProg"):
+            if self._cluster.conf[key]:
+                return f"a restart would run {key}"
         is_edited = runtime.controller(self._cluster).get("HASH_VAL") != "Match"
         if not state.can_forget_jobs(self._cluster.here):
             return "this Slurm saves its jobs in an unknown form"
@@ -113,7 +116,7 @@ class Restart:
             self._put_back(earlier)
             self.abandon_settings()
         elif cluster.site.server_is_here:
-            for name, node in runtime.nodes(cluster).items():
+            for name, node in cluster.nodes().items():
                 if runtime.is_lost(node):
                     cluster.scontrol("update", f"nodename={name}", "State=RESUME")
                     done.append(f"resumed node {name}, which was down ({node['Reason']})")
@@ -137,5 +140,5 @@ class Restart:
         deadline = self._context.deadline
         with suppress(TimedOut), deadline.limited(_REPORT_SECONDS):
             for _ in deadline.poll("the nodes to report"):
-                if not any(map(runtime.is_busy, runtime.nodes(self._cluster).values())):
+                if not any(map(runtime.is_busy, self._cluster.nodes().values())):
                     return

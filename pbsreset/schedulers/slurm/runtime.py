@@ -56,10 +56,6 @@ def parse_nodes(text: str) -> dict[str, Values]:
     return found
 
 
-def nodes(cluster: SlurmCluster) -> dict[str, Values]:
-    return parse_nodes(cluster.scontrol("show", "node"))
-
-
 def partitions(cluster: SlurmCluster) -> dict[str, Values]:
     lines = cluster.scontrol("--oneliner", "show", "partition").split("\n")
     listed = [dict(re.findall(r"(?:^| )(\w+)=(\S*)", line)) for line in lines]
@@ -70,10 +66,13 @@ def controller(cluster: SlurmCluster) -> Values:
     return dict(re.findall(r"^(\w+) += (.*)", cluster.scontrol("show", "config"), re.M))
 
 
+def flags(node: Mapping[str, str]) -> set[str]:
+    return set(re.findall(r"\w+", node["State"]))
+
+
 def use_of(node: Mapping[str, str]) -> str:
     """UP, or the state that takes the node out of use."""
-    flags = re.findall(r"\w+", node["State"])
-    return "+".join(flag for flag in ("DOWN", "DRAIN", "FAIL") if flag in flags) or UP
+    return "+".join(flag for flag in ("DOWN", "DRAIN", "FAIL") if flag in flags(node)) or UP
 
 
 def is_busy(node: Mapping[str, str]) -> bool:
@@ -100,7 +99,7 @@ def read(cluster: SlurmCluster, settings: Values | None = None) -> Configuration
     files = IN_FORCE if settings.get("HASH_VAL") == "Match" else CHANGED
     found = {CONTROLLER: {FILES: files, **_set(settings, list(_SETTERS))}}
     listed, in_file = partitions(cluster), {node.name: node for node in cluster.conf.nodes()}
-    for name, node in nodes(cluster).items():
+    for name, node in cluster.nodes().items():
         values = found[f"node {name}"] = {"State": use_of(node), **_set(node, _NODE_KEYS)}
         if line := in_file.get(name):
             # Leave out the addresses that slurm.conf gives, which would tie a baseline to its host.
@@ -176,8 +175,8 @@ def _orders(section: str, wanted: Values, present: Values) -> Iterator[list[str]
             want, have = (
                 set(one.get("DebugFlags", "").split(",")) - {""} for one in (wanted, present)
             )
-            flags = [f"+{flag}" for flag in want - have] + [f"-{flag}" for flag in have - want]
-            yield ["--", _SETTERS["DebugFlags"], *flags]
+            switches = [f"+{flag}" for flag in want - have] + [f"-{flag}" for flag in have - want]
+            yield ["--", _SETTERS["DebugFlags"], *switches]
         return
     update = ["update", _naming(section)]
     if kind_of(section) == "node" and changes.keys() & {"State", "Reason"}:

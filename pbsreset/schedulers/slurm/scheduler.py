@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -18,7 +19,7 @@ from pbsreset.plugin import (
 )
 from pbsreset.schedulers.slurm.canary import SlurmCanary
 from pbsreset.schedulers.slurm.cluster import SlurmCluster
-from pbsreset.schedulers.slurm.onhost import jobs, scripts, state
+from pbsreset.schedulers.slurm.onhost import ages, jobs, scripts, state
 from pbsreset.schedulers.slurm.removal import STOPPED, Removal
 from pbsreset.toolkit.scheduler import ConfigurableScheduler
 
@@ -33,6 +34,8 @@ _LOG_NOISE = (
     r"|CPU frequency setting not|No \w+ state file |error: NOTE: Trying backup "
     r"|error: Could not open \w+ state file .*: No such file)"
 )
+# A repair or a cold route waits no longer for an ailing slurmctld.
+_ASKING_SECONDS = 1.0
 
 
 class Slurm(ConfigurableScheduler):
@@ -61,6 +64,26 @@ class Slurm(ConfigurableScheduler):
     def list_jobs(self) -> Sequence[Job]:
         return self.jobs.listing.for_people()
 
+    def dormant_hosts(self) -> Sequence[str]:
+        return self.cluster.dormant_hosts()
+
+    def older_than(self, moment: float) -> Sequence[str]:
+        # Finished jobs count only if this reset can make slurmctld forget them.
+        with_finished = self.jobs.listing.older_than(moment, with_finished=True)
+        if with_finished and self.jobs.restart.obstacle:
+            return self.jobs.listing.older_than(moment, with_finished=False)
+        return with_finished
+
+    def stored_before(self, moment: float) -> Sequence[str]:
+        return [f"job {job}" for job in ages.jobs_stored_before(self.cluster.here, moment)]
+
+    def disarm(self) -> None:
+        self.jobs.disarm(self.cluster.nodes())
+
+    def _cancel_reboots_if_answered(self) -> None:
+        with suppress(ResetFailed), self.context.deadline.limited(_ASKING_SECONDS):
+            self.jobs.deferred.cancel_reboots(self.cluster.nodes())
+
     def canary(self) -> SlurmCanary:
         return SlurmCanary(self.cluster)
 
@@ -76,6 +99,8 @@ class Slurm(ConfigurableScheduler):
         return super().health() or self.jobs.delays()
 
     def repair(self) -> Sequence[str]:
+        # A reboot also waits for a dead slurmd.
+        self._cancel_reboots_if_answered()
         return self.jobs.restart.start()
 
     def check_purge(self) -> None:
@@ -114,6 +139,8 @@ class Slurm(ConfigurableScheduler):
                 ) from None
 
     def stop(self) -> None:
+        # The old home may come back, and would then have the reboot without the job.
+        self._cancel_reboots_if_answered()
         self.jobs.restart.note_settings()
         super().stop()
         self.cluster.everywhere(scripts.kill, self.context.deadline.remaining())

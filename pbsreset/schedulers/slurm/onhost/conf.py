@@ -54,7 +54,7 @@ class Conf:
         self.controllers: List[str] = []
         """Each is HOST or HOST(ADDRESS). The first is the primary."""
         self._values: Dict[str, str] = {}
-        self._node_lines: List[Dict[str, str]] = []
+        self.node_lines: List[Dict[str, str]] = []
         self.parts: List[str] = []
         """slurm.conf and the files that it includes, whether they exist or not."""
         if not os.path.isfile(path):
@@ -70,17 +70,24 @@ class Conf:
     def for_node(self, key: str, node: str) -> str:
         return self[key].replace("%n", node).replace("%h", os.uname().nodename.partition(".")[0])
 
-    def nodes(self) -> List[Node]:
-        """Those that should have a slurmd."""
+    @property
+    def controller(self) -> Tuple[str, str]:
+        """The primary's name, and the address at which clients really reach it."""
+        name, _, address = self.controllers[0].rstrip(")").partition("(")
+        # ControlAddr belongs to ControlMachine. Beside SlurmctldHost, Slurm ignores both.
+        if not self.sets("SlurmctldHost"):
+            address = self["ControlAddr"].partition(",")[0]
+        return name, self["SlurmctldAddr"] or address or name
+
+    def nodes(self, on_demand: bool = False) -> List[Node]:
+        """Those that should always have a slurmd, or else the FUTURE and CLOUD ones."""
         found: List[Node] = []
         state = ""
-        for line in self._node_lines:
+        for line in self.node_lines:
             if line["nodename"].upper() == "DEFAULT":
                 state = line.get("state", state)
-            elif line.get("state", state).upper() not in ("FUTURE", "CLOUD"):
-                names = expand(line["nodename"])
-                hosts = _one_each(line.get("nodehostname"), names)
-                found += map(Node, names, hosts, _one_each(line.get("nodeaddr"), hosts))
+            elif (line.get("state", state).upper() in ("FUTURE", "CLOUD")) == on_demand:
+                found += nodes_of(line)
         return found
 
     def all_files(self) -> List[str]:
@@ -117,7 +124,7 @@ class Conf:
                     self._take_in(included)
             pairs = pairs_in(line)
             if pairs and pairs[0][0] == "nodename":
-                self._node_lines.append(dict(pairs))
+                self.node_lines.append(dict(pairs))
             elif pairs and pairs[0][0] not in _OBJECTS:
                 self._values.update(pairs)
                 for key, value in pairs:
@@ -139,6 +146,12 @@ def lines_in(text: str) -> List[str]:
     """Without comments, and with continued lines joined."""
     text = re.sub(r"(?<!\\)#.*", "", text.lstrip("\ufeff")).replace("\\#", "#")
     return re.sub(r"\\[ \t\r]*\n", "", text).split("\n")
+
+
+def nodes_of(line: Dict[str, str]) -> List[Node]:
+    names = expand(line["nodename"])
+    hosts = _one_each(line.get("nodehostname"), names)
+    return list(map(Node, names, hosts, _one_each(line.get("nodeaddr"), hosts)))
 
 
 def _one_each(listed: object, otherwise: List[str]) -> List[str]:
