@@ -5,7 +5,6 @@ import pwd
 import struct
 
 import pytest
-from ClusterShell.NodeSet import NodeSet
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -54,9 +53,15 @@ def test_includes_are_followed_once_each(tmp_path):
 
 
 @SEEDED
-@given(st.sets(st.builds("{}{:02}".format, st.sampled_from(["a", "b-c"]), st.integers(0, 99))))
-def test_a_host_list_is_expanded_to_the_names_that_were_folded(names):
-    assert sorted(expand(str(NodeSet.fromlist(names)))) == sorted(names)
+@given(st.dictionaries(st.sampled_from(["a", "b-c"]), st.sets(st.integers(0, 30), min_size=1)))
+def test_a_host_list_is_expanded_to_the_names_that_were_folded(numbers):
+    def folded(taken):
+        firsts = sorted(number for number in taken if number - 1 not in taken)
+        lasts = sorted(number for number in taken if number + 1 not in taken)
+        return ",".join(f"{a:02}" if a == b else f"{a:02}-{b:02}" for a, b in zip(firsts, lasts))
+
+    text = ",".join(f"{stem}[{folded(taken)}]" for stem, taken in numbers.items())
+    assert expand(text) == [f"{stem}{one:02}" for stem in numbers for one in sorted(numbers[stem])]
 
 
 def test_host_lists_keep_their_order_and_have_a_limit():
