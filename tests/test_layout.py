@@ -24,6 +24,7 @@ RELEASED = {
 }
 # A module imports only from its own layer and those before it.
 LAYERS = [
+    "spelling",
     "results",
     "errors",
     "toolkit.onhost",

@@ -13,8 +13,8 @@ from pathlib import Path
 from pbsreset.errors import Refused, UsageError
 from pbsreset.plugin.model import Baseline, Configuration, SiteFacts
 from pbsreset.plugin.scheduler import Restore, Scheduler
+from pbsreset.spelling import hint
 from pbsreset.storage import make_private, read_document, state_directory, write_document
-from pbsreset.transport.spelling import hint
 
 DEFAULTS = "_defaults"
 """What the first wipe records. Users' names cannot start with an underscore."""

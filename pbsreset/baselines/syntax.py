@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from pbsreset.transport.spelling import hint
+from pbsreset.spelling import hint
 
 FORMAT = "1"
 WHOLE, KEEP, REMOVE, ADD = "|", "@", "-", "+"

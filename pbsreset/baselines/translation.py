@@ -15,8 +15,8 @@ from pbsreset.baselines.placeholders import Placeholders
 from pbsreset.baselines.syntax import BadLine, Entry, Section
 from pbsreset.plugin.model import Configuration
 from pbsreset.plugin.portability import Mistake, Portability
+from pbsreset.spelling import hint
 from pbsreset.toolkit.configuration import host_of, hosts_of, kind_of, of_kind, on_hosts, title_of
-from pbsreset.transport.spelling import hint
 
 _FILE_KEYS = ("content", "mode", "owner", "link")
 

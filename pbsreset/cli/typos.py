@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from argparse import REMAINDER, ArgumentParser
 
-from pbsreset.transport.spelling import hint
+from pbsreset.spelling import hint
 
 
 def first_unknown(top: ArgumentParser, words: list[str]) -> str | None:

@@ -18,10 +18,10 @@ from pbsreset.core.installation import OpenInstallation
 from pbsreset.errors import Refused
 from pbsreset.plugin.portability import Portability, Portable
 from pbsreset.plugin.scheduler import Configure
+from pbsreset.spelling import hint
 from pbsreset.storage import resolved
 from pbsreset.toolkit import machine
 from pbsreset.toolkit.configuration import title_of
-from pbsreset.transport.spelling import hint
 
 # Several times the largest hook that a scheduler ships, which has 300 kB.
 _LARGEST_MB = 2

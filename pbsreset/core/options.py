@@ -13,8 +13,8 @@ from pbsreset.baselines.store import checked_name
 from pbsreset.core import registry
 from pbsreset.errors import UsageError
 from pbsreset.plugin.model import EndState, Request
+from pbsreset.spelling import hint
 from pbsreset.transport.hosts import NO_REMOTE_ACCESS
-from pbsreset.transport.spelling import hint
 
 _LONGEST_TIMEOUT = 7 * 24 * 3600
 _AIMS = {

@@ -14,7 +14,7 @@ from typing import Any
 from pbsreset.errors import PbsResetError, Refused, ResetFailed, UsageError
 from pbsreset.plugin import EndState, ObservedSituation, Plan, Scheduler, Step, Strategy
 from pbsreset.plugin.scheduler import CAPABILITIES
-from pbsreset.transport.spelling import hint
+from pbsreset.spelling import hint
 
 SCHEDULER_VARIABLE = "PBSRESET_SCHEDULER"
 

@@ -18,9 +18,9 @@ from pbsreset.plugin.scheduler import (
 )
 from pbsreset.plugin.strategy import ObservedSituation, Plan, Step, StepContext, Strategy
 from pbsreset.results import Problem, Workload
+from pbsreset.spelling import hint
 from pbsreset.toolkit.onhost.marks import Mark
 from pbsreset.transport.shapes import conform
-from pbsreset.transport.spelling import hint
 
 __all__ = [
     "Canary",
