@@ -72,7 +72,7 @@ class Worker:
     def close(self) -> None:
         channel, self._channel = self._channel, None
         if channel:
-            channel.close(seconds=0)
+            channel.kill()
 
     def request(self, purpose: str, method: str, *arguments: Any) -> Any:
         """`purpose` completes "the server would not ...". A lost worker is replaced next time."""

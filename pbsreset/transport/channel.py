@@ -166,22 +166,31 @@ class Channel:
             self._socket.shutdown(socket.SHUT_WR)
 
     def close(self, seconds: float | None = _ENDING_SECONDS) -> None:
-        """Hang up, and kill the command with its group unless it ends within `seconds`."""
-        self.hang_up()
-        # Do nothing a second time, or in a fork, whose parent still uses the command.
-        if self._socket.fileno() < 0:
-            return
-        self._release()
+        """Hang up, and kill the command unless it ends within `seconds`."""
         try:
-            if seconds != 0:
+            if self._is_open():
+                # Shut both ways, or a far end with much to say would wait for it to be read.
+                with suppress(OSError):
+                    self._socket.shutdown(socket.SHUT_RDWR)
                 with suppress(subprocess.TimeoutExpired):
                     self._process.wait(seconds)
         finally:
-            if self._process.returncode is None:
+            self.kill()
+
+    def kill(self) -> None:
+        """End the command and its process group at once, with no chance to tidy up."""
+        try:
+            if self._is_open() and self._process.returncode is None:
                 # A command under sudo cannot be killed. It ends once it sees the closed channel.
                 with suppress(ProcessLookupError, PermissionError, subprocess.TimeoutExpired):
                     os.killpg(self._process.pid, signal.SIGKILL)
                     self._process.wait(_ENDING_SECONDS)
+        finally:
+            self._release()
+
+    def _is_open(self) -> bool:
+        """False in a fork too, whose parent still uses the command."""
+        return self._socket.fileno() >= 0
 
     def _release(self) -> None:
         self._has_ended = True

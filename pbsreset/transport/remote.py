@@ -133,7 +133,7 @@ class Caller:
                     del busy[channel]
         finally:
             for channel in busy:
-                channel.close(seconds=0)
+                channel.kill()
         silent = Failure(f"no answer within {seconds:.0f} s", is_timeout=True)
         failures |= dict.fromkeys([*busy.values(), *queued], silent)
         return {host: results[host] for host in calls if host in results}, failures
@@ -157,7 +157,7 @@ class Caller:
                     del unproven[channel]
         finally:
             for channel in unproven:
-                channel.close(seconds=0)
+                channel.kill()
 
     def _channel_to(self, host: str, environment: dict[str, str]) -> Channel:
         command = self._command(host)
