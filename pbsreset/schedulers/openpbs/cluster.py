@@ -11,6 +11,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import replace
 
 from pbsreset.plugin import Problem, ResetFailed, SchedulerContext, SchedulerError, TimedOut
+from pbsreset.schedulers.openpbs import looping
 from pbsreset.schedulers.openpbs.onhost import conf, moms
 from pbsreset.schedulers.openpbs.onhost.layout import PbsLayout
 from pbsreset.schedulers.openpbs.server import Server
@@ -93,8 +94,8 @@ class PbsCluster(Cluster[PbsLayout]):
         return {host: sorted(ports) for host, ports in found.items()}
 
     def revive(self) -> list[str]:
-        """Also start each further MoM that is dead although it has a node."""
-        done = super().revive()
+        """Also start each further MoM that is dead although it has a node, and end loops."""
+        done = [*super().revive(), *self._restart_looping_schedulers()]
         with suppress(SchedulerError):
             ports = self._ports(one for one in self.nodes().values() if is_unusable(one))
             seconds = self.context.deadline.allowance(self.start_seconds)
@@ -103,8 +104,34 @@ class PbsCluster(Cluster[PbsLayout]):
                 done += [f"started {name}, which was not running on {host}" for name in names]
         return done
 
+    def _looping_schedulers(self, schedulers: Objects) -> dict[str, str]:
+        """The job on which each loops, by the daemon's name."""
+        return {
+            "pbs_sched" if name == "default" else f"pbs_sched {name}": job
+            for name, about in schedulers.items()
+            if (job := looping.looped_job(self.context, self.server, name, about))
+        }
+
+    def _restart_looping_schedulers(self) -> list[str]:
+        try:
+            loops = self._looping_schedulers(self.server.status("sched", "", looping.ATTRIBUTES))
+        except SchedulerError:
+            return []
+        here = self.context.hosts.here
+        if loops:
+            self.stop_on({here: list(loops)})
+            seconds = self.context.deadline.allowance(self.start_seconds)
+            self.each(daemon_control.start_stopped, {here: [seconds]})
+        return [
+            f"restarted {daemon}, which looped on the deleted job {job} on {here}"
+            for daemon, job in loops.items()
+        ]
+
     def problems_seen_by_server(self) -> Iterator[Problem]:
-        for name, about in self.server.status("sched", attributes=["state", "scheduling"]).items():
+        schedulers = self.server.status("sched", attributes=["scheduling", *looping.ATTRIBUTES])
+        for daemon, job in self._looping_schedulers(schedulers).items():
+            yield Problem(daemon, f"loops on the deleted job {job}; a reset restarts it")
+        for name, about in schedulers.items():
             if about.get("state") != "down":
                 continue
             if name == "default" and conf.load().starts("SCHED"):

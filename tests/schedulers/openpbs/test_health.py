@@ -144,3 +144,25 @@ def test_a_core_file_from_during_the_reset_fails_it(lab):
     report = json.loads(reset.communicate(timeout=60)[0])
     assert (reset.returncode, report["ok"]) == (1, False) and str(core) in report["error"]
     lab.assert_empty()
+
+
+@pytest.mark.real("openpbs")
+@pytest.mark.parametrize("deleted_before", [False, pytest.param(True, marks=pytest.mark.thorough)])
+def test_a_scheduler_that_loops_on_a_deleted_job_is_restarted(lab, deleted_before):
+    def logged(folder, text):
+        return sum(text in line for line in whole_lines(lab.home.glob(f"{folder}/*")))
+
+    lab.hook("no_resuming", "execjob_preresume", "import pbs\npbs.event().reject('no')\n")
+    (job,) = lab.start()
+    lab.pbs("qsig", "-s", "suspend", job)
+    lab.pbs("qsig", "-s", "resume", job)
+    wait_until(lambda: logged("sched_logs", f"{job};Failed to run".encode()) > 1, "the loop")
+    if deleted_before:
+        lab.pbs("qdel", "-Wforce", job)
+        problems = lab.pbsreset("status", "--json").json["problems"]
+        assert "pbs_sched" in [one["part"] for one in problems]
+
+    assert job in " ".join(lab.reset()["repaired"])
+
+    lab.assert_runs_a_job()
+    assert lab.reset()["repaired"] == []
