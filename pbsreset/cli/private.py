@@ -25,7 +25,7 @@ def add_options(parser: ArgumentParser, folder: Callable[[str], str]) -> None:
     add("--timeout", metavar="SECONDS", type=float, help="for the start, not for the command")
     add("--sudo", action="store_true", help="start it through sudo -n; the command stays yours")
     add("--isolate", action="store_true", help="on a throw-away host, in the standard places")
-    add("--hosts", metavar="N", type=int, help="with --isolate: N more execution hosts")
+    add("--hosts", metavar="N", type=int, help="with --isolate: N more hosts, so N+1 in all")
     add(
         "--share",
         metavar="DIR",

@@ -77,6 +77,19 @@ def test_an_ordinary_user_copies_between_hosts(places):
         assert not host.path("/home/copier/got").exists()
 
 
+@pytest.mark.skipif(not os.path.exists("/usr/sbin/sshd"), reason="needs OpenSSH's server")
+def test_ssh_runs_none_of_roots_login_scripts(places):
+    with IsolatedHost(hosts=1) as host:
+        host.run(["mkdir", "-p", "/root/.ssh"], on="isolated1", check=True)
+        for name in (".bashrc", ".profile", ".ssh/rc"):
+            script = host.path(f"/root/{name}", on="isolated1")
+            # It may be a link to a file of the machine's.
+            script.unlink(missing_ok=True)
+            script.write_text(f"echo {name}\n")
+        said = host.run(["ssh", "isolated1", "hostname"], capture_output=True, text=True)
+        assert (said.stdout, said.stderr) == ("isolated1\n", "")
+
+
 def test_it_ends_with_its_owner(places):
     words = [*ISOLATE, "--", "sh", "-c", "setsid sleep 600 & echo; exec sleep 600"]
     with psutil.Popen(words, stdout=subprocess.PIPE) as owner:

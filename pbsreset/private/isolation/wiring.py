@@ -49,7 +49,8 @@ def ssh_files(roots: tuple[str, str], users: tuple[str, str]) -> dict[str, tuple
     """Each file's text and mode, given two pairs of a private and a public key.
 
     Every user gets in without a password, since schedulers copy a job's output as its owner.
-    Only root gets in as root.
+    Only root gets in as root, and without root's login scripts, which may be slow or print text:
+    bash skips .bashrc if it seems to be nested (SHLVL), and zsh looks for its own in ZDOTDIR.
     """
     client = f"""\
 Match localuser root
@@ -75,6 +76,8 @@ SetEnv "PATH={path}"
 Subsystem sftp internal-sftp
 Match User root
     AuthorizedKeysFile {_KEYS}/root.pub
+    PermitUserRC no
+    SetEnv "PATH={path}" SHLVL=1 ZDOTDIR={_KEYS}
 """
     # Without PAM, sshd turns away an account that has no password.
     pam = "".join(f"{kind} required pam_permit.so\n" for kind in ("auth", "account", "session"))
