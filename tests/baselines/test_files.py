@@ -6,8 +6,8 @@ from random import Random
 import pytest
 
 from pbsreset.baselines import differences
-from pbsreset.schedulers.openpbs.configuration import reloading
-from pbsreset.schedulers.openpbs.configuration.sections import differing
+from pbsreset.schedulers.openpbs.configuration import daemons
+from pbsreset.schedulers.openpbs.configuration.attributes import differing
 from pbsreset.schedulers.openpbs.onhost.config_files import usage_bytes, usage_text
 
 EVERYTHING = {"pbs_comm", "pbs_mom", "pbs_sched", "pbs_server"}
@@ -54,7 +54,7 @@ def with_file(name, content):
 )
 def test_only_the_daemons_that_read_a_file_are_disturbed(name, was, now, signalled, restarted):
     folders = {"pbs_sched": "sched_priv"}
-    plan = reloading.plan(with_file(name, was), with_file(name, now), "h", [], folders)
+    plan = daemons.plan(with_file(name, was), with_file(name, now), "h", [], folders)
     assert (plan.signal, plan.stop, list(plan.files)) == (signalled, restarted, [name])
 
 

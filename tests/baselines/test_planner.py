@@ -126,7 +126,7 @@ def converged(wanted, state):
     for stage, *kinds in [
         (planner.clearing,),
         (planner.creating, "resource", "hook", "node", "queue", "sched"),
-        (planner.furnishing_hooks,),
+        (planner.setting_hooks,),
         (planner.setting,),
         (planner.switching, "hook", "sched"),
     ]:

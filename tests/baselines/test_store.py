@@ -11,7 +11,7 @@ from pbsreset.baselines.store import Baselines
 from pbsreset.errors import Refused, UsageError
 from pbsreset.plugin.model import SiteFacts
 from pbsreset.schedulers.openpbs.configuration import planner
-from pbsreset.schedulers.openpbs.configuration.sections import differing
+from pbsreset.schedulers.openpbs.configuration.attributes import differing
 
 FORMAT_1 = Path(__file__).with_name("format-1.json")
 
@@ -104,7 +104,7 @@ def test_format_1_still_loads(tmp_path, monkeypatch):
     )
     wanted = Baselines(site).load("old").configuration
     assert wanted["server"]["comment"] == 'a, "b"\n007 Zürich \udcff'
-    imports = [one for one in planner.furnishing_hooks(wanted, {}) if one.command == "import"]
+    imports = [one for one in planner.setting_hooks(wanted, {}) if one.command == "import"]
     assert [one.changes[0][0] for one in imports] == ["script", "configuration"]
     assert "sched_priv/usage on head: removed" in map(
         str, differences.between(wanted, {}, differing)

@@ -38,8 +38,12 @@ def has_startup_hook(cluster: PbsCluster) -> bool:
     )
 
 
+def those_up(cluster: PbsCluster) -> list[str]:
+    return [name for name, node in cluster.nodes().items() if "down" not in node_states(node)]
+
+
 def remember_for_restart(cluster: PbsCluster) -> None:
-    up = [name for name, node in cluster.nodes().items() if "down" not in node_states(node)]
+    up = those_up(cluster)
     cluster.context.remember({SECTION: {_RESTART: json.dumps([up, _settings(cluster)])}})
 
 
@@ -58,6 +62,16 @@ def put_back(cluster: PbsCluster, earlier: Mapping[str, str | None]) -> None:
         _await_quiet(cluster, _switches)
     if (switches := _parsed(cluster, earlier.get(_KILL), Objects)) is not None:
         _undo_kill(cluster, switches)
+
+
+def put_back_comments(cluster: PbsCluster, comments: Mapping[str, str], were_up: list[str]) -> None:
+    """After a restart, give each of these nodes its comment again."""
+    if not comments:
+        return
+    _await_up(cluster, [name for name in were_up if name in comments])
+    for name, switches in _switches(cluster).items():
+        if name in comments and switches.get("comment") != comments[name]:
+            _assign(cluster, name, "comment", comments[name])
 
 
 def _parsed(cluster: PbsCluster, text: str | None, shape: Any) -> Any:
@@ -80,7 +94,7 @@ def _await_quiet(cluster: PbsCluster, read: Callable[[PbsCluster], Objects]) -> 
                 return
 
 
-def _undo_restart(cluster: PbsCluster, were_up: list[str], before: Objects) -> None:
+def _await_up(cluster: PbsCluster, were_up: list[str]) -> None:
     context, deadline = cluster.context, cluster.context.deadline
     # Wait for the MoMs' reports. Wait for offline nodes too, which the check of health passes over.
     late: list[str] = []
@@ -91,6 +105,11 @@ def _undo_restart(cluster: PbsCluster, were_up: list[str], before: Objects) -> N
                 break
     if late:
         context.warn(f"the restart may yet change nodes that are not up again: {_some(late)}")
+
+
+def _undo_restart(cluster: PbsCluster, were_up: list[str], before: Objects) -> None:
+    context = cluster.context
+    _await_up(cluster, were_up)
     if has_startup_hook(cluster):
         _await_quiet(cluster, _settings)
     found = left = _settings(cluster)

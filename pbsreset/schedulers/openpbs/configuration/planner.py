@@ -1,8 +1,8 @@
-"""From what is wanted and what is present to the server's orders, in an order that it accepts.
+"""Plans the requests that turn the server's configuration into the wanted one.
 
-Whatever conflicts or refers to something doomed goes first. What is left is then a part of the
-wanted configuration, so the rest can be added with no conflict: things before references to them.
-Each stage takes the configuration that the stages before it have left.
+`clearing` first removes whatever conflicts with the wanted configuration, or refers to an object
+that has to go. The other stages can then add the rest with no conflict: objects before references
+to them. Each stage is given the configuration as the stages before it have left it.
 """
 
 from __future__ import annotations
@@ -11,14 +11,16 @@ from collections.abc import Collection, Iterable, Mapping
 from typing import NamedTuple
 
 from pbsreset.plugin import Configuration
-from pbsreset.schedulers.openpbs.configuration.mirrors import RUN_WAIT, THROUGHPUT, is_mirror
-from pbsreset.schedulers.openpbs.configuration.sections import (
+from pbsreset.schedulers.openpbs.configuration.attributes import (
     CPUS,
     HOOK_TEXTS,
     HOOKS,
+    RUN_WAIT,
+    THROUGHPUT,
     Pair,
     differing,
     events,
+    is_mirror,
     vnodes_by_mom,
 )
 from pbsreset.schedulers.pbs_family.queues import DESTINATIONS, leads_nowhere, with_a_destination
@@ -34,7 +36,9 @@ _GIVEN_AT_CREATION = {
 # These must agree with other objects' values, so the old one goes before any new one is set.
 _ENTANGLED = {"queue", "partition", "job_sort_formula"}
 _NAMES_RESOURCES = {"restrict_res_to_release_on_suspend"}
+# Setting a hook's events resets these attributes to these values.
 _RESET_BY_EVENT = {"freq": None, "user": "pbsadmin", "fail_action": "none"}
+# A server that starts gives each of these its default, if it is unset.
 _FILLED_IN_AT_START = {
     *("clear_topjob_estimates_enable", "eligible_time_enable", "max_job_sequence_id"),
     *("node_fail_requeue", "resend_term_delay", "resv_enable"),
@@ -51,7 +55,7 @@ class Operation(NamedTuple):
 def clearing(
     wanted: Configuration, present: Configuration, released: Collection[Pair] = ()
 ) -> list[Operation]:
-    """The `released` keys are unset too."""
+    """Delete the objects and unset the attributes that are in the way, and the `released` ones."""
     doomed = _doomed(wanted, present)
     dropped = {
         (section, key)
@@ -69,9 +73,9 @@ def clearing(
     return [
         *_deleting(of_kind(present, "hook"), doomed),
         *_unsetting(pointers),
-        # Set the CPUs before unsetting them, which alone would leave the number of job slots.
+        # Set ncpus before unsetting it: an unset alone keeps the present number of job slots.
         *(
-            _order("set", section, wanted[section], [key])
+            _operation("set", section, wanted[section], [key])
             for section, key in sorted(dropped & {*released})
             if key == CPUS and section not in doomed and wanted[section].get(key, "").isdigit()
         ),
@@ -81,15 +85,16 @@ def clearing(
 
 
 def _doomed(wanted: Configuration, present: Configuration) -> set[str]:
+    """The objects to delete: those that are not wanted, and those that cannot be changed back."""
     doomed = set()
     for section in of_kind(present, "resource", "sched", "queue", "node", "hook"):
         was, now, kind = wanted.get(section), present[section], kind_of(section)
         fixed = list(_GIVEN_AT_CREATION.get(kind, ()))
         if kind == "node" and was is not None and CPUS not in was:
-            # Make it anew to take its CPUs away: unsetting anything on a vnode gives it some.
+            # Only creating a vnode again leaves it without CPUs: any unset gives it some.
             fixed.append(CPUS)
         if kind == "hook" and was is not None:
-            # Make it anew to take a text away, or to give a periodic one another order.
+            # Only creating a hook again removes a text, or changes a periodic hook's order.
             fixed = [key for key in HOOK_TEXTS if key not in was]
             fixed += ["order"] if "periodic" in events(now) else []
         if was is None or any(was.get(key) != now.get(key) for key in fixed):
@@ -137,7 +142,9 @@ def _unsetting(pairs: set[Pair]) -> list[Operation]:
     return [Operation("unset", section, tuple(keys)) for section, keys in changes.items()]
 
 
-def _order(command: str, section: str, values: Mapping[str, str], keys: Iterable[str]) -> Operation:
+def _operation(
+    command: str, section: str, values: Mapping[str, str], keys: Iterable[str]
+) -> Operation:
     changes = tuple((key, "=", values[key]) for key in keys if key in values)
     return Operation(command, section, changes)
 
@@ -147,20 +154,23 @@ def creating(wanted: Configuration, present: Configuration, *kinds: str) -> list
     for section in of_kind(wanted, *kinds):
         if section not in present:
             values, kind = dict(wanted[section]), kind_of(section)
-            # Leave usual values of these two to the server, so that the MoM can still define them.
+            # Omit the host and vnode where they have their defaults: a value that is given here
+            # would override the MoM's definition.
             usual = {_HOST: values.get("Mom", "").partition(".")[0], _VNODE: name_of(section)}
             keys = [key for key in _GIVEN_AT_CREATION.get(kind, ()) if key in values]
             keys = [key for key in keys if values[key] != usual.get(key)]
             if kind == "node":
-                # Give the state at creation: it cannot be set once a report has made it stale.
+                # Give the state at creation: a MoM's report may mark the vnode as stale, and the
+                # server refuses to set the state of a stale one.
                 keys.append("state")
             if kind == "hook" and "script" in values:
                 values, keys = {"enabled": "false"}, ["enabled"]
-            operations.append(_order("create", section, values, keys))
+            operations.append(_operation("create", section, values, keys))
     return operations
 
 
-def furnishing_hooks(wanted: Configuration, present: Configuration) -> list[Operation]:
+def setting_hooks(wanted: Configuration, present: Configuration) -> list[Operation]:
+    """Give the hooks their texts and attributes. Most are enabled only later, by `switching`."""
     operations = []
     for section in of_kind(wanted, *HOOKS):
         was = wanted[section]
@@ -171,9 +181,9 @@ def furnishing_hooks(wanted: Configuration, present: Configuration) -> list[Oper
         early = was.get("enabled") == "false" or "exechost_startup" in events(was)
         plain = sorted({*keys} - {"enabled", *HOOK_TEXTS}, key=lambda key: (key != "order", key))
         operations += [
-            *(_order("import", section, was, [key]) for key in HOOK_TEXTS if key in keys),
-            _order("set", section, was, plain),
-            _order("set", section, was, ["enabled"] if early and "enabled" in keys else []),
+            *(_operation("import", section, was, [key]) for key in HOOK_TEXTS if key in keys),
+            _operation("set", section, was, plain),
+            _operation("set", section, was, ["enabled"] if early and "enabled" in keys else []),
         ]
     return [operation for operation in operations if operation.changes]
 
@@ -190,11 +200,11 @@ def setting(wanted: Configuration, present: Configuration) -> list[Operation]:
         plain.sort(key=lambda key: key == "enabled")
         if "enabled" in plain and leads_nowhere(was):
             lent = with_a_destination(section, was)
-            direct.append(_order("set", section, lent, [DESTINATIONS, *plain]))
+            direct.append(_operation("set", section, lent, [DESTINATIONS, *plain]))
             direct += _unsetting({(section, DESTINATIONS)})
         else:
-            direct.append(_order("set", section, was, plain))
-        indirect.append(_order("set", section, was, pointers))
+            direct.append(_operation("set", section, was, plain))
+        indirect.append(_operation("set", section, was, pointers))
         if "state" in keys:
             change = ("state", "+=" if "state" in was else "-=", "offline")
             indirect.append(Operation("set", section, (change,)))
@@ -202,24 +212,25 @@ def setting(wanted: Configuration, present: Configuration) -> list[Operation]:
 
 
 def matching_defaults(wanted: Configuration, present: Configuration) -> list[Operation]:
-    """Set or unset these as in the baseline. That means the same, but a test can see which."""
+    """Have a default set or unset as in the baseline. PBS acts the same, but qmgr shows which."""
     pairs = {
         (section, key)
         for section in of_kind(wanted, "server", "node")
         for key in _FILLED_IN_AT_START
         if section in present and (key in wanted[section]) != (key in present[section])
-        # Pass over a vnode with no CPUs: unsetting anything would give it some.
+        # Skip a vnode with no CPUs: any unset would give it some.
         if section == "server" or CPUS in wanted[section]
     }
     unset = {(section, key) for section, key in pairs if key in present[section]}
     return _unsetting(unset) + [
-        _order("set", section, wanted[section], [key]) for section, key in sorted(pairs - unset)
+        _operation("set", section, wanted[section], [key]) for section, key in sorted(pairs - unset)
     ]
 
 
 def switching(wanted: Configuration, present: Configuration, *kinds: str) -> list[Operation]:
+    """Turn hooks or schedulers on or off."""
     return [
-        _order("set", section, wanted[section], [key])
+        _operation("set", section, wanted[section], [key])
         for section in of_kind(wanted, *kinds)
         for key in ["scheduling" if kind_of(section) == "sched" else "enabled"]
         if key in wanted[section] and wanted[section][key] != present.get(section, {}).get(key)
@@ -235,20 +246,22 @@ def mirroring(wanted: Configuration, present: Configuration) -> list[Operation]:
             continue
         if was.get(THROUGHPUT) == "False":
             operations += [
-                _order("set", section, was, [THROUGHPUT]),
+                _operation("set", section, was, [THROUGHPUT]),
                 *_unsetting({(section, RUN_WAIT)}),
             ]
         elif THROUGHPUT in was:
             operations += _unsetting({(section, THROUGHPUT)})
         else:
-            operations.append(_order("set", section, was, [RUN_WAIT]))
+            operations.append(_operation("set", section, was, [RUN_WAIT]))
     should_differ, differs = ("scheduling" in one.get("server", ()) for one in (wanted, present))
     if should_differ and not differs:
         if wanted["server"]["scheduling"] == "False":
-            operations.append(_order("set", "server", wanted["server"], ["scheduling"]))
+            operations.append(_operation("set", "server", wanted["server"], ["scheduling"]))
             operations += _unsetting({("sched default", "scheduling")})
         else:
             operations += _unsetting({("server", "scheduling")})
     elif differs and not should_differ:
-        operations.append(_order("set", "sched default", wanted["sched default"], ["scheduling"]))
+        operations.append(
+            _operation("set", "sched default", wanted["sched default"], ["scheduling"])
+        )
     return operations

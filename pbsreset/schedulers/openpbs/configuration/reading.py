@@ -8,7 +8,7 @@ from pathlib import Path
 
 from pbsreset.plugin import Configuration
 from pbsreset.schedulers.openpbs.cluster import PbsCluster
-from pbsreset.schedulers.openpbs.configuration import mirrors, sections
+from pbsreset.schedulers.openpbs.configuration import attributes
 from pbsreset.schedulers.openpbs.onhost import conf
 from pbsreset.schedulers.pbs_family.server import Objects, Server, node_states
 from pbsreset.toolkit.configuration import name_of, of_kind
@@ -27,7 +27,7 @@ _NOT_CONFIGURATION = {
     "hook": {"type"},
     "pbshook": {"type"},
 }
-_MAY_BE_A_RESERVATIONS = re.compile(r"[RSM]\d+")
+_NAME_OF_A_RESERVATIONS_QUEUE = re.compile(r"[RSM]\d+")
 _COMMENT_BY_THE_SERVER = re.compile(r"node down(: .*)?$")
 
 
@@ -41,13 +41,13 @@ def hooks_folder() -> Path:
 
 def hook_texts(folder: Path, name: str) -> dict[str, str]:
     texts = {}
-    for key, suffix in sections.HOOK_TEXTS.items():
+    for key, suffix in attributes.HOOK_TEXTS.items():
         with suppress(FileNotFoundError):
             texts[key] = (folder / f"{name}.{suffix}").read_bytes().decode(errors="surrogateescape")
     return {key: text for key, text in texts.items() if text}
 
 
-def objects(server: Server, kinds: Iterable[str] = sections.OBJECTS) -> Configuration:
+def objects(server: Server, kinds: Iterable[str] = attributes.OBJECTS) -> Configuration:
     found, folder = {}, hooks_folder()
     for kind in kinds:
         for name, shown in _listed(server, kind).items():
@@ -56,19 +56,19 @@ def objects(server: Server, kinds: Iterable[str] = sections.OBJECTS) -> Configur
                 for key, value in shown.items()
                 if value and not is_not_configuration(kind, key)
             }
-            if kind in sections.HOOKS:
+            if kind in attributes.HOOKS:
                 values |= hook_texts(folder, name)
             if kind == "node" and "offline" in node_states(shown):
                 values["state"] = "offline"
             if kind == "node" and _COMMENT_BY_THE_SERVER.match(values.get("comment", "")):
                 del values["comment"]
             found["server" if kind == "server" else f"{kind} {name}"] = values
-    return mirrors.without_agreeing(found)
+    return attributes.without_agreeing_mirrors(found)
 
 
 def _listed(server: Server, kind: str) -> Objects:
     listed = server.status(kind)
-    if kind == "queue" and any(map(_MAY_BE_A_RESERVATIONS.fullmatch, listed)):
+    if kind == "queue" and any(map(_NAME_OF_A_RESERVATIONS_QUEUE.fullmatch, listed)):
         for reservation in server.status("reservation", attributes=["queue"]).values():
             listed.pop(reservation.get("queue", ""), None)
     return listed

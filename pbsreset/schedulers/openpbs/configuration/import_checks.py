@@ -1,4 +1,4 @@
-"""Finds the mistakes in a configuration that a person has typed, without applying it."""
+"""Checks an imported configuration without applying it, and spells its values as PBS does."""
 
 from __future__ import annotations
 
@@ -8,13 +8,31 @@ from functools import cache
 
 from pbsreset.plugin import Configuration, Mistake, hint
 from pbsreset.schedulers.openpbs.cluster import PbsCluster
-from pbsreset.schedulers.openpbs.configuration import mirrors, reading, sections, vocabulary
+from pbsreset.schedulers.openpbs.configuration import attributes, reading
 from pbsreset.schedulers.openpbs.onhost import config_files
-from pbsreset.schedulers.pbs_family.spelling import Speller
+from pbsreset.schedulers.pbs_family.spelling import (
+    Speller,
+    boolean,
+    duration_like,
+    each,
+    list_of,
+    number,
+    one_of,
+    queue_type,
+    size,
+    user_on_host,
+)
 from pbsreset.toolkit.configuration import host_of, hosts_of, kind_of, name_of, of_kind
 from pbsreset.toolkit.machine import is_this_host
 from pbsreset.toolkit.worker import Rejected
 
+_FLAGS = "hqnfirm"
+_LIMITS = "max_queued max_run max_run_soft queued_jobs_threshold"
+_EVENTS = """queuejob postqueuejob modifyjob resvsub modifyresv movejob runjob jobobit provision
+    periodic management modifyvnode resv_confirm resv_begin resv_end execjob_begin execjob_prologue
+    execjob_epilogue execjob_end execjob_preterm execjob_launch execjob_attach execjob_resize
+    execjob_abort execjob_postsuspend execjob_preresume exechost_periodic exechost_startup "" """
+duration = duration_like(r"[0-9]{1,19}(:[0-5]?[0-9]){0,2}")
 _NAMES = {
     "server": "",
     "resource": r"[A-Za-z][\w-]*",
@@ -29,10 +47,92 @@ _ALWAYS_SET = [
 ]
 
 
+def decimal(value: str) -> str:
+    if not re.fullmatch(r"[+-]?([0-9]+\.?[0-9]*|\.[0-9]+)", value):
+        raise ValueError("write a number, with a point if it has decimals")
+    return f"{float(value):.4f}".rstrip("0").rstrip(".")
+
+
+def _some_of(choices: str) -> Speller:
+    return list_of(one_of(choices.split()))
+
+
+def _flags(value: str) -> str:
+    if not set(value) <= set(_FLAGS):
+        raise ValueError(f"write some of the letters {_FLAGS}")
+    return "".join(letter for letter in _FLAGS if letter in value)
+
+
+def _limit(value: str) -> str:
+    if not re.fullmatch(r"\[[ugpo]:.+=.+\]", value):
+        raise ValueError("write limits, such as [u:PBS_GENERIC=2]")
+    return re.sub(r"\]\s*,\s*\[", "],[", value)
+
+
+RESOURCE_TYPES: dict[str, Speller] = {
+    "boolean": boolean,
+    "long": number,
+    "float": decimal,
+    "size": size,
+    "string": str,
+    "string_array": list_of(),
+}
+DURATIONS = {"walltime", "cput", "pcput", "soft_walltime", "min_walltime", "max_walltime"}
+"""The built-in resources of type long that are printed as a time."""
+OF_RESOURCES = [
+    *("resources_available", "resources_default", "resources_max", "resources_min"),
+    *("default_chunk", "max_user_res", "max_group_res", "max_user_res_soft", "max_group_res_soft"),
+]
+"""The attributes that hold one value for each resource, as ATTRIBUTE.RESOURCE."""
+
+OF_A_RESOURCE: dict[str, Speller] = {"type": one_of(list(RESOURCE_TYPES)), "flag": _flags}
+OF_A_HOOK: dict[str, Speller] = {
+    **each(lambda value: boolean(value).lower(), "enabled debug"),
+    **each(number, "alarm freq order"),
+    **each(str, "script configuration"),
+    "event": _some_of(_EVENTS),
+    "user": one_of(["pbsadmin", "pbsuser"]),
+    "fail_action": _some_of(
+        "none offline_vnodes clear_vnodes_upon_recovery scheduler_restart_cycle"
+    ),
+}
+OF_OTHERS: dict[str, Speller] = {
+    **each(boolean, "scheduling enabled started flatuid query_other_jobs from_route_only"),
+    **each(boolean, "route_held_jobs route_waiting_jobs no_multinode_jobs no_tasks node_pack"),
+    **each(boolean, "do_not_span_psets only_explicit_psets sched_preempt_enforce_resumption"),
+    **each(boolean, "throughput_mode power_provisioning poweroff_eligible job_history_enable"),
+    **each(boolean, "eligible_time_enable node_group_enable resv_enable provision_enable"),
+    **each(boolean, "acl_host_enable acl_host_moms_enable acl_user_enable acl_group_enable"),
+    **each(boolean, "acl_resv_host_enable acl_resv_group_enable acl_resv_user_enable"),
+    **each(boolean, "clear_topjob_estimates_enable"),
+    **each(number, "Priority Port vnode_pool log_events scheduler_iteration node_fail_requeue"),
+    **each(number, "max_running max_queuable max_array_size max_job_sequence_id backfill_depth"),
+    **each(number, "max_user_run max_group_run max_user_run_soft max_group_run_soft kill_delay"),
+    **each(number, "route_retry_time route_lifetime reserve_retry_time resend_term_delay"),
+    **each(number, "preempt_queue_prio server_dyn_res_alarm attr_update_period checkpoint_min"),
+    **each(number, "python_restart_max_hooks python_restart_max_objects max_concurrent_provision"),
+    **each(duration, "job_history_duration sched_cycle_length job_requeue_timeout"),
+    **each(duration, "resv_post_processing_time python_restart_min_interval"),
+    **each(_limit, f"{_LIMITS} max_queued_res max_run_res max_run_res_soft"),
+    **each(_limit, "queued_jobs_threshold_res"),
+    **each(list_of(user_on_host), "managers operators"),
+    **each(list_of(), "acl_roots acl_hosts acl_users acl_groups acl_resv_hosts"),
+    **each(list_of(), "acl_resv_groups acl_resv_users route_destinations node_group_key pnames"),
+    **each(list_of(), "restrict_res_to_release_on_suspend"),
+    **each(str, "comment default_queue queue partition job_sort_formula mail_from mailer Mom"),
+    **each(str, "default_qsub_arguments default_qdel_arguments sched_host preempt_order"),
+    "jobscript_max_size": size,
+    "job_sort_formula_threshold": decimal,
+    "queue_type": queue_type,
+    "state": one_of(["offline"]),
+}
+"""Of the server, schedulers, queues and vnodes. The server is asked which kind has which."""
+
+
 class Checker:
     def __init__(self, cluster: PbsCluster, present: Configuration, mom_here: str) -> None:
         self._cluster, self._present, self._mom_here = cluster, present, mom_here
-        # Work these out once, since a site can have thousands of vnodes.
+        # Cache these answers, since a site can have thousands of vnodes.
         self._server_knows, self._is_here = cache(self._ask_server), cache(is_this_host)
         self._shown: dict[str, set[str]] = {}
         for section, values in present.items():
@@ -46,7 +146,7 @@ class Checker:
             name_of(one).lower(): name_of(one) for one in of_kind(wanted, "resource")
         }
         # Resources come first, since other values are spelled by their types.
-        for section in of_kind(wanted, *sections.OBJECTS):
+        for section in of_kind(wanted, *attributes.OBJECTS):
             self._check_name(section)
             wanted[section] = dict(self._spelled(section, wanted))
         for section in ("server", "sched default", *of_kind(self._present, "pbshook")):
@@ -68,7 +168,7 @@ class Checker:
         folders = reading.scheduler_folders(wanted).values()
         for section in of_kind(wanted, "file"):
             _check_file(section, wanted, [*folders])
-        return mirrors.without_agreeing(wanted)
+        return attributes.without_agreeing_mirrors(wanted)
 
     def _check_name(self, section: str) -> None:
         kind, name = kind_of(section), name_of(section)
@@ -85,7 +185,7 @@ class Checker:
 
     def _spelled(self, section: str, wanted: Configuration) -> Iterator[tuple[str, str]]:
         for typed, value in wanted[section].items():
-            # Take what the server itself shows on trust, which also spares asking it.
+            # A value that the server shows now is valid, so there is no need to check it.
             if self._present.get(section, {}).get(typed) == value:
                 yield typed, value
                 continue
@@ -104,17 +204,17 @@ class Checker:
 
     def _attribute(self, section: str, typed: str, wanted: Configuration) -> tuple[str, Speller]:
         kind, (name, dot, resource) = kind_of(section), typed.partition(".")
-        fixed = {"resource": vocabulary.OF_A_RESOURCE}
-        fixed |= dict.fromkeys(sections.HOOKS, vocabulary.OF_A_HOOK)
-        spellers = fixed.get(kind, vocabulary.OF_OTHERS)
-        known = [*spellers, *vocabulary.OF_RESOURCES, *self._shown.get(kind, ())]
+        fixed = {"resource": OF_A_RESOURCE}
+        fixed |= dict.fromkeys(attributes.HOOKS, OF_A_HOOK)
+        spellers = fixed.get(kind, OF_OTHERS)
+        known = [*spellers, *OF_RESOURCES, *self._shown.get(kind, ())]
         name = next((one for one in known if one.lower() == name.lower()), name)
         if not (name + dot in spellers if kind in fixed else self._server_knows(kind, name)):
             meant = hint(name, set(spellers if kind in fixed else known) - {name})
             raise ValueError(f"a {kind} has no attribute {typed:.80}{meant}")
         if reading.is_not_configuration(kind, name) and name != "state":
             raise ValueError(f"{name} is set by PBS itself, and is no part of a baseline")
-        takes_one = name in vocabulary.OF_RESOURCES or name.endswith(("_res", "_res_soft"))
+        takes_one = name in OF_RESOURCES or name.endswith(("_res", "_res_soft"))
         if takes_one != bool(dot) and name in known:
             raise ValueError(f"write {name}{'.RESOURCE' if takes_one else ''} = VALUE")
         if not dot:
@@ -124,8 +224,8 @@ class Checker:
             meant = hint(resource, resources.values()) or f"; add [resource {resource:.60}]"
             raise ValueError(f"there is no resource {resource:.60}{meant}")
         resource = resources[resource.lower()]
-        by_type = vocabulary.RESOURCE_TYPES.get(wanted[f"resource {resource}"].get("type", ""), str)
-        speller = vocabulary.duration if resource in vocabulary.DURATIONS else by_type
+        by_type = RESOURCE_TYPES.get(wanted[f"resource {resource}"].get("type", ""), str)
+        speller = duration if resource in DURATIONS else by_type
         return f"{name}.{resource}", spellers.get(name, speller)
 
     def _ask_server(self, kind: str, attribute: str) -> bool:
@@ -153,7 +253,7 @@ def _add_what_follows(wanted: Configuration) -> None:
             if one.get("scheduler_iteration") == "600":
                 one["scheduler_iteration"] = min(changed)
     for section in of_kind(wanted, "hook"):
-        if any("periodic" in event for event in sections.events(wanted[section])):
+        if any("periodic" in event for event in attributes.events(wanted[section])):
             wanted[section].setdefault("freq", "120")
 
 

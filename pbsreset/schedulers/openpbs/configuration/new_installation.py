@@ -8,8 +8,8 @@ from pathlib import Path
 
 from pbsreset.plugin import Configuration, Portability
 from pbsreset.schedulers.openpbs.cluster import PbsCluster
-from pbsreset.schedulers.openpbs.configuration import reading, sections
-from pbsreset.schedulers.openpbs.configuration.checking import Checker
+from pbsreset.schedulers.openpbs.configuration import attributes, reading
+from pbsreset.schedulers.openpbs.configuration.import_checks import Checker
 from pbsreset.schedulers.openpbs.onhost import as_installed, config_files
 from pbsreset.toolkit.configuration import file_sections, kind_of, name_of, of_kind
 from pbsreset.toolkit.machine import is_this_host
@@ -77,7 +77,7 @@ def portability(cluster: PbsCluster, present: Configuration) -> Portability:
         installed.new_section,
         _LOCAL_LINES,
         places={"exec": cluster.here.conf.exec_dir},
-        kinds=(*sections.OBJECTS, "daemons"),
+        kinds=(*attributes.OBJECTS, "daemons"),
         check=Checker(cluster, present, installed.mom_here).check,
     )
 
@@ -86,7 +86,7 @@ class _Installed:
     def __init__(self, cluster: PbsCluster, present: Configuration) -> None:
         self._cluster, self._present, self._conf = cluster, present, cluster.here.conf
         self._here = cluster.context.hosts.here
-        by_mom = sections.vnodes_by_mom(present)
+        by_mom = attributes.vnodes_by_mom(present)
         local = [mom for mom in by_mom if mom and is_this_host(mom)]
         self._port = present[by_mom[local[0]][0]].get("Port", _MOM_PORT) if local else _MOM_PORT
         self.mom_here = local[0] if local else socket.getfqdn(self._here)
@@ -159,24 +159,24 @@ class _Installed:
         }
 
     def _as_shown(self, host: str) -> dict[str, str]:
-        """For a host that cannot be asked, go by what the server has heard of it."""
+        """The natural vnode of a host that cannot be inspected, as the server shows it."""
         name = host.partition(".")[0]
         if not (shown := self._present.get(f"node {name}")):
             return {"Port": _MOM_PORT}
-        keys = ("Port", sections.ARCH, sections.CPUS, "resources_available.mem")
+        keys = ("Port", attributes.ARCH, attributes.CPUS, "resources_available.mem")
         cpus = self._cluster.server.status("node", name, ["pcpus"]).get(name, {}).get("pcpus")
         return {key: shown[key] for key in keys if key in shown} | (
-            {sections.CPUS: cpus} if cpus else {}
+            {attributes.CPUS: cpus} if cpus else {}
         )
 
     def _hooks(self) -> Configuration:
-        """Those that PBS ships and habitat installs."""
+        """The hooks that PBS ships, which pbs_habitat installs in a new home."""
         found = {}
         for file in sorted(Path(self._conf.exec_dir).glob("lib*/python/altair/pbs_hooks/*.HK")):
             values = dict(re.findall(r"(?m)^(\w+)=(.*)", file.read_text()))
             section = f"{'pbshook' if values.pop('type', '') == 'pbs' else 'hook'} {file.stem}"
             shown = self._present.get(section, {})
-            if set(sections.events(shown)) == set(sections.events(values)):
+            if set(attributes.events(shown)) == set(attributes.events(values)):
                 values["event"] = shown["event"]
             if shown or kind_of(section) == "hook":
                 found[section] = _HOOK | values | reading.hook_texts(file.parent, file.stem)
@@ -185,6 +185,6 @@ class _Installed:
     def _files(self) -> Configuration:
         records = self._cluster.everywhere(as_installed.records)
         for host, found in records.items():
-            # Its place is the host's own, so take its owner, mode and link as they are.
+            # pbs.conf belongs to the host, so keep its present owner, mode and link.
             found["pbs.conf"] = self._present[f"file {host} pbs.conf"] | {"content": ""}
         return file_sections(records)

@@ -1,4 +1,10 @@
-"""What OpenPBS's sections hold, and when two of their values are the same."""
+"""What OpenPBS's sections hold, and when two values of an attribute mean the same.
+
+Two attributes are mirrors of another: the server's `scheduling` repeats the default scheduler's,
+and a scheduler's `throughput_mode` its `job_run_wait`. Setting either of a pair sets both.
+Unsetting does not, and at the server's next start the stale one wins. So a mirror is recorded
+only while it contradicts its original.
+"""
 
 from __future__ import annotations
 
@@ -22,6 +28,8 @@ _UNORDERED = {
     *("acl_resv_users", "acl_resv_groups", "acl_resv_hosts", "queued_jobs_threshold_res"),
     *("max_queued_res", "max_run_res", "max_run_res_soft"),
 }
+THROUGHPUT, RUN_WAIT = "throughput_mode", "job_run_wait"
+_THROUGHPUT_FOR = {"runjob_hook": "True", "execjob_hook": "False"}
 
 
 def _false(names: str) -> dict[str, str]:
@@ -54,17 +62,17 @@ def differing(section: str, wanted: Mapping[str, str], present: Mapping[str, str
         return []
     defaults = _DEFAULTS.get(kind_of(section), {})
     if ARCH in present and ARCH not in wanted and kind_of(section) == "node":
-        # Accept any arch that the baseline lacks, since the MoM's next report fills it in.
+        # If the baseline has no arch, any is right: the MoM's next report would fill it in again.
         defaults = defaults | {ARCH: present[ARCH]}
     return [
         key
         for key in {**wanted, **present}
-        if _meaning(key, wanted.get(key, defaults.get(key)))
-        != _meaning(key, present.get(key, defaults.get(key)))
+        if _comparable(key, wanted.get(key, defaults.get(key)))
+        != _comparable(key, present.get(key, defaults.get(key)))
     ]
 
 
-def _meaning(key: str, value: str | None) -> object:
+def _comparable(key: str, value: str | None) -> object:
     return {*value.split(",")} if value and key.partition(".")[0] in _UNORDERED else value
 
 
@@ -73,9 +81,29 @@ def events(hook: Mapping[str, str]) -> list[str]:
 
 
 def vnodes_by_mom(configuration: Configuration) -> dict[str, list[str]]:
-    """The first of each is the host's own, which PBS creates first and deletes last."""
+    """Each MoM's natural vnode comes first: PBS creates it first and deletes it last."""
     found: dict[str, list[str]] = {}
     for section in of_kind(configuration, "node"):
         mom = configuration[section].get("Mom", "").partition(",")[0]
         found.setdefault(mom, []).append(section)
     return found
+
+
+def is_mirror(section: str, key: str) -> bool:
+    return key == THROUGHPUT or (section, key) == ("server", "scheduling")
+
+
+def without_agreeing_mirrors(found: Configuration) -> Configuration:
+    def agrees(values: Mapping[str, str], key: str) -> bool:
+        if key == THROUGHPUT:
+            return values[key] == _THROUGHPUT_FOR.get(values.get(RUN_WAIT, ""), values[key])
+        return values[key] == found.get("sched default", values).get(key)
+
+    return {
+        section: {
+            key: value
+            for key, value in values.items()
+            if not (is_mirror(section, key) and agrees(values, key))
+        }
+        for section, values in found.items()
+    }
