@@ -10,7 +10,7 @@ from pbsreset.errors import ResetFailed
 from pbsreset.plugin.context import SchedulerContext
 from pbsreset.plugin.model import job_number
 from pbsreset.plugin.scheduler import Scheduler
-from pbsreset.toolkit.onhost import killing, looking, marks
+from pbsreset.toolkit.onhost import killing, marks, procfs
 from pbsreset.toolkit.onhost.marks import Mark
 
 # A killed process frees even a terabyte in this time. One that outlasts it is stuck in the kernel.
@@ -41,7 +41,7 @@ class JobProcesses:
         fresh = self._scheduler.job_marks()
         known = self._recorded_in_scope(fresh)
         variable, spares = self._scheduler.site.job_variable, self._context.request.spares
-        if os.geteuid() and not self._context.request.guest and looking.others_are_hidden():
+        if os.geteuid() and not self._context.request.guest and procfs.hides_other_users():
             self._context.warn("/proc has hidepid, so only your own dumpable processes were seen")
         own_programs = getattr(self._scheduler, "own_programs", ())
         common = variable, user, own_programs, str(self._scheduler.site.home)

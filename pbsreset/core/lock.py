@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-import fcntl
 import os
-import re
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 
 from pbsreset.errors import TimedOut
 from pbsreset.plugin.context import SchedulerContext
-from pbsreset.toolkit.onhost import processes
+from pbsreset.toolkit import locks
+from pbsreset.toolkit.onhost import processes, procfs
 
 # A holder that is still suspended after this long is not about to go on by itself.
 _SUSPENDED_SECONDS = 5.0
@@ -40,7 +39,7 @@ def exclusive(home: Path, context: SchedulerContext) -> Iterator[None]:
         yield
     finally:
         # Unlock before closing, for the sake of a fork that C code made.
-        fcntl.flock(descriptor, fcntl.LOCK_UN)
+        locks.unlock(descriptor)
         _open_locks.discard(descriptor)
         os.close(descriptor)
 
@@ -53,11 +52,11 @@ def _acquire(descriptor: int, folder: Path, context: SchedulerContext) -> None:
         return f"another reset{who} to release its lock on {folder}"
 
     for waited in context.deadline.poll(awaited):
-        with suppress(BlockingIOError):
-            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        if locks.try_lock(descriptor):
             return
         context.progress("waiting for another reset to end")
-        holder = _holder(descriptor)
+        pid = procfs.flock_holder(descriptor)
+        holder = processes.read(pid) if pid else None
         if not (holder and holder.state == "T"):
             running_at = waited
         elif waited - running_at > _SUSPENDED_SECONDS:
@@ -65,12 +64,3 @@ def _acquire(descriptor: int, folder: Path, context: SchedulerContext) -> None:
                 f"{processes.describe(holder)} holds the lock on {folder} and is suspended; "
                 "let it go on, or end it"
             )
-
-
-def _holder(descriptor: int) -> processes.Process | None:
-    status = os.fstat(descriptor)
-    file = f"{os.major(status.st_dev):02x}:{os.minor(status.st_dev):02x}:{status.st_ino}"
-    with suppress(OSError):
-        if found := re.search(rf"FLOCK +\w+ +\w+ +(\d+) {file} ", Path("/proc/locks").read_text()):
-            return processes.read(int(found[1]))
-    return None

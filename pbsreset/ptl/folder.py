@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import fcntl
 import json
 import os
 import re
@@ -16,6 +15,7 @@ from pbsreset.errors import Refused
 from pbsreset.private.isolation.host import IsolatedHost
 from pbsreset.ptl.results import Results, Test, seconds_of
 from pbsreset.schedulers.openpbs.onhost import conf
+from pbsreset.toolkit import locks
 from pbsreset.toolkit.onhost import files, paths
 
 RESULTS, JUNIT, FAILED, HOSTS = "ptl_test_results.json", "junit.xml", "failed", "hosts"
@@ -69,10 +69,8 @@ def opened(path: Path) -> Iterator[Folder]:
     except OSError as error:
         raise Refused(f"cannot keep results in {path}: {error.strerror}") from None
     try:
-        try:
-            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise Refused(f"another run is writing to {path}; choose other --results") from None
+        if not locks.try_lock(descriptor):
+            raise Refused(f"another run is writing to {path}; choose other --results")
         if any(path.iterdir()) and not (path / _TIMES).exists():
             raise Refused(f"{path} holds other files; give --results a new or empty folder")
         yield Folder(path)

@@ -3,7 +3,8 @@
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
-from pathlib import Path
+
+import psutil
 
 import pbsreset
 from pbsreset.core.installation import readable_errors
@@ -82,8 +83,8 @@ def _load(pbs: StandIn) -> None:
 def _commands(pbs: StandIn) -> dict[int, str]:
     found = {}
     for pid in pbs.job_processes():
-        with suppress(OSError):
-            found[pid] = Path(f"/proc/{pid}/cmdline").read_text().replace("\0", " ").strip()
+        with suppress(psutil.Error):
+            found[pid] = " ".join(psutil.Process(pid).cmdline())
     return found
 
 

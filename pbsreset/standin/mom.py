@@ -15,7 +15,7 @@ from typing import Any
 from pbsreset.standin import daemons, tags
 from pbsreset.standin.layout import EXEC, HOME, HOST, ROOT, TMPDIR, log
 from pbsreset.standin.library import Attributes, Library
-from pbsreset.toolkit.onhost import processes
+from pbsreset.toolkit.onhost import processes, procfs
 
 _JOBS = HOME / "mom_priv" / "jobs"
 _STARTS_PER_EXCHANGE = 10
@@ -89,7 +89,7 @@ class Mom:
     def _signal(self, name: str, number: int) -> None:
         """Only the job's session: a process that called setsid is out of a MoM's sight."""
         session = self._jobs[name]["sid"]
-        for pid in map(int, filter(str.isdigit, os.listdir("/proc"))):
+        for pid in procfs.pids():
             with suppress(OSError):
                 if os.getsid(pid) == session and tags.wears(pid, ROOT, tags.JOB):
                     os.kill(pid, number)

@@ -27,7 +27,7 @@ _SERVER_DOWN = {
 
 def main(module: str, name: str, *words: str) -> int | str | None:
     os.umask(0o022)
-    if not tags.wears(os.getpid(), ROOT, tags.JOB):
+    if not tags.is_worn_here(ROOT, tags.JOB):
         tags.wear(ROOT, tags.PROGRAM)
     function = getattr(import_module(f"pbsreset.standin.{module}"), name)
     if not module.endswith("_commands"):

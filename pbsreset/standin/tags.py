@@ -4,9 +4,7 @@ The number is the limit on file locks, which Linux has not enforced since 2.4. U
 or the environment, it survives `setsid` and `env -i`, and the product knows nothing of it.
 """
 
-import os
 import resource
-from contextlib import suppress
 from pathlib import Path
 
 PREFIX = "pbsreset-standin"
@@ -22,22 +20,18 @@ def wear(root: Path, role: int) -> None:
     resource.setrlimit(_RLIMIT_LOCKS, (_number(root, role), resource.RLIM_INFINITY))
 
 
+def is_worn_here(root: Path, role: int) -> bool:
+    return resource.getrlimit(_RLIMIT_LOCKS)[0] == _number(root, role)
+
+
 def wears(pid: int, root: Path, *roles: int) -> bool:
-    with suppress(OSError):
-        limit = Path(f"/proc/{pid}/limits").read_text().partition("Max file locks")[2].split()[:1]
-        return any(limit == [str(_number(root, role))] for role in roles)
-    return False
+    from pbsreset.toolkit.onhost import procfs  # Imported late: commands must start quickly.
+
+    return procfs.lock_limit(pid) in [_number(root, role) for role in roles]
 
 
 def wearers(root: Path, *roles: int) -> list[int]:
     """The pids, without zombies."""
-    found = []
-    for pid in map(int, filter(str.isdigit, os.listdir("/proc"))):
-        with suppress(OSError):
-            if wears(pid, root, *roles) and b"(zombie)" not in _state(pid):
-                found.append(pid)
-    return found
+    from pbsreset.toolkit.onhost import processes, procfs
 
-
-def _state(pid: int) -> bytes:
-    return Path(f"/proc/{pid}/status").read_bytes().partition(b"\nState:")[2].partition(b"\n")[0]
+    return [pid for pid in procfs.pids() if wears(pid, root, *roles) and processes.read(pid)]

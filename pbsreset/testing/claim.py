@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import fcntl
 import os
 import zlib
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 
 import psutil
@@ -14,6 +13,7 @@ import psutil
 from pbsreset.core.store import check_trusted, make_private, state_directory
 from pbsreset.errors import Refused
 from pbsreset.plugin.model import SiteFacts
+from pbsreset.toolkit import locks
 from pbsreset.transport.deadline import Deadline
 
 _held: set[Path] = set()
@@ -31,7 +31,7 @@ def claimed(site: SiteFacts, tester: int, deadline: Deadline) -> Iterator[bool]:
     flags = os.O_RDWR | os.O_CREAT | os.O_APPEND | os.O_NOFOLLOW
     with open(os.open(path, flags, 0o600), "a+") as file:
         for _ in deadline.poll(f"what is left of a killed test run to let go of {path}"):
-            if try_lock(file.fileno()):
+            if locks.try_lock(file.fileno()):
                 break
             holder = path.read_text()
             if holder.isdecimal() and psutil.pid_exists(int(holder)):
@@ -49,14 +49,7 @@ def claimed(site: SiteFacts, tester: int, deadline: Deadline) -> Iterator[bool]:
         finally:
             _held.remove(path)
             # Unlock it expressly: a child that a test has forked may still have the file open.
-            fcntl.flock(file, fcntl.LOCK_UN)
-
-
-def try_lock(descriptor: int) -> bool:
-    with suppress(BlockingIOError):
-        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        return True
-    return False
+            locks.unlock(file.fileno())
 
 
 def _lock_file(site: SiteFacts) -> Path:

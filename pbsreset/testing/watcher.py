@@ -22,7 +22,7 @@ from pbsreset.core.options import Target, request_for
 from pbsreset.core.store import read_document, state_directory
 from pbsreset.errors import Refused
 from pbsreset.plugin.model import Configuration, SiteFacts
-from pbsreset.testing.claim import try_lock
+from pbsreset.toolkit.locks import try_lock
 from pbsreset.transport.deadline import Deadline
 from pbsreset.transport.sudo import python_command
 

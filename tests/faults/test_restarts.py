@@ -112,9 +112,9 @@ def test_a_daemon_that_was_found_dead_is_started_like_the_others(scene):
 
     assert outcome.code == 0, outcome
     after = circumstances(lab)["pbs_mom"]
-    for trait in ("nice", "cpus", "user"):
-        assert after[trait] == before[trait]
-    assert after["limits"]["Max cpu time"] == before["limits"]["Max cpu time"]
+    for attribute in ("nice", "cpus", "user"):
+        assert after[attribute] == before[attribute]
+    assert after["limits"]["max cpu time"] == before["limits"]["max cpu time"]
     assert "CALLER" not in after["environment"]
 
 
@@ -127,8 +127,8 @@ def test_with_no_daemon_to_go_by_they_take_nothing_of_the_callers(scene):
     assert run_after(lab, ODD_CALLER, *lab.command()).code == 0
 
     for found in circumstances(lab).values():
-        assert found["limits"]["Max open files"][0] != "200"
-        assert found["limits"]["Max cpu time"][0] != "100"
+        assert found["limits"]["max open files"][0] != 200
+        assert found["limits"]["max cpu time"][0] != 100
 
 
 @pytest.mark.long

@@ -6,7 +6,7 @@ import psutil
 import pytest
 
 import pbsreset
-from pbsreset.toolkit.onhost import service_managers
+from pbsreset.toolkit.onhost import procfs
 
 pytestmark = pytest.mark.standin
 
@@ -33,9 +33,9 @@ def put_in_a_unit(lab, monkeypatch, script="pbs_init.d"):
     (folder / "systemctl").write_text(text)
     (folder / "systemctl").chmod(0o755)
     monkeypatch.setenv("PATH", f"{folder}:{os.environ['PATH']}")
-    inside, outside = "0::/system.slice/pbs.service\n", "0::/user.slice/session-1.scope\n"
+    inside, outside = {"": "/system.slice/pbs.service"}, {"": "/user.slice/session-1.scope"}
     monkeypatch.setattr(
-        service_managers, "_cgroups", lambda pid: outside if pid == os.getpid() else inside
+        procfs, "cgroup_paths", lambda pid: outside if pid == os.getpid() else inside
     )
 
 

@@ -1,7 +1,7 @@
 """Process 1 of an isolated host: moves into a copy-on-write view of the file system, then waits.
 
-`unshare` runs this file as a script, in the new namespaces. It needs only the standard library,
-so that it starts quickly. Everything that it mounts goes when its standard input is closed.
+`unshare` runs this module as a program, in the new namespaces. It imports little, to start
+quickly. Everything that it mounts goes when its standard input is closed.
 """
 
 from __future__ import annotations
@@ -9,13 +9,14 @@ from __future__ import annotations
 import ctypes
 import json
 import os
-import re
 import shutil
 import signal
 import socket
 import stat
 import sys
 from contextlib import suppress
+
+from pbsreset.toolkit.onhost import procfs
 
 # From <sys/mount.h>.
 _READ_ONLY, _NO_SETUID, _NO_DEVICES, _NO_EXEC = 1, 2, 4, 8
@@ -46,11 +47,8 @@ def _is_within(path: str, folder: str) -> bool:
 
 def _mount_points() -> list[str]:
     """Parents come before what is mounted on them."""
-    with open("/proc/self/mountinfo", "rb") as table:
-        # Looking at an automounter's folder would set it off.
-        escaped = [line.split()[4] for line in table if b" - autofs " not in line]
-    paths = [re.sub(rb"\\(\d{3})", lambda code: bytes([int(code[1], 8)]), one) for one in escaped]
-    return sorted(set(map(os.fsdecode, paths)))
+    # Skip an automounter's folder, since looking at it would trigger the mount.
+    return sorted({one.point for one in procfs.mounts() if one.file_system != "autofs"})
 
 
 def _overlay(point: str, layer: str) -> None:

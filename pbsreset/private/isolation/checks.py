@@ -11,12 +11,13 @@ from pathlib import Path
 
 from pbsreset.errors import Refused, UsageError
 from pbsreset.private.isolation.wiring import SSHD
+from pbsreset.toolkit.onhost import procfs
 
 _log = logging.getLogger(__name__)
 
 MOST_HOSTS = 64
 # Bit numbers, from <linux/capability.h>.
-_CAPABILITIES = {"CAP_SYS_ADMIN": 21, "CAP_NET_ADMIN": 12}
+_CAPABILITIES = {"CAP_SYS_ADMIN": procfs.CAP_SYS_ADMIN, "CAP_NET_ADMIN": procfs.CAP_NET_ADMIN}
 _PACKAGES = {"unshare": "util-linux", "nsenter": "util-linux", "ip": "iproute2"}
 _SSH_PACKAGES = {SSHD: "OpenSSH's server", "ssh-keygen": "OpenSSH's client"}
 # A host's own settings and its scheduler are written here, so these must be copies.
@@ -32,8 +33,7 @@ def program(name: str) -> str | None:
 def check_machine(hosts: int) -> None:
     if not 0 <= hosts <= MOST_HOSTS:
         raise UsageError(f"--hosts must be from 0 to {MOST_HOSTS}")
-    effective = re.findall(r"CapEff:\s*(\w+)", Path("/proc/self/status").read_text())[0]
-    lacking = [name for name, bit in _CAPABILITIES.items() if not int(effective, 16) >> bit & 1]
+    lacking = [name for name, bit in _CAPABILITIES.items() if not procfs.has_capability(bit)]
     if os.geteuid() or lacking:
         raise Refused(
             "an isolated host needs root with CAP_SYS_ADMIN and CAP_NET_ADMIN, and this process "

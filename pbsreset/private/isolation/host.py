@@ -26,6 +26,11 @@ from pbsreset.transport.deadline import Deadline
 
 KIND = "isolated host"
 
+# Find the package without the site module, which is slow to load.
+_RUN_BOOT = (
+    "import runpy, sys; sys.path.append(sys.argv.pop(1)); "
+    "runpy.run_module('pbsreset.private.isolation.boot', run_name='__main__')"
+)
 _NAMESPACES = ["--pid", "--mount", "--net", "--uts", "--ipc"]
 _SECONDS = 120
 # Only the children of whoever joins a pid namespace are in it. nsenter's own child would lose
@@ -126,7 +131,7 @@ class IsolatedHost:
             # Locks do not show through an overlay, so all these would look abandoned.
             "hidden": [str(self._folder.path.parent)],
         }
-        script = [sys.executable, "-I", "-S", str(Path(__file__).with_name("boot.py"))]
+        script = [sys.executable, "-ISc", _RUN_BOOT, str(Path(__file__).parents[3])]
         options = [*_NAMESPACES, "--fork", "--kill-child", "--propagation=private"]
         unshare = subprocess.Popen(
             [checks.program("unshare") or "unshare", *options, *script, json.dumps(plan)],

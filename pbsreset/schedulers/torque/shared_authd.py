@@ -6,7 +6,6 @@ and keeps no state. The machine's own is used if it runs, and is never ended.
 
 from __future__ import annotations
 
-import fcntl
 import json
 import os
 import socket
@@ -16,6 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from pbsreset.plugin import PrivatePlace, SchedulerContext
+from pbsreset.toolkit import locks
 from pbsreset.toolkit.onhost import daemon_control, files, killing, processes
 from pbsreset.toolkit.onhost.marks import Mark
 
@@ -28,8 +28,8 @@ _SECONDS = 30.0
 @contextmanager
 def _ledger(place: PrivatePlace) -> Iterator[dict[str, Any]]:
     """Which private Torques use it, and which folder was made for it. Locked for the block."""
-    with open(place.templates / "trqauthd-1.json", "a+") as file:
-        fcntl.flock(file, fcntl.LOCK_EX)
+    path = place.templates / "trqauthd-1.json"
+    with locks.exclusive(path, create=True), open(path, "a+") as file:
         file.seek(0)
         ledger = json.loads(file.read() or '{"users": [], "made": []}')
         ledger["users"] = [folder for folder in ledger["users"] if os.path.exists(folder)]

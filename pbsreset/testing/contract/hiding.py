@@ -3,18 +3,17 @@
 import os
 import re
 import shutil
-from pathlib import Path
 
 import pytest
 
 from pbsreset.testing.contract.lab import wait_until
+from pbsreset.toolkit.onhost import procfs
 
 # Docker's defaults, and ipc_lock, without which Torque's MoM does not start.
 _DOCKERS_CAPABILITIES = (
     "chown dac_override fowner fsetid kill setgid setuid setpcap net_bind_service net_raw "
     "sys_chroot mknod audit_write setfcap ipc_lock"
 )
-_CAP_SYS_PTRACE = 19
 DETACHED = "</dev/null >/dev/null 2>&1"
 
 
@@ -31,8 +30,7 @@ def as_in_docker(lab, *arguments, before=()):
 
 def may_look_into_any_process():
     """Whether the tests and their daemons have CAP_SYS_PTRACE, which Docker drops."""
-    effective = re.search(r"CapEff:\s*(\w+)", Path("/proc/self/status").read_text())[1]
-    return bool(int(effective, 16) >> _CAP_SYS_PTRACE & 1)
+    return procfs.has_capability(procfs.CAP_SYS_PTRACE)
 
 
 def jobs_left(lab, outcome):

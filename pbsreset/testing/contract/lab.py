@@ -16,6 +16,8 @@ from typing import NamedTuple
 import psutil
 import pytest
 
+from pbsreset.toolkit.onhost import procfs
+
 FEATURES = {
     "arrays": "job arrays",
     "baselines": "baselines",
@@ -252,12 +254,8 @@ class Lab(ABC):
         return self._processes_with(f"{self.scratch}/{name}/")
 
     def _processes_with(self, text):
-        found = []
-        for pid in psutil.pids():
-            with suppress(OSError):
-                if text.encode() in Path(f"/proc/{pid}/cmdline").read_bytes():
-                    found.append(pid)
-        return found
+        # Tests poll this, and psutil's cmdline takes several times as long.
+        return [pid for pid in psutil.pids() if text.encode() in procfs.read(pid, "cmdline")]
 
     def kill_processes(self, text):
         def none_left():

@@ -10,6 +10,8 @@ from unittest import mock
 import psutil
 import pytest
 
+from pbsreset.toolkit.onhost import procfs
+
 LIVE = ["qdel", pytest.param("fast-kill", marks=pytest.mark.needs("force"))]
 WIPE = pytest.param("wipe", marks=pytest.mark.needs("wipe"))
 PURGE = pytest.param("purge", marks=[pytest.mark.needs("purge"), pytest.mark.long])
@@ -33,20 +35,18 @@ def circumstances(lab):
 
 
 def _environments_stay_readable():
-    """Without CAP_SYS_PTRACE, bit 19, root cannot read that of a daemon which has run a job."""
-    effective = Path("/proc/self/status").read_text().partition("CapEff:")[2].split()[0]
-    return bool(os.geteuid() or int(effective, 16) >> 19 & 1)
+    """Without CAP_SYS_PTRACE, root cannot read that of a daemon which has run a job."""
+    return bool(os.geteuid()) or procfs.has_capability(procfs.CAP_SYS_PTRACE)
 
 
 def _inherited(process, daemons):
-    status = Path(f"/proc/{process.pid}/status").read_text().splitlines()
-    limits = Path(f"/proc/{process.pid}/limits").read_text().splitlines()[1:]
+    status = procfs.status(process.pid)
     found = {
-        "limits": {line[:26].strip(): line[26:].split()[:2] for line in limits},
+        "limits": {name: values for name, *values in procfs.limits(process.pid)},
         "nice": process.nice(),
         "cpus": process.cpu_affinity(),
         "user": (process.uids().real, process.gids().real),
-        "status": [line for line in status if line.startswith(("Umask", "CapBnd", "NoNewPrivs"))],
+        "status": {field: status[field] for field in ("Umask", "CapBnd", "NoNewPrivs")},
     }
     # A daemon that starts another gives it new variables each time.
     if process.ppid() not in daemons and _environments_stay_readable():

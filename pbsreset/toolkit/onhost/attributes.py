@@ -5,16 +5,14 @@ import resource
 import signal
 import subprocess
 from contextlib import suppress
-from typing import Callable, Dict, List, NamedTuple, Optional, Tuple
+from typing import Callable, List, NamedTuple, Optional, Tuple
 
-from pbsreset.toolkit.onhost import files
+from pbsreset.toolkit.onhost import procfs
 
 # The numbers of the calls ioprio_set and ioprio_get, for which libc has no function.
 _IO_CALLS = {"x86_64": (251, 252), "aarch64": (30, 31), "ppc64le": (273, 274)}
 _IO_OF_PROCESS = 1
 _PR_CAPBSET_DROP, _PR_SET_NO_NEW_PRIVS = 24, 38
-# In /proc/PID/limits, the name fills this many columns.
-_NAME_COLUMNS = 26
 
 
 class ProcessAttributes(NamedTuple):
@@ -38,56 +36,47 @@ class Identity(NamedTuple):
     groups: List[int]
 
 
-def status(pid: int) -> Dict[str, List[str]]:
-    lines = (line.partition(":") for line in files.text(f"/proc/{pid}/status").split("\n"))
-    return {key: value.split() for key, _, value in lines}
-
-
 def read(pid: int) -> Optional[ProcessAttributes]:
     """None if it has gone. All of this can be read of any process, with no capability."""
     import ctypes  # Imported late: only a restart needs it.
 
-    def number(word: str) -> int:
-        return resource.RLIM_INFINITY if word == "unlimited" else int(word)
-
     calls = _IO_CALLS.get(os.uname().machine)
-    with suppress(ProcessLookupError, FileNotFoundError, KeyError, ValueError):
-        about, limits = status(pid), []
-        for line in files.text(f"/proc/{pid}/limits").splitlines()[1:]:
-            soft, hard = map(number, line[_NAME_COLUMNS:].split()[:2])
-            limits.append((line[:_NAME_COLUMNS].strip().lower(), soft, hard))
+    with suppress(ProcessLookupError, KeyError, ValueError):
+        status = procfs.status(pid)
         return ProcessAttributes(
-            limits,
+            procfs.limits(pid),
             os.getpriority(os.PRIO_PROCESS, pid),
             (os.sched_getscheduler(pid), os.sched_getparam(pid).sched_priority),
             max(0, ctypes.CDLL(None).syscall(calls[1], _IO_OF_PROCESS, pid)) if calls else 0,
             sorted(os.sched_getaffinity(pid)),
-            int(about.get("Umask", ["022"])[0], 8),
-            int(files.text(f"/proc/{pid}/oom_score_adj")),
-            int(about["CapBnd"][0], 16),
-            about.get("NoNewPrivs") == ["1"],
+            int(status.get("Umask", ["022"])[0], 8),
+            int(procfs.read(pid, "oom_score_adj")),
+            int(status["CapBnd"][0], 16),
+            status.get("NoNewPrivs") == ["1"],
         )
     return None
 
 
 def identity(pid: int) -> Optional[Identity]:
     """The real ids, which stay when a daemon acts as another user for a while."""
-    with suppress(ProcessLookupError, KeyError):
-        about = status(pid)
-        return Identity(int(about["Uid"][0]), int(about["Gid"][0]), list(map(int, about["Groups"])))
+    with suppress(KeyError):
+        status = procfs.status(pid)
+        return Identity(
+            int(status["Uid"][0]), int(status["Gid"][0]), list(map(int, status["Groups"]))
+        )
     return None
 
 
-def adopter(wanted: ProcessAttributes, ids: Optional[Identity]) -> Callable[[], None]:
-    """What a child calls between fork and exec. It gets as near to the traits as it is let."""
+def setter(wanted: ProcessAttributes, ids: Optional[Identity]) -> Callable[[], None]:
+    """What a child calls between fork and exec. It sets each attribute as far as it may."""
     import ctypes
 
     # Look everything up now: the child of a process with threads must not take locks.
     libc, calls = ctypes.CDLL(None), _IO_CALLS.get(os.uname().machine)
     prctl, syscall = libc.prctl, libc.syscall
-    extra = int(status(os.getpid())["CapBnd"][0], 16) & ~wanted.capabilities
+    extra = int(procfs.status(os.getpid())["CapBnd"][0], 16) & ~wanted.capabilities
 
-    def adopt() -> None:
+    def set_attributes() -> None:
         # Undo what nohup or a test runner has done to the signals.
         signal.pthread_sigmask(signal.SIG_SETMASK, [])
         for number in set(signal.Signals) - {signal.SIGKILL, signal.SIGSTOP}:
@@ -116,7 +105,7 @@ def adopter(wanted: ProcessAttributes, ids: Optional[Identity]) -> Callable[[], 
             os.setgid(ids.group)
             os.setuid(ids.user)
 
-    return adopt
+    return set_attributes
 
 
 def _set_limit(kind: int, soft: int, hard: int) -> None:
@@ -128,9 +117,9 @@ def _set_limit(kind: int, soft: int, hard: int) -> None:
 
 
 def shortfalls(wanted: ProcessAttributes) -> List[str]:
-    """What a new child cannot be given. A child tries, since only the kernel knows for sure."""
+    """The attributes that a new child could not get, found by starting one and reading them."""
     with subprocess.Popen(
-        ["/bin/cat"], stdin=subprocess.PIPE, preexec_fn=adopter(wanted, None)
+        ["/bin/cat"], stdin=subprocess.PIPE, preexec_fn=setter(wanted, None)
     ) as child:
         got = read(child.pid)
     if got is None:
@@ -140,7 +129,7 @@ def shortfalls(wanted: ProcessAttributes) -> List[str]:
         for (name, *had), (_, *has) in zip(wanted.limits, got.limits)
         if had != has
     ]
-    # The score for the out-of-memory killer is left out: a daemon that cares sets its own.
+    # Do not compare oom_score_adj: a daemon that cares sets its own.
     for field, name in [
         ("nice", "niceness"),
         ("policy", "scheduling policy"),

@@ -6,7 +6,7 @@ import struct
 from contextlib import suppress
 from typing import Dict, List, Optional
 
-from pbsreset.toolkit.onhost import looking, paths, processes
+from pbsreset.toolkit.onhost import paths, processes, procfs
 from pbsreset.toolkit.onhost.layout import Layout
 from pbsreset.toolkit.onhost.processes import Process
 
@@ -23,7 +23,7 @@ class Census:
         self._layout = layout
         self.everyone = processes.table()
         self._members: Dict[str, List[Process]] = {}
-        self._unclaimed: Dict[Process, str] = {}
+        self._unidentified: Dict[Process, str] = {}
         self._name_of: Dict[int, str] = {}
         named = [one for one in self.everyone.values() if one.name in layout.process_names]
         # Take the oldest first, so that a parent is known before its children.
@@ -35,7 +35,7 @@ class Census:
         self.expected = layout.expected(self.everyone)
 
     def _identify_unreadable(self, process: Process) -> Optional[str]:
-        """Go by its pid file or its parent, if the process itself cannot be looked into."""
+        """Identify an unreadable process by the daemon's pid file, or by its parent."""
         name = os.geteuid() == 0 and self._layout.unreadable_name(process)
         if not name or not processes.is_unreadable(process.pid):
             return None
@@ -43,23 +43,23 @@ class Census:
         if process.parent in self._name_of or vouches_for(pid_file, process):
             return name
         if not os.path.exists(pid_file) and not processes.in_container(process.pid):
-            self._unclaimed[process] = name
+            self._unidentified[process] = name
         return None
 
     def doubt(self) -> Optional[str]:
-        """Names a process that may be a missing daemon of ours, where nothing can tell."""
-        for process, name in self._unclaimed.items():
+        """A message about an unreadable process that may be one of our missing daemons."""
+        for process, name in self._unidentified.items():
             parent = self.everyone.get(process.parent)
             is_first = not parent or parent.name not in self._layout.process_names
             if is_first and not self.main(name):
                 return (
                     f"{processes.describe(process)} cannot be looked into, and may be this "
-                    f"installation's {name}; end it, or {looking.REMEDY}"
+                    f"installation's {name}; end it, or {procfs.PTRACE_REMEDY}"
                 )
         return None
 
     def names(self) -> List[str]:
-        """Of all daemons and helpers that have a process."""
+        """The names of all daemons and helpers that have a process."""
         return sorted(self._members)
 
     def members(self, *names: str) -> List[Process]:
@@ -93,11 +93,11 @@ class Census:
         return found
 
     def _would_be_seen(self, name: str) -> bool:
-        """Whether it would show if it ran. Root gets an error if not, or it would start a twin."""
+        """Whether we could see it if it ran. If root could not, fail, and start no second one."""
         if os.geteuid() != 0:
             home = self._layout.homes[0].path if self._layout.homes else ""
             is_own = os.path.exists(home) and os.stat(home).st_uid == os.geteuid()
-            return is_own or not looking.others_are_hidden()
+            return is_own or not procfs.hides_other_users()
         pid_file = self._layout.daemon(name).pid_file
         if lock_holder(pid_file) == 0:
             raise OSError(

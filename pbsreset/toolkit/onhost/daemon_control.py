@@ -14,6 +14,7 @@ from pbsreset.toolkit.onhost import (
     killing,
     logs,
     processes,
+    procfs,
     restarting,
     room,
     service_managers,
@@ -44,8 +45,8 @@ def problems(layout: Layout) -> List[HostProblem]:
     """Dead and frozen daemons, a missing home, a full disk, and cores since the daemons began."""
     census = Census(layout)
     found = [
-        HostProblem(name, trouble, log_tail(layout, name))
-        for name, trouble in census.problems().items()
+        HostProblem(name, problem, log_tail(layout, name))
+        for name, problem in census.problems().items()
     ]
     if census.expected and _missing_home(layout):
         found.insert(0, HostProblem(layout.home_name, f"{_missing_home(layout)} is missing"))
@@ -81,10 +82,10 @@ def send(layout: Layout, names: Sequence[str], number: int) -> List[Process]:
 def revive(layout: Layout, seconds: float, only: Optional[Sequence[str]] = None) -> Revival:
     """Wake what is frozen, start what is dead, and say what was done."""
     census, done, dead = Census(layout), [], []
-    for name, trouble in census.problems().items():
+    for name, problem in census.problems().items():
         if only is not None and name not in only:
             continue
-        if trouble == NOT_RUNNING:
+        if problem == NOT_RUNNING:
             dead.append(name)
             continue
         done.append(f"woke {name}, which was frozen")
@@ -93,7 +94,7 @@ def revive(layout: Layout, seconds: float, only: Optional[Sequence[str]] = None)
     starting = {
         name if layout.daemon(name).command else layout.daemon(name).parent for name in dead
     }
-    # Leave a daemon to its parent, if that is started too.
+    # Do not start a daemon whose parent is being started, since the parent will.
     names = sorted(name for name in starting if layout.daemon(name).parent not in starting)
     differences = []
     if names:
@@ -109,7 +110,7 @@ def revive(layout: Layout, seconds: float, only: Optional[Sequence[str]] = None)
 def start(layout: Layout, names: Sequence[str], seconds: float) -> List[str]:
     """Start these all at once, as they ran before, and return what differs nevertheless.
 
-    Waits until each can be told from its forks, or has ended.
+    Waits until each has a recognisable main process, or has ended.
     """
     if _missing_home(layout):
         raise OSError(
@@ -153,11 +154,11 @@ def stop(
 ) -> None:
     """Kill these daemons, or all, with those that they started. Jobs' processes are left.
 
-    Call it through Cluster.stop, which first notes how they run. `signals` replace their own.
+    Call it through Cluster.stop, which first journals how they run. `signals` replace their own.
     """
     services = restarting.services(layout, names)
     if services:
-        # Freeze them, or their manager's signal would make them shut down in their own way.
+        # Suspend them first, or the manager's SIGTERM would begin a graceful shutdown.
         owned = [name for name, one in layout.startups.items() if one.service in services]
         send(layout, owned, signal.SIGSTOP)
     with service_managers.stopping(services, seconds):
@@ -183,7 +184,7 @@ def _kill(
         ]
         signals = {name: instead.get(name, layout.daemon(name).stop_signal) for name in chosen}
         abrupt = [name for name in chosen if signals[name] == signal.SIGKILL]
-        # Freeze them and look again: they must not fork unseen, or react to each other's end.
+        # Suspend them and scan again, so that none forks unseen or reacts to another's death.
         if [one for one in census.members(*abrupt) if processes.send(one, signal.SIGSTOP)]:
             census = Census(layout)
         daemons = set(census.members(*census.names()))
@@ -224,21 +225,19 @@ def _is_job(layout: Layout, process: Process) -> bool:
 def hang_up(layout: Layout, names: Sequence[str], seconds: float) -> None:
     """Send SIGHUP to these daemons, and wait for its effect."""
     for daemon in send(layout, names, signal.SIGHUP):
-        _await_rest(daemon, seconds)
+        _await_reload(daemon, seconds)
 
 
-def _await_rest(daemon: processes.Process, seconds: float) -> None:
-    """Wait until it has taken the signal and sleeps again, and so has read its files."""
+def _await_reload(daemon: Process, seconds: float) -> None:
+    """Wait until it has handled the SIGHUP and sleeps again, and so has read its files."""
 
-    def rests() -> bool:
-        with suppress(FileNotFoundError, ProcessLookupError):
-            with open(f"/proc/{daemon.pid}/status") as file:
-                status = dict(line.split()[:2] for line in file if line.startswith(("Sta", "Shd")))
-            pending = int(status.get("ShdPnd:", "0"), 16) & 1 << signal.SIGHUP - 1
-            return status["State:"] == "Z" or (status["State:"] == "S" and not pending)
-        return True
+    def is_done() -> bool:
+        status = procfs.status(daemon.pid)
+        state = status.get("State", ["Z"])[0]
+        is_pending = procfs.has_bit(status, "ShdPnd", signal.SIGHUP - 1)
+        return state == "Z" or (state == "S" and not is_pending)
 
-    processes.wait_for(rests, seconds, lambda: f"{processes.describe(daemon)} to read its files")
+    processes.wait_for(is_done, seconds, lambda: f"{processes.describe(daemon)} to read its files")
 
 
 def launch(

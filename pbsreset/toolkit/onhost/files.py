@@ -3,14 +3,13 @@
 import errno
 import glob
 import os
-import re
 import shutil
 from contextlib import suppress
 from functools import lru_cache
 from itertools import groupby
 from typing import BinaryIO, Callable, Iterable, List, Optional, Tuple
 
-from pbsreset.toolkit.onhost import paths
+from pbsreset.toolkit.onhost import paths, procfs
 
 OLD_HOME = ".pbsreset-old-"
 """How the name of a folder starts in which a home that is being replaced is kept."""
@@ -72,10 +71,10 @@ def matching(folder: str, patterns: Iterable[str]) -> List[str]:
     return [path for pattern in patterns for path in glob.glob(f"{glob.escape(folder)}/{pattern}")]
 
 
-def remove(*doomed: str) -> None:
+def remove(*unwanted: str) -> None:
     # Read the mounts only once: a thousand jobs leave two thousand folders.
     mounted = lru_cache(maxsize=None)(mount_points_under)
-    named = filter(None, (path.rstrip("/") for path in doomed))
+    named = filter(None, (path.rstrip("/") for path in unwanted))
     for parent, group in groupby(named, os.path.dirname):
         with suppress(FileNotFoundError), paths.held(parent) as folder:
             for path in group:
@@ -109,11 +108,5 @@ def would_be_lost(kept: List[str], folder: str) -> Optional[str]:
 
 
 def mount_points_under(folder: str) -> List[str]:
-    with open("/proc/self/mounts", "rb") as table:
-        escaped = [line.split()[1] for line in table]
-    points = [
-        os.fsdecode(re.sub(rb"\\([0-7]{3})", lambda code: bytes([int(code.group(1), 8)]), point))
-        for point in escaped
-    ]
     inside = os.path.join(os.path.realpath(folder), "")
-    return [point for point in points if point.startswith(inside)]
+    return [mount.point for mount in procfs.mounts() if mount.point.startswith(inside)]

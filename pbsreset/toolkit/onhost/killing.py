@@ -68,8 +68,8 @@ def deaf_to(number: int, marks: List[Mark]) -> List[Mark]:
 def _freeze(process: Process, ties: Ties) -> None:
     if processes.send(process, signal.SIGSTOP):
         return
-    # It has gone already, so freeze its group: nothing else is quick enough to catch what it
-    # forked. A group lies within one session, so every member of this one is the job's.
+    # It has ended already, so suspend its process group: only that is quick enough to catch what
+    # it forked. A group lies within one session, so every member of this one is the job's.
     if process.session in ties.sessions and process.session != os.getsid(0) and process.group > 1:
         with suppress(ProcessLookupError, PermissionError):
             os.killpg(process.group, signal.SIGSTOP)

@@ -4,7 +4,7 @@ import os
 import time
 from typing import Dict, Iterable, Iterator, List, NamedTuple, Optional, Sequence, Set, Tuple
 
-from pbsreset.toolkit.onhost import looking, orphans, processes, procfs
+from pbsreset.toolkit.onhost import orphans, processes, procfs
 from pbsreset.toolkit.onhost.processes import Process, user_name
 
 # A session that has lost its leader still counts as the job's for this long after it was last
@@ -32,9 +32,9 @@ class Mark(NamedTuple):
     cgroups: Sequence[str] = ()
     """Cgroups that hold this job alone, as /proc/PID/cgroup names them. Those below count too."""
     lives: Sequence[Tuple[float, float]] = ()
-    """When it ran. An orphan that its owner started then is reported, but that is no tie."""
+    """When it ran. An orphan that its owner started then is reported, but not killed."""
     hidden: Sequence[str] = ()
-    """What may be the job's and cannot be seen, and the way out. It fails the reset."""
+    """Messages about unreadable processes that may be the job's. Any fails the reset."""
 
 
 class Ties:
@@ -50,7 +50,7 @@ class Ties:
             for first, *others in (os.fsencode(secret).split(b"\0") for secret in mark.secrets):
                 self._secrets.setdefault(first, []).append((set(others), mark.job))
         self._cgroups = {path: mark.job for mark in self.marks for path in mark.cgroups}
-        # Take no cgroup for a job's that holds init, and so may hold everything.
+        # Ignore a job's cgroup if init is in it, since it may then hold every process.
         for path in procfs.cgroups(1) if self._cgroups else ():
             self._cgroups.pop(path, None)
         self._claimed: Dict[int, List[Tuple[str, float]]] = {}
@@ -159,14 +159,18 @@ def survey(
         sessions[job].append((session, began))
     pinned = {job: _merged(evidence[job], members[job], sessions[job]) for job in evidence}
     suspects = _with_job_variable(ties, job_variable, user, home)
-    for process, job in _born_in_a_job(ties, pinned.values(), job_variable, own_programs, home):
+    for process, job in _orphans_started_during_jobs(
+        ties, pinned.values(), job_variable, own_programs, home
+    ):
         owner = pinned[job].user
-        story = f"{processes.describe(process)} is an orphan that {owner} started during job {job}"
+        message = (
+            f"{processes.describe(process)} is an orphan that {owner} started during job {job}"
+        )
         if processes.is_unreadable(process.pid):
-            story += f", and cannot be looked into; end it, or {looking.REMEDY}"
-            pinned[job] = pinned[job]._replace(hidden=[*pinned[job].hidden, story])
+            message += f", and cannot be looked into; end it, or {procfs.PTRACE_REMEDY}"
+            pinned[job] = pinned[job]._replace(hidden=[*pinned[job].hidden, message])
         else:
-            suspects.append(story)
+            suspects.append(message)
     alive = [f"{processes.describe(p)} of job {job}" for job in members for p in members[job]]
     own_job = ties.job_of(ties.everyone[os.getpid()])
     return Survey(list(pinned.values()), alive, suspects, own_job)
@@ -190,7 +194,7 @@ def _merged(marks: List[Mark], found: List[Process], sessions: List[Tuple[int, f
         [(process.pid, process.started) for process in found],
         sorted({path for mark in marks for path in mark.cgroups}),
         sorted(lives),
-        [doubt for mark in marks if not found for doubt in mark.hidden],
+        [message for mark in marks if not found for message in mark.hidden],
     )
 
 
@@ -207,10 +211,10 @@ def _with_job_variable(ties: Ties, job_variable: str, user: Optional[str], home:
     return found
 
 
-def _born_in_a_job(
+def _orphans_started_during_jobs(
     ties: Ties, marks: Iterable[Mark], job_variable: str, own_programs: Sequence[str], home: str
 ) -> Iterator[Tuple[Process, str]]:
-    """Each orphan with no tie and no job variable, and a job of its user that ran at its start."""
+    """Each unexplained orphan, with a job that its user was running when the orphan started."""
     lives = [(mark.user, mark.job, life) for mark in marks for life in mark.lives]
     ours = own_lineage()
     for process in orphans.among(ties.everyone, own_programs) if lives else ():

@@ -9,7 +9,7 @@ import os
 import re
 from typing import Dict, List, Optional, Sequence
 
-from pbsreset.toolkit.onhost import processes
+from pbsreset.toolkit.onhost import processes, procfs
 from pbsreset.toolkit.onhost.processes import Process, user_name
 
 PRIVATE_PREFIX = "pbsreset-private-"
@@ -17,7 +17,6 @@ PRIVATE_PREFIX = "pbsreset-private-"
 _NAME = re.compile(PRIVATE_PREFIX.encode() + b"([0-9a-f]{8})")
 # A tag is the name's digits, added to a number far above any limit that a person would set.
 _LEAST_TAG, _TAGS = 1 << 40, 16**8
-_LIMIT = re.compile(rb"^Max file locks +(\d+)", re.M)
 
 
 def among(everyone: Dict[int, Process], own_programs: Sequence[str]) -> List[Process]:
@@ -39,7 +38,7 @@ def among(everyone: Dict[int, Process], own_programs: Sequence[str]) -> List[Pro
         if process.parent in adopters
         and pid not in own
         and process.session not in no_jobs
-        # Leave out one whose session still has a leader: it is whatever that leader is.
+        # Skip a process whose session leader is alive: the leader is judged in its place.
         and _is_detached(process, everyone)
         and not processes.in_container(pid)
     ]
@@ -65,12 +64,7 @@ def tag_of(home: str) -> Optional[int]:
 
 
 def _tag_on(pid: int) -> Optional[int]:
-    try:
-        with open(f"/proc/{pid}/limits", "rb") as limits:
-            found = _LIMIT.search(limits.read())
-    except OSError:
-        return None
-    limit = int(found.group(1)) if found else 0
+    limit = procfs.lock_limit(pid) or 0
     return limit if 0 <= limit - _LEAST_TAG < _TAGS else None
 
 

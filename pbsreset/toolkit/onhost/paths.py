@@ -1,4 +1,4 @@
-"""Opens files and folders without being led astray by another user.
+"""Opens files and folders without following a link that another user has planted.
 
 A symbolic link is followed if it is root's or ours, or leads to something of its own owner's.
 Each part of a path is opened from the part before, so none can be swapped after its check.
@@ -84,10 +84,10 @@ def reading(path: str, trust_folder: bool = False) -> BinaryIO:
         if not stat.S_ISREG(status.st_mode):
             raise Untrusted(f"{path} is not a regular file")
         if status.st_nlink > 1 and not status.st_mode & stat.S_IROTH:
-            keeper = os.stat(os.path.dirname(os.readlink(name))).st_uid
-            if not is_ours(keeper) and keeper != status.st_uid:
+            folder_owner = os.stat(os.path.dirname(os.readlink(name))).st_uid
+            if not is_ours(folder_owner) and folder_owner != status.st_uid:
                 raise Untrusted(
-                    f"{path} is a hard link, in a folder of {user_name(keeper)}'s, "
+                    f"{path} is a hard link, in a folder of {user_name(folder_owner)}'s, "
                     "to someone else's private file; remove it"
                 )
         return open(name, "rb")

@@ -8,7 +8,7 @@ import time
 from contextlib import suppress
 from typing import Callable, Dict, Iterator, List, NamedTuple, Optional
 
-from pbsreset.toolkit.onhost import looking
+from pbsreset.toolkit.onhost import procfs
 
 _TICKS_PER_SECOND = os.sysconf("SC_CLK_TCK")
 _KERNEL = tuple(int(part) for part in re.findall(r"\d+", os.uname().release)[:2])
@@ -18,7 +18,7 @@ _KERNEL_THREAD = 0x00200000
 # The number of CLOCK_BOOTTIME, for which Python 3.6 has no name.
 _CLOCK_SINCE_BOOT = 7
 # A scan follows at most this many new pids, or it would never end on a host that forks quickly.
-_MOST_LATECOMERS = 20000
+_MOST_NEW_PIDS = 20000
 
 
 class Process(NamedTuple):
@@ -32,22 +32,9 @@ class Process(NamedTuple):
     """Clock ticks since boot. With the pid, it identifies a process."""
 
 
-def _content(path: str) -> bytes:
-    with open(path, "rb", buffering=0) as file:
-        return file.readall()
-
-
-def _read(path: str) -> bytes:
-    """For what any user may read. Empty if the process has gone."""
-    try:
-        return _content(path)
-    except OSError:
-        return b""
-
-
 def read(pid: int) -> Optional[Process]:
     """None for what cannot be killed: a zombie, a thread, a part of the kernel, or nothing."""
-    head, _, tail = _read(f"/proc/{pid}/stat").rpartition(b") ")
+    head, _, tail = procfs.read(pid, "stat").rpartition(b") ")
     # Counted from the state: 6 is the flags, 17 the threads, 19 the start, 35 the exit signal.
     fields = tail.split()
     if not head or int(fields[6]) & _KERNEL_THREAD or fields[35] == b"-1":
@@ -61,19 +48,19 @@ def read(pid: int) -> Optional[Process]:
 
 
 def _last_pid() -> int:
-    return int(_read("/proc/loadavg").split()[-1])
+    return int(procfs.content("/proc/loadavg").split()[-1])
 
 
 def scan() -> Iterator[Process]:
-    """Every process, those born during the scan included: a fork-and-exit loop cannot hide."""
-    if os.geteuid() == 0 and looking.others_are_hidden():
+    """Every process, also those that start during the scan, so a fork-and-exit loop is seen."""
+    if os.geteuid() == 0 and procfs.hides_other_users():
         raise OSError(
             "/proc is mounted with hidepid, which hides other users' processes even from this "
-            f"root; mount it without, or {looking.REMEDY}"
+            f"root; mount it without, or {procfs.PTRACE_REMEDY}"
         )
     last = _last_pid()
-    pids = sorted(int(name) for name in os.listdir("/proc") if name.isdigit())
-    budget = len(pids) + _MOST_LATECOMERS
+    pids = procfs.pids()
+    budget = len(pids) + _MOST_NEW_PIDS
     while pids and budget > 0:
         yield from filter(None, map(read, pids))
         budget -= len(pids)
@@ -92,31 +79,39 @@ def sessions() -> List[int]:
 def raw_environment(pid: int) -> bytes:
     """NUL before and after each NAME=value. None are there if it has gone or `is_unreadable`."""
     try:
-        return b"\0" + looking.into(pid, "environ", _content)
+        return b"\0" + procfs.read_as_owner(pid, "environ", procfs.content)
     except OSError:
         return b"\0"
 
 
+def environment(pid: int) -> Optional[Dict[str, str]]:
+    """None if the process `is_unreadable`."""
+    entries = (one.partition("=") for one in os.fsdecode(raw_environment(pid)).split("\0"))
+    found = {name: value for name, equals, value in entries if name and equals}
+    return None if not found and is_unreadable(pid) else found
+
+
 def is_unreadable(pid: int) -> bool:
-    """Whether it lives, but its environment and links are not ours to see.
+    """Whether it is alive, but we may not read its environment and links.
 
     For a root without CAP_SYS_PTRACE, that is one which has changed its user without a new program
     (as HTCondor's daemons do), is setuid or not dumpable, or has capabilities that we lack.
     """
     try:
-        looking.into(pid, "cwd", os.readlink)
+        procfs.read_as_owner(pid, "cwd", os.readlink)
     except OSError as error:
         return isinstance(error, PermissionError) and read(pid) is not None
     return False
 
 
-def variable(environment: bytes, name: str) -> Optional[str]:
-    _, found, rest = environment.partition(b"\0" + os.fsencode(name) + b"=")
+def variable(raw: bytes, name: str) -> Optional[str]:
+    """One variable's value, from the result of `raw_environment`."""
+    _, found, rest = raw.partition(b"\0" + os.fsencode(name) + b"=")
     return os.fsdecode(rest.partition(b"\0")[0]) if found else None
 
 
 def arguments(pid: int) -> List[str]:
-    return [os.fsdecode(word) for word in _read(f"/proc/{pid}/cmdline").split(b"\0")[:-1]]
+    return [os.fsdecode(word) for word in procfs.read(pid, "cmdline").split(b"\0")[:-1]]
 
 
 def option(pid: int, name: str) -> Optional[str]:
@@ -126,30 +121,26 @@ def option(pid: int, name: str) -> Optional[str]:
 
 
 def owner(pid: int) -> Optional[int]:
-    _, found, rest = _read(f"/proc/{pid}/status").partition(b"\nUid:")
-    return int(rest.split()[0]) if found else None
-
-
-def _has_signal(status: bytes, field: bytes, number: int) -> bool:
-    mask = status.partition(b"\n" + field + b":")[2].partition(b"\n")[0].strip()
-    return bool(int(mask or b"0", 16) >> (number - 1) & 1)
+    """The real uid. None if the process has ended."""
+    uids = procfs.status(pid).get("Uid")
+    return int(uids[0]) if uids else None
 
 
 def catches(pid: int, number: int) -> bool:
     """Whether it has a handler for that signal."""
-    return _has_signal(_read(f"/proc/{pid}/status"), b"SigCgt", number)
+    return procfs.has_bit(procfs.status(pid), "SigCgt", number - 1)
 
 
 def ignores(pid: int, number: int) -> bool:
-    """Whether it throws that signal away. One that blocks it may still be waiting for it."""
-    status = _read(f"/proc/{pid}/status")
-    return _has_signal(status, b"SigIgn", number) and not _has_signal(status, b"SigBlk", number)
+    """Whether it ignores that signal. One that also blocks it may still take it with sigwait."""
+    status, bit = procfs.status(pid), number - 1
+    return procfs.has_bit(status, "SigIgn", bit) and not procfs.has_bit(status, "SigBlk", bit)
 
 
 def link(pid: int, name: str) -> Optional[str]:
     """The target of cwd, exe or ns/pid. None if the process has gone or `is_unreadable`."""
     try:
-        target = looking.into(pid, name, os.readlink)
+        target = procfs.read_as_owner(pid, name, os.readlink)
     except OSError:
         return None
     return target[: -len(" (deleted)")] if target.endswith(" (deleted)") else target
@@ -163,7 +154,7 @@ def open_files(pid: int) -> Iterator[str]:
 
 def in_container(pid: int) -> bool:
     """Whether it is in a pid namespace below ours, where our paths and names mean other things."""
-    return len(_read(f"/proc/{pid}/status").partition(b"\nNSpid:")[2].split(b"\n")[0].split()) > 1
+    return len(procfs.status(pid).get("NSpid", ())) > 1
 
 
 def moment(ticks: int) -> float:

@@ -1,10 +1,10 @@
-"""Notes how this host's daemons run, and works out how to start each of them the same way."""
+"""Records how this host's daemons run, and works out how to start each of them the same way."""
 
 import os
 import resource
 from typing import Any, Callable, Dict, List, Mapping, NamedTuple, Optional, Sequence
 
-from pbsreset.toolkit.onhost import attributes, orphans, processes, service_managers
+from pbsreset.toolkit.onhost import attributes, orphans, processes, procfs, service_managers
 from pbsreset.toolkit.onhost.census import Census
 from pbsreset.toolkit.onhost.layout import Layout, Startup, startup_from_json
 from pbsreset.toolkit.onhost.processes import Process
@@ -12,8 +12,6 @@ from pbsreset.toolkit.onhost.service_managers import Service
 
 # What systemd gives a service. Its own limit is so high that a daemon may never finish starting.
 _OPEN_FILES_UNDER_SYSTEMD = (1024, 524288)
-# The resource module has no name for it.
-_RLIMIT_LOCKS = 10
 
 
 class Observation(NamedTuple):
@@ -38,7 +36,7 @@ class Start(NamedTuple):
 
 
 def observe(layout: Layout, names: Optional[Sequence[str]]) -> Observation:
-    """Of these daemons, or all, those that run and that no other daemon starts."""
+    """Record how these daemons, or all, run. Skip those that another daemon starts."""
     census, found = Census(layout), Observation({}, [])
     for name in _independent(layout, census):
         main = census.main(name)
@@ -60,13 +58,13 @@ def observe(layout: Layout, names: Optional[Sequence[str]]) -> Observation:
 
 
 def recall(layout: Layout, startups: Mapping[str, Sequence[Any]]) -> Layout:
-    """Tell the layout what `observe` found, possibly in a run that was killed."""
+    """Give the layout the journal's record of what `observe` found."""
     layout.startups = {name: startup_from_json(row) for name, row in startups.items()}
     return layout
 
 
 def services(layout: Layout, names: Optional[Sequence[str]]) -> List[Service]:
-    """Those that are to end with these daemons. One that has other daemons too stays."""
+    """The services to stop with these daemons, except any that also runs other daemons."""
     owned = {name: one.service for name, one in layout.startups.items() if one.service}
     staying = [owned[name] for name in owned if names is not None and name not in names]
     return list({str(one): one for one in owned.values() if one not in staying}.values())
@@ -90,19 +88,21 @@ def plan(layout: Layout, census: Census, name: str) -> Start:
     if before and inherited is None:
         sibling = _sibling(layout, census)
         inherited = sibling and sibling.environment
-        stand_in = "a standard one" if inherited is None else "another daemon's"
-        differences.append(f"{name}: its environment was hidden, so it has {stand_in}")
+        substitute = "a standard one" if inherited is None else "another daemon's"
+        differences.append(f"{name}: its environment was hidden, so it has {substitute}")
     environment = layout.environment if inherited is None else layout.environment_again(inherited)
     identity = before.identity if before and not daemon.changes_user else None
-    adopt = attributes.adopter(model.attributes if model else _default_attributes(layout), identity)
+    set_attributes = attributes.setter(
+        model.attributes if model else _default_attributes(layout), identity
+    )
 
     def prepare() -> None:
-        adopt()
+        set_attributes()
         if as_user and not identity:
             as_user()
 
     command = [*daemon.command, *(layout.options_again(name, before.options) if before else [])]
-    # Begin where it began before, since an option may hold a relative path.
+    # Start it in the same folder as before, since an option may hold a relative path.
     folder = environment.get("PWD", "/")
     folder = folder if os.path.isdir(folder) and os.access(folder, os.X_OK) else "/"
     return Start(Launch(command, environment, prepare, folder), False, differences)
@@ -116,11 +116,11 @@ def _independent(layout: Layout, census: Census) -> List[str]:
 def _read(layout: Layout, census: Census, main: Process) -> Optional[Startup]:
     """None if it ends meanwhile."""
     inherited, identity = attributes.read(main.pid), attributes.identity(main.pid)
-    words, environment = processes.arguments(main.pid), service_managers.environment_of(main.pid)
+    words, environment = processes.arguments(main.pid), processes.environment(main.pid)
     service = service_managers.service_of_running(main, census.everyone, layout.start_scripts)
     if not (inherited and identity and processes.is_alive(main)):
         return None
-    # The words are an interpreter's, or a title, unless they begin with the daemon's own name.
+    # Keep the arguments only if they follow the daemon's name, not an interpreter or a title.
     is_its_own = bool(words) and os.path.basename(words[0]).startswith(main.name)
     return Startup(inherited, identity, words[1:] if is_its_own else [], environment, service)
 
@@ -130,7 +130,7 @@ def _shortfalls(name: str, before: Startup) -> List[str]:
 
 
 def _sibling(layout: Layout, census: Census) -> Optional[Startup]:
-    """The best guess for a daemon that was found dead: one script usually starts them all."""
+    """Another daemon's start-up, to copy for a dead one: one script usually starts them all."""
     known = dict(layout.startups)
     for name in _independent(layout, census):
         main = census.main(name)
@@ -155,14 +155,14 @@ def _service_of_dead(
 
 
 def _default_attributes(layout: Layout) -> attributes.ProcessAttributes:
-    """With no daemon to go by: those of the first process, from which a boot script gets them."""
+    """With no daemon to copy, use the attributes of process 1, as a boot script would."""
     first, process = attributes.read(1) or attributes.read(os.getpid()), processes.read(1)
     assert first
     limits = list(first.limits)
     if process and process.name == service_managers.SYSTEMD:
         limits[resource.RLIMIT_NOFILE] = ("max open files", *_OPEN_FILES_UNDER_SYSTEMD)
     tag = orphans.tag_of(layout.homes[0].path) if layout.homes else None
-    name, _, most = limits[_RLIMIT_LOCKS]
+    name, _, most = limits[procfs.RLIMIT_LOCKS]
     if tag and most == resource.RLIM_INFINITY:
-        limits[_RLIMIT_LOCKS] = (name, tag, most)
+        limits[procfs.RLIMIT_LOCKS] = (name, tag, most)
     return first._replace(limits=limits, umask=0o022, oom_score=0)

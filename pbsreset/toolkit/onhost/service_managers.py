@@ -5,9 +5,20 @@ import re
 import shlex
 import subprocess
 from contextlib import ExitStack, contextmanager, suppress
-from typing import Callable, Collection, Dict, Iterable, Iterator, List, NamedTuple, Optional, Tuple
+from typing import (
+    Callable,
+    Collection,
+    Dict,
+    Iterable,
+    Iterator,
+    List,
+    Match,
+    NamedTuple,
+    Optional,
+    Tuple,
+)
 
-from pbsreset.toolkit.onhost import files, processes
+from pbsreset.toolkit.onhost import processes, procfs
 from pbsreset.toolkit.onhost.processes import Process
 
 SUPERVISORD, SYSTEMD = "supervisord", "systemd"
@@ -29,8 +40,8 @@ _USUAL_FILES = [
     "/etc/supervisor/supervisord.conf",
 ]
 _FILE_OPTION = re.compile(r"\0(?:-[ns]*c\0?|--conf\w*[\0=])([^\0]+)")
-# The path up to the first unit, in the hierarchy that systemd keeps.
-_UNIT = re.compile(r"^\d+:(?:name=systemd)?:((?:/[^/\n]+\.slice)*/([^/\n]+\.service))(/|$)", re.M)
+# The start of a cgroup's path, up to the first service. Its groups: that start, and the unit.
+_UNIT = re.compile(r"((?:/[^/]+\.slice)*/([^/]+\.service))(/|$)")
 
 
 class Service(NamedTuple):
@@ -38,7 +49,7 @@ class Service(NamedTuple):
     control: List[str]
     """The manager's command, to which a verb and the name are added."""
     user: Optional[str] = None
-    """Who runs that command. Root does not use another user's program or file."""
+    """Who runs that command, so that root never runs another user's program or file."""
     name: str = ""
 
     def __str__(self) -> str:
@@ -112,13 +123,13 @@ def stopping(services: Iterable[Service], seconds: float) -> Iterator[None]:
 
     with ExitStack() as stack:
         for service in services:
-            # Do not wait for the answer, which comes only once the daemon has ended.
+            # Do not wait for the command, which returns only once the daemon has ended.
             order = stack.enter_context(_send(service, ["stop", service.name]))
             stack.callback(order.kill)
         await_none_in(_UP)
         yield
         for unit in (one for one in services if one.manager == SYSTEMD):
-            # Spare it the wait for jobs that ignore SIGTERM, which it would kill in the end.
+            # Kill the unit's remaining processes now. systemd would too, but only after a timeout.
             ask(unit, "kill", "--signal=KILL", unit.name)
         await_none_in((*_UP, *_ENDING))
 
@@ -126,20 +137,22 @@ def stopping(services: Iterable[Service], seconds: float) -> Iterator[None]:
 def service_of_running(
     daemon: Process, everyone: Dict[int, Process], scripts: Collection[str]
 ) -> Optional[Service]:
-    """`scripts` are those with which a unit may start it. OSError if its owner is out of reach."""
-    return _program(daemon, everyone) or _unit(daemon, scripts)
+    """A unit may start it through one of `scripts`. OSError if its manager does not answer."""
+    return _supervisord_service(daemon, everyone) or _systemd_service(daemon, scripts)
 
 
 def service_of_dead(
     program: str, everyone: Dict[int, Process], is_ours: Callable[[Dict[str, str]], bool]
 ) -> Optional[Service]:
     """A program of a running supervisord that runs this file. `is_ours` judges its environment."""
-    for boss in filter(_supervisord_words, everyone.values()):
-        if processes.owner(boss.pid) != os.geteuid() or processes.in_container(boss.pid):
+    for supervisord in filter(_supervisord_words, everyone.values()):
+        if processes.owner(supervisord.pid) != os.geteuid() or processes.in_container(
+            supervisord.pid
+        ):
             continue
-        service, inherited = _reaching(boss), environment_of(boss.pid) or {}
+        service, inherited = _service_for(supervisord), processes.environment(supervisord.pid) or {}
         with suppress(OSError, ValueError):
-            for name, runs, added in _configured(service.control[-1]):
+            for name, runs, added in _configured_programs(service.control[-1]):
                 is_it = runs == os.path.basename(program) or _same_file(runs, program)
                 if is_it and is_ours({**inherited, **added}):
                     for listed, _, _ in supervisord_programs(service):
@@ -148,20 +161,11 @@ def service_of_dead(
     return None
 
 
-def environment_of(pid: int) -> Optional[Dict[str, str]]:
-    """None if it is not ours to see."""
-    entries = (
-        one.partition("=") for one in os.fsdecode(processes.raw_environment(pid)).split("\0")
-    )
-    found = {name: value for name, equals, value in entries if name and equals}
-    return None if not found and processes.is_unreadable(pid) else found
-
-
 def _same_file(one: str, other: str) -> bool:
     return os.path.realpath(one) == os.path.realpath(other)
 
 
-def _lineage(pid: int, everyone: Dict[int, Process]) -> List[Process]:
+def _ancestry(pid: int, everyone: Dict[int, Process]) -> List[Process]:
     found: List[Process] = []
     while pid in everyone and everyone[pid] not in found:
         found.append(everyone[pid])
@@ -178,23 +182,24 @@ def _supervisord_words(process: Process) -> List[str]:
     return words[named[0] :] if named else []
 
 
-def _program(daemon: Process, everyone: Dict[int, Process]) -> Optional[Service]:
-    lineage = _lineage(daemon.pid, everyone)
-    boss = next(filter(_supervisord_words, lineage[1:]), None)
-    if boss is None:
+def _supervisord_service(daemon: Process, everyone: Dict[int, Process]) -> Optional[Service]:
+    lineage = _ancestry(daemon.pid, everyone)
+    supervisord = next(filter(_supervisord_words, lineage[1:]), None)
+    if supervisord is None:
         return None
-    chain = lineage[: lineage.index(boss)]
-    # A program stays in supervisord's session. What has left it was adopted, or is a login's. And
-    # a program that pbsreset runs under, such as a CI agent, is more than the daemon.
-    has_left = any(one.session != boss.session for one in chain[1:] or chain)
-    if has_left or chain[-1] in _lineage(os.getpid(), everyone):
+    chain = lineage[: lineage.index(supervisord)]
+    # supervisord's programs stay in its session; any other descendant was adopted or started from
+    # a login. Also skip a program that pbsreset itself runs under, such as a CI agent: stopping
+    # that would end much more than the daemon.
+    has_left = any(one.session != supervisord.session for one in chain[1:] or chain)
+    if has_left or chain[-1] in _ancestry(os.getpid(), everyone):
         return None
-    service = _reaching(boss)
+    service = _service_for(supervisord)
     try:
         listed = supervisord_programs(service)
     except OSError as error:
         raise OSError(
-            f"it belongs to supervisord (pid {boss.pid}), which supervisorctl cannot reach "
+            f"it belongs to supervisord (pid {supervisord.pid}), which supervisorctl cannot reach "
             f"({error}); {service.control[-1]} needs the sections [unix_http_server], "
             "[supervisorctl] and [rpcinterface:supervisor]"
         ) from None
@@ -206,11 +211,11 @@ def _program(daemon: Process, everyone: Dict[int, Process]) -> Optional[Service]
     return None
 
 
-def _reaching(boss: Process) -> Service:
-    """How to reach this supervisord. The last word of the command is its file."""
-    words = _supervisord_words(boss) or [SUPERVISORD]
-    began_in = processes.variable(processes.raw_environment(boss.pid), "PWD")
-    folder = began_in or processes.link(boss.pid, "cwd") or "/"
+def _service_for(supervisord: Process) -> Service:
+    """The supervisorctl command for this supervisord. Its last word is the configuration file."""
+    words = _supervisord_words(supervisord) or [SUPERVISORD]
+    began_in = processes.variable(processes.raw_environment(supervisord.pid), "PWD")
+    folder = began_in or processes.link(supervisord.pid, "cwd") or "/"
     programs = os.path.join(folder, os.path.dirname(words[0]))
     given = [os.path.join(folder, name) for name in _FILE_OPTION.findall("\0".join(words))]
     usual = [name.format(programs=programs, folder=folder) for name in _USUAL_FILES]
@@ -218,11 +223,11 @@ def _reaching(boss: Process) -> Service:
     command = os.path.join(programs, "supervisorctl")
     command = command if os.access(command, os.X_OK) else "supervisorctl"
     return Service(
-        SUPERVISORD, [command, "-c", file], processes.user_name(processes.owner(boss.pid))
+        SUPERVISORD, [command, "-c", file], processes.user_name(processes.owner(supervisord.pid))
     )
 
 
-def _configured(file: str) -> Iterator[Tuple[str, str, Dict[str, str]]]:
+def _configured_programs(file: str) -> Iterator[Tuple[str, str, Dict[str, str]]]:
     """Each program's name, the file that it runs, and the variables that it is given."""
     import configparser  # Imported late: few hosts have a supervisord.
     import glob
@@ -245,17 +250,23 @@ def _configured(file: str) -> Iterator[Tuple[str, str, Dict[str, str]]]:
             yield name, command[0], {key: value.strip("\"'") for key, value in pairs}
 
 
-def _unit(daemon: Process, scripts: Collection[str]) -> Optional[Service]:
-    found, ours = _UNIT.search(_cgroups(daemon.pid)), _UNIT.search(_cgroups(os.getpid()))
+def _enclosing_unit(pid: int) -> Optional[Match[str]]:
+    """Look in the hierarchy that systemd manages: a named one in version 1, or version 2's."""
+    paths = procfs.cgroup_paths(pid)
+    return _UNIT.match(paths.get("name=systemd", "")) or _UNIT.match(paths.get("", ""))
+
+
+def _systemd_service(daemon: Process, scripts: Collection[str]) -> Optional[Service]:
+    found, ours = _enclosing_unit(daemon.pid), _enclosing_unit(os.getpid())
     if not found or (ours and ours.group(1) == found.group(1)):
         return None
     service = Service(SYSTEMD, ["systemctl", "--no-ask-password"], name=found.group(2))
     try:
         is_main = ask(service, "show", "--property=MainPID", service.name)
     except FileNotFoundError:
-        # Take it for no unit: with no systemctl, the cgroup is the container's, on its machine.
+        # Without systemctl we are in a container, and the unit is the outer machine's.
         return None
-    # Require that the unit starts it: one started by hand lies in another, such as sshd's.
+    # Check that the unit starts this daemon. One started by hand is in, say, sshd's unit.
     is_its_own = is_main == f"MainPID={daemon.pid}" or runs_script(service, [daemon.name, *scripts])
     return service if is_its_own else None
 
@@ -266,7 +277,3 @@ def runs_script(service: Service, names: Collection[str]) -> bool:
         return False
     said = ask(service, "show", "--property=ExecStart", service.name)
     return any(os.path.basename(path) in names for path in re.findall(r"\bpath=(\S+)", said))
-
-
-def _cgroups(pid: int) -> str:
-    return files.text(f"/proc/{pid}/cgroup")

@@ -68,10 +68,8 @@ def _stepds(layout: SlurmLayout, everyone: Dict[int, Process]) -> Dict[Process, 
 
 def _listening(layout: SlurmLayout) -> Dict[str, str]:
     """The path of each socket in our spools that is served, by the name it has among open files."""
-    with open("/proc/net/unix", "rb") as table:
-        rows = [os.fsdecode(line).rstrip("\n").split(None, 7) for line in table]
     spools = set(map(os.path.normpath, layout.spools))
-    named = {f"socket:[{row[6]}]": os.path.normpath(row[7]) for row in rows if row[7:]}
+    named = {name: os.path.normpath(path) for name, path in procfs.unix_sockets().items()}
     return {name: path for name, path in named.items() if os.path.dirname(path) in spools}
 
 
