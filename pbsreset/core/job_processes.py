@@ -57,8 +57,11 @@ class JobProcesses:
             self.hidden += [f"on {host}, {doubt}" for mark in ours for doubt in mark.hidden]
             # Do not journal these warnings; each scan computes them again.
             self._marks[host] = [mark._replace(hidden=()) for mark in ours]
-            alive = [line for line in found.alive if not spares(line.rpartition(" of job ")[2])]
-            self.alive += [f"{process} on {host}" for process in alive]
+            self.alive += [
+                f"{process} of job {mark.job} on {host}"
+                for mark in ours
+                for process in found.alive[mark.job]
+            ]
             if self._context.request.only != "reservations":
                 self.suspects += [f"{process} on {host}" for process in found.suspects]
             if found.own_job and not spares(found.own_job):

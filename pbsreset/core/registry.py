@@ -208,10 +208,6 @@ def strategy(name: str, warn: Warn) -> Strategy:
     return chosen
 
 
-def is_built_in_strategy(name: str) -> bool:
-    return not isinstance(strategy(name, lambda warning: None), _Foreign)
-
-
 def schedulers(warn: Warn) -> dict[str, Any]:
     return _plugins("scheduler", warn)
 

@@ -128,8 +128,7 @@ class Purging:
         journal = self._context.journal
         if SECTION in journal.settings:
             self.put_back(journal.settings[SECTION])
-            del journal.settings[SECTION]
-            journal.save()
+            journal.forget_settings([SECTION])
 
     def put_back(self, earlier: Mapping[str, str | None]) -> None:
         self._cluster.start_stopped()

@@ -2,19 +2,9 @@
 
 import os
 
-USUAL_FILES = (
-    "/etc/slurm/slurm.conf",
-    "/etc/slurm-llnl/slurm.conf",
-    "/usr/local/etc/slurm.conf",
-    "/run/slurm/conf/slurm.conf",
-)
+from pbsreset.schedulers.slurm.onhost.conf import conf_file
 
 named_by = ("SLURM_CONF", "SLURM_CONF_SERVER")
-
-
-def conf_file() -> str:
-    usual = next(filter(os.path.exists, USUAL_FILES), USUAL_FILES[0])
-    return os.path.abspath(os.environ.get("SLURM_CONF") or usual)
 
 
 def detect() -> bool:

@@ -19,9 +19,9 @@ from pbsreset.plugin import (
     SchedulerError,
     SiteFacts,
 )
-from pbsreset.schedulers.slurm import USUAL_FILES, conf_file, runtime
+from pbsreset.schedulers.slurm import runtime
 from pbsreset.schedulers.slurm.commands import Commands
-from pbsreset.schedulers.slurm.onhost.conf import Conf, Node, expand
+from pbsreset.schedulers.slurm.onhost.conf import USUAL_FILES, Conf, Node, conf_file, expand
 from pbsreset.schedulers.slurm.onhost.layout import CONTROLLER, MUNGED, SLURMD, SlurmLayout
 from pbsreset.toolkit import machine
 from pbsreset.toolkit.cluster import Cluster

@@ -128,7 +128,13 @@ class Restart:
         return done
 
     def _put_back(self, earlier: Configuration) -> None:
+        conf = self._cluster.conf
+        in_files = {f"partition {name}" for name in conf.partitions}
+        in_files |= {f"node {node.name}" for node in conf.nodes()}
         present = runtime.read(self._cluster)
+        # A restart adds only what slurm.conf defines. Any other new partition or node was made by
+        # somebody after a reset was killed here, so it stays.
+        earlier = {name: one for name, one in present.items() if name not in in_files} | earlier
         if runtime.losses(earlier, present):
             complaints = runtime.put_back(self._cluster, earlier, present)
             # Read again, since scontrol may accept a value and not set it.

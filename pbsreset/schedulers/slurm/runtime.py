@@ -4,14 +4,12 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator, Mapping
-from typing import TYPE_CHECKING
+from typing import Protocol
 
 from pbsreset.plugin import Configuration, SchedulerError
 from pbsreset.schedulers.slurm import power
+from pbsreset.schedulers.slurm.onhost.conf import Conf
 from pbsreset.toolkit.configuration import kind_of, name_of, of_kind
-
-if TYPE_CHECKING:
-    from pbsreset.schedulers.slurm.cluster import SlurmCluster
 
 CONTROLLER, FILES, IN_FORCE = "controller", "slurm.conf", "in force"
 """A section, its key for whether slurmctld has read the files as they are, and the value if so."""
@@ -42,6 +40,17 @@ _FREE_TEXT = re.compile(r"^   (Reason|Comment|Extra)=(.*?)(?=\n   \w+=|\Z)", re.
 Values = dict[str, str]
 
 
+class Controller(Protocol):
+    """The part of SlurmCluster that this module asks."""
+
+    conf: Conf
+    powered_down: set[str]
+
+    def scontrol(self, *words: str) -> str: ...
+
+    def nodes(self) -> dict[str, Values]: ...
+
+
 def parse_nodes(text: str) -> dict[str, Values]:
     found = {}
     for record in re.split(r"\n\n(?=NodeName=)", text.strip("\n")):
@@ -56,13 +65,13 @@ def parse_nodes(text: str) -> dict[str, Values]:
     return found
 
 
-def partitions(cluster: SlurmCluster) -> dict[str, Values]:
+def partitions(cluster: Controller) -> dict[str, Values]:
     lines = cluster.scontrol("--oneliner", "show", "partition").split("\n")
     listed = [dict(re.findall(r"(?:^| )(\w+)=(\S*)", line)) for line in lines]
     return {one["PartitionName"]: one for one in listed if "PartitionName" in one}
 
 
-def controller(cluster: SlurmCluster) -> Values:
+def controller(cluster: Controller) -> Values:
     return dict(re.findall(r"^(\w+) += (.*)", cluster.scontrol("show", "config"), re.M))
 
 
@@ -94,7 +103,7 @@ def is_unheard(node: Mapping[str, str]) -> bool:
     return bool(is_silent) and use_of(node) == UP
 
 
-def read(cluster: SlurmCluster, settings: Values | None = None) -> Configuration:
+def read(cluster: Controller, settings: Values | None = None) -> Configuration:
     settings = settings or controller(cluster)
     files = IN_FORCE if settings.get("HASH_VAL") == "Match" else CHANGED
     found = {CONTROLLER: {FILES: files, **_set(settings, list(_SETTERS))}}
@@ -119,7 +128,7 @@ def _set(values: Values, keys: list[str] | tuple[str, ...]) -> Values:
     return {key: values[key] for key in keys if values.get(key, "") not in ("", *_UNSET)}
 
 
-def put_back(cluster: SlurmCluster, wanted: Configuration, present: Configuration) -> list[str]:
+def put_back(cluster: Controller, wanted: Configuration, present: Configuration) -> list[str]:
     """Do what scontrol can, and return its complaints. Not every value can be set or unset."""
     complaints = []
 

@@ -131,7 +131,8 @@ def own_lineage() -> Set[int]:
 class Survey(NamedTuple):
     marks: List[Mark]
     """One for each job, brought up to date."""
-    alive: List[str]
+    alive: Dict[str, List[str]]
+    """For each job, a description of each of its live processes."""
     suspects: List[str]
     """Processes that look like a job's, but have no tie to any."""
     own_job: Optional[str]
@@ -171,7 +172,7 @@ def survey(
             pinned[job] = pinned[job]._replace(hidden=[*pinned[job].hidden, message])
         else:
             suspects.append(message)
-    alive = [f"{processes.describe(p)} of job {job}" for job in members for p in members[job]]
+    alive = {job: [processes.describe(one) for one in found] for job, found in members.items()}
     own_job = ties.job_of(ties.everyone[os.getpid()])
     return Survey(list(pinned.values()), alive, suspects, own_job)
 

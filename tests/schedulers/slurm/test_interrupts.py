@@ -23,7 +23,7 @@ sys.exit(main(["--scheduler", "slurm"]))
 """
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT], ids=lambda one: one.name)
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL], ids=lambda one: one.name)
 def test_the_next_reset_keeps_partitions_up_and_a_new_one_too(lab, number):
     lab.change_configuration()
     before = lab.configuration().splitlines()

@@ -7,6 +7,12 @@ from typing import Dict, List, NamedTuple, Tuple
 
 from pbsreset.toolkit.onhost import files
 
+USUAL_FILES = (
+    "/etc/slurm/slurm.conf",
+    "/etc/slurm-llnl/slurm.conf",
+    "/usr/local/etc/slurm.conf",
+    "/run/slurm/conf/slurm.conf",
+)
 _PAIR = re.compile(r'(\w+)\s*=\s*(?:"([^"]*)"|(\S*))')
 INCLUDE = re.compile(r"\s*include\s+(\S+)", re.I)
 # A line that begins with one of these describes an object, and sets nothing for the cluster.
@@ -42,6 +48,11 @@ COMPANIONS = [
 _MOST_NAMES = 200_000
 
 
+def conf_file() -> str:
+    usual = next(filter(os.path.exists, USUAL_FILES), USUAL_FILES[0])
+    return os.path.abspath(os.environ.get("SLURM_CONF") or usual)
+
+
 class Node(NamedTuple):
     name: str
     host: str
@@ -55,6 +66,7 @@ class Conf:
         """Each is HOST or HOST(ADDRESS). The first is the primary."""
         self._values: Dict[str, str] = {}
         self.node_lines: List[Dict[str, str]] = []
+        self.partitions: List[str] = []
         self.parts: List[str] = []
         """slurm.conf and the files that it includes, whether they exist or not."""
         if not os.path.isfile(path):
@@ -125,6 +137,8 @@ class Conf:
             pairs = pairs_in(line)
             if pairs and pairs[0][0] == "nodename":
                 self.node_lines.append(dict(pairs))
+            elif pairs and pairs[0][0] == "partitionname":
+                self.partitions.append(pairs[0][1])
             elif pairs and pairs[0][0] not in _OBJECTS:
                 self._values.update(pairs)
                 for key, value in pairs:
