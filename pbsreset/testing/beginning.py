@@ -20,6 +20,7 @@ from pbsreset.plugin.model import EndState, Request
 from pbsreset.plugin.scheduler import Configure, ListJobs
 from pbsreset.testing import errands, watcher
 from pbsreset.testing.claim import claimed
+from pbsreset.transport import remote
 from pbsreset.transport.deadline import Deadline
 
 _PREFIX = "test-run-"
@@ -63,6 +64,7 @@ def held(order: Order) -> Iterator[Beginning]:
             installation.require(Configure)
     spare_name = f"{SAVED}.{time.time_ns()}"
     with ExitStack() as exits:
+        exits.enter_context(remote.channels_kept_open())
         with readable_errors():
             is_outermost = exits.enter_context(
                 claimed(site, order.tester, Deadline(request.timeout))

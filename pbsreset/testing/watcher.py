@@ -7,13 +7,9 @@ from __future__ import annotations
 
 import json
 import os
-import subprocess
-import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-
-import psutil
 
 from pbsreset.core.baselines import Baselines
 from pbsreset.core.inspection import configurable
@@ -23,12 +19,11 @@ from pbsreset.core.store import read_document, state_directory
 from pbsreset.errors import Refused
 from pbsreset.plugin.model import Configuration, SiteFacts
 from pbsreset.toolkit.locks import try_lock
+from pbsreset.transport import far_end
+from pbsreset.transport.channel import Channel, own_python
 from pbsreset.transport.deadline import Deadline
-from pbsreset.transport.sudo import python_command
 
 _FORMAT = 1
-# A shell does the waiting, so that a run which ends clean never pays for a second Python.
-_AT_END_OF_INPUT = ["/bin/sh", "-c", 'read _; exec "$@"', "pbsreset-watcher"]
 
 
 def _record_file(site: SiteFacts) -> Path:
@@ -43,25 +38,17 @@ def watching(site: SiteFacts, baseline: str, target: Target) -> Iterator[None]:
     with open(os.open(path, os.O_WRONLY | os.O_CREAT, 0o600), "wb") as record:
         # The watcher inherits this lock, and so holds it until its record is complete.
         try_lock(record.fileno())
-        process = psutil.Popen(
-            [*_AT_END_OF_INPUT, *python_command(__name__, baseline, json.dumps(target))],
-            stdin=subprocess.PIPE,
-            stdout=record,
-            stderr=subprocess.DEVNULL,
-            bufsize=0,
-            cwd="/",
-            start_new_session=True,
-        )
-    # Close the pipe in a child that a test forks, or it would hide this process's death.
-    os.register_at_fork(after_in_child=process.stdin.close)
-    with process:
-        try:
-            yield
-        finally:
-            if baseline not in Baselines(site).names():
-                path.unlink(missing_ok=True)
-                with suppress(psutil.NoSuchProcess):
-                    process.kill()
+        watcher = Channel(own_python("pbsreset-watcher"), json, pass_fds=[record.fileno()])
+        order = (__name__, _record.__name__, [record.fileno(), baseline, target])
+        watcher.send((far_end.call_when_gone, order))
+    try:
+        yield
+    finally:
+        if baseline in Baselines(site).names():
+            watcher.close(seconds=None)
+        else:
+            path.unlink(missing_ok=True)
+            watcher.kill()
 
 
 def last_seen(site: SiteFacts, deadline: Deadline) -> Configuration | None:
@@ -76,15 +63,12 @@ def last_seen(site: SiteFacts, deadline: Deadline) -> Configuration | None:
     return None
 
 
-def _record(baseline: str, target: Target) -> None:
+def _record(descriptor: int, baseline: str, target: Target) -> None:
     with opened(request_for(target)) as installation, configurable(installation) as scheduler:
         if baseline not in installation.baselines.names():
             # The run died while saving it. Drop the part of the cold copy that was written.
             installation.baselines.drop_copies(baseline)
             return
         installation.find_hosts()
-        json.dump({"format": _FORMAT, "configuration": scheduler.configuration()}, sys.stdout)
-
-
-if __name__ == "__main__":
-    _record(sys.argv[1], json.loads(sys.argv[2]))
+        with open(descriptor, "w", closefd=False) as record:
+            json.dump({"format": _FORMAT, "configuration": scheduler.configuration()}, record)
