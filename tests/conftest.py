@@ -1,7 +1,6 @@
 """Options, markers and fixtures for all tests. Only --real lets one reach a real scheduler."""
 
 import os
-import zlib
 from contextlib import nullcontext
 from importlib import import_module
 
@@ -20,6 +19,20 @@ _MARKERS = [
     "isolation: needs --isolation",
     "standin: skipped under --real",
 ]
+# --brief runs a test's first case with fast-kill in its name, or else its first case.
+# These tests ask for another name, so that the other strategies are covered too.
+_BRIEF_CASES = {
+    "test_a_dry_run_changes_nothing_and_prints_the_real_steps": "qdel",
+    "test_a_process_that_outlived_its_finished_job_goes": "qdel",
+    "test_plain_jobs_go": "qdel",
+    "test_forged_evidence_gets_nobody_killed": "qdel",
+    "test_a_periodic_hook_in_mid_run_is_stopped": "qdel",
+    "test_jobs_go_and_the_report_names_the_hosts": "qdel",
+    "test_auto_gives_up_slow_deletes_only_for_a_usable_copy": "restore",
+    "test_an_unreachable_host_is_named_and_a_later_run_finishes": "wipe",
+    "test_dead_or_frozen_moms_on_other_hosts_are_repaired": "STOP",
+    "test_jobs_that_take_their_dependents_along_may_be_in_lists": "True",
+}
 _SCHEDULER_VARIABLES = ("PBS_", "PBSRESET_", "TORQUE", "CONDOR_", "_CONDOR_", "_condor_", "SLURM")
 _LOCATIONS = ("PBS_CONF_FILE", "PBS_SERVER_HOME", "CONDOR_CONFIG", "SLURM_CONF")
 
@@ -69,6 +82,11 @@ def _reason_to_skip(item):
     return None
 
 
+def _brief_case(test, cases):
+    wanted = _BRIEF_CASES.get(test, "fast-kill")
+    return next((case for case in cases if wanted in case.name.partition("[")[2]), cases[0])
+
+
 @pytest.hookimpl(trylast=True)
 def pytest_collection_modifyitems(config, items):
     cases = {}
@@ -78,8 +96,7 @@ def pytest_collection_modifyitems(config, items):
         if "lab" in item.fixturenames and not item.get_closest_marker("skip"):
             cases.setdefault(item.nodeid.partition("[")[0], []).append(item)
     for test, its_cases in cases.items() if config.getoption("--brief") else ():
-        # Choose by the test's name, so that the tests between them still cover every strategy.
-        del its_cases[zlib.crc32(test.encode()) % len(its_cases)]
+        its_cases.remove(_brief_case(test.rpartition("::")[2], its_cases))
         for item in its_cases:
             item.add_marker(pytest.mark.skip(reason="left out by --brief"))
 

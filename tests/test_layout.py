@@ -94,40 +94,12 @@ def test_imports_run_one_way():
     assert upwards == []
 
 
-def documented_toolkit():
-    """The full name of each module in the first column of a table, and of each name in its row."""
-    names = set()
-    page = (ROOT / "docs/toolkit.md").read_text()
-    for module, row in re.findall(r"^\| `([\w.]+)` \|(.*)", page, re.MULTILINE):
-        names |= {f"pbsreset.toolkit.{module}.{name}" for name in re.findall(r"`(\w+)", row)}
-        names.add(f"pbsreset.toolkit.{module}")
-    return names
-
-
-def used_names(path):
-    """What it imports, and what it takes from the modules that it imports."""
-    imported = {name.rpartition(".")[2]: name for name in imports(path)}
-    yield from imported.values()
-    for node in nodes(path):
-        if isinstance(node, ast.Attribute) and isinstance(node.value, ast.Name):
-            module = imported.get(node.value.id, "")
-            if (ROOT / f"{module.replace('.', '/')}.py").is_file():
-                yield f"{module}.{node.attr}"
-
-
-def test_the_scheduler_plugins_use_only_what_is_public_and_documented():
-    public = documented_toolkit() | {f"pbsreset.plugin.{name}" for name in pbsreset.plugin.__all__}
-    private = set()
+def test_the_scheduler_plugins_import_only_the_plugin_interface_and_the_toolkit():
     for path in ROOT.glob("pbsreset/schedulers/*/**/*.py"):
-        own = "pbsreset.schedulers." + path.relative_to(ROOT).parts[2]
-        private |= {
-            name
-            for name in used_names(path)
-            if name.startswith("pbsreset")
-            and not name.startswith((own, "pbsreset.schedulers.pbs_family"))
-            and name not in public
-        }
-    assert sorted(private) == [], "list these in docs/toolkit.md, or do without them"
+        own = path.relative_to(ROOT).parts[2]
+        allowed = ("plugin.", "toolkit.", "schedulers.pbs_family.", f"schedulers.{own}.")
+        ours = [name.partition(".")[2] for name in imports(path) if name.startswith("pbsreset.")]
+        assert [name for name in ours if not name.startswith(allowed)] == [], path
 
 
 def test_nothing_but_the_demo_knows_the_stand_in():

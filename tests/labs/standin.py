@@ -3,9 +3,13 @@
 import compileall
 import os
 import pwd
+import re
 from pathlib import Path
 
+import psutil
+
 from pbsreset import standin
+from pbsreset.standin import tags
 from pbsreset.testing.contract.lab import FEATURES
 from tests.labs.openpbs import OpenPBSCommands
 
@@ -22,6 +26,7 @@ class StandInLab(OpenPBSCommands):
     def open(self):
         from pbsreset.standin.installation import StandIn
 
+        self._pids_seen = set()
         self.standin = self.undo.enter_context(StandIn())
         self.environment = dict(self.standin.environment)
         self.home, self.bin = Path(self.standin.home), Path(self.standin.bin)
@@ -30,11 +35,27 @@ class StandInLab(OpenPBSCommands):
     def qmgr(self, directive, undo=None, **options):
         return super().qmgr(directive, **options)
 
+    def processes(self, name="job"):
+        found = super().processes(name)
+        self._pids_seen.update(found)
+        return found
+
     def own(self, lines):
-        # An orphan without the variable names a job of ours even if another stand-in left it.
-        ours = {f"pid {pid} " for pid in self.processes()}
-        lines = [one for one in lines if "an orphan" not in one or one.startswith(tuple(ours))]
-        return [line for line in lines if "PBS_JOBID=" not in line or self.standin.server in line]
+        # Parallel tests run as the same user, so pbsreset rightly reports their orphans too.
+        # Keep every line about a process that this test has started, in whatever way.
+        ours = {
+            *self._pids_seen,
+            *self._processes_with(f"{self.scratch}/"),
+            *tags.wearers(self.standin.root, tags.PROGRAM, tags.JOB),
+            *(child.pid for child in psutil.Process().children(recursive=True)),
+        }
+
+        def is_foreign(line):
+            pid = re.search(r"\bpid (\d+) ", line)
+            has_foreign_id = "PBS_JOBID=" in line and self.standin.server not in line
+            return ("an orphan" in line or has_foreign_id) and not (pid and int(pid[1]) in ours)
+
+        return [line for line in lines if not is_foreign(line)]
 
     def remove_jobs(self):
         """They go with the stand-in."""
