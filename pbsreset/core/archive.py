@@ -1,11 +1,10 @@
-"""The folder that takes the logs before a home is replaced."""
+"""The folder that takes what cannot be made again, such as logs, before a home is replaced."""
 
 from __future__ import annotations
 
 import shutil
 from datetime import datetime, timezone
 from pathlib import Path
-from typing import Any
 
 from pbsreset.core.store import (
     make_private,
@@ -32,6 +31,7 @@ class Archive:
     def __init__(self, context: SchedulerContext, site: SiteFacts) -> None:
         self._context = context
         self._site = site
+        self._sizes: dict[str, dict[str, int]] = {}
         self._created = datetime.now(timezone.utc)
         root = archive_root(site, context.request.archive_dir)
         self.path = root / f"{self._created:%Y%m%dT%H%M%S.%fZ}"
@@ -51,15 +51,23 @@ class Archive:
                 raise Refused(f"on {host}, {objection}; choose another place with --archive-dir")
 
     def add_configuration(self, text: str) -> None:
-        self._write_manifest(None)
+        self._write_manifest()
         write(str(self.path / "configuration.txt"), text.encode(errors="surrogateescape"), 0o600)
 
     def add_logs(self, files: dict[str, dict[str, str]]) -> None:
-        self._write_manifest(None)
-        arguments = {host: (paths, str(self.path), host) for host, paths in files.items()}
-        self._write_manifest(self._context.hosts.each(logs.move_to_archive, arguments))
+        self._add(files, keep_originals=False)
+        self._write_manifest(is_complete=not self._context.hosts.uninspected)
 
-    def _write_manifest(self, moved: dict[str, Any] | None) -> None:
+    def copy_in(self, files: dict[str, dict[str, str]]) -> None:
+        self._add(files, keep_originals=True)
+
+    def _add(self, files: dict[str, dict[str, str]], keep_originals: bool) -> None:
+        self._write_manifest()
+        arguments = {host: (files[host], str(self.path), host, keep_originals) for host in files}
+        for host, sizes in self._context.hosts.each(logs.move_to_archive, arguments).items():
+            self._sizes.setdefault(host, {}).update(sizes)
+
+    def _write_manifest(self, is_complete: bool = False) -> None:
         make_private(self.path)
         content = {
             "created": self._created.isoformat(),
@@ -67,8 +75,8 @@ class Archive:
             "version": self._site.version,
             "home": str(self._site.home),
             "host": self._context.hosts.here,
-            "complete": moved is not None and not self._context.hosts.uninspected,
-            "files": moved or {},
+            "complete": is_complete,
+            "files": self._sizes,
         }
         write_document(self.path / _MANIFEST, _FORMAT, content)
 

@@ -82,11 +82,6 @@ class Replacement:
         if failures:
             raise ResetFailed("\n  ".join(["could not replace the home", *failures]))
 
-    def carry_over_own_files(self) -> None:
-        old = self._journal().old_home
-        if old and isinstance(self._scheduler, KeepOldHome):
-            self._scheduler.carry_over_own_files(old.token)
-
     def started(self) -> None:
         journal = self._journal()
         if journal.unfinished:

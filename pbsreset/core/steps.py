@@ -13,12 +13,12 @@ from pbsreset.core.archive import Archive
 from pbsreset.core.installation import OpenInstallation, has_full_disk, readable_errors
 from pbsreset.core.journal import Unfinished
 from pbsreset.errors import Refused, ResetFailed
-from pbsreset.plugin.recovery import KeepOldHome
+from pbsreset.plugin.recovery import KeepOldHome, KeepSiteFiles
 from pbsreset.plugin.scheduler import Canary, Configure, Rebuild, Repair
 from pbsreset.plugin.strategy import ObservedSituation, Plan, Step, StepContext
 from pbsreset.results import Workload
 
-_MOST_LINES_SHOWN = 20
+_MOST_LINES_SHOWN, _MOST_FILES_NAMED = 20, 8
 
 
 class Stage(Enum):
@@ -42,6 +42,12 @@ StagedSteps = list[tuple[Stage, Step]]
 
 def _staged(stage: Stage, name: str, action: Callable[[StepContext], object]) -> tuple[Stage, Step]:
     return stage, Step(name, action)
+
+
+def _some_of(files_by_host: dict[str, dict[str, str]]) -> str:
+    names = sorted({name for files in files_by_host.values() for name in files.values()})
+    more = len(names) - _MOST_FILES_NAMED
+    return ", ".join(names[:_MOST_FILES_NAMED]) + (f" and {more:,} more" if more > 0 else "")
 
 
 class Route:
@@ -103,7 +109,7 @@ class Route:
             self._installation.processes.record,
             self._kill_processes,
             repeat_until_empty,
-            self.archive.add_configuration,
+            self._archive_configuration,
             self.archive.add_logs,
         )
 
@@ -159,6 +165,9 @@ class Route:
             logs_go_last = first > 0 and own[first - 1].action is StepContext.archive_logs
             place = first - (logs_go_last and not has_full_disk(self.situation.problems))
             steps.insert(place, _staged(Stage.COMMON, "set the old home aside", self._set_aside))
+        if site_files := self._site_files_to_archive():
+            name = f"move the site's own files to the archive: {_some_of(site_files)}"
+            steps.append(_staged(Stage.REPLACING, name, self._archive_site_files))
         steps += [
             _staged(Stage.REPLACING, step.name, partial(self._replace, index))
             for index, step in enumerate(own[first:], first)
@@ -207,16 +216,38 @@ class Route:
     def _set_aside(self, context: StepContext) -> None:
         self._installation.replacement.set_old_home_aside()
 
+    def _archive_configuration(self, text: str) -> None:
+        self.archive.add_configuration(text)
+        if isinstance(self._scheduler, KeepSiteFiles):
+            self.archive.copy_in(self._scheduler.settings_files())
+
+    def _site_files_to_archive(self) -> dict[str, dict[str, str]]:
+        """Empty under `auto`: a live route leaves them in place, so a cold one must do the same."""
+        if self._context.request.strategy == "auto":
+            return {}
+        found = self._scheduler.site_files() if isinstance(self._scheduler, KeepSiteFiles) else {}
+        return {host: files for host, files in found.items() if files}
+
+    def _archive_site_files(self, context: StepContext) -> None:
+        # From here on a failure goes back to the old home, which still has them.
+        self._begin_replacement()
+        if site_files := self._site_files_to_archive():
+            with self._installation.replacement.on_all_hosts():
+                self.archive.add_logs(site_files)
+            context.warn(f"moved the site's own files to the archive: {_some_of(site_files)}")
+
+    def _begin_replacement(self) -> None:
+        request = self.situation.request
+        unfinished = Unfinished(self.strategy, request.end_state, request.baseline)
+        self._installation.replacement.begin(unfinished)
+
     def _replace(self, index: int, context: StepContext) -> None:
         """Run one of the plan's steps, from the one that replaces the home to the last."""
-        replacement, request = self._installation.replacement, self.situation.request
-        step = self.plan.steps[index]
+        replacement, step = self._installation.replacement, self.plan.steps[index]
         if step.replaces_home:
-            replacement.begin(Unfinished(self.strategy, request.end_state, request.baseline))
+            self._begin_replacement()
         with replacement.on_all_hosts():
             step.action(context)
-        if step.replaces_home and self.plan.uses_copy:
-            replacement.carry_over_own_files()
         # The new home counts as whole after the last step, or at once if no old home was kept.
         if index == len(self.plan.steps) - 1 or not replacement.can_go_back:
             replacement.started()

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import os
+import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
@@ -49,6 +50,7 @@ class PluginJournal:
 class SchedulerContext:
     def __init__(self, request: Request, progress: Callable[[str], None] | None = None) -> None:
         self.request = request
+        self.began = time.monotonic()
         self.deadline = Deadline(request.timeout)
         self.hosts = Hosts(self.deadline, request.remote_command, request.server_only)
         self.journal = PluginJournal()

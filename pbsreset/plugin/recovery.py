@@ -19,9 +19,6 @@ class KeepOldHome(Protocol):
     def keep_old_home(self, token: str) -> bool:
         """Keep the home, but for its logs, where `rebuild` spares it. False if that cannot be."""
 
-    def carry_over_own_files(self, token: str) -> None:
-        """Give a restored home those files of the old one that a live route leaves alone."""
-
     def bring_back_old_home(self, token: str) -> None:
         """The daemons have been stopped, and the logs archived."""
 
@@ -32,6 +29,17 @@ class KeepOldHome(Protocol):
         """Like `bring_back_old_home`, on these other hosts alone, each with its own token."""
 
     def drop_old_home(self) -> None: ...
+
+
+@runtime_checkable
+class KeepSiteFiles(Protocol):
+    """The files that the scheduler cannot make again, in the form of `Rebuild.log_files`."""
+
+    def site_files(self) -> dict[str, dict[str, str]]:
+        """Scripts, notes and undelivered output. Replacing the home leaves them in place."""
+
+    def settings_files(self) -> dict[str, dict[str, str]]:
+        """The configuration files that replacing the home overwrites or removes."""
 
 
 @runtime_checkable

@@ -18,15 +18,24 @@ _CHANGED_MEANWHILE = 1
 
 def add(context: SchedulerContext, file: Path, folder: str, left_out: Sequence[str]) -> None:
     """Append the folder's content to the file, but for what matches these glob patterns."""
-    tar = ["tar", "--anchored", "--no-wildcards-match-slash", "--append", "--file", str(file)]
-    excluded = [f"--exclude=./{pattern}" for pattern in [*left_out, files.OLD_HOME + "*"]]
-    result = context.command(*tar, *excluded, "-C", folder, ".", check=False)
+    excluded = _excluding([*left_out, files.OLD_HOME + "*"])
+    words = ["tar", "--append", "--file", str(file), *excluded, "-C", folder, "."]
+    result = context.command(*words, check=False)
     if result.code not in (0, _CHANGED_MEANWHILE):
         raise OSError(f"could not copy the home: {result.err.strip()}")
 
 
-def unpack(context: SchedulerContext, file: Path, folder: str) -> None:
-    context.command("tar", "--extract", "--same-permissions", "--file", file, "-C", folder)
+def unpack(
+    context: SchedulerContext, file: Path, folder: str, left_out: Sequence[str] = ()
+) -> None:
+    options = ["--extract", "--same-permissions", *_excluding(left_out)]
+    context.command("tar", *options, "--file", file, "-C", folder)
+
+
+def _excluding(patterns: Sequence[str]) -> list[str]:
+    # To tar, unlike to glob, a backslash in a pattern is an escape.
+    excluded = ["--exclude=./" + pattern.replace("\\", "\\\\") for pattern in patterns]
+    return ["--anchored", "--no-wildcards-match-slash", *excluded]
 
 
 @contextmanager

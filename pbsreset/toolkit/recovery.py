@@ -1,21 +1,20 @@
-"""The capabilities KeepOldHome and CutOutput, for any scheduler that has a Layout."""
+"""The capabilities KeepOldHome, KeepSiteFiles and CutOutput, for a scheduler with a Layout."""
 
 from __future__ import annotations
 
+import time
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from pbsreset.plugin import Refused, ResetFailed, SchedulerContext
 from pbsreset.toolkit.cluster import Cluster
-from pbsreset.toolkit.onhost import old_home, room
+from pbsreset.toolkit.onhost import home, old_home, room
 from pbsreset.transport import commands
 
 
 class Recovery:
     context: SchedulerContext
     cluster: Cluster[Any]
-    copy_holds_the_home = False
-    """Whether the cold copy has every file of this host's first home, the site's own too."""
 
     def cold_programs(self) -> Sequence[str]:
         """The programs that a cold route looks for in this host's PATH."""
@@ -35,13 +34,11 @@ class Recovery:
             self.context.warn(f"{host} has no room for two homes, so the old one was not kept")
         return bool(kept[self.context.hosts.here]) and False not in kept.values()
 
-    def carry_over_own_files(self, token: str) -> None:
-        # Leave the copied home as the copy has it if this run was asked for restore. That is the
-        # one way to undo changes to files that a baseline does not record.
-        hosts = self.context.hosts
-        is_exact = self.copy_holds_the_home and self.context.request.strategy == "restore"
-        calls = {host: [token, is_exact and host == hosts.here] for host in hosts.reachable()}
-        self.cluster.each(old_home.carry_over, calls)
+    def site_files(self) -> dict[str, dict[str, str]]:
+        return self.cluster.everywhere(home.site_files)
+
+    def settings_files(self) -> dict[str, dict[str, str]]:
+        return self.cluster.everywhere(home.settings_files)
 
     def bring_back_old_home(self, token: str) -> None:
         if not self.cluster.everywhere(old_home.bring_back, token)[self.context.hosts.here]:
@@ -57,5 +54,6 @@ class Recovery:
         self.cluster.everywhere(old_home.drop)
 
     def cut_output(self, jobs: Sequence[str] | None) -> Sequence[str]:
-        cut = self.cluster.everywhere(room.cut_output, self.context.request.user, jobs)
+        user, seconds = self.context.request.user, time.monotonic() - self.context.began
+        cut = self.cluster.everywhere(room.cut_output, user, jobs, seconds)
         return [f"{path} on {host}" for host in cut for path in cut[host]]

@@ -58,7 +58,7 @@ class TwoHosts(Complete):
     def nothing(self, *arguments):
         pass
 
-    check_means = carry_over_own_files = stop_hosts = nothing
+    check_means = stop_hosts = nothing
 """
 
 

@@ -85,22 +85,32 @@ def test_the_old_home_comes_back_whatever_was_cut_off(tmp_path):
         assert layout.state() == before and not list(layout.path.glob(".*"))
 
 
-def test_without_room_for_two_homes_only_the_sites_own_files_are_kept(tmp_path):
-    shared = [("", ["data", "priv"]), ("priv", ["state"])]
+def test_clearing_spares_the_sites_files_even_without_room_for_two_homes(tmp_path):
+    shared = [("", ["data", "priv", "*_logs/"]), ("priv", ["state"])]
     layout = Folder(tmp_path, new_bytes=1 << 60, shared_folders=shared)
-    for name in ("data/big", "priv/state", "priv/own", "site/own"):
-        (layout.path / name).parent.mkdir(exist_ok=True)
+    sites = ["collect_logs", "priv/own", "site/deep/own"]
+    for name in ("data/big", "priv/state", "old_logs/x", *sites):
+        (layout.path / name).parent.mkdir(exist_ok=True, parents=True)
         (layout.path / name).write_text(name)
     assert not old_home.keep(layout, "1")
     home.clear(layout)
-    assert not [*layout.path.rglob("big"), *layout.path.rglob("state")]
-    (layout.path / "priv").mkdir()
-    old_home.carry_over(layout, "1")
-    assert [(layout.path / name).read_text() for name in ("priv/own", "site/own")] == [
-        "priv/own",
-        "site/own",
-    ]
+    assert sorted(path.read_text() for path in layout.path.rglob("*") if path.is_file()) == sites
     assert "no space for a new" in room.shortage(layout)
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "is_core"),
+    [
+        *((name, b"", True) for name in ("core", "core.12", "core_0001", "core.SCHEDD.7")),
+        ("core-of-the-server", b"\x7fELF" + bytes(12) + b"\x04\0", True),
+        ("core_affinity", b"\x7fELF" + bytes(12) + b"\x03\0", False),
+        *((name, b"#!/bin/sh", False) for name in ("core_binding.sh", "core.py", "cores")),
+    ],
+)
+def test_a_core_dump_is_known_by_its_name_or_its_header(tmp_path, name, content, is_core):
+    layout = Folder(tmp_path, core_files=["core*"])
+    (layout.path / name).write_bytes(content)
+    assert bool(home.core_files(layout)) == bool(home.log_files(layout)) == is_core
 
 
 def test_in_a_shared_folder_only_the_schedulers_names_go_back(tmp_path):
@@ -121,5 +131,15 @@ def test_only_the_plain_output_of_jobs_in_scope_is_cut(tmp_path, monkeypatch):
         path.write_bytes(os.urandom(1 << 17))
     os.link(layout.path / "state", layout.path / "3.OU")
     (layout.path / "4.OU").symlink_to(layout.outside)
-    assert room.cut_output(layout, None, ["1", "3", "4"]) == [str(layout.path / "1.OU")]
+    assert room.cut_output(layout, None, ["1", "3", "4"], 60) == [str(layout.path / "1.OU")]
     assert [path.name for path in layout.path.iterdir() if not path.stat().st_size] == ["1.OU"]
+
+
+def test_the_output_of_a_job_that_had_finished_is_not_cut(tmp_path, monkeypatch):
+    layout = Folder(tmp_path, job_output=["*/*.OU"], job_spool="spool", job_record="%s.JB")
+    monkeypatch.setattr(room, "_free", lambda path: 0)
+    # Job 1 runs. An earlier job with its number, and job 2, have finished.
+    for name in ("1.JB", "spool/1.OU", "undelivered/1.OU", "spool/2.OU"):
+        (layout.path / name).parent.mkdir(exist_ok=True)
+        (layout.path / name).write_bytes(os.urandom(1 << 17))
+    assert room.cut_output(layout, None, None, 0) == [str(layout.path / "spool/1.OU")]

@@ -1,8 +1,12 @@
 """Replaces the homes of all hosts, with new ones or from a saved copy."""
 
+import glob
+import os
 import tempfile
+from collections.abc import Iterable
 from pathlib import Path
 
+from pbsreset.plugin import EndState
 from pbsreset.schedulers.openpbs import datastore, restart_risks
 from pbsreset.schedulers.openpbs.cluster import PbsCluster
 from pbsreset.schedulers.openpbs.onhost import habitat
@@ -53,7 +57,12 @@ def save_copy(cluster: PbsCluster, file: Path) -> bool:
         Path(folder).chmod(0o711)
         datastore.copy_without_jobs(cluster, Path(folder))
         cold_copy.add(cluster.context, file, folder, _NOT_COPIED)
-    cold_copy.add(cluster.context, file, layout.home, [*_NOT_COPIED, "datastore"])
+    left_out = home.core_files(layout)
+    if cluster.context.request.end_state is EndState.DEFAULTS:
+        # A wipe under `auto` leaves the site's files in place, but they are not defaults.
+        left_out += home.site_entries(layout.homes[0])
+    patterns = [glob.escape(name) for name in _in_copy(layout.home, left_out)]
+    cold_copy.add(cluster.context, file, layout.home, [*_NOT_COPIED, "datastore", *patterns])
     return True
 
 
@@ -61,8 +70,20 @@ def restore_copy(cluster: PbsCluster, file: Path) -> None:
     context, layout = cluster.context, cluster.here
     context.keep_fact("nodes", None)
     home.clear(layout)
-    cold_copy.unpack(context, file, layout.home)
+    # What is left is the site's. The copy's older versions of those files must not replace them.
+    kept = set(home.site_entries(layout.homes[0]))
+    patterns = [glob.escape(name) for name in _in_copy(layout.home, kept)]
+    cold_copy.unpack(context, file, layout.home, patterns)
+    if context.request.strategy == "auto":
+        # Nor does `auto` bring back a file that the site has deleted, since no live route would.
+        files.remove(*set(home.site_entries(layout.homes[0])) - kept)
     habitat.furnish_mom_home(layout, context.deadline.remaining())
     # Build the other hosts' homes anew. The baseline has their files, which are written later.
     afresh = dict.fromkeys(context.hosts.reachable()[1:], (None, context.deadline.remaining()))
     cluster.each(habitat.rebuild, afresh)
+
+
+def _in_copy(top: str, paths: Iterable[str]) -> list[str]:
+    """The names in a copy of those paths that it could hold."""
+    names = (os.path.relpath(path, top) for path in paths)
+    return [name for name in names if os.path.dirname(name) not in _JOB_FOLDERS]

@@ -14,7 +14,7 @@ from pbsreset.plugin import Configuration, Portability, Refused, ResetFailed
 from pbsreset.schedulers.pbs_family.queues import leads_nowhere, with_a_destination
 from pbsreset.schedulers.pbs_family.server import node_states
 from pbsreset.schedulers.torque.cluster import TorqueCluster
-from pbsreset.schedulers.torque.onhost.layout import NEEDED_FILES
+from pbsreset.schedulers.torque.onhost.layout import NEEDED_FILES, is_setting
 from pbsreset.toolkit.configuration import hosts_of, name_of, of_kind, stale_files
 from pbsreset.toolkit.configurator import Configurator
 from pbsreset.toolkit.onhost import files
@@ -70,10 +70,15 @@ class TorqueConfigurator(Configurator[TorqueCluster]):
         return super().read(wanted)
 
     def files(self, hosts: Iterable[str], known: Configuration) -> Configuration:
-        """Overlook a needed file that a stored baseline lacks, so that it is never removed."""
-        needed = {f"file {host} {name}" for host in hosts_of(known) for name in NEEDED_FILES}
+        """Overlook a needed file, or a site's own, that a baseline lacks: neither is removed."""
+        baseline_hosts = hosts_of(known)
+
+        def stays(section: str) -> bool:
+            _, host, name = section.split(" ", 2)
+            return host in baseline_hosts and (name in NEEDED_FILES or not is_setting(name))
+
         found = super().files(hosts, known)
-        return {name: one for name, one in found.items() if name in known or name not in needed}
+        return {name: one for name, one in found.items() if name in known or not stays(name)}
 
     def differing(
         self, section: str, wanted: Mapping[str, str], present: Mapping[str, str]

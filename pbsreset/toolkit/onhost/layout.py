@@ -82,7 +82,20 @@ class Home(NamedTuple):
     job_output: Sequence[str] = ()
     """Glob patterns of jobs' output, named JOB.SUFFIX, which is cut if it fills the disk."""
     shared_folders: Sequence[Tuple[str, Sequence[str]]] = ()
-    """Folders, each with the names that are the scheduler's. A restore leaves the others alone."""
+    """Folders, each with patterns of the names that are the scheduler's. A pattern that ends in a
+    slash matches only folders. Every other file there is the site's, and is never deleted."""
+    settings: Sequence[str] = ()
+    """Glob patterns of the configuration files that a wipe replaces. The archive gets a copy."""
+    job_spool: str = ""
+    """The folder in which a job's output lies until the job ends."""
+    job_record: str = ""
+    """The file that exists while this host holds a job, with %s in the place of JOB."""
+
+    def holds_job_of(self, output: str) -> bool:
+        """Whether this output file belongs to a job that the host has not finished with."""
+        folder, name = os.path.split(os.path.relpath(output, self.path))
+        record = self.job_record.replace("%s", os.path.splitext(name)[0])
+        return folder == self.job_spool and os.path.isfile(os.path.join(self.path, record))
 
 
 class Layout:

@@ -56,8 +56,10 @@ def objection(files: List[str], archive: str) -> Optional[str]:
     return None
 
 
-def move_to_archive(files: Dict[str, str], archive: str, host: str) -> Dict[str, int]:
-    """Move each file to ARCHIVE/HOST/NAME, and return the size of each under its name."""
+def move_to_archive(
+    files: Dict[str, str], archive: str, host: str, keep_originals: bool = False
+) -> Dict[str, int]:
+    """Move or copy each file to ARCHIVE/HOST/NAME, and return the size of each under its name."""
     root, archive_name = os.path.split(archive)
     sizes = {}
     for source, name in sorted(files.items()):
@@ -69,20 +71,28 @@ def move_to_archive(files: Dict[str, str], archive: str, host: str) -> Dict[str,
                 raise paths.Untrusted(f"{folder} is another user's; remove it")
             source, target = f"{origin}/{os.path.basename(source)}", f"{place}/{target}"
             os.makedirs(os.path.dirname(target), exist_ok=True)
-            try:
-                os.rename(source, target)
-            except OSError as error:
-                if error.errno != errno.EXDEV:
-                    raise
-                leaving = source if earlier_archive else source + _LEAVING + archive_name
-                os.replace(source, leaving)
-                _copy_and_remove(leaving, target)
+            if keep_originals:
+                _copy(source, target)
+            else:
+                _move(source, target, "" if earlier_archive else _LEAVING + archive_name)
             if not earlier_archive:
                 sizes[name] = os.lstat(target).st_size
     return sizes
 
 
-def _copy_and_remove(source: str, target: str) -> None:
+def _move(source: str, target: str, suffix_while_copied: str) -> None:
+    try:
+        os.rename(source, target)
+    except OSError as error:
+        if error.errno != errno.EXDEV:
+            raise
+        leaving = source + suffix_while_copied
+        os.replace(source, leaving)
+        _copy(leaving, target)
+        os.unlink(leaving)
+
+
+def _copy(source: str, target: str) -> None:
     with suppress(FileNotFoundError):
         os.unlink(target)
     try:
@@ -107,7 +117,6 @@ def _copy_and_remove(source: str, target: str) -> None:
         with suppress(FileNotFoundError):
             os.unlink(target)
         raise
-    os.unlink(source)
 
 
 def last_lines(path: str, count: int = 5) -> List[str]:

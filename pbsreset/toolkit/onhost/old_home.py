@@ -20,9 +20,8 @@ from pbsreset.toolkit.onhost import file_records, files, room
 from pbsreset.toolkit.onhost.home import log_files
 from pbsreset.toolkit.onhost.layout import Home, Layout
 
-# In an old home: its files, the records of files outside it, and a sign that it has only the
-# site's own files, for lack of room.
-_TREE, _OUTSIDE, _PARTIAL = "home", "outside.json", "partial"
+# In an old home: its files, and the records of the configuration files outside it.
+_TREE, _OUTSIDE = "home", "outside.json"
 # What link() says on a file system without hard links, or for a file that is a mount point.
 _NO_LINKS = (errno.EPERM, errno.EXDEV, errno.EMLINK, errno.EOPNOTSUPP)
 
@@ -41,12 +40,15 @@ def _place(home: Home, token: str) -> str:
 
 
 def keep(layout: Layout, token: str) -> Optional[bool]:
-    """Say whether there was room for all of it, or None if there is no home. No daemon may run."""
+    """Say whether there was room for it, or None if there is no home. No daemon may run."""
     drop(layout)
     # Clear the jobs' files first: they are not worth keeping, and may be what fills the disk.
     layout.discard_jobs()
     homes = [home for home in _replaced(layout) if os.path.isdir(home.path)]
-    whole = all(map(room.has_room_for_two, homes))
+    if not homes:
+        return None
+    if not all(map(room.has_room_for_two, homes)):
+        return False
     # Leave out the logs, which go to the archive.
     logs = set(map(_in_real_folder, log_files(layout)))
     linked = tuple(os.path.join(home.path, "") for home in homes if not home.own_names)
@@ -60,11 +62,11 @@ def keep(layout: Layout, token: str) -> Optional[bool]:
     for home in homes:
         draft = _place(home, token + ".draft")
         os.mkdir(draft, 0o700)
-        in_scope = _scope(home, home.path) if whole else _sites_own(home)
+        in_scope = _scope(home, home.path)
         _mirror(home.path, f"{draft}/{_TREE}", _without(logs, in_scope), _mounts(home))
-        files.write(f"{draft}/{_OUTSIDE if whole else _PARTIAL}", records, 0o600)
+        files.write(f"{draft}/{_OUTSIDE}", records, 0o600)
         os.rename(draft, _place(home, token))
-    return whole if homes else None
+    return True
 
 
 def bring_back(layout: Layout, token: str) -> bool:
@@ -80,22 +82,6 @@ def bring_back(layout: Layout, token: str) -> bool:
             if records[path] != present.get(path):
                 file_records.write(path, records[path])
     return bool(kept)
-
-
-def carry_over(layout: Layout, token: str, skip_first_home: bool = False) -> None:
-    """Give the new homes the old ones' files of the site's own, as a live route leaves them."""
-    for home in _replaced(layout)[1 if skip_first_home else 0 :]:
-        old = f"{_place(home, token)}/{_TREE}"
-        if not _is_ours(_place(home, token)):
-            continue
-        # Go folder by folder, so that one which the old home had lost keeps the copy's files.
-        for pattern, names in home.shared_folders:
-            for folder in filter(os.path.isdir, files.matching(old, [pattern])):
-                new = os.path.join(home.path, os.path.relpath(folder, old))
-                if os.path.isdir(new) and not os.path.islink(folder.rstrip("/")):
-                    for name in {*_names(folder), *_names(new)}:
-                        if not any(fnmatch(name, known) for known in names):
-                            _mirror(f"{folder}/{name}", f"{new}/{name}", lambda name: True, set())
 
 
 def drop(layout: Layout) -> None:
@@ -124,22 +110,6 @@ def _scope(home: Home, top: str) -> Choice:
     def chosen(path: str) -> bool:
         folder, name = os.path.split(path)
         return folder != top or any(fnmatch(name, own) for own in home.own_names or ["*"])
-
-    return chosen
-
-
-def _sites_own(home: Home) -> Choice:
-    """Leaves out what is the scheduler's, but for the folders that it shares with the site."""
-    shared = {
-        os.path.normpath(folder): names
-        for pattern, names in home.shared_folders
-        for folder in files.matching(home.path, [pattern])
-    }
-
-    def chosen(path: str) -> bool:
-        folder, name = os.path.split(path)
-        known = shared.get(folder, ["*"] if folder == home.path else [])
-        return path in shared or not any(fnmatch(name, one) for one in known)
 
     return chosen
 

@@ -2,6 +2,7 @@
 
 import os
 import stat
+import time
 from contextlib import suppress
 from typing import Iterator, List, Optional, Tuple
 
@@ -66,18 +67,31 @@ def shortage(layout: Layout) -> Optional[str]:
     return None
 
 
-def cut_output(layout: Layout, user: Optional[str], jobs: Optional[List[str]]) -> List[str]:
-    """On a full disk, empty dead jobs' largest output files until there is room. Name them."""
-    cut = []
+def cut_output(
+    layout: Layout, user: Optional[str], jobs: Optional[List[str]], reset_seconds: float
+) -> List[str]:
+    """On a full disk, empty killed jobs' largest output files until there is room. Name them.
+
+    A job that had finished before the reset began, `reset_seconds` ago, keeps its output.
+    """
+    cut, reset_began = [], time.time() - reset_seconds
     for home in filter(_is_full, layout.homes):
         spooled = set(files.matching(home.path, home.job_output))
         for size, path in sorted(_sizes(home.path), reverse=True):
             if size < _LEAST_WORTH_CUTTING or _free(home.path) >= _AMPLE_BYTES:
                 break
             job = os.path.splitext(os.path.basename(path))[0]
-            if path in spooled and (jobs is None or job in jobs) and _truncate(path, user):
+            is_in_scope = path in spooled and (jobs is None or job in jobs)
+            if is_in_scope and _is_of_killed_job(home, path, reset_began) and _truncate(path, user):
                 cut.append(path)
     return cut
+
+
+def _is_of_killed_job(home: Home, path: str, reset_began: float) -> bool:
+    """The job is still held, or its output was moved just now, when the killed job ended."""
+    with suppress(OSError):
+        return home.holds_job_of(path) or os.lstat(path).st_ctime > reset_began
+    return False
 
 
 def _truncate(path: str, user: Optional[str]) -> bool:

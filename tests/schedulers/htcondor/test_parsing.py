@@ -122,7 +122,7 @@ def installation(root, *files):
 
 
 def test_a_wipe_touches_only_htcondors_files_in_shared_folders(tmp_path):
-    logs = {"log/MasterLog", "log/MasterLog.old", "log/core.1", "spool/history.20260101T000000"}
+    logs = {"log/MasterLog", "log/MasterLog.old", "spool/history.20260101T000000"}
     logs |= {"events", "events.1"}
     state = {"spool/job_queue.log", "spool/12/0/cluster12.proc0.subproc0/a", "tmp/dir_12/out"}
     others = {"log/syslog", "log/MasterLog.notes", "gahp", "events.py"}

@@ -16,8 +16,7 @@ def _back_to_the_first_state(lab):
 
 def shown(lab):
     node = [line for line in lab.torque("pbsnodes").out.splitlines() if "status = " not in line]
-    names = ("mom_priv/prologue", "mom_priv/site/tool", "sched_priv/sched_config", "torque.cfg")
-    names += ("mom_priv/setup_logging.sh", "mom_priv/cores.sh")
+    names = ("mom_priv/prologue", "sched_priv/sched_config", "torque.cfg")
     texts = [(lab.home / name).exists() and (lab.home / name).read_text() for name in names]
     return lab.configuration(), node, texts
 
@@ -44,12 +43,8 @@ def change_everything(lab):
         f"set node {lab.node} note = 'it is $odd'",
     ]:
         lab.qmgr(directive)
-    (lab.home / "mom_priv/site").mkdir(exist_ok=True)
     for name, line in [
         ("mom_priv/prologue", "#!/bin/sh"),
-        ("mom_priv/site/tool", "#!/bin/sh"),
-        ("mom_priv/setup_logging.sh", "#!/bin/sh"),
-        ("mom_priv/cores.sh", "#!/bin/sh"),
         ("mom_priv/config", "$logevent 255"),
         ("sched_priv/sched_config", "strict_fifo: true all"),
         ("torque.cfg", "QSUBSLEEP 0"),

@@ -15,7 +15,7 @@ from pbsreset.schedulers.torque.onhost.jobs import parse_job_file
 from pbsreset.schedulers.torque.onhost.layout import TorqueLayout
 from pbsreset.schedulers.torque.programs import parse_server_name
 from pbsreset.schedulers.torque.removal import newest_first
-from pbsreset.toolkit.onhost.home import log_files
+from pbsreset.toolkit.onhost.home import log_files, site_files
 
 _JOB_FILE = """<?xml version="1.0"?>
 <job>
@@ -101,7 +101,7 @@ def test_clearing_keeps_the_folders_and_the_way_to_the_server(home, tmp_path):
 
     for _ in range(2):
         defaults.reinstall(TorqueLayout(str(home), str(tmp_path), []))
-        assert contents(home) == fresh | {"mom_priv/config"}
+        assert contents(home) == fresh | {"mom_priv/config", "spool/link"}
         assert (home / "mom_priv/config").read_text() == "$pbsserver head\n"
     assert contents(tmp_path / "tmp") == {"not-a-job"}
 
@@ -145,8 +145,17 @@ def test_only_torques_own_names_are_taken_for_logs_cores_and_state(home):
 
     layout = TorqueLayout(str(home), str(home.parent), [])
 
-    assert layout.configuration_files()[3:] == sorted(sites.split())
+    assert sorted(site_files(layout).values()) == sorted(sites.split())
     assert sorted(log_files(layout).values()) == sorted(logs.split())
+
+
+def test_a_baseline_records_only_the_scripts_that_a_setting_names(home):
+    make_files(home, ["mom_priv/site/health.sh", "mom_priv/NOTES", "mom_priv/epilogue"])
+    (home / "mom_priv/config").write_text(f"$node_check_script {home}/mom_priv/site/health.sh\n")
+
+    recorded = TorqueLayout(str(home), str(home.parent), []).configuration_files()
+
+    assert recorded[3:] == ["mom_priv/config", "mom_priv/epilogue", "mom_priv/site/health.sh"]
 
 
 def test_a_file_that_a_daemon_was_told_to_log_to_is_a_log(home):
@@ -159,7 +168,7 @@ def test_a_file_that_a_daemon_was_told_to_log_to_is_a_log(home):
         (home / "mom_priv/mom.lock").write_text(f"{mom.pid}\n")
 
         assert sorted(log_files(layout).values()) == ["mom_priv/diary", "mom_priv/diary.1"]
-        assert layout.configuration_files()[3:] == ["mom_priv/diary.sh"]
+        assert list(site_files(layout).values()) == ["mom_priv/diary.sh"]
 
 
 def pbsreset(*arguments):

@@ -37,7 +37,7 @@ class CondorLayout(Layout):
         for name in config.daemons:
             self._names[os.path.basename(config[name])[:_LONGEST_PROCESS_NAME]] = name.lower()
         self.process_names = {*self._names, SHADOW, STARTER}
-        self.homes = [Home(str(config.log), core_files=["core", "core.*"], archive_prefix="log/")]
+        self.homes = [Home(str(config.log), core_files=["core*"], archive_prefix="log/")]
         self.homes += [Home(str(config.spool), set_aside=True)] if config.has_queue else []
         self.scratch = jobs.Scratch(config.execute, schedd)
         self._sources: List[str] = []

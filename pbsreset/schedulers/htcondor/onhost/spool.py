@@ -72,9 +72,9 @@ def persistent_settings(config: Config) -> List[str]:
 
 
 def log_files(config: Config) -> Dict[str, str]:
-    """Logs, history files, cores and persistent settings, each with its path in an archive."""
+    """Logs, history files and persistent settings, each with its path in an archive."""
     main = {*_MAIN_LOGS, *(f"{name}_LOG" for name in (*config.daemons, *_MAIN_PROGRAMS))}
-    patterns = {config.log: [r"core(\..*)?", "ScheddRestartReport" + _ROTATED]}
+    patterns = {config.log: ["ScheddRestartReport" + _ROTATED]}
     for name, value in config.values.items():
         if _LOG_SETTING.fullmatch(name) and os.path.isabs(value):
             folder = Path(value).parent.resolve()

@@ -26,31 +26,52 @@ _OPTIONS = {
 # They keep it in the foreground, or say what to do at this start with its settings or its jobs.
 _ONE_TIME = {"comm": "N", "mom": "Npr", "sched": "N", "server": "NCaet"}
 # Match logs by their date too, since a further scheduler's folders can have any name.
-_DAY = "[0-9]" * 8 + "*"
+_DAY = "[0-9]" * 8
 # What PBS makes in these folders, or a baseline covers. Anything else there is the site's own.
+_HOOK_FILES = "*.HK *.PY *.CF *.RJ *.BD *.TR resourcedef hook_data tmp"
 _OWN_NAMES = {
-    "": "aux checkpoint datastore* pbs_environment* pbs_version pgsql* spool undelivered "
-    "*_logs* *_priv*",
-    "mom_priv": "config config.d epilogue hooks jobs prologue vnodemap*",
-    "sched_priv*": "dedicated_time holidays resource_group sched_config sched_formula sched_out* "
-    "usage*",
-    "server_priv": "accounting db_* hooks jobs license.fo prov_tracking resourcedef* sched_formula "
-    "secondary_active svrlive topology tracking usedlic users",
+    "": "aux checkpoint datastore pbs_environment pbs_version pgsql pgsql.forupgrade spool "
+    "undelivered mom_priv server_priv sched_priv sched_priv_*/ *_logs*/",
+    "aux": "[0-9]*",
+    "checkpoint": "*.CK *.CK.old",
+    "mom_priv": "config config.d epilogue hooks jobs mom.lock* prologue vnodemap vnodemap.new",
+    "mom_priv/hooks": _HOOK_FILES,
+    "sched_priv": "dedicated_time holidays resource_group sched.lock* sched_config sched_formula "
+    "sched_out* usage usage.bak",
+    "server_priv": "accounting comm.lock* db_password db_svrhost* db_user hooks jobs license.fo "
+    "prov_tracking resourcedef sched_formula secondary_active server.lock* svrlive topology "
+    "tracking usedlic users",
+    "server_priv/hooks": _HOOK_FILES,
+    "spool": "db_errfile_* db_start.log idle_touch idledir pbs_ds_monitor_errfile "
+    "pbs_install_db_schema rcperr.* stonith_out_err_fl_* tmp_inst_*",
+    "undelivered": "",
 }
+_OWN_NAMES["sched_priv_*"] = _OWN_NAMES["sched_priv"]
 HOME = Home(
     "",
     landmarks=[("server_priv", "mom_priv", "sched_priv"), ("pbs_environment", "pbs_version")],
     can_be_made=True,
     log_folders=["*_logs*", "server_priv/accounting", "datastore/log", "datastore/pg_log"],
-    log_files=["*/" + _DAY, "*/accounting/" + _DAY, "*/sched_out*", "*/core*", "*_logs*.t*"],
+    log_files=[
+        *(f"{folder}/{_DAY}*" for folder in ("*_logs*", "*/accounting")),
+        *(f"*/{name}" for name in (_DAY, f"{_DAY}.leaving-for-*", "sched_out*")),
+        "*_logs*.t[ag][rz]*",
+    ],
     core_files=["*_priv*/core*", "datastore/core*"],
     emptied=[""],
     # A new datastore takes 60 MB, and its first write-ahead segments 32 MB more.
     new_bytes=100 << 20,
     job_output=[f"{folder}/*.{end}" for folder in ("spool", "undelivered") for end in ("OU", "ER")],
+    job_spool="spool",
+    job_record="mom_priv/jobs/%s.JB",
     shared_folders=[
-        (folder, [*names.split(), "core*", "*.lock*", "*.pbsreset"])
-        for folder, names in _OWN_NAMES.items()
+        (folder, [*names.split(), "*.pbsreset"]) for folder, names in _OWN_NAMES.items()
+    ],
+    settings=[
+        *("pbs_environment", "datastore/*.conf", "*_priv/hooks/*.[CP][FY]"),
+        *(f"mom_priv/{name}" for name in ("config", "config.d/*", "prologue", "epilogue")),
+        *(f"sched_priv*/{name}" for name in ("sched_config", "resource_group", "holidays")),
+        "sched_priv*/dedicated_time",
     ],
 )
 _MOM_HOME = HOME._replace(new_bytes=1 << 20)

@@ -15,7 +15,6 @@ CONTROLLER, SLURMD, MUNGED = "slurmctld", "slurmd", "munged"
 OWN_MUNGE_FOLDER = "munge"
 """Beside slurm.conf. Only a munged that has its socket there is Slurm's own, and ours to stop."""
 _OF_A_STEP = re.compile(r"(?P<node>.+)_(?P<job>\d+)\.\d+(\.\d+|\.xml)?|job(?P<folder>\d{5,})")
-_CORE_FILES = ["core", "core.*"]
 _SAVED_STATE = [
     *(f"{kind}_state*" for kind in ("assoc_mgr", "fed_mgr", "front_end", "job", "node", "part")),
     *("resv_state*", "trigger_state*", "assoc_usage*", "qos_usage*", "clustername", "hash.[0-9]"),
@@ -49,7 +48,7 @@ class SlurmLayout(Layout):
         beside_logs = {one for one in beside_logs if "slurm" in one and os.path.isdir(one)}
         folders = dict.fromkeys([*filter(None, [self.state]), *self.spools, *sorted(beside_logs)])
         self.homes = [
-            Home(one, can_be_made=True, core_files=_CORE_FILES, archive_prefix=_prefix(one))
+            Home(one, can_be_made=True, core_files=["core*"], archive_prefix=_prefix(one))
             for one in folders
         ]
         if self.state:

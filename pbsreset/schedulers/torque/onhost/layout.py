@@ -11,8 +11,9 @@ from fnmatch import fnmatchcase
 from typing import Dict, List, Optional, Set
 
 from pbsreset.schedulers.torque.onhost import jobs
-from pbsreset.toolkit.onhost import files, logs, processes
+from pbsreset.toolkit.onhost import file_records, files, logs, processes
 from pbsreset.toolkit.onhost.census import pid_in
+from pbsreset.toolkit.onhost.home import site_files
 from pbsreset.toolkit.onhost.layout import Daemon, Home, Layout
 from pbsreset.toolkit.onhost.processes import Process
 
@@ -36,31 +37,60 @@ _OPTIONS = {
 _ONE_TIME = {"pbs_server": "DFaftP", "pbs_mom": "DFPqr", "trqauthd": "DF"}
 # They name a file to log to.
 _LOG_OPTIONS = {"pbs_server": "AL", "pbs_mom": "L", "pbs_sched": "Lp"}
-_CORES = ["core", "core[.-][0-9]*", "core[.-]pbs_*", "core[.-]trqauthd*"]
 _PRIVATE_FOLDERS = ["server_priv", "mom_priv", "sched_priv"]
 _RECORD_FOLDERS = ("mom_priv/jobs", "server_priv/jobs", "server_priv/arrays", "server_priv/queues")
+# The files that Torque reads in its private folders.
+_SETTINGS = {
+    "mom_priv": "config mom.layout prologue prologue.parallel prologue.user prologue.user.parallel "
+    "epilogue epilogue.parallel epilogue.precancel epilogue.user epilogue.user.parallel",
+    "sched_priv": "dedicated_time holidays resource_group sched_config",
+}
+_SETTINGS_FILES = [f"{folder}/{name}" for folder in _SETTINGS for name in _SETTINGS[folder].split()]
+# What the daemons keep for themselves. Any other file in these folders is the site's.
+_OWN_STATE = {
+    "aux": "[0-9]*",
+    "checkpoint": "*.CK",
+    "mom_priv": "jobs mom.lock mom[0-9]*.lock",
+    "sched_priv": "accounting sched.lock usage",
+    "server_priv": "accounting acl_groups acl_hosts acl_svr acl_users arrays bad_job_state "
+    "credentials disallowed_types hostlist jobs node_usage queues server.lock "
+    + " ".join(
+        name + ending
+        for name in (
+            "serverdb",
+            "tracking",
+            "nodes",
+            "node_status",
+            "node_power_state",
+            "node_note",
+        )
+        for ending in ("", ".new", ".tmp")
+    ),
+    "spool": "rcperr.*",
+    "undelivered": "",
+}
 _HOME = Home(
     "",
     landmarks=[["server_name"], ["pbs_environment"], ["spool"], _PRIVATE_FOLDERS],
     log_folders=[*_LOGS.values(), "job_logs", "*_priv/accounting"],
-    core_files=[folder + name for folder in ("", "*_priv/") for name in _CORES],
+    core_files=["core*", "*_priv/core*"],
     emptied=["aux", "checkpoint", "spool", "undelivered"],
     stripped=[*_PRIVATE_FOLDERS, *_RECORD_FOLDERS],
     kept=[MOM_CONFIG, "mom_priv/mom.layout", SCHEDULER_LOCK],
     job_output=["spool/*.OU", "spool/*.ER", "undelivered/*.OU", "undelivered/*.ER"],
+    job_spool="spool",
+    job_record="mom_priv/jobs/%s.JB",
+    shared_folders=[
+        (folder, [*names.split(), *_SETTINGS.get(folder, "").split(), "*.pbsreset"])
+        for folder, names in _OWN_STATE.items()
+    ],
+    settings=["torque.cfg", "server_priv/nodes", *_SETTINGS_FILES],
 )
 # Torque's names for logs in the private folders: a MoM can be told to keep its daily ones anywhere.
 # Then come a site's usual names, and any log or core file whose move to an archive was interrupted.
 _LOG = re.compile(
     r"\w+/accounting/.*|sched_priv/sched_out|.*/\d{8}(\.[^/]+)?"
     r"|.*[/._-]logs?([.-]\d+)?(\.gz)?(/.*)?|.*\.leaving-for-.*"
-)
-# What the daemons keep in the private folders for themselves. Any other file there is the site's.
-_OWN_STATE = re.compile(
-    r"\w+/((server|sched|mom\d*)\.lock|jobs/.*|.*\.pbsreset)|sched_priv/usage"
-    r"|server_priv/(serverdb|tracking|nodes|node_(status|power_state|note))(\.new|\.tmp)?"
-    r"|server_priv/(acl_(svr|hosts|users|groups)|arrays|queues|credentials|hostlist|node_usage"
-    r"|disallowed_types|bad_job_state)/.*"
 )
 # The names of the libraries that a program needs come early in its file.
 _HEAD_BYTES = 1 << 20
@@ -74,13 +104,19 @@ def is_torques(program: str) -> bool:
     return False
 
 
+def is_setting(name: str) -> bool:
+    """Whether Torque itself reads the file that has this path in the home."""
+    return name in (*NEEDED_FILES, "torque.cfg", *_SETTINGS_FILES)
+
+
 def is_configuration(name: str) -> bool:
-    """Whether a baseline records the file that has this path in the home."""
+    """Whether a baseline may hold the file: a setting, or a site's script in a private folder."""
     folder, _, rest = name.partition("/")
     if folder not in _PRIVATE_FOLDERS or not rest:
-        return name in (*NEEDED_FILES, "torque.cfg")
-    is_core = "/" not in rest and any(fnmatchcase(rest, core) for core in _CORES)
-    return not (is_core or _OWN_STATE.fullmatch(name) or _LOG.fullmatch(name))
+        return is_setting(name)
+    entry = rest.partition("/")[0]
+    is_state = any(fnmatchcase(entry, own) for own in _OWN_STATE[folder].split())
+    return not (is_state or _LOG.fullmatch(name))
 
 
 class TorqueLayout(Layout):
@@ -176,9 +212,13 @@ class TorqueLayout(Layout):
         return found
 
     def configuration_files(self) -> List[str]:
-        names = set(logs.files_under(self.home, _PRIVATE_FOLDERS).values())
-        names -= set(self.other_logs().values())
-        return [*NEEDED_FILES, "torque.cfg", *sorted(filter(is_configuration, names))]
+        """The settings, and the site's scripts that they name, such as a $node_check_script."""
+        settings = [name for name in _SETTINGS_FILES if os.path.lexists(f"{self.home}/{name}")]
+        texts = file_records.read({name: f"{self.home}/{name}" for name in settings}).values()
+        words = {word for one in texts for word in re.findall(r"[\w.+-]+", one.get("content", ""))}
+        scripts = [name for name in site_files(self).values() if os.path.basename(name) in words]
+        names = [*settings, *filter(is_configuration, scripts)]
+        return [*NEEDED_FILES, "torque.cfg", *sorted(names)]
 
     def objection(self) -> Optional[str]:
         if {"pbs_version", "datastore"} & set(files.names(self.home)):
