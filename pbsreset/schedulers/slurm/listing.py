@@ -5,12 +5,15 @@ from __future__ import annotations
 import os
 import pwd
 import re
+from collections.abc import Mapping
+from dataclasses import replace
 from datetime import datetime
 from typing import NamedTuple
 
 from pbsreset.plugin import Job
 from pbsreset.schedulers.slurm.cluster import SlurmCluster
 from pbsreset.schedulers.slurm.onhost import ages
+from pbsreset.schedulers.slurm.onhost.conf import Conf
 from pbsreset.schedulers.slurm.onhost.jobs import Life
 
 _FINISHED = frozenset(
@@ -65,6 +68,8 @@ class Listing:
         self._cluster, self._request = cluster, cluster.context.request
         self.seen: dict[str, Listed] = {}
         """Every job in scope that has been listed so far."""
+        self.spared: dict[str, str] = {}
+        """For each job that has been listed and must stay, its whole."""
         self._starts: dict[str, str] = {}
         """When each of the reservations that were last listed begins."""
 
@@ -80,7 +85,9 @@ class Listing:
             job, array, leader, state, uid, reservation, *rest = values[start : start + len(fields)]
             whole = leader if leader.isdecimal() else array
             is_covered = request.only != "reservations" or reservation != "(null)"
-            if is_covered and not request.spares(whole):
+            if is_covered and request.spares(whole):
+                self.spared[job.strip()] = whole
+            elif is_covered:
                 nodes, submitted, began, ended, *rest = rest
                 times = submitted, began, ended
                 found.append(Listed(job.strip(), whole, state, int(uid), nodes, *times, rest))
@@ -135,9 +142,10 @@ class Listing:
         ]
 
     def for_people(self) -> list[Job]:
-        found = {}
-        for job in self.jobs("Name", "Reason", "exit_code"):
-            name, reason, status = job.details
+        found, parts = {}, dict[str, list[str]]()
+        for job in self.jobs("Name", "Reason", "exit_code", "Network", "WCKey"):
+            name, reason, status, network, wckey = job.details
+            parts.setdefault(job.whole, []).append(job.id)
             # An array is listed once, by a task that has not finished if there is one.
             if job.whole not in found or not job.is_finished:
                 found[job.whole] = Job(
@@ -148,13 +156,32 @@ class Listing:
                     str(exit_status(status)) if job.is_finished else "",
                     ending=job.state == "COMPLETING",
                     finished=job.is_finished,
+                    tagged_with=f"{network} {wckey}",
                 )
         reserved = [Job(name, "reserved", is_reservation=True) for name in self.reservations()]
-        return [*found.values(), *reserved]
+        return [*(replace(job, parts=tuple(parts[job.id])) for job in found.values()), *reserved]
 
 
 def _is_before(shown: str, moment: float) -> bool:
     return shown.isdecimal() and int(shown) < moment
+
+
+def tag_variables(conf: Conf, tag: str, environment: Mapping[str, str]) -> dict[str, str]:
+    """A variable overrides a script's own option, so the tag goes in a field that is not in use."""
+    enforced = conf["AccountingStorageEnforce"].lower()
+    is_in_use = {
+        # Only a switch plugin reads --network.
+        "NETWORK": conf["SwitchType"].lower() not in ("", "switch/none"),
+        # An unknown wckey would be rejected, or get a row in the database.
+        "WCKEY": conf["TrackWCKey"].lower() in ("yes", "true", "1", "up")
+        or "wckey" in enforced
+        or "all" in enforced,
+    }
+    for field in (field for field in is_in_use if not is_in_use[field]):
+        names = [f"{command}_{field}" for command in ("SBATCH", "SALLOC", "SLURM")]
+        if all(environment.get(name, tag).startswith("pbsreset-") for name in names):
+            return dict.fromkeys(names, tag)
+    return {}
 
 
 def exit_status(text: str) -> int:

@@ -110,17 +110,20 @@ class Removal:
 
     def job_marks(self) -> dict[str, list[Mark]]:
         found = self._cluster.everywhere(jobs.marks, self._privileged, self.listing.lives())
-        by_listing = self._request.spared or self._request.only == "reservations"
-        if by_listing and any(found.values()):
+        only_reserved = self._request.only == "reservations"
+        if (only_reserved or self._request.names_jobs) and any(found.values()):
             # Only slurmctld knows the array or reservation of a job.
             self.listing.jobs()
-        seen = self.listing.seen
+        seen, spared = self.listing.seen, self.listing.spared
+
+        def completed(mark: Mark) -> Mark:
+            if mark.job in seen:
+                return mark._replace(user=user_name(seen[mark.job].uid))
+            # The request spares an array by its own id, and its tasks have others.
+            return mark._replace(job=spared.get(mark.job, mark.job))
+
         return {
-            host: [
-                mark._replace(user=user_name(seen[mark.job].uid)) if mark.job in seen else mark
-                for mark in marks
-                if mark.job in seen or not by_listing
-            ]
+            host: [completed(mark) for mark in marks if mark.job in seen or not only_reserved]
             for host, marks in found.items()
         }
 
@@ -189,7 +192,7 @@ class Removal:
             with self.restart.stopped(with_slurmds=True):
                 self.drop_jobs()
         # A test run that spares jobs goes on waiting, since it has no other way.
-        elif self._has_waited_long() and not (self._request.guest or self._request.spared):
+        elif self._has_waited_long() and not (self._request.guest or self._request.names_jobs):
             raise ResetFailed(str(self._delay()))
 
     def _has_waited_long(self) -> bool:
