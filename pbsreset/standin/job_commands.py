@@ -34,7 +34,7 @@ def _full(name: str) -> str:
 def qsub(server: Library, words: list[str]) -> int:
     options, command = getopt(words, "fhN:J:a:q:m:l:v:W:o:e:j:k:r:S:")
     job = {"Job_Name": "STDIN", "Resource_List.ncpus": "1"}
-    variables = {"PBS_O_WORKDIR": os.getcwd()}
+    variables = {"PBS_O_WORKDIR": os.getcwd(), "PBS_O_PATH": os.environ.get("PATH", "")}
     for option, value in options:
         pairs = assignments(value)
         if option in _QSUB_ATTRIBUTES:
@@ -123,6 +123,7 @@ def pbs_rsub(server: Library, words: list[str]) -> int:
     """A reservation is confirmed at once, and never begins."""
     options = dict(getopt(words, "R:E:D:r:l:I:N:")[0])
     attributes = {"Reserve_Name": options.get("-N", "NULL")}
+    attributes["Variable_List"] = f"PBS_O_MAIL={os.environ.get('MAIL', '')}"
     attributes |= {"reserve_rrule": options["-r"]} if "-r" in options else {}
     print(server.request("reserve", attributes), "CONFIRMED" if "-I" in options else "UNCONFIRMED")
     return 0

@@ -131,13 +131,13 @@ class Inventory:
 
     def _jobs_that_stay_in(self, queue: str) -> str | None:
         """Which of its jobs are out of scope, in words."""
-        if not (queue and (self._user or self._context.request.spared)):
+        if not (queue and (self._user or self._context.request.names_jobs)):
             return None
         inside = self._server.status("job", queue, ["Job_Owner"])
         owners = {_user(job.get("Job_Owner", "")) for job in inside.values()}
         if self._user and owners - {self._user}:
             return "other users'"
-        return "older" if any(map(self._spares, inside)) else None
+        return "spared" if any(map(self._spares, inside)) else None
 
     def workload(self) -> Workload:
         about = self._server.attributes("total_jobs", "state_count", "query_other_jobs")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Iterable, Mapping, Sequence
 
 from pbsreset.toolkit.worker import Rejected, Worker
@@ -28,6 +29,13 @@ STATE_WORDS = {
 _HOOK_KINDS = ("hook", "pbshook")
 _UNUSABLE = {"down", "state-unknown", "unknown", "stale", "unresolvable", "initializing"}
 _UNUSABLE |= {"mom-list-not-sent"}
+
+
+def tag_variables(tag: str, environment: Mapping[str, str]) -> dict[str, str]:
+    """qsub records PATH and MAIL in a job's Variable_List even without -V, and pbs_rsub MAIL."""
+    folders = environment.get("PATH", os.defpath).split(":")
+    untagged = [folder for folder in folders if not folder.startswith("/nonexistent/pbsreset-")]
+    return {"PATH": ":".join([*untagged, f"/nonexistent/{tag}"]), "MAIL": f"/nonexistent/{tag}"}
 
 
 def node_states(node: dict[str, str]) -> set[str]:
