@@ -37,13 +37,6 @@ def is_this_host(name: str) -> bool:
     return any(one.address in theirs for card in psutil.net_if_addrs().values() for one in card)
 
 
-def is_listened_on(port: int) -> bool:
-    import psutil
-
-    listening = (one for one in psutil.net_connections("tcp") if one.status == psutil.CONN_LISTEN)
-    return any(one.laddr and one.laddr.port == port for one in listening)
-
-
 def ordinary_user() -> str:
     """Who runs a canary job: ourselves, or for root someone with a home and a login shell."""
     if os.geteuid() != 0:

@@ -25,7 +25,7 @@ from pbsreset.schedulers.slurm.onhost.conf import USUAL_FILES, Conf, Node, conf_
 from pbsreset.schedulers.slurm.onhost.layout import CONTROLLER, MUNGED, SLURMD, SlurmLayout
 from pbsreset.toolkit import machine
 from pbsreset.toolkit.cluster import Cluster
-from pbsreset.toolkit.onhost import processes
+from pbsreset.toolkit.onhost import processes, procfs
 from pbsreset.toolkit.onhost.census import Census, pid_in
 from pbsreset.toolkit.onhost.processes import user_name
 
@@ -198,6 +198,6 @@ class SlurmCluster(Cluster[SlurmLayout]):
     def start_obstacle(self) -> str | None:
         port = self.conf["SlurmctldPort"].partition("-")[0]
         is_dead = self.site.server_is_here and not self.has_controller()
-        if is_dead and port.isdecimal() and machine.is_listened_on(int(port)):
+        if is_dead and port.isdecimal() and procfs.is_listened_on(int(port)):
             return f"another program has slurmctld's port, {port}"
         return None

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 
 from pbsreset.plugin import ResetFailed
-from pbsreset.schedulers.slurm import power, runtime
+from pbsreset.schedulers.slurm import runtime
 from pbsreset.schedulers.slurm.cluster import SlurmCluster
 from pbsreset.schedulers.slurm.listing import Listing
 from pbsreset.schedulers.slurm.onhost import state
@@ -53,7 +53,7 @@ class DeferredActions:
         cause = self._restart.obstacle
         in_file = {node.name for node in self._cluster.conf.nodes()}
         for name, node in nodes.items():
-            if name not in in_file or (power.is_down(node) and name not in waiting):
+            if name not in in_file or (runtime.is_powered_down(node) and name not in waiting):
                 cause = cause or f"that would lose the state of node {name}"
         return cause and (
             f"node {waiting[0]} will be powered down once its jobs end; only a restart of "

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import math
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
+from datetime import datetime
 from typing import Protocol
 
 from pbsreset.plugin import Configuration, SchedulerError
-from pbsreset.schedulers.slurm import power
 from pbsreset.schedulers.slurm.onhost.conf import Conf
 from pbsreset.toolkit.configuration import kind_of, name_of, of_kind
 
@@ -115,9 +117,9 @@ def read(cluster: Controller, settings: Values | None = None) -> Configuration:
             given = {"NodeAddr": line.address, "NodeHostName": line.host}
             values |= _set(node, [key for key in given if node.get(key) != given[key]])
             # Remember the request, since a restart of slurmctld loses the signs of it.
-            if power.was_requested(node, settings, listed.values()):
+            if was_power_down_requested(node, settings, listed.values()):
                 cluster.powered_down.add(name)
-            if name in cluster.powered_down and power.is_down(node):
+            if name in cluster.powered_down and is_powered_down(node):
                 values[POWER] = "down on request"
     for name, one in listed.items():
         found[f"partition {name}"] = _set(one, [key for key in one if key not in _DERIVED])
@@ -204,3 +206,33 @@ def _orders(section: str, wanted: Values, present: Values) -> Iterator[list[str]
         changes["Nodes"] = "ALL" if wanted.get("NodeSets") == "ALL" else wanted["Nodes"]
     if changes:
         yield [*update, *(f"{key}={value}" for key, value in changes.items())]
+
+
+def is_powered_down(node: Mapping[str, str]) -> bool:
+    return bool(re.search(r"POWER(ED|ING)?_DOWN", node["State"]))
+
+
+def was_power_down_requested(
+    node: Mapping[str, str], settings: Mapping[str, str], partitions: Iterable[Mapping[str, str]]
+) -> bool:
+    """Slurm does not say, so it is true only if the node cannot have idled for SuspendTime."""
+    if not is_powered_down(node):
+        return False
+    limits = [re.match(r"\d+", one.get("SuspendTime", "")) for one in [settings, *partitions]]
+    limit = min((int(found[0]) for found in limits if found), default=math.inf)
+    if "POWER_DOWN" in node["State"] or limit == math.inf:
+        return True
+    # A restart of slurmctld renews the other times, and forgets when slurmd started.
+    slurmd = _age(node.get("SlurmdStartTime", ""))
+    if slurmd == math.inf:
+        return False
+    # Once the node is fully down, it no longer has a time of last use.
+    since_start = max(slurmd, _age(settings.get("BOOT_TIME", "")))
+    return min(_age(node.get("LastBusyTime", "")), since_start) < limit
+
+
+def _age(shown: str) -> float:
+    """In seconds. Infinite for a time that is not known."""
+    with suppress(ValueError):
+        return (datetime.now() - datetime.fromisoformat(shown)).total_seconds()
+    return math.inf

@@ -13,7 +13,7 @@ from pbsreset.schedulers.torque.onhost.layout import TorqueLayout
 from pbsreset.schedulers.torque.programs import Programs
 from pbsreset.toolkit import machine
 from pbsreset.toolkit.cluster import Cluster
-from pbsreset.toolkit.onhost import files
+from pbsreset.toolkit.onhost import files, procfs
 from pbsreset.toolkit.onhost.census import Census
 
 _NO_SUCH_JOB, _NO_NODES = 15001, 15066
@@ -107,6 +107,6 @@ class TorqueCluster(Cluster[TorqueLayout]):
     def start_obstacle(self) -> str | None:
         host, _, port = self.programs.servers[0].partition(":")
         is_dead = self.site.server_is_here and not Census(self.here).main("pbs_server")
-        if is_dead and machine.is_listened_on(int(port or _SERVER_PORT)):
+        if is_dead and procfs.is_listened_on(int(port or _SERVER_PORT)):
             return f"another program has the server's port, {port or _SERVER_PORT}"
         return None if machine.addresses(host) else f"{host} has no address"

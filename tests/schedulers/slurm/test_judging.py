@@ -5,7 +5,7 @@ from datetime import datetime, timedelta
 
 import pytest
 
-from pbsreset.schedulers.slurm import power, runtime
+from pbsreset.schedulers.slurm import runtime
 from pbsreset.schedulers.slurm.onhost import edits
 from pbsreset.schedulers.slurm.onhost.conf import Conf
 from pbsreset.schedulers.slurm.onhost.layout import SlurmLayout
@@ -94,7 +94,7 @@ def test_a_node_that_may_have_idled_was_not_powered_down_on_request(
 
     node = {"State": state, "LastBusyTime": ago(hours_idle), "SlurmdStartTime": ago(hours_up)}
     settings, *partitions = ({"SuspendTime": one, "BOOT_TIME": ago(0)} for one in limits)
-    assert power.was_requested(node, settings, partitions) == is_requested
+    assert runtime.was_power_down_requested(node, settings, partitions) == is_requested
 
 
 def test_a_value_that_did_not_come_back_is_a_loss():

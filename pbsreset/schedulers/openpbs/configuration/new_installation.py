@@ -10,7 +10,7 @@ from pbsreset.plugin import Configuration, Portability
 from pbsreset.schedulers.openpbs.cluster import PbsCluster
 from pbsreset.schedulers.openpbs.configuration import attributes, reading
 from pbsreset.schedulers.openpbs.configuration.import_checks import Checker
-from pbsreset.schedulers.openpbs.onhost import as_installed, config_files
+from pbsreset.schedulers.openpbs.onhost import config_files, habitat
 from pbsreset.toolkit.configuration import file_sections, kind_of, name_of, of_kind
 from pbsreset.toolkit.machine import is_this_host
 from pbsreset.toolkit.onhost import files
@@ -130,9 +130,7 @@ class _Installed:
             if path.name.startswith("sched_priv"):
                 return {"mode": "0750"}
             if path.parent.name.startswith("sched_priv") and not config_files.is_usage(str(path)):
-                return {
-                    "content": as_installed.scheduler_files(self._cluster.here).get(path.name, "")
-                }
+                return {"content": habitat.scheduler_files(self._cluster.here).get(path.name, "")}
         return {"resource": {"type": "string"}, "hook": _HOOK, "pbshook": _HOOK}.get(kind, {})
 
     def _where_shown(self, section: str) -> dict[str, str]:
@@ -149,7 +147,7 @@ class _Installed:
         }
 
     def _nodes(self) -> Configuration:
-        reported = self._cluster.everywhere(as_installed.vnode)
+        reported = self._cluster.everywhere(habitat.installed_vnode)
         reported |= {host: self._as_shown(host) for host in self._cluster.context.hosts.uninspected}
         return {
             f"node {name}": self._vnode(name, self.mom_here if host == self._here else host)
@@ -183,7 +181,7 @@ class _Installed:
         return found
 
     def _files(self) -> Configuration:
-        records = self._cluster.everywhere(as_installed.records)
+        records = self._cluster.everywhere(habitat.installed_records)
         for host, found in records.items():
             # pbs.conf belongs to the host, so keep its present owner, mode and link.
             found["pbs.conf"] = self._present[f"file {host} pbs.conf"] | {"content": ""}
