@@ -90,6 +90,7 @@ class Report:
     seconds: float = 0.0
     fallbacks: tuple[str, ...] = ()
     """In a dry run, or after a question: the strategies that may follow if this one fails."""
+    server: str | None = None
 
     def __str__(self) -> str:
         removed = [counted(self.jobs_removed, "job")]
@@ -102,7 +103,8 @@ class Report:
             done += f", undid {counted(len(self.drift), 'change')}"
         verdict = "verified healthy" if self.ok else "not verified"
         logs = f"; logs are in {self.archive}" if self.archive else ""
-        line = f"{self.strategy} ({self.reason}): {done}, {verdict} in {self.seconds:.2f} s{logs}"
+        outcome = f"{verdict} in {self.seconds:.2f} s, on {self.scheduler} server {self.server}"
+        line = f"{self.strategy} ({self.reason}): {done}, {outcome}{logs}"
         if unseen := ", ".join(sorted(self.uninspected_hosts)):
             line += f"; processes and files were not inspected on {unseen}"
         return line

@@ -48,6 +48,9 @@ def _check_cold(
     situation.require(Rebuild)
     assert isinstance(scheduler, Rebuild)
     guards.check_home_may_be_replaced(situation.site)
+    if situation.workload is None and not installation.journal.unfinished:
+        # A live route starts the server and asks it. A cold one never does.
+        installation.guard.check_age(None)
     if situation.request.spared:
         raise Refused("replacing the home would lose jobs that are to stay; use qdel or fast-kill")
     if situation.request.server_only and situation.uninspected_hosts:

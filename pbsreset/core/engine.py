@@ -40,16 +40,20 @@ def reset(
     try:
         with opened(request, progress) as installation:
             guards.check_privilege(installation.site, request)
-            guards.check_not_production(installation.site, request)
+            installation.guard.check_server()
+            installation.guard.will_ask = confirm is not None and os.isatty(0)
             with installation.locked():
                 routes += _prepare(installation, request)
                 for route in routes if request.dry_run or confirm else ():
                     route.fallbacks = possible_fallbacks(route)
+                if request.dry_run and installation.guard.to_confirm:
+                    installation.context.warn(installation.guard.to_confirm)
                 if not request.dry_run:
                     asked_at = time.monotonic()
                     try:
                         _ask(confirm, installation, routes)
                     finally:
+                        installation.guard.will_ask = False
                         # Leave the wait for the answer out of the reported time.
                         began += time.monotonic() - asked_at
                     for route in routes:
@@ -114,12 +118,14 @@ def _look(installation: OpenInstallation, request: Request) -> ObservedSituation
         installation.require(Configure)
         baseline = installation.baselines.load(request.baseline)
     other_hosts = installation.find_hosts(also=baseline.other_hosts if baseline else ())
-    guards.check_not_production(installation.site, request, other_hosts)
+    installation.guard.check_hosts(other_hosts)
     if request.end_state is EndState.DEFAULTS and isinstance(scheduler, Configure):
         baseline = installation.baselines.defaults(other_hosts)
     if baseline:
         _warn_of_missing_files(installation.context, baseline)
     workload = installation.workload_if_known()
+    if workload:
+        installation.guard.check_age(workload)
     if baseline and workload and isinstance(scheduler, Configure):
         drift += map(str, scheduler.drift(baseline.configuration))
     installation.processes.survey()
@@ -155,7 +161,8 @@ def _ask(confirm: Confirm | None, installation: OpenInstallation, routes: list[R
     if confirm is None or not any(route.steps() for route in routes):
         return
     asked_at = time.monotonic()
-    if not confirm("\n".join(map(_consequences, routes))):
+    lines = [installation.guard.to_confirm, *map(_consequences, routes)]
+    if not confirm("\n".join(filter(None, lines))):
         raise Refused("not confirmed; nothing was changed")
     installation.context.deadline.extend(time.monotonic() - asked_at)
 
@@ -188,6 +195,7 @@ def _summarise(report: Report, installation: OpenInstallation, routes: list[Rout
     report = replace(
         report,
         scheduler=installation.name,
+        server=installation.site.server,
         processes_killed=installation.processes.killed,
         repaired=tuple(installation.health.repaired),
         suspects=tuple(installation.processes.suspects),

@@ -1,11 +1,20 @@
 """The reasons to refuse a reset. All are checked before anything changes."""
 
+from __future__ import annotations
+
 import os
 import pwd
-from collections.abc import Sequence
+import time
+from collections.abc import Mapping, Sequence
 
-from pbsreset.errors import Refused
+from pbsreset.errors import Message, Option, Refused
+from pbsreset.plugin.context import SchedulerContext
+from pbsreset.plugin.guarding import DormantHosts, TellAge
 from pbsreset.plugin.model import Request, SiteFacts
+from pbsreset.plugin.scheduler import Scheduler
+from pbsreset.results import Workload
+
+_OLD_SECONDS = 3600
 
 
 def check_privilege(site: SiteFacts, request: Request) -> None:
@@ -23,21 +32,63 @@ def check_named_server(site: SiteFacts, request: Request) -> None:
         raise Refused(f"--server names {request.server}, but the server here is {site.server}")
 
 
-def check_not_production(
-    site: SiteFacts, request: Request, other_hosts: Sequence[str] = ()
-) -> None:
-    if request.guest and not site.privileged:
-        return  # It can remove only what the caller has just submitted, and changes no setting.
-    signs = {
-        "its server runs on another host": not site.server_is_here,
-        "it is a failover pair": site.failover,
-        f"it has other execution hosts ({_some(other_hosts)})": bool(other_hosts),
-    }
-    found = [sign for sign, present in signs.items() if present]
-    if found and request.server is None:
+class ProductionGuard:
+    """Refuses an installation that shows a sign of production, unless its server was named."""
+
+    def __init__(self, context: SchedulerContext, scheduler: Scheduler) -> None:
+        self._scheduler, self._site, self._request = scheduler, scheduler.site, context.request
+        self.will_ask = False
+        """Whether a person is about to be asked, whose yes accepts old jobs."""
+        self.to_confirm: str | None = None
+        """The sign that this person has to be shown."""
+
+    @property
+    def _applies(self) -> bool:
+        if self._request.guest and not self._site.privileged:
+            return False  # It removes only what the caller has just submitted, and sets nothing.
+        return self._request.server is None and not self._site.is_private
+
+    def check_server(self) -> None:
+        """By the files alone, before any other host is asked anything."""
+        self._refuse(
+            {
+                "its server runs on another host": not self._site.server_is_here,
+                "it is a failover pair": self._site.failover,
+            }
+        )
+
+    def check_hosts(self, other_hosts: Sequence[str]) -> None:
+        if self._applies and isinstance(self._scheduler, DormantHosts):
+            other_hosts = sorted({*other_hosts, *self._scheduler.dormant_hosts()})
+        self._refuse({f"it has other execution hosts ({_some(other_hosts)})": bool(other_hosts)})
+
+    def check_age(self, workload: Workload | None) -> None:
+        """With no workload, since the server does not answer, go by its files."""
+        scheduler, request = self._scheduler, self._request
+        if workload and not (workload.jobs or workload.history or workload.reservations):
+            return
+        if request.in_test_run or self.to_confirm or not self._applies:
+            return
+        if not isinstance(scheduler, TellAge):
+            return
+        find = scheduler.older_than if workload else scheduler.stored_before
+        if old := find(time.time() - _OLD_SECONDS):
+            sign = f"{_some(old)} {'are' if old[1:] else 'is'} over an hour old"
+            self._refuse({sign: not self.will_ask})
+            self.to_confirm = f"this may be a production system: {sign}"
+
+    def _refuse(self, signs: Mapping[str, bool]) -> None:
+        found = [sign for sign, is_present in signs.items() if is_present]
+        if found and self._applies:
+            doubt = f"this may be a production system: {' and '.join(found)}; if you mean it, "
+            raise Refused(Message(doubt, Option("server", self._site.server)))
+
+
+def check_not_production(site: SiteFacts, request: Request, other_hosts: Sequence[str]) -> None:
+    if other_hosts and request.server is None and not site.is_private:
         raise Refused(
-            f"this may be a production system: {' and '.join(found)}; "
-            f"if you mean it, add --server {site.server}"
+            "this may be a production system: it has other execution hosts "
+            f"({_some(other_hosts)}); if you mean it, add --server {site.server}"
         )
 
 

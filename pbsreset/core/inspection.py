@@ -62,7 +62,10 @@ def _remedy(installation: OpenInstallation, found: Status) -> str:
     try:
         steps = first_route(installation, situation, Auto()).steps()
         guards.check_privilege(site, context.request)
-        guards.check_not_production(site, context.request, context.hosts.others)
+        installation.guard.check_server()
+        installation.guard.check_hosts(context.hosts.others)
+        if found.workload:
+            installation.guard.check_age(found.workload)
     except PbsResetError as refusal:
         return f"`pbsreset` would be refused: {refusal}"
     if not steps:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 
 from pbsreset.core import guards, lock, registry
 from pbsreset.core.baselines import Baselines
@@ -14,6 +14,7 @@ from pbsreset.core.journal import Journal
 from pbsreset.core.replacement import Replacement
 from pbsreset.errors import HostsUninspected, Refused, ResetFailed
 from pbsreset.plugin.context import SchedulerContext
+from pbsreset.plugin.guarding import Disarm
 from pbsreset.plugin.model import Request
 from pbsreset.plugin.recovery import FULL_DISK, CutOutput
 from pbsreset.plugin.scheduler import CAPABILITIES, Configure, Scheduler, require
@@ -39,6 +40,7 @@ class OpenInstallation:
         self.health = Health(context, scheduler)
         self.baselines = Baselines(self.site)
         self.replacement = Replacement(context, scheduler, lambda: self.journal)
+        self.guard = guards.ProductionGuard(context, scheduler)
         self.has_made_room = False
         """Whether jobs' processes were killed, or their output cut, for a full disk."""
         self._answer_seconds = _FIRST_ANSWER_SECONDS
@@ -110,6 +112,10 @@ class OpenInstallation:
                 if not has_full_disk(self.health.problems()):
                     return False
         self.has_made_room = True
+        if self.site.privileged and isinstance(self.scheduler, Disarm):
+            # On a full disk the server may be dead, or unable to save the change.
+            with suppress(ResetFailed, OSError), self.impatient():
+                self.scheduler.disarm()
         self.processes.record()
         self.processes.kill()
         if not isinstance(self.scheduler, CutOutput):

@@ -56,6 +56,8 @@ class Request:
     """If given, the `job_number` of each job and reservation that may go. All others stay."""
     guest: bool = False
     """Whether the caller only tidies up after itself, on a system that others look after."""
+    in_test_run: bool = False
+    """Whether a test session asks. It judges at its start whose the jobs are, not by their age."""
     server_only: bool = False
     """Whether other hosts are left uninspected, and the server's word on them is enough."""
     waits: bool = False

@@ -47,6 +47,7 @@ class Jobs:
             raise OSError(15021, "Queue is not enabled")
         first, _, last = job.get("array_indices_submitted", "").partition("-")
         job.update(Job_Owner=f"{user}@{HOST}", euser=user)
+        job.setdefault("ctime", str(int(time.time())))
         job["_subjobs"] = str(int(last) + 1 - int(first) if last else 0)
         name = objects.new_id(self._tables, "%d[]" if last else "%d")
         held = "Hold_Types" in job or "depend" in job

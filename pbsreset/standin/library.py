@@ -57,8 +57,12 @@ class Library:
     ) -> Iterator[tuple[str, Attributes]]:
         yield from self.request("status", kind, name, wanted, extend).items()
 
-    def selected(self, key: str, value: str, wanted: list[str]) -> Iterator[tuple[str, Attributes]]:
-        jobs = self.statuses("job", "", [key, *wanted], "")
+    def selected(
+        self, key: str, value: str, wanted: list[str], operator: str = "==", extend: str = ""
+    ) -> Iterator[tuple[str, Attributes]]:
+        jobs = self.statuses("job", "", [key, *wanted], extend)
+        if operator == "<":
+            return ((name, job) for name, job in jobs if int(job[key]) < int(value))
         return ((name, job) for name, job in jobs if job.get(key) == value)
 
     def manage(

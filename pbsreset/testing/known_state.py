@@ -51,6 +51,7 @@ class KnownState:
             strategy=strategy,
             baseline=None if is_file else baseline,
             guest=scope == "own",
+            in_test_run=True,
             user=pwd.getpwuid(os.geteuid()).pw_name if scope == "own" else None,
         )
         self._runner = Runner()

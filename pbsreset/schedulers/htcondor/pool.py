@@ -81,6 +81,8 @@ class Pool(Cluster[CondorLayout]):
         self._unused_jobs: list[Ad] | None = None
         self._unused_ads: list[Ad] | None = None
         self._schedd_has_answered = False
+        self.queued_at: dict[int, object] = {}
+        """The QDate of each cluster of jobs that the last look found."""
         self.foreign_hosts: set[str] = set()
         """Hosts of other pools to which our jobs have flocked. Their daemons are left alone."""
 
@@ -173,12 +175,14 @@ class Pool(Cluster[CondorLayout]):
     def workload(self) -> Workload:
         ads, self._unused_jobs = self._unused_jobs, None
         self.require("schedd")
-        states = [ad.get("JobStatus") for ad in ads or self.jobs("true", "JobStatus")]
+        ads = ads or self.jobs("true", "JobStatus", "QDate")
+        states = [ad.get("JobStatus") for ad in ads]
         starters = len(self.serving_jobs(STARTER))
         # With an empty queue, count the factories, which make jobs as room comes free.
-        factories = 0 if states or starters else len(self.jobs("true", factories=True))
+        factories = [] if states or starters else self.jobs("true", "QDate", factories=True)
+        self.queued_at = {ad["ClusterId"]: ad.get("QDate") for ad in [*ads, *factories]}
         return Workload(
-            jobs=len(states) - states.count(COMPLETED) + factories,
+            jobs=len(states) - states.count(COMPLETED) + len(factories),
             running=sum(map(states.count, (RUNNING, TRANSFERRING, SUSPENDED))),
             history=states.count(COMPLETED),
             on_hosts=starters,
@@ -217,10 +221,19 @@ class Pool(Cluster[CondorLayout]):
         with suppress(ResetFailed):
             self.require("schedd")
             # Add the jobs' hosts: our collector knows nothing of one that a job has flocked to.
-            self._unused_jobs = self.jobs("true", "JobStatus", "RemoteHost")
+            self._unused_jobs = self.jobs("true", "JobStatus", "QDate", "RemoteHost")
             busy = {host_of(ad["RemoteHost"]) for ad in self._unused_jobs if ad.get("RemoteHost")}
             self.foreign_hosts = {name for name in busy - names if not is_here(self.config, name)}
         return sorted(name for name in names | self.foreign_hosts if not is_here(self.config, name))
+
+    def dormant_hosts(self) -> list[str]:
+        """The machines that the collector keeps as absent, and the pools that take our overflow."""
+        names = set(map(host_of, self.config.words("FLOCK_COLLECTOR_HOSTS")))
+        if self.config["ABSENT_REQUIREMENTS"]:
+            with suppress(ResetFailed):
+                self.require("collector")
+                names |= set(self.tool("condor_status", "-absent", "-af", "Machine").split())
+        return sorted(name for name in names if not is_here(self.config, name))
 
     def _refuse_further_schedds(self, ads: list[Ad]) -> None:
         """Refuse, since their jobs share this host's slots and would not survive a wipe."""

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from pbsreset.plugin import Job, PrivateSetup, Refused, SchedulerContext
-from pbsreset.schedulers.htcondor import dags, site
+from pbsreset.schedulers.htcondor import dags, queue_log, site
 from pbsreset.schedulers.htcondor.canary import CondorCanary
 from pbsreset.schedulers.htcondor.onhost import layout
 from pbsreset.schedulers.htcondor.pool import Pool
@@ -32,6 +32,22 @@ class HTCondor(ConfigurableScheduler):
 
     def list_jobs(self) -> list[Job]:
         return self.cluster.list_jobs()
+
+    def dormant_hosts(self) -> Sequence[str]:
+        return self.cluster.dormant_hosts()
+
+    def older_than(self, moment: float) -> Sequence[str]:
+        return [
+            f"job {cluster}"
+            for cluster, queued in self.cluster.queued_at.items()
+            if isinstance(queued, int) and queued < moment
+        ]
+
+    def stored_before(self, moment: float) -> Sequence[str]:
+        config = self.cluster.config
+        log = config["JOB_QUEUE_LOG"] or f"{config.spool}/job_queue.log"
+        dates = queue_log.submission_times(log)
+        return [f"job {cluster}" for cluster, queued in dates.items() if queued < moment]
 
     def canary(self) -> CondorCanary:
         return CondorCanary(self.cluster)

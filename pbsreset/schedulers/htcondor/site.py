@@ -5,10 +5,11 @@ import shutil
 from pbsreset.plugin import Costs, Refused, SchedulerContext, SiteFacts
 from pbsreset.schedulers.htcondor.onhost.config import DUMP, Config
 from pbsreset.schedulers.htcondor.onhost.jobs import JOB_VARIABLE
-from pbsreset.toolkit.machine import is_this_host
+from pbsreset.toolkit.machine import addresses, is_this_host
 
 # Rough seconds, from removing a DAG with 100 running and 1,000 idle jobs, and from wipes.
 _COSTS = Costs(cancel_running=0.03, cancel_queued=5e-4, force_queued=3e-4, restore=4, rebuild=4)
+_SERVER_SETTINGS = ("SCHEDD_HOST", "COLLECTOR_HOST", "NEGOTIATOR_HOST")
 
 
 def host_of(address: str) -> str:
@@ -29,7 +30,7 @@ def facts(config: Config) -> SiteFacts:
             "(`condor_config_val -verbose DAEMON_LIST` names the file), "
             "or else run pbsreset on the host that has it"
         )
-    servers = map(host_of, [*config.words("SCHEDD_HOST"), *config.words("COLLECTOR_HOST")])
+    servers = [host_of(address) for name in _SERVER_SETTINGS for address in config.words(name)]
     elsewhere = [host for host in servers if not is_here(config, host)]
     return SiteFacts(
         version=config["CONDOR_VERSION"],
@@ -45,7 +46,10 @@ def facts(config: Config) -> SiteFacts:
 
 
 def is_here(config: Config, host: str) -> bool:
-    return host.lower() == config["FULL_HOSTNAME"].lower() or is_this_host(host)
+    # NETWORK_HOSTNAME lets this host claim any name, but a connection goes where the name leads.
+    is_only_claimed = config["NETWORK_HOSTNAME"] and addresses(host)
+    is_own_name = host.lower() == config["FULL_HOSTNAME"].lower() and not is_only_claimed
+    return is_own_name or is_this_host(host)
 
 
 def load(context: SchedulerContext) -> Config:

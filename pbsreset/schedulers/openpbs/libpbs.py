@@ -73,6 +73,10 @@ class Library(ifl.Library):
         """The jobs for which a `qsub -W block=true` waits. Any number but 0 matches any port."""
         return dict(self.selected("block", "1", ["Submit_Host", "depend"]))
 
+    def older_jobs(self, moment: int, extend: str) -> dict[str, dict[str, str]]:
+        wanted = ["Job_Owner", "euser", "queue"]
+        return dict(self.selected("ctime", str(moment), wanted, "<", extend))
+
     def jobs(self, queue: str, extend: str) -> dict[tuple[str, ...], list[str]]:
         """Job ids, grouped by their attributes so that 100,000 of them take little memory."""
         groups: dict[tuple[str, ...], list[str]] = {}

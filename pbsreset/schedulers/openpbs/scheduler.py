@@ -17,7 +17,7 @@ from pbsreset.plugin import (
     Settings,
     SiteFacts,
 )
-from pbsreset.schedulers.openpbs import cold, listing, nodes, purging
+from pbsreset.schedulers.openpbs import ages, cold, listing, nodes, purging
 from pbsreset.schedulers.openpbs.canary import PbsCanary
 from pbsreset.schedulers.openpbs.cluster import PbsCluster
 from pbsreset.schedulers.openpbs.onhost import conf, habitat
@@ -46,11 +46,14 @@ def _read_site() -> SiteFacts:
     settings = conf.load()
     if not any(Path(settings.library_dir).glob("libpbs.*")):
         raise OSError(f"there is no libpbs in {settings.exec_dir}/lib or lib64; check PBS_EXEC")
+    server_is_here = is_this_host(settings.server_host)
+    # If only the name is this host's, it must not unlock the server that is really meant.
+    is_misnamed = not server_is_here and is_this_host(settings.server)
     return SiteFacts(
         version=conf.version(settings),
-        server=settings.server,
+        server=settings.server_host if is_misnamed else settings.server,
         home=Path(settings.values["PBS_HOME"]),
-        server_is_here=is_this_host(settings.server_host),
+        server_is_here=server_is_here,
         privileged=settings.is_owner(),
         job_variable="PBS_JOBID",
         second_home=None if settings.mom_home == settings.home else Path(settings.mom_home),
@@ -122,6 +125,12 @@ class OpenPBS(ConfigurableScheduler):
 
     def list_jobs(self) -> list[Job]:
         return listing.list_jobs(self.cluster)
+
+    def older_than(self, moment: float) -> Sequence[str]:
+        return ages.on_the_server(self.cluster, moment)
+
+    def stored_before(self, moment: float) -> Sequence[str]:
+        return ages.in_the_accounting(str(self.site.home), moment)
 
     def drop_records(self) -> Sequence[str]:
         return self.jobs.drop_records()

@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 
 _COMMANDS = {"create": 0, "delete": 1, "set": 2, "unset": 3, "import": 7, "export": 8}
 _KINDS = {"server": 0, "queue": 1, "node": 3, "resource": 5, "sched": 6, "hook": 8, "pbshook": 9}
-_OPERATORS = {"=": 0, "+=": 2, "-=": 3, "==": 4}
+_OPERATORS = {"=": 0, "+=": 2, "-=": 3, "==": 4, "<": 9}
 
 _strdup = ctypes.CDLL(None).strdup
 _strdup.restype = c_void_p
@@ -71,10 +71,11 @@ class Library:
         return self._listed(call, target, wanted, extend)
 
     def selected(
-        self, key: str, value: str, wanted: list[str]
+        self, key: str, value: str, wanted: list[str], operator: str = "==", extend: str = ""
     ) -> Iterator[tuple[str, dict[str, str]]]:
         """The same for the jobs that have this attribute. The server picks them out."""
-        return self._listed(self.lib.pbs_selstat, (_chain([(key, "==", value)]),), wanted, "")
+        condition = _chain([(key, operator, value)])
+        return self._listed(self.lib.pbs_selstat, (condition,), wanted, extend)
 
     def _listed(
         self, call: Any, target: tuple[object, ...], wanted: list[str], extend: str

@@ -48,6 +48,8 @@ class Removal:
         self._site, self._home = cluster.site, cluster.programs.home
         self._request = self._context.request
         self._user = self._request.user
+        self.created_at: dict[str, float] = {}
+        """Of each job and array in scope that has been listed."""
         self._deleted_at: dict[str, float] = {}
         self._marks: dict[str, list[Mark]] = {}
 
@@ -190,12 +192,13 @@ class Removal:
         return states
 
     def _listed(self, extend: str) -> States:
-        listed = self._server.status("job", "", ["Job_Owner", "job_state"], extend)
-        return {
-            job: about.get("job_state", "")
-            for job, about in listed.items()
-            if self._covers(job, about.get("Job_Owner", ""))
-        }
+        listed = self._server.status("job", "", ["Job_Owner", "job_state", "ctime"], extend)
+        states = {}
+        for job, about in listed.items():
+            if self._covers(job, about.get("Job_Owner", "")):
+                states[job] = about.get("job_state", "")
+                self.created_at.setdefault(array_of(job), float(about.get("ctime", "inf")))
+        return states
 
     def _covers(self, job: str, owner: str) -> bool:
         return self._user in (None, owner.partition("@")[0]) and not self._request.spares(job)

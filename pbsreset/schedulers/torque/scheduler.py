@@ -64,6 +64,14 @@ class Torque(ConfigurableScheduler):
     def list_jobs(self) -> list[Job]:
         return self.jobs.list_jobs()
 
+    def older_than(self, moment: float) -> list[str]:
+        return [f"job {job}" for job, created in self.jobs.created_at.items() if created < moment]
+
+    def stored_before(self, moment: float) -> list[str]:
+        # A job's script is written once, when it is submitted. use_jobs_subdirs adds a level.
+        scripts = files.matching(f"{self.site.home}/server_priv/jobs", ["*.SC", "[0-9]/*.SC"])
+        return [f"job {Path(one).stem}" for one in scripts if os.lstat(one).st_mtime < moment]
+
     @staticmethod
     def private(context: SchedulerContext) -> PrivateSetup:
         from pbsreset.schedulers.torque.private import PrivateTorque
