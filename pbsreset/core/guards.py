@@ -84,14 +84,6 @@ class ProductionGuard:
             raise Refused(Message(doubt, Option("server", self._site.server)))
 
 
-def check_not_production(site: SiteFacts, request: Request, other_hosts: Sequence[str]) -> None:
-    if other_hosts and request.server is None and not site.is_private:
-        raise Refused(
-            "this may be a production system: it has other execution hosts "
-            f"({_some(other_hosts)}); if you mean it, add --server {site.server}"
-        )
-
-
 def check_home_may_be_replaced(site: SiteFacts) -> None:
     if site.failover:
         raise Refused("the home of a failover pair is never replaced; use qdel or fast-kill")

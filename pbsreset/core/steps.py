@@ -8,7 +8,7 @@ from enum import Enum, auto
 from functools import partial
 
 from pbsreset.baselines.store import DEFAULTS
-from pbsreset.core import checks, guards, rollback
+from pbsreset.core import checks, rollback
 from pbsreset.core.archive import Archive
 from pbsreset.core.installation import OpenInstallation, has_full_disk, readable_errors
 from pbsreset.core.journal import Unfinished
@@ -196,6 +196,8 @@ class Route:
             # Start the server first, so that the production guard can refuse before any kill.
             with suppress(ResetFailed), readable_errors():
                 self._repair(context)
+            if self._found is None:
+                self._installation.guard.check_age(None)
         self._installation.make_room()
         if self.plan.cold:
             assert isinstance(self._scheduler, Rebuild)
@@ -255,14 +257,17 @@ class Route:
     def _repair(self, context: StepContext) -> None:
         context.record_processes()
         self._installation.health.repair()
-        if self.situation.workload is None:
-            self._guard_again()
+        self._guard_again()
 
     def _guard_again(self) -> None:
-        """Check the production guard, now that the server can name its hosts."""
-        hosts = self._installation.find_hosts()
+        """Check the production guard, now that the server can name its hosts and jobs."""
+        guard, hosts = self._installation.guard, self._installation.find_hosts()
         try:
-            guards.check_not_production(self.situation.site, self.situation.request, hosts)
+            guard.check_hosts(hosts)
+            if self._found is None:
+                workload = self._scheduler.look()
+                guard.check_age(workload)
+                self._found = workload
         except Refused as refusal:
             if not self._installation.has_made_room:
                 raise
@@ -274,8 +279,9 @@ class Route:
             ) from None
 
     def _pause(self, context: StepContext) -> None:
+        if self._found is None:
+            self._guard_again()
         self._scheduler.pause()
-        self._found = self._found or self._scheduler.look()
 
     def _verify_empty(self, context: StepContext) -> None:
         left = self._scheduler.look()
