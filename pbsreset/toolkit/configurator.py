@@ -19,9 +19,9 @@ __all__ = ["Configurator", "Difference"]
 
 C = TypeVar("C", bound=Cluster[Any])
 
-# A wipe does not wait longer for an ailing server to describe what is about to be lost.
+# How long a wipe waits for a server that may be broken to describe its configuration.
 _DESCRIBE_SECONDS = 2.0
-# Going back is a stop and a start. It gets this long, even if time is up.
+# A rollback stops and starts the daemons. It gets this long, even after the deadline.
 _GOING_BACK_SECONDS = 60.0
 
 
@@ -66,7 +66,7 @@ class Configurator(ABC, Generic[C]):
         edited = {one.section for one in found if one.kind == "file" and one.key == "content"}
         closed = self.in_closed_folders(edited)
         closed |= secrecy.closed_files(wanted) | secrecy.closed_files(present)
-        # The place to which a link used to lead is not looked at, and may be closed.
+        # Do not read a link's former target, which may be unreadable.
         closed |= {one.section for one in found if one.key == "link"}
         return [
             replace(one, secret=secrecy.is_secret(one.section, one.key, closed)) for one in found

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 
-from pbsreset.schedulers.openpbs.onhost import unread
+from pbsreset.schedulers.openpbs.onhost import config_files
 from pbsreset.schedulers.openpbs.onhost.layout import PbsLayout
 from pbsreset.testing.contract.lab import FEATURES, Job, Lab, is_alive, wait_until
 
@@ -183,7 +183,7 @@ class OpenPBSLab(OpenPBSCommands):
 
     def have_files_read(self):
         """An earlier test may have rewritten one, and then pbsreset would restart no daemon."""
-        if unread.changed_files(PbsLayout(), ""):
+        if config_files.unread_files(PbsLayout(), ""):
             self.reset("--strategy", "purge")
 
     def _node_state(self):

@@ -10,7 +10,7 @@ from contextlib import suppress
 
 from pbsreset.plugin import Configuration, Portability, Refused, ResetFailed, TimedOut
 from pbsreset.schedulers.htcondor import portable, site
-from pbsreset.schedulers.htcondor.onhost import config_files
+from pbsreset.schedulers.htcondor.onhost import layout
 from pbsreset.schedulers.htcondor.onhost.config import parse
 from pbsreset.schedulers.htcondor.pool import Pool
 from pbsreset.toolkit.configuration import files_of, hosts_of, name_of, of_kind, stale_files
@@ -68,7 +68,8 @@ class CondorConfigurator(Configurator[Pool]):
         if any(wanted.get(section) != present.get(section) for section in runtime) or any(
             stale_files(wanted, present, host) for host in hosts_of(wanted)
         ):
-            # Stop before writing: the next run starts dead daemons, but cannot tell outdated ones.
+            # Stop the daemons before writing. If this run is killed, the next one starts dead
+            # daemons, but could not tell that a running one has old settings.
             pool.stop()
             with self.trying_files(wanted, present):
                 self.write_files(wanted)
@@ -95,7 +96,7 @@ class CondorConfigurator(Configurator[Pool]):
         self, wanted: Configuration, present: Configuration | None = None
     ) -> dict[str, list[str]]:
         records = {host: (files_of(wanted, host),) for host in hosts_of(wanted)}
-        changed = self.cluster.each(config_files.replace, records)
+        changed = self.cluster.each(layout.replace_configuration_files, records)
         try:
             config = site.load(self.context)
             site.facts(config)

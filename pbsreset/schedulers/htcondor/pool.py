@@ -31,7 +31,7 @@ RUNNING, REMOVED, COMPLETED, HELD, TRANSFERRING, SUSPENDED = range(2, 8)
 _STATE_WORDS = dict(
     enumerate(["idle", "running", "removed", "completed", "held", "transferring", "suspended"], 1)
 )
-# What condor_rm and its kin say, with exit code 1, if no job matched.
+# What condor_rm, condor_hold and the like print, with exit code 1, if no job matched.
 _NO_MATCH = ("Couldn't find", "Failed to set attribute")
 # Until the collector has these ads, no job is matched.
 _ADS = {"schedd": "Scheduler", "startd": "Machine", "negotiator": "Negotiator"}
@@ -93,7 +93,8 @@ class Pool(Cluster[CondorLayout]):
             return self.config, environment, self.config.schedd
         if host in self.foreign_hosts:
             return None
-        # Send only where the programs and the configuration are. Other values may not suit it.
+        # Send another host only the paths of the programs and the configuration. Our other values
+        # may be wrong there.
         there = {"PATH": f"{self.config['BIN']}:{self.config['SBIN']}:{os.defpath}"}
         there |= {name: environment[name] for name in environment.keys() & {"CONDOR_CONFIG"}}
         return None, there, self.config.schedd
@@ -119,9 +120,9 @@ class Pool(Cluster[CondorLayout]):
 
     def require(self, *daemons: str) -> None:
         """Fail at once if one is dead or frozen. A tool would take 20 s or more to give up."""
-        for name, trouble in Census(self.here).problems().items():
+        for name, problem in Census(self.here).problems().items():
             if name in daemons:
-                raise SchedulerError(f"the {name} is {trouble}")
+                raise SchedulerError(f"the {name} is {problem}")
 
     def ping(self) -> None:
         self.require(*map(str.lower, self.config.daemons))

@@ -84,7 +84,7 @@ class Removal:
         else:
             self._thin_out(kill, self._context.request.kill_rate)
             self._remove_all()
-        # Wait for the starters here, since each of the core's looks at the queue slows the schedd.
+        # Wait for the starters' processes here, since polling the queue slows the schedd.
         self._await(self._pool.serving_jobs(STARTER), processes.is_alive)
         self._unstick(_FORCED_GRACE_SECONDS)
 
@@ -147,7 +147,8 @@ class Removal:
         # Make the jobs match no slot, so that one that is set to be retried cannot start again.
         self._pool.act("condor_qedit", running, "Requirements", "false")
         kill()
-        # Remove, at the same rate, those that began since or that run on a host out of reach.
+        # At the same rate, remove the jobs that have started since, or that run on an unreachable
+        # host.
         left = [job_id(ad) for ad in self._pool.jobs(f"{running} && JobStatus != {REMOVED}")]
         done = 0
         for waited in self._context.deadline.poll(f"the jobs to be removed at {rate:g} a second"):

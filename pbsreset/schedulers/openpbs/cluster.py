@@ -12,8 +12,13 @@ from dataclasses import replace
 
 from pbsreset.plugin import Problem, ResetFailed, SchedulerContext, SchedulerError, TimedOut
 from pbsreset.schedulers.openpbs import looping
-from pbsreset.schedulers.openpbs.onhost import conf, moms
-from pbsreset.schedulers.openpbs.onhost.layout import PbsLayout
+from pbsreset.schedulers.openpbs.onhost import conf
+from pbsreset.schedulers.openpbs.onhost.layout import (
+    PbsLayout,
+    discard_jobs,
+    running_moms,
+    start_further_moms,
+)
 from pbsreset.schedulers.openpbs.server import Server
 from pbsreset.schedulers.pbs_family.server import Objects, is_retired, is_unusable, node_states
 from pbsreset.toolkit import machine
@@ -79,7 +84,7 @@ class PbsCluster(Cluster[PbsLayout]):
         if len({node.get("Port") for node in up}) < 2:
             return
         ports = self._ports(up).get(self.context.hosts.here, [])
-        if len(ports) > 1 and conf.load().is_owner() and len(moms.running(self.here)) < len(ports):
+        if len(ports) > 1 and conf.load().is_owner() and len(running_moms(self.here)) < len(ports):
             self.context.hosts.uninspected[self.context.hosts.here] = (
                 f"it has MoMs on ports {', '.join(ports)}, and not all can be found; "
                 f"put each one's pbs.conf beside {conf.load().path}, as pbs.conf.NAME"
@@ -100,7 +105,7 @@ class PbsCluster(Cluster[PbsLayout]):
             ports = self._ports(one for one in self.nodes().values() if is_unusable(one))
             seconds = self.context.deadline.allowance(self.start_seconds)
             asked = {host: (ports[host], seconds) for host in ports}
-            for host, names in self.each(moms.start_further, asked).items():
+            for host, names in self.each(start_further_moms, asked).items():
                 done += [f"started {name}, which was not running on {host}" for name in names]
         return done
 
@@ -175,12 +180,12 @@ class PbsCluster(Cluster[PbsLayout]):
             for _ in self.context.deadline.poll("the nodes"):
                 if not any(map(is_unusable, self.nodes().values())):
                     return
-                daemon_control.send(self.here, moms.running(self.here), signal.SIGCHLD)
+                daemon_control.send(self.here, running_moms(self.here), signal.SIGCHLD)
 
     def stop_moms(self, kill: Callable[[], None]) -> None:
         """End them, then their jobs, and return once the server has missed them."""
         self.context.remember({STOPPED: {"pbs_mom": "running"}})
-        running = self.everywhere(moms.running)
+        running = self.everywhere(running_moms)
         self.stop_on({host: sorted({"pbs_mom", *names}) for host, names in running.items()})
         kill()
         with suppress(TimedOut), self.context.deadline.limited(self.start_seconds):
@@ -193,7 +198,7 @@ class PbsCluster(Cluster[PbsLayout]):
     @contextmanager
     def starting_empty_moms(self) -> Iterator[None]:
         """Run the block in the second or two that new MoMs take to greet the server."""
-        self.everywhere(moms.discard_jobs)
+        self.everywhere(discard_jobs)
         self.start_dead(self.context.hosts.reachable())
         yield
         self.after_start()

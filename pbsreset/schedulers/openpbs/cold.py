@@ -37,7 +37,7 @@ def create_nodes_again(cluster: PbsCluster) -> list[str]:
     for name in missing:
         cluster.server.create("node", name, wanted[name])
     if wanted:
-        # Forget them, or a node that its site deletes later would come back.
+        # Clear the journal's list of nodes, or a node that the site deletes later would come back.
         cluster.context.keep_fact("nodes", None)
     return [f"created node {name} again" for name in missing]
 

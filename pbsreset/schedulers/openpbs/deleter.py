@@ -25,7 +25,7 @@ _MOST_OWNERS = 16
 class Deleter:
     def __init__(self, cluster: PbsCluster) -> None:
         self._context, self._server = cluster.context, cluster.server
-        self._trouble = cluster.server_problem
+        self._server_problem = cluster.server_problem
         self._owners: dict[str, Server] = {}
 
     def close(self) -> None:
@@ -66,7 +66,7 @@ class Deleter:
             self._owners[owner] = self._server
             if os.geteuid() == 0 and owner != "root" and len(self._owners) <= _MOST_OWNERS:
                 try:
-                    connection = Server(self._context, self._trouble, pwd.getpwnam(owner))
+                    connection = Server(self._context, self._server_problem, pwd.getpwnam(owner))
                     connection.attributes("server_state")
                     self._owners[owner] = connection
                 except KeyError:

@@ -14,7 +14,8 @@ from pbsreset.toolkit.machine import is_this_host
 from pbsreset.toolkit.onhost import processes
 from pbsreset.toolkit.worker import Rejected
 
-# Count more jobs than this by the server's counters. Fewer, and so none, are always listed.
+# Above this many jobs, use the server's counters. Fewer are listed, so a count of zero always comes
+# from a listing.
 _MOST_LISTED = 200
 _FINISHED, _ON_A_HOST, _WAITING = "FMX", "RESU", "QHW"
 _HELD_BY_DEPENDENCY, _STARTING, _RUNNING = "22", "41", "42"
@@ -185,7 +186,7 @@ class Inventory:
         arrays = {
             job: one.subjobs_running for one in groups if one.subjobs_running for job in one.ids
         }
-        # Say none without root, which it takes to see every job that a MoM has.
+        # Without root, report none, since only root can see every job that a MoM has.
         if not ((starting or arrays) and self._site.privileged):
             return set()
         hosts = self._context.hosts

@@ -33,7 +33,8 @@ class Library(ifl.Library):
 
     def connect(self) -> None:
         self.handle = self.lib.pbs_connect(None)
-        # Look it up only now: the first connection moves it, and the old place then stays at 0.
+        # Look up the error number's address only now: the first connection moves it, and the old
+        # location then stays 0.
         self.errno = self._errno_location().contents
         if self.handle < 0:
             raise self.error(0)

@@ -96,7 +96,7 @@ def _await_quiet(cluster: PbsCluster, read: Callable[[PbsCluster], Objects]) -> 
 
 def _await_up(cluster: PbsCluster, were_up: list[str]) -> None:
     context, deadline = cluster.context, cluster.context.deadline
-    # Wait for the MoMs' reports. Wait for offline nodes too, which the check of health passes over.
+    # Wait for the MoMs' reports, also from offline nodes, which the health check skips.
     late: list[str] = []
     with suppress(TimedOut), deadline.limited(deadline.allowance(_GREETING_SECONDS)):
         for _ in deadline.poll("the nodes"):
@@ -129,7 +129,7 @@ def _undo_restart(cluster: PbsCluster, were_up: list[str], before: Objects) -> N
                     _assign(cluster, name, key, before[name].get(key))
         left = _settings(cluster)
     remaining = _differences(before, left)
-    # Say nothing of comments, which every restart loses.
+    # Do not report comments, since every restart loses them.
     undone = sorted(pair for pair in {*changed} - {*remaining} if pair[1] != "comment")
     if undone:
         context.warn(f"put back what the restart changed: {_some([*map(' '.join, undone)])}")
@@ -140,7 +140,7 @@ def _undo_restart(cluster: PbsCluster, were_up: list[str], before: Objects) -> N
 
 
 def _undo_kill(cluster: PbsCluster, before: Objects) -> None:
-    # Go by the comment, so that a node that somebody has taken offline meanwhile stays so.
+    # Select nodes by their comment, so that one that somebody else has taken offline stays offline.
     hit = {
         name: values
         for name, values in _switches(cluster).items()

@@ -64,7 +64,7 @@ def put_back(cluster: PbsCluster, earlier: Settings) -> None:
         try:
             server.assign(section, values)
         except Rejected:
-            # Pass over an object that has gone, and a value that took effect all the same, as
+            # Skip a deleted object, and a value that took effect despite the error, as
             # enabling a periodic hook with no script does.
             present = server.attributes() if kind == "server" else server.status(kind).get(name)
             if present is not None and any(present.get(key) != values[key] for key in values):

@@ -11,8 +11,8 @@ from pathlib import Path
 from pbsreset.plugin import Refused, ResetFailed
 from pbsreset.schedulers.openpbs import datastore, nodes, restart_risks
 from pbsreset.schedulers.openpbs.cluster import PbsCluster
-from pbsreset.schedulers.openpbs.onhost import moms
-from pbsreset.schedulers.pbs_family.queues import leads_nowhere
+from pbsreset.schedulers.openpbs.onhost.layout import discard_jobs
+from pbsreset.schedulers.pbs_family.server import leads_nowhere
 from pbsreset.toolkit.machine import is_this_host
 from pbsreset.toolkit.onhost import files
 from pbsreset.toolkit.worker import Rejected
@@ -44,7 +44,7 @@ class Purging:
         if cause := self._obstacle() or self._cluster.start_obstacle():
             raise Refused(f"cannot purge: {cause}")
         self._cluster.check_restart()
-        # Refuse only auto, which has another route. Whoever asks for purge is warned instead.
+        # Refuse only under auto, which can take another route. An explicit purge gets a warning.
         if self._context.request.strategy == "auto" and (risks := self._risks()):
             raise Refused(risks[0])
 
@@ -100,7 +100,7 @@ class Purging:
     def purge(self) -> None:
         home = self._cluster.here.home
         # Clear the hosts first: a job that only the server knows is simply deleted by a later run.
-        self._cluster.everywhere(moms.discard_jobs)
+        self._cluster.everywhere(discard_jobs)
         datastore.forget_jobs(self._cluster, Path(home, "datastore"))
         # Remove what the server keeps of jobs that were run again: checkpoints, and their output.
         files.empty(f"{home}/server_priv/jobs")

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from pbsreset.schedulers.openpbs import nodes
 from pbsreset.schedulers.openpbs.cluster import PbsCluster
-from pbsreset.schedulers.openpbs.onhost import unread
+from pbsreset.schedulers.openpbs.onhost import config_files
 from pbsreset.schedulers.pbs_family.server import node_states
 
 
@@ -19,7 +19,7 @@ def find(cluster: PbsCluster, daemons: str = "") -> list[str]:
 def unread_files(cluster: PbsCluster, daemons: str) -> list[str]:
     return [
         f"{paths[0]} on {host} has changed, and a daemon may not start with it"
-        for host, paths in cluster.everywhere(unread.changed_files, daemons).items()
+        for host, paths in cluster.everywhere(config_files.unread_files, daemons).items()
         if paths
     ]
 
@@ -41,5 +41,5 @@ def _undefined_vnodes(cluster: PbsCluster) -> list[str]:
         if mom in moms and not node_states(node) & {"stale", "down", "state-unknown"}:
             further.append(name)
         moms.add(mom)
-    defined = cluster.everywhere(unread.defined_vnodes) if further else {}
+    defined = cluster.everywhere(config_files.defined_vnodes) if further else {}
     return sorted(set(further).difference(*defined.values()))

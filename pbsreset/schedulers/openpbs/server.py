@@ -9,7 +9,7 @@ from pbsreset.plugin import SchedulerContext
 from pbsreset.schedulers.openpbs.onhost import conf
 from pbsreset.schedulers.pbs_family import server
 
-# An exiting job accepts this word only on its own, so its history has to go in a second request.
+# An exiting job accepts this option only alone, so its history is deleted by a second request.
 FORCE = "force"
 _NO_NODES = 15064
 

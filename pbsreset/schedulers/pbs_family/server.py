@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Iterable, Mapping, Sequence
 
+from pbsreset.toolkit.configuration import name_of
 from pbsreset.toolkit.worker import Rejected, Worker
 
 Objects = dict[str, dict[str, str]]
@@ -29,6 +30,8 @@ STATE_WORDS = {
 _HOOK_KINDS = ("hook", "pbshook")
 _UNUSABLE = {"down", "state-unknown", "unknown", "stale", "unresolvable", "initializing"}
 _UNUSABLE |= {"mom-list-not-sent"}
+
+DESTINATIONS = "route_destinations"
 
 
 def tag_variables(tag: str, environment: Mapping[str, str]) -> dict[str, str]:
@@ -97,3 +100,12 @@ class Server(Worker):
 
     def why_no_job_starts(self) -> str | None:
         return None if self.attribute("scheduling") == "True" else "scheduling is off"
+
+
+def leads_nowhere(queue: Mapping[str, str]) -> bool:
+    return queue.get("queue_type") == "Route" and DESTINATIONS not in queue
+
+
+def with_a_destination(section: str, queue: Mapping[str, str]) -> dict[str, str]:
+    """Its attributes for as long as it takes to enable it. It routes to itself."""
+    return {**queue, DESTINATIONS: name_of(section)}

@@ -74,7 +74,8 @@ class SlurmCluster(Cluster[SlurmLayout]):
         server, address = conf.controller
         server_is_here = machine.is_this_host(address)
         if not server_is_here and machine.is_this_host(server):
-            # Go by the address, or this host's name after --server would unlock another cluster.
+            # Judge by the address. Otherwise --server with this host's name would allow resetting
+            # another cluster.
             server = address
         self.has_database = conf["AccountingStorageType"].endswith("slurmdbd")
         me = user_name(os.geteuid())
@@ -101,8 +102,8 @@ class SlurmCluster(Cluster[SlurmLayout]):
         if self.site.server_is_here:
             listed = processes.read(pid_in(self.conf["SlurmctldPidFile"]) or 0)
             is_up = listed and listed.name == CONTROLLER and listed.state not in "Tt"
-            if not is_up and (trouble := self.server_problem()):
-                raise SchedulerError(f"no answer from the server: {trouble}")
+            if not is_up and (problem := self.server_problem()):
+                raise SchedulerError(f"no answer from the server: {problem}")
         return self.commands.run(name, *words, check=check)
 
     def scontrol(self, *words: str) -> str:

@@ -62,7 +62,7 @@ class DeferredActions:
         )
 
     def _awaiting_power_down(self, nodes: Nodes) -> list[str]:
-        # Among other people's work, the order is the site's, and a test's jobs must not delay it.
+        # On a shared cluster the site asked for this action, so a test's jobs must not delay it.
         if self._context.request.guest:
             return []
         return [name for name in self._flagged(nodes, "POWER_DOWN") if runtime.is_busy(nodes[name])]

@@ -123,7 +123,8 @@ class Listing:
         reservations = [
             name
             for name, start in self._starts.items()
-            # scontrol prints the start in our own time zone. None is made after it has begun.
+            # scontrol prints the start in our own time zone. A reservation is never created after
+            # its start.
             if min(datetime.fromisoformat(start).timestamp(), created.get(name, moment)) < moment
         ]
         return [*map("job {}".format, wholes), *map("reservation {}".format, reservations)]

@@ -25,7 +25,7 @@ _IDS_AT_ONCE = 5000
 # The states in which a partition starts jobs, and for each the one in which it does not, while
 # taking or refusing new ones as before.
 _PAUSED = {"UP": "DOWN", "DRAIN": "INACTIVE"}
-# A forced removal waits no longer for a Prolog or Epilog that it may not cut short.
+# How long a forced removal waits for a Prolog or Epilog that it may not kill.
 _SCRIPT_SECONDS = 10.0
 
 
@@ -132,7 +132,7 @@ class Removal:
         self.clear_triggers()
         if unfinished := [job for job in listed if not job.is_finished]:
             deaf = {} if are_killed else self._deaf(unfinished)
-            # Cancel the waiting jobs first, so that no dependency sets one off.
+            # Cancel the pending jobs first, so that none starts when a job that it depends on ends.
             waiting = {job.whole for job in unfinished if job.is_waiting}
             self._scancel(waiting)
             seconds = self._context.deadline.remaining()
@@ -191,7 +191,7 @@ class Removal:
             self.clear_triggers()
             with self.restart.stopped(with_slurmds=True):
                 self.drop_jobs()
-        # A test run that spares jobs goes on waiting, since it has no other way.
+        # A test run that spares jobs keeps waiting, since a purge would drop those too.
         elif self._has_waited_long() and not (self._request.guest or self._request.names_jobs):
             raise ResetFailed(str(self._delay()))
 
@@ -204,7 +204,7 @@ class Removal:
 
     def delays(self) -> list[Problem]:
         """Why the jobs may not have gone, if the last look found some that are still ending."""
-        # A guest's problems all become warnings, so spare it those of an ordinary wait.
+        # In the scope `own` every problem becomes a warning, so do not report an ordinary wait.
         is_early = self._request.guest and not self._has_waited_long()
         is_held = self._cancelled_at and self._ending and self._cluster.scripts
         return [self._delay()] if is_held and not is_early else []
@@ -238,7 +238,8 @@ class Removal:
         """The newest go first, since they may depend on older ones."""
         ids = sorted(wholes, key=int, reverse=True)
         for start in range(0, len(ids), _IDS_AT_ONCE):
-            # It fails for a job that has ended meanwhile. The next look is what counts.
+            # Ignore scancel's exit code: it fails for a job that has just ended. The next listing
+            # shows the result.
             self._cluster.ask("scancel", *ids[start : start + _IDS_AT_ONCE], check=False)
 
 

@@ -59,7 +59,7 @@ def parse_nodes(text: str) -> dict[str, Values]:
         values = dict(re.findall(r"(\w+)=(\S*)", _FREE_TEXT.sub("", record)))
         values |= {key: text.rstrip("\n") for key, text in _FREE_TEXT.findall(record)}
         if "Reason" in values:
-            # Take off who gave it and when, and the indentation of its further lines.
+            # Strip the reason's author and time, and the indentation of its continuation lines.
             reason = re.sub(r" \[[^\[\]]*@[^\[\]]*\]$", "", values["Reason"], count=1, flags=re.M)
             values["Reason"] = re.sub(r"\n +", "\n", reason)
         if "NodeName" in values:
@@ -193,7 +193,8 @@ def _orders(section: str, wanted: Values, present: Values) -> Iterator[list[str]
     if kind_of(section) == "node" and changes.keys() & {"State", "Reason"}:
         changes = {key: value for key, value in changes.items() if key not in ("State", "Reason")}
         if present["State"] != UP:
-            # RESUME has slurmctld doubt the node until its next ping. UNDRAIN does not.
+            # After RESUME, slurmctld marks the node as not responding until its next ping. After
+            # UNDRAIN it does not.
             yield [*update, "State=UNDRAIN" if present["State"] == "DRAIN" else "State=RESUME"]
         for state in set(wanted["State"].split("+")) - {UP}:
             yield [*update, f"State={state}", f"Reason={wanted.get('Reason', 'as saved')}"]

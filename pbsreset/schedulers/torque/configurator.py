@@ -11,8 +11,7 @@ import re
 from collections.abc import Iterable, Mapping
 
 from pbsreset.plugin import Configuration, Portability, Refused, ResetFailed
-from pbsreset.schedulers.pbs_family.queues import leads_nowhere, with_a_destination
-from pbsreset.schedulers.pbs_family.server import node_states
+from pbsreset.schedulers.pbs_family.server import leads_nowhere, node_states, with_a_destination
 from pbsreset.schedulers.torque.cluster import TorqueCluster
 from pbsreset.schedulers.torque.onhost.layout import NEEDED_FILES, is_setting
 from pbsreset.toolkit.configuration import hosts_of, name_of, of_kind, stale_files
@@ -97,7 +96,8 @@ class TorqueConfigurator(Configurator[TorqueCluster]):
         stale += ["server_priv/serverdb"] if stuck else []
         starts = [start for start in _READERS if any(name.startswith(start) for name in stale)]
         if readers := sorted({daemon for start in starts for daemon in _READERS[start]}):
-            # Stop before writing: the next run starts dead daemons, but cannot tell outdated ones.
+            # Stop the daemons before writing. If this run is killed, the next one starts dead
+            # daemons, but could not tell that a running one has old settings.
             self.cluster.disconnect()
             self.cluster.stop(readers)
         self.write_files(wanted, present)

@@ -35,7 +35,7 @@ _QUEUE |= {"resources_default.walltime": "1:00:00", "resources_default.nodes": "
 _SERVER = {"default_queue": "batch", "keep_completed": "300", "scheduling": "True"}
 # A wipe takes under a second, so a restore beats most live routes with a load.
 _COSTS = Costs(cancel_running=0.05, cancel_queued=0.005, restore=1.5, rebuild=1.5)
-# A cold route waits no longer for an ailing server.
+# How long a cold route waits for a server that may be broken.
 _ASKING_SECONDS = 2.0
 
 
@@ -91,7 +91,7 @@ class Torque(ConfigurableScheduler):
         self.make_configurator().write_nodes(wanted)
 
     def stop(self) -> None:
-        # Ask for the nodes, in case the old home comes back: a killed server has not saved them.
+        # Read the nodes now, for a rollback: a server that is killed does not save them.
         if not self._has_stopped:
             with suppress(Refused, ResetFailed), self.context.deadline.limited(_ASKING_SECONDS):
                 self._before_stop = self.make_configurator().objects()
@@ -124,5 +124,6 @@ class Torque(ConfigurableScheduler):
             for name, is_here in cluster.nodes.items()
         ]
         files.write(f"{layout.home}/server_priv/nodes", "".join(lines).encode(), 0o644)
-        # Forget them, or a node that its site deletes later would still be asked for.
+        # Clear the journal's list of nodes, or one that the site deletes later would still be
+        # expected.
         self.context.keep_fact("nodes", None)

@@ -20,7 +20,7 @@ from pbsreset.toolkit.onhost import daemon_control, files, killing, processes
 from pbsreset.toolkit.onhost.marks import Mark
 
 _SOCKET = "/tmp/trqauthd-unix"
-# This in its environment shows that a trqauthd was started here.
+# This variable in a trqauthd's environment shows that pbsreset started it.
 _TAG = ("PBSRESET_SHARED", "trqauthd")
 _SECONDS = 30.0
 

@@ -15,7 +15,7 @@ class Startup(NamedTuple):
     options: List[str]
     """Its command line, without the program."""
     environment: Optional[Dict[str, str]]
-    """None if it is not ours to see."""
+    """None if the process was unreadable."""
     service: Optional[Service]
 
 
@@ -44,13 +44,13 @@ class Daemon(NamedTuple):
     needs_all_processes: bool = False
     """Whether it is frozen as soon as any of its processes is, and not only its main one."""
     is_helper: bool = False
-    """A helper comes and goes. It is stopped with the rest, but never reported or woken."""
+    """A helper is short-lived. It is stopped with the rest, but never reported or woken."""
     program: str = ""
     """The file that it runs, if `command` does not begin with that."""
     options: str = ""
     """All that it takes, as for getopt. Those that it ran with are added to `command`."""
     one_time_options: str = ""
-    """Letters that are not given again: they clear state, or keep it in the foreground."""
+    """Option letters that a restart leaves out: they clear state, or keep it in the foreground."""
     changes_user: bool = False
     """Whether it is started as the layout's user, and becomes another by itself."""
 
@@ -74,7 +74,7 @@ class Home(NamedTuple):
     """Folders that lose their files in a wipe, but keep their subfolders and those in `kept`."""
     kept: Sequence[str] = ()
     set_aside: bool = False
-    """Keep it for going back, as if it had `emptied` folders: the plugin clears it by itself."""
+    """Keep a copy for a rollback, although it has no `emptied`: the plugin clears it itself."""
     own_names: Sequence[str] = ()
     """If other programs share the folder, patterns of the only names that are set aside."""
     new_bytes: int = 1 << 20
@@ -181,7 +181,7 @@ class Layout:
         return {}
 
     def objection(self) -> Optional[str]:
-        """A reason of the scheduler's own against replacing the homes."""
+        """A scheduler-specific reason why the homes must not be replaced."""
         return None
 
     def discard_jobs(self) -> None:

@@ -1,4 +1,4 @@
-"""Moves log files into an archive, so that after any interruption each line is in one place."""
+"""Reads logs, and moves them into an archive. After an interruption, each line is in one place."""
 
 import errno
 import os
@@ -18,6 +18,10 @@ _LEAVING = ".leaving-for-"
 _LEFT = re.compile(rf"(.*){re.escape(_LEAVING)}(\w[\w.-]*)", re.DOTALL)
 # Enough for a log's last few lines, and for a manifest of thousands of files.
 _TAIL_BYTES, _ROOM_FOR_MANIFEST = 16384, 1 << 20
+# Every time zone is a whole number of quarter hours from UTC, and at most 14 hours.
+_ZONE_STEP_SECONDS, _FARTHEST_ZONE_SECONDS = 900, 14 * 3600
+# A log's last stamp and its file's time differ by less than this, unless the file was touched.
+_WRITING_SECONDS = 5
 
 
 def files_under(home: str, folders: List[str]) -> Dict[str, str]:
@@ -129,3 +133,15 @@ def last_lines(path: str, count: int = 5) -> List[str]:
             return file.read().decode(errors="replace").splitlines()[-count:]
     except (OSError, ValueError):
         return []
+
+
+def time_zone(last_stamp: float, modified: float) -> Optional[int]:
+    """The seconds to add to a log's stamps, read as if they were UTC, to get the true time.
+
+    A daemon stamps lines in its own time zone, which need not be ours. Comparing the last stamp
+    with the file's modification time reveals it. None if the file was touched in between.
+    """
+    apart = modified - last_stamp
+    zone = round(apart / _ZONE_STEP_SECONDS) * _ZONE_STEP_SECONDS
+    is_plausible = abs(zone) <= _FARTHEST_ZONE_SECONDS and abs(apart - zone) < _WRITING_SECONDS
+    return zone if is_plausible else None

@@ -7,7 +7,7 @@ import pytest
 
 from pbsreset.errors import SchedulerError
 from pbsreset.schedulers.htcondor import dags, detect
-from pbsreset.schedulers.htcondor.onhost import jobs, spool
+from pbsreset.schedulers.htcondor.onhost import jobs, layout
 from pbsreset.schedulers.htcondor.onhost.config import Config, parse
 from pbsreset.schedulers.htcondor.pool import parse_ads
 from pbsreset.schedulers.htcondor.site import host_of
@@ -129,10 +129,10 @@ def test_a_wipe_touches_only_htcondors_files_in_shared_folders(tmp_path):
     others |= {"spool/77/a", "spool/a.mine"}
     config = installation(tmp_path, *logs, *state, *others)
 
-    assert spool.objection(config, []) is None
-    spool.clear(config)
+    assert layout._objection_to_folders(config, []) is None
+    layout._clear_spool(config)
 
-    assert set(spool.log_files(config)) == {f"{tmp_path}/{name}" for name in logs}
+    assert set(layout.log_files(config)) == {f"{tmp_path}/{name}" for name in logs}
     left = {str(file.relative_to(tmp_path)) for file in tmp_path.rglob("*") if file.is_file()}
     assert left == logs | others
 
@@ -146,4 +146,4 @@ def test_a_wipe_touches_only_htcondors_files_in_shared_folders(tmp_path):
     ],
 )
 def test_a_folder_that_may_hold_other_things_is_refused(tmp_path, files, words):
-    assert re.search(words, spool.objection(installation(tmp_path, *files), []))
+    assert re.search(words, layout._objection_to_folders(installation(tmp_path, *files), []))

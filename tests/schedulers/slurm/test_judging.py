@@ -1,7 +1,7 @@
 """Which files count as edited, and who took a node out of use, with no Slurm installed."""
 
 import os
-from datetime import datetime, timedelta
+from datetime import datetime, timedelta, timezone
 
 import pytest
 
@@ -35,10 +35,14 @@ def test_a_companion_is_unread_from_its_change_until_a_start_or_a_reconfiguratio
     os.utime(write_after(started, topology), (0, 0))
     assert edits.unread(layout) == [str(topology)]
 
-    reading = "[2001-01-01T00:00:00.000] read_slurm_conf: backup_controller not specified\n"
-    write_after(topology, log, f"{reading}[2001-01-01T01:00:00.000] an hour later\n")
+    def line(text, hours_ago=0):
+        in_tokyo = datetime.now(timezone.utc) + timedelta(hours=9 - hours_ago)
+        return f"[{in_tokyo.isoformat(timespec='milliseconds')[:23]}] {text}\n"
+
+    reading = "read_slurm_conf: backup_controller not specified"
+    write_after(topology, log, line(reading, hours_ago=1) + line("an hour later"))
     assert edits.unread(layout) == [str(topology)]
-    write_after(topology, log, reading)
+    write_after(topology, log, line(reading))
     assert edits.unread(layout) == []
 
     topology.unlink()

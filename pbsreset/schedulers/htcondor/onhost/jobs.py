@@ -107,7 +107,7 @@ def marks(execute: List[str], schedd: str) -> List[Mark]:
         secret = nearest_ancestor(environment)
         job = job_of_starter.get(process.parent)
         if not job and ad_file and process.parent in job_of_starter:
-            # The starter's folder is unknown on another host, if root may not look into it.
+            # On another host, the starter's folder is unknown if its process is unreadable.
             job = scratch.job(os.path.dirname(ad_file))
         if job:
             children.setdefault(job, []).append((pid, process.started))

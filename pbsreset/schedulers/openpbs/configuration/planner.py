@@ -23,8 +23,12 @@ from pbsreset.schedulers.openpbs.configuration.attributes import (
     is_mirror,
     vnodes_by_mom,
 )
-from pbsreset.schedulers.pbs_family.queues import DESTINATIONS, leads_nowhere, with_a_destination
-from pbsreset.schedulers.pbs_family.server import Change
+from pbsreset.schedulers.pbs_family.server import (
+    DESTINATIONS,
+    Change,
+    leads_nowhere,
+    with_a_destination,
+)
 from pbsreset.toolkit.configuration import kind_of, name_of, of_kind
 
 _HOST, _VNODE = "resources_available.host", "resources_available.vnode"

@@ -1,18 +1,18 @@
-"""Reads and writes this host's configuration files, and has daemons read them again.
+"""Reads and writes this host's configuration files, and tracks which the daemons have read."""
 
-A name is 'pbs.conf', a path inside the home, or an absolute path; a folder's ends with a slash.
-"""
-
+import mmap
 import os
+import re
 import struct
 import time
 import zlib
 from contextlib import suppress
+from datetime import datetime
 from typing import Dict, List, Optional
 
-from pbsreset.schedulers.openpbs.onhost import unread
 from pbsreset.schedulers.openpbs.onhost.layout import PbsLayout
-from pbsreset.toolkit.onhost import daemon_control, file_records, files, paths, processes
+from pbsreset.toolkit.onhost import daemon_control, file_records, files, logs, paths, processes
+from pbsreset.toolkit.onhost.census import Census
 from pbsreset.toolkit.onhost.file_records import Record
 
 MOM_CONFIG, DEFINITIONS = "mom_priv/config", "mom_priv/config.d/"
@@ -24,6 +24,18 @@ _MADE_BY_A_SCHEDULER = ["sched_priv/sched.lock", "sched_priv/sched_out"]
 
 # The usage file: a tag, a version and the time of the last decay, then names with their usage.
 _USAGE_HEAD, _USAGE_ENTRY, _USAGE_TAG = struct.Struct("9sdl"), struct.Struct("50sd"), b"PBS_MAG!\0"
+
+# Beside a daemon's lock file. The folder config.d itself changes when a file is taken out.
+_READ_AT_SIGHUP = {
+    "pbs_mom": ["config", "config.d", "config.d/*"],
+    "pbs_sched": ["sched_config", "resource_group", "holidays", "dedicated_time"],
+}
+_OF_THE_DATASTORE = ["datastore/postgresql.conf", "datastore/pg_hba.conf"]
+# A process's start is known only to a clock tick.
+_SLACK_SECONDS = 0.02
+_LOGGED_AT_SIGHUP = (b";read_config;max_check_poll", b";restart;restart on signal")
+_LOGGED_TIME = re.compile(rb"(\d\d/\d\d/\d{4} \d\d:\d\d:\d\d)(\.\d+)?;")
+_VNODE = re.compile(r"^\s*([^\s:#$]+)\s*:", re.MULTILINE)
 
 
 def _path(layout: PbsLayout, name: str) -> str:
@@ -99,7 +111,7 @@ def _give_scheduler_its_files(private: str) -> None:
     logs = f"{home}/sched_logs"
     for path in [logs, *files.matching(home, ["sched_logs/*", *_MADE_BY_A_SCHEDULER])]:
         with suppress(FileNotFoundError, paths.Untrusted), paths.held(path) as held:
-            # Leave a file that has another name too, which could be anybody's.
+            # Skip a file that has another hard link, since it could be anybody's.
             if path == logs or (os.stat(held).st_nlink == 1 and not os.path.islink(path)):
                 os.chown(held, owner.st_uid, -1)
 
@@ -116,7 +128,7 @@ def reload(layout: PbsLayout, names: List[str], mom_preamble: str, seconds: floa
     finally:
         if mom_preamble:
             file_records.write(path, config)
-    unread.note_reading(layout, names)
+    note_reading(layout, names)
     if FORGET_VNODES in mom_preamble:
         reload(layout, ["pbs_mom"], "", seconds)
         # Wait for the next second, and for the 20 ms by which files' times lag the clock: the
@@ -132,3 +144,69 @@ def hook_checksums(layout: PbsLayout, folder: str, hooks: List[str]) -> Dict[str
         with suppress(FileNotFoundError), open(f"{place}/{name}", "rb") as file:
             found[name] = zlib.crc32(file.read())
     return {name: checksum for name, checksum in found.items() if checksum}
+
+
+def note_reading(layout: PbsLayout, names: List[str]) -> None:
+    """Touch their lock files after a SIGHUP, since a log may omit it or have only whole seconds."""
+    for name in names:
+        with suppress(FileNotFoundError):
+            path = layout.daemon(name).pid_file
+            status = os.lstat(path)
+            # Advance only the inode's time. The content's time tells whether the clock was set.
+            os.utime(path, ns=(status.st_atime_ns, status.st_mtime_ns), follow_symlinks=False)
+
+
+def unread_files(layout: PbsLayout, prefix: str) -> List[str]:
+    """Those that a running daemon, whose name begins so, is not known to have read."""
+    census, found = Census(layout), []
+    for name in census.names():
+        daemon, main = layout.daemon(name), census.main(name)
+        if not main or daemon.is_helper or not name.startswith(prefix):
+            continue
+        started = processes.start_time(main) + _SLACK_SECONDS
+        at_start = [layout.conf.path, f"{layout.home}/pbs_environment"]
+        if name == "datastore":
+            at_start = files.matching(layout.home, _OF_THE_DATASTORE)
+        patterns = _READ_AT_SIGHUP.get(name.partition(" ")[0], [])
+        at_sighup = files.matching(os.path.dirname(daemon.pid_file), patterns)
+        signalled = max(started, _changed_at(daemon.pid_file))
+        found += [path for path in at_start if _changed_at(path) > started]
+        edited = [path for path in at_sighup if _changed_at(path) > signalled]
+        logged = _logged_sighup(daemon.log) if edited and daemon.log else 0.0
+        found += [path for path in edited if _changed_at(path) > logged]
+    return sorted(set(found))
+
+
+def _changed_at(path: str) -> float:
+    """Go by the inode, since a new mode, or an old file moved into place, can stop a daemon too."""
+    with suppress(FileNotFoundError):
+        return max(os.stat(path).st_ctime, os.lstat(path).st_ctime)
+    return 0.0
+
+
+def _logged_sighup(folder: str) -> float:
+    """When the newest log says that the daemon read its files. 0 if it does not say."""
+    with suppress(OSError, ValueError):
+        path = max(files.matching(folder, ["[0-9]" * 8]))
+        with paths.reading(path, trust_folder=True) as file:
+            written = os.fstat(file.fileno()).st_mtime
+            with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as log:
+                read = _time_of_line(log, max(map(log.rfind, _LOGGED_AT_SIGHUP)))
+                zone = logs.time_zone(_time_of_line(log, len(log) - 1), written)
+        return 0.0 if zone is None else read + zone
+    return 0.0
+
+
+def _time_of_line(log: mmap.mmap, place: int) -> float:
+    """Of the line around that place, as if it were UTC."""
+    found = place > 0 and _LOGGED_TIME.match(log[log.rfind(b"\n", 0, place) + 1 : place])
+    if not found:
+        raise ValueError(place)
+    when = datetime.strptime(found.group(1).decode() + " +0000", "%m/%d/%Y %H:%M:%S %z")
+    return when.timestamp() + float(found.group(2) or 0)
+
+
+def defined_vnodes(layout: PbsLayout) -> List[str]:
+    homes = layout.moms(processes.scan()).values()
+    found = [path for home in homes for path in files.matching(home, ["mom_priv/config.d/*"])]
+    return sorted({name for path in found for name in _VNODE.findall(files.text(path))})

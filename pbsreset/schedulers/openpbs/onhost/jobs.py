@@ -55,7 +55,7 @@ def _held(settings: conf.Conf, home: str, user: Optional[str]) -> List[str]:
         return [os.path.basename(path)[: -len(".JB")] for path in _job_files(home)]
     if settings.is_owner():
         return [mark.job for mark in _recorded(settings, home) if mark.user == user]
-    # Go by the node files and output files, the only ones that an ordinary user can see.
+    # Use the node files and output files, since an ordinary user can see no others.
     found = []
     for job in map(os.path.basename, files.matching(home, ["aux/*"])):
         with suppress(FileNotFoundError):
@@ -89,7 +89,7 @@ def _recorded(settings: conf.Conf, home: str) -> List[Mark]:
         read = parse_printjob(os.fsdecode(printed.stdout), f"{home}/mom_priv/jobs")
         found += read.values()
         if printed.returncode:
-            # Go on after the file at which it stopped, which has gone or is damaged.
+            # Continue after the file at which printjob stopped, which has vanished or is damaged.
             waiting = [path for path in batch if path not in read][1:] + waiting
     return found
 

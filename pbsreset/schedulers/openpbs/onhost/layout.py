@@ -5,7 +5,7 @@ import signal
 from typing import Dict, Iterable, List, Optional
 
 from pbsreset.schedulers.openpbs.onhost import conf, further_moms, jobs
-from pbsreset.toolkit.onhost import files, processes
+from pbsreset.toolkit.onhost import daemon_control, files, processes, procfs
 from pbsreset.toolkit.onhost.census import vouches_for
 from pbsreset.toolkit.onhost.layout import Daemon, Home, Layout
 from pbsreset.toolkit.onhost.processes import Process, user_name
@@ -23,7 +23,8 @@ _OPTIONS = {
     "sched": "lL:NI:d:p:c:nt:",
     "server": "A:a:Cd:e:F:p:t:lL:M:NR:g:G:s:P:",
 }
-# They keep it in the foreground, or say what to do at this start with its settings or its jobs.
+# Options that a restart leaves out: they keep the daemon in the foreground, or apply to one start
+# only.
 _ONE_TIME = {"comm": "N", "mom": "Npr", "sched": "N", "server": "NCaet"}
 # Match logs by their date too, since a further scheduler's folders can have any name.
 _DAY = "[0-9]" * 8
@@ -77,12 +78,6 @@ HOME = Home(
 _MOM_HOME = HOME._replace(new_bytes=1 << 20)
 
 
-def _is_taken(port: str) -> bool:
-    """Whether something listens on it. That is state 0A in the kernel's table."""
-    rows = map(str.split, files.text("/proc/net/tcp").splitlines()[1:])
-    return any(row[3] == "0A" and str(int(row[1][-4:], 16)) == port for row in rows)
-
-
 class PbsLayout(Layout):
     """A further scheduler is the daemon 'pbs_sched NAME', and a further MoM 'pbs_mom HOME'."""
 
@@ -124,7 +119,7 @@ class PbsLayout(Layout):
                 parent="pbs_server",
                 log=f"{datastore}/log",
                 pid_file=f"{datastore}/postmaster.pid",
-                # With this one PostgreSQL frees its shared memory and writes out its log.
+                # On this signal PostgreSQL frees its shared memory and flushes its log.
                 stop_signal=signal.SIGQUIT,
                 needs_all_processes=True,
             )
@@ -225,7 +220,7 @@ class PbsLayout(Layout):
         if not self._is_run_by_us(process):
             return None
         if place is None:
-            # Go by the name alone: an ordinary user can neither look closer nor signal it.
+            # Identify it by name alone: an ordinary user can neither inspect nor signal it.
             return name if processes.is_alive(process) and not self.conf.is_owner() else None
         place = (name == _MONITOR and processes.link(pid, "fd/0")) or place
         if place.startswith((self.home + "/", self.mom_home + "/")):
@@ -257,7 +252,8 @@ class PbsLayout(Layout):
                 return mom
         # Without a home, ours can only be running if its port is taken.
         port = self.conf.values.get("PBS_BATCH_SERVICE_PORT", "15001")
-        return name if os.path.exists(f"{self.home}/server_priv") or _is_taken(port) else None
+        has_home = os.path.exists(f"{self.home}/server_priv")
+        return name if has_home or (port.isdecimal() and procfs.is_listened_on(int(port))) else None
 
     def may_be_main(self, name: str, process: Process) -> bool:
         if name == "datastore":
@@ -276,3 +272,23 @@ class PbsLayout(Layout):
     def discard_jobs(self) -> None:
         further = list(self.moms(()).values())[1:]
         jobs.discard_all([home for home in further if not further_moms.is_running(home)])
+
+
+def running_moms(layout: PbsLayout) -> List[str]:
+    return [name for name in daemon_control.running(layout) if name.startswith("pbs_mom")]
+
+
+def start_further_moms(layout: PbsLayout, ports: List[str], seconds: float) -> List[str]:
+    """Start those with these ports that are dead, and name them."""
+    dead = [
+        further_moms.PREFIX + home
+        for home, settings in further_moms.find(layout.conf, ()).items()
+        if further_moms.port(settings) in ports and not further_moms.is_running(home)
+    ]
+    if dead:
+        daemon_control.start(layout, dead, seconds)
+    return dead
+
+
+def discard_jobs(layout: PbsLayout) -> None:
+    layout.discard_jobs()

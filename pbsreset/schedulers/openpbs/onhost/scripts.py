@@ -38,7 +38,7 @@ def _serving_jobs(name: str, home: str, census: Census, owners: Dict[str, str]) 
             job = _job_served(processes.arguments(pid), private)
             if job and not processes.in_container(pid):
                 found.append(Mark(job, owners.get(job, ""), processes=[(pid, process.started)]))
-    # Take a fork of the MoM that has become another user for a copy of that user's job files.
+    # A MoM's child that runs as a user is staging that user's files.
     mom = census.main(name)
     for fork in (census.everyone[pid] for pid in moms):
         owner = processes.owner(fork.pid)

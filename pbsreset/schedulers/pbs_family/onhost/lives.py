@@ -10,7 +10,7 @@ import time
 from contextlib import suppress
 from typing import BinaryIO, Dict, Iterator, List, NamedTuple, Pattern, Tuple
 
-from pbsreset.toolkit.onhost import files, paths
+from pbsreset.toolkit.onhost import files, logs, paths
 
 _DAYS_OF_LOGS = 3
 _STAMP = re.compile(rb"^(\d\d)/(\d\d)/(\d{4}) (\d\d):(\d\d):(\d\d)", re.M)
@@ -19,10 +19,6 @@ _ACCOUNTED = re.compile(
     rb"(?P<when>[\d/]{10} [\d:]{8})[.\d]*;(?P<kind>[SERDA]);(?P<job>[^;]+);"
     rb"(user=(?P<user>\S+) .*? start=(?P<start>\d+) .*?exec_host=(.*? end=(?P<end>\d+))?)?"
 )
-# Every time zone is a whole number of quarter hours from UTC, and at most 14 hours.
-_ZONE_STEP, _FARTHEST_ZONE = 900, 14 * 3600
-# A log's last stamp and its file's time differ by less than this, unless the file was touched.
-_WRITING_SECONDS = 5
 # Enough of a log's end to hold the start of its last line.
 _TAIL_BYTES = 16384
 
@@ -83,15 +79,12 @@ def _logs(folder: str, moments: List[float]) -> Iterator[Tuple[BinaryIO, float]]
 
 
 def _zone(log: BinaryIO) -> float:
-    """Compare the last stamp with the time at which the file was last written."""
+    """The log's time zone, or ours if the log does not reveal it."""
     status = os.fstat(log.fileno())
     log.seek(max(0, status.st_size - _TAIL_BYTES))
     stamps = [found[0] for found in _STAMP.finditer(log.read(min(status.st_size, _TAIL_BYTES)))]
-    apart = status.st_mtime - _as_utc(stamps[-1]) if stamps else 0.0
-    zone = round(apart / _ZONE_STEP) * _ZONE_STEP
-    if abs(zone) <= _FARTHEST_ZONE and abs(apart - zone) < _WRITING_SECONDS:
-        return zone
-    return -time.localtime(status.st_mtime).tm_gmtoff
+    zone = logs.time_zone(_as_utc(stamps[-1]), status.st_mtime) if stamps else 0
+    return -time.localtime(status.st_mtime).tm_gmtoff if zone is None else zone
 
 
 def _as_utc(stamp: bytes) -> int:

@@ -89,7 +89,7 @@ class _Mom:
         """For each job and cookie that no job file has, if that process is no one else's child."""
         known_jobs = {mark.job for mark in recorded if mark.secrets}
         oldest: Dict[Tuple[str, str], Process] = {}
-        # An orphan goes to init, or to whoever adopted the MoM when that became a daemon.
+        # An orphan is adopted by init, or by the subreaper that adopted the MoM.
         parents = {1, *(one.parent for one in loose)}
         for process in self._everyone.values():
             if process.name == "pbs_mom":
@@ -117,7 +117,7 @@ class _Mom:
         """Whether a process is the job's that it says it is."""
         user = user_name(processes.owner(process.pid))
         node_file = _variable(process, "PBS_NODEFILE")
-        # Job ids repeat among the installations of one host, but each has its own node files.
+        # Two installations on one host can use the same job ids, but each has its own node files.
         if node_file and os.path.realpath(os.path.dirname(node_file)) != f"{self._home}/aux":
             return []
         spans = [(life.began - _EARLY_SECONDS, life.ended) for life in known]
@@ -126,11 +126,11 @@ class _Mom:
             return [Mark(job, user, [f"PBS_JOBCOOKIE={cookie}\0PBS_JOBID={job}"])]
         if known or not node_file:
             return []
-        doubt = (
+        message = (
             f"{processes.describe(process)} has the variables of job {job[:80]!a}, but no log "
             "says when that job ran; end it if it is the job's"
         )
-        return [Mark(job, user, hidden=[doubt])]
+        return [Mark(job, user, hidden=[message])]
 
     def by_output(self, process: Process) -> List[Mark]:
         for stream in ("fd/1", "fd/2"):
@@ -144,7 +144,8 @@ class _Mom:
     def by_time(self, process: Process, known: List[Life]) -> List[Mark]:
         """No tie, only what the survey needs to report it: a job that ran when it was started."""
         user, now = orphans.starter(process), processes.start_time(process)
-        # Where a job's owner is unknown it can be anyone but root, whose services come and go.
+        # If a job's owner is unknown, consider any user but root, whose services start processes
+        # all the time.
         users = {user} if user == "root" else {user, ""}
         starts = self.starts(process)
         for life in known:

@@ -106,7 +106,7 @@ class Conf:
         """Also those that Slurm would read if they existed."""
         found = [*self.parts, *(os.path.join(self.folder, name) for name in COMPANIONS)]
         found += filter(None, [self["PlugStackConfig"]])
-        # The list grows as it is gone through, so includes are followed to any depth.
+        # The loop appends to the list that it iterates, so includes are followed to any depth.
         for path in found:
             if path.endswith(".conf") and os.path.isfile(path):
                 included = [one for line in _lines(path) for one in self._included(line, path)]

@@ -8,9 +8,9 @@ from datetime import datetime
 from typing import List
 
 from pbsreset.schedulers.slurm.onhost.layout import SlurmLayout
-from pbsreset.toolkit.onhost import paths
+from pbsreset.toolkit.onhost import logs, paths
 
-# A deleted file leaves no time behind. It is missed only where a plugin cannot start without it.
+# A deleted file has no change time, so check only for those without which a plugin cannot start.
 _NEEDED = [
     ("TopologyPlugin", "tree", ["topology.conf", "topology.yaml"]),
     ("TopologyPlugin", "block", ["topology.conf", "topology.yaml"]),
@@ -30,7 +30,7 @@ def unread(layout: SlurmLayout) -> List[str]:
     if not started:
         return []
     times = {path: _changed_at(path) for path in conf.all_files() if path not in conf.parts}
-    # Pass over times in the future, which no restart would cure.
+    # Ignore change times in the future, since they would still look new after a restart.
     newer = [path for path in times if started < times[path] <= time.time()]
     reconfigured = _reconfigured_at(conf["SlurmctldLogFile"]) if newer else 0
     found = [path for path in newer if times[path] > reconfigured]
@@ -54,12 +54,11 @@ def _reconfigured_at(log: str) -> float:
         file.seek(max(0, status.st_size - _LOG_BYTES))
         lines = _LOGGED.findall(file.read(min(status.st_size, _LOG_BYTES)).decode("latin-1"))
         readings = [stamp for stamp, is_reading in lines if is_reading]
-        if readings:
-            # Count back from the last line, since the daemon may have another time zone than we do.
-            since = _moment(lines[-1][0]) - _moment(readings[-1])
-            return status.st_mtime - since.total_seconds()
+        zone = logs.time_zone(_as_utc(lines[-1][0]), status.st_mtime) if readings else None
+        if zone is not None:
+            return _as_utc(readings[-1]) + zone
     return 0
 
 
-def _moment(stamp: str) -> datetime:
-    return datetime.strptime(stamp, "%Y-%m-%dT%H:%M:%S.%f")
+def _as_utc(stamp: str) -> float:
+    return datetime.strptime(stamp + "+0000", "%Y-%m-%dT%H:%M:%S.%f%z").timestamp()

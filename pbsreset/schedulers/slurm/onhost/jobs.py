@@ -60,7 +60,7 @@ def _stepds(layout: SlurmLayout, everyone: Dict[int, Process]) -> Dict[Process, 
         is_eligible = user_name(processes.owner(process.pid)) in ("root", layout.user)
         if title and is_eligible and not processes.in_container(process.pid):
             is_ours = any(one in sockets for one in processes.open_files(process.pid))
-            # Go by its job's number, if it cannot be looked into.
+            # Identify an unreadable process by the job number in its title.
             if is_ours or (title.group(1) in jobs and processes.is_unreadable(process.pid)):
                 found[process] = title.group(1)
     return found
@@ -82,7 +82,7 @@ def _by_variables(
 ) -> Iterator[Mark]:
     """Tasks and their orphans, even of jobs that have ended; srun; salloc and its command."""
     oldest: Dict[Tuple[str, str], Process] = {}
-    # An orphan goes to init, or to whoever adopted slurmd when that became a daemon.
+    # An orphan is adopted by init, or by the subreaper that adopted slurmd.
     parents = {1, *stepds, *(one.parent for one in everyone.values() if one.name == SLURMD)}
     others = [one for one in everyone.values() if one.pid not in stepds]
     for process in sorted(others, key=lambda one: (one.started, one.pid)):

@@ -43,7 +43,7 @@ class SlurmLayout(Layout):
         self._daemons = [MUNGED] * self.has_munged + [CONTROLLER] * has_controller
         self._daemons += self._slurmds
         self.programs = [self.daemon(name).command[0] for name in self._daemons]
-        # A daemon dumps core beside its log. Take no such folder for Slurm's unless it is named so.
+        # A daemon dumps core beside its log. Treat that folder as Slurm's only if its name says so.
         beside_logs = {os.path.dirname(self.daemon(name).log) for name in self._daemons}
         beside_logs = {one for one in beside_logs if "slurm" in one and os.path.isdir(one)}
         folders = dict.fromkeys([*filter(None, [self.state]), *self.spools, *sorted(beside_logs)])

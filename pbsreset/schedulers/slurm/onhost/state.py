@@ -117,7 +117,7 @@ def _discard_job_folders(state: str) -> None:
     trash = tempfile.mkdtemp(prefix=_TRASH, dir=state)
     for folder in folders:
         os.rename(folder, os.path.join(trash, os.path.basename(folder)))
-    # Earlier ones go too, in case their removal was cut off.
+    # Also delete earlier runs' trash folders, in case their removal was interrupted.
     remove = ["nice", "rm", "-rf", "--one-file-system", *files.matching(state, [f"{_TRASH}*"])]
     in_background = ["/bin/sh", "-c", '"$@" &', "sh", *remove]
     daemon_control.launch({"rm": in_background}, {"PATH": os.defpath}, _SHELL_SECONDS)

@@ -33,9 +33,10 @@ _OPTIONS = {
     "pbs_sched": "L:S:R:d:p:c:a:-:",
     "trqauthd": "DdFn",
 }
-# They keep it in the foreground, or say what to do at this start with its settings or its jobs.
+# Options that a restart leaves out: they keep the daemon in the foreground, or apply to one start
+# only.
 _ONE_TIME = {"pbs_server": "DFaftP", "pbs_mom": "DFPqr", "trqauthd": "DF"}
-# They name a file to log to.
+# Options that name a log file.
 _LOG_OPTIONS = {"pbs_server": "AL", "pbs_mom": "L", "pbs_sched": "Lp"}
 _PRIVATE_FOLDERS = ["server_priv", "mom_priv", "sched_priv"]
 _RECORD_FOLDERS = ("mom_priv/jobs", "server_priv/jobs", "server_priv/arrays", "server_priv/queues")
@@ -164,9 +165,10 @@ class TorqueLayout(Layout):
         name, pid = _ALIASES.get(process.name, process.name), process.pid
         programs = [f"{self.sbin}/{name}", f"{self.home}{LAUNCHERS}/{OWN_SCHEDULER}"]
         is_ours = processes.link(pid, "exe") in set(map(os.path.realpath, programs))
-        # Take a trqauthd that is closed to us by its name: it has no pid file, and a host has one.
+        # Identify an unreadable trqauthd by its name: it has no pid file, and a host runs only one.
         is_ours = is_ours or (name == "trqauthd" and processes.is_unreadable(pid))
-        # Without root go by the name alone: an ordinary user can neither look closer nor signal it.
+        # Without root, identify it by name alone: an ordinary user can neither inspect nor signal
+        # it.
         is_ours = os.geteuid() != 0 or (is_ours and self._has_our_home(pid))
         return name if is_ours and processes.owner(pid) == 0 else None
 
