@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -37,6 +37,7 @@ _NO_MATCH = ("Couldn't find", "Failed to set attribute")
 _ADS = {"schedd": "Scheduler", "startd": "Machine", "negotiator": "Negotiator"}
 # Where a journal of release 1.0 has the environment of a master that was stopped.
 _ENVIRONMENT = "htcondor-environment"
+_TAG = "PbsresetTag"
 _MASTER_VARIABLES = (
     "CONDOR_CONFIG=",
     "CONDOR_IDS=",
@@ -45,6 +46,15 @@ _MASTER_VARIABLES = (
     "LD_LIBRARY_PATH=",
     "TZ=",
 )
+
+
+def tag_variables(tag: str, environment: Mapping[str, str]) -> dict[str, str]:
+    """condor_submit and the bindings add these attributes to a job, and DAGMan passes them on."""
+    attributes = environment.get("_CONDOR_SUBMIT_ATTRS", "$(SUBMIT_ATTRS)")
+    return {
+        "_CONDOR_SUBMIT_ATTRS": attributes if _TAG in attributes else f"{attributes} {_TAG}",
+        f"_CONDOR_{_TAG}": literal(tag),
+    }
 
 
 def literal(text: str) -> str:
@@ -66,7 +76,8 @@ def job_id(ad: Ad) -> str:
 
 
 def _for_the_master(entries: Iterable[str]) -> list[str]:
-    return [entry for entry in entries if entry.upper().startswith(_MASTER_VARIABLES)]
+    """Without a test run's tag, which the daemons would keep after that run."""
+    return [one for one in entries if one.upper().startswith(_MASTER_VARIABLES) and _TAG not in one]
 
 
 class Pool(Cluster[CondorLayout]):
@@ -200,8 +211,9 @@ class Pool(Cluster[CondorLayout]):
                 str(ad.get("ExitCode", "")),
                 ending=ad.get("JobStatus") == REMOVED,
                 finished=ad.get("JobStatus") == COMPLETED,
+                tagged_with=str(ad.get(_TAG, "")),
             )
-            for ad in self.jobs("true", "JobStatus", "Cmd", "HoldReason", "ExitCode")
+            for ad in self.jobs("true", "JobStatus", "Cmd", "HoldReason", "ExitCode", _TAG)
         ]
 
     def advertised(self) -> list[Ad]:
@@ -249,4 +261,7 @@ class Pool(Cluster[CondorLayout]):
             conditions.append(f"Owner =?= {literal(request.user)}")
         if spared := ",".join(filter(str.isdecimal, request.spared)):
             conditions.append(f"!member(ClusterId, {{{spared}}})")
+        if request.chosen is not None:
+            chosen = ",".join(filter(str.isdecimal, request.chosen))
+            conditions.append(f"member(ClusterId, {{{chosen}}})")
         return " && ".join(conditions)

@@ -7,7 +7,7 @@ from pbsreset.plugin import Job, PrivateSetup, Refused, SchedulerContext
 from pbsreset.schedulers.htcondor import dags, queue_log, site
 from pbsreset.schedulers.htcondor.canary import CondorCanary
 from pbsreset.schedulers.htcondor.onhost import layout
-from pbsreset.schedulers.htcondor.pool import Pool
+from pbsreset.schedulers.htcondor.pool import Pool, tag_variables
 from pbsreset.schedulers.htcondor.removal import Removal
 from pbsreset.toolkit.scheduler import ConfigurableScheduler
 
@@ -29,6 +29,8 @@ class HTCondor(ConfigurableScheduler):
         from pbsreset.schedulers.htcondor.private import PrivateHTCondor
 
         return PrivateHTCondor(context)
+
+    tag_variables = staticmethod(tag_variables)
 
     def list_jobs(self) -> list[Job]:
         return self.cluster.list_jobs()
