@@ -20,7 +20,7 @@ _CONTEXT = 500
 
 
 def short_name(host: str) -> str:
-    """An address has none."""
+    """The name without its domain. An IP address stays whole."""
     return host if re.fullmatch(r"[\d.]+", host) else host.partition(".")[0]
 
 
@@ -28,12 +28,15 @@ class Placeholders:
     def __init__(
         self, hosts: Mapping[str, str], full_names: Mapping[str, str], places: Mapping[str, str]
     ) -> None:
-        """Each is by placeholder: a host as sections name it, its name with its domain, a path."""
-        self._hosts = dict(hosts)
+        """Each maps the name of a placeholder to what it stands for.
+
+        `hosts` has the names that sections use, `full_names` those with a domain, `places` folders.
+        """
+        self._hosts, self.places = dict(hosts), dict(places)
         self._names = {key: short_name(host) for key, host in hosts.items()}
         self._names |= {key + _FULL: full_names.get(key, host) for key, host in hosts.items()}
         self._values = self._names | dict(places)
-        # Where two have one value, the earlier one is written.
+        # If two placeholders stand for the same text, an export writes the earlier one.
         self._key_for = {value: key for key, value in reversed(self._values.items())}
         values = "|".join(map(re.escape, sorted(self._key_for, key=len, reverse=True)))
         self._value = re.compile(rf"(?<![\w./-])(?:{values})(?![\w-]|\.\w)")
@@ -61,7 +64,10 @@ class Placeholders:
         return " ".join([kind.lower(), *rest])
 
     def hide(self, text: str, key: str | None) -> str:
-        """Hosts are left alone if `key` is None. An empty one stands for a line of a file."""
+        """Put placeholders into the value of `key`, or into a file's line if `key` is empty.
+
+        With None, only folders are replaced, and no host's name.
+        """
         escaped = self._placeholder.sub(r"{{\\\1\2}}", text)
 
         def hidden(found: re.Match[str]) -> str:
@@ -75,7 +81,7 @@ class Placeholders:
         return self._value.sub(hidden, escaped)
 
     def fill(self, text: str) -> str:
-        """ValueError for a host that the file does not introduce."""
+        """Replace the placeholders. Raises ValueError for a host that the file does not name."""
 
         def filled(found: re.Match[str]) -> str:
             if found[1]:

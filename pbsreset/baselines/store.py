@@ -1,4 +1,4 @@
-"""Saved states: a JSON document, and beside it the cold copy that the document names."""
+"""Keeps each baseline as a JSON document, and beside it the cold copy that the document names."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from pbsreset.spelling import hint
 from pbsreset.storage import make_private, read_document, state_directory, write_document
 
 DEFAULTS = "_defaults"
-"""What the first wipe records. Users' names cannot start with an underscore."""
+"""The baseline that the first wipe saves. A user's baseline cannot start with an underscore."""
 
 _FORMAT = 1
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,99}")
@@ -101,7 +101,7 @@ class Baselines:
                 )
         described = content["copy"] or {}
         copy = self._directory / Path(str(described.get("file"))).name
-        # Do without a copy that is missing or cut: the live routes need only the configuration.
+        # Ignore a copy that is missing or truncated: the live routes need only the configuration.
         if not copy.is_file() or copy.stat().st_size != described.get("bytes"):
             return Baseline(name, content["configuration"], content["other_hosts"])
         return Baseline(

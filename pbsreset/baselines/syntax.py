@@ -43,7 +43,7 @@ class TextLine(NamedTuple):
 
 class Entry(NamedTuple):
     value: str | list[TextLine] | None
-    """None unsets."""
+    """A plain value, the lines of a text, or None for `unset`."""
     line: int = 0
 
 
@@ -122,7 +122,7 @@ def parse(content: bytes) -> list[Section]:
 
 
 def _check_format(head: Section, may_follow: bool = False) -> None:
-    """Do this before blaming any other line, which another format may allow."""
+    """Check the version before any other error is reported: a newer format may allow that line."""
     found = next((one for key, one in head.entries.items() if key.lower() == "format"), None)
     if found is None and not may_follow:
         raise BadLine(1, f"a baseline file starts with `format = {FORMAT}`")

@@ -1,4 +1,4 @@
-"""A long text as a few edits to the installed one, and back."""
+"""Writes a long text as a few edits to the text of a new installation, and applies such edits."""
 
 from __future__ import annotations
 
@@ -12,12 +12,12 @@ _SHORT = 10
 
 
 def lines_of(text: str) -> list[str]:
-    """With their endings. Only a line feed ends one."""
+    """Split at line feeds only, and keep them."""
     return re.findall(r"[^\n]*\n|[^\n]+", text)
 
 
 def written(text: str, installed: str) -> list[TextLine]:
-    """Whole or as edits, whichever is shorter."""
+    """The lines for a baseline file: the whole text, or edits to `installed` if that is shorter."""
     new, old = lines_of(text), lines_of(installed)
     whole = [TextLine(WHOLE, line) for line in new]
     if len(new) <= _SHORT or not old:
@@ -35,7 +35,8 @@ def _edits(old: list[str], new: list[str]) -> list[TextLine]:
         if end == 0:
             # Replace the first line, since there is none before it to add after.
             end, new_end = 1, new_end + 1
-        # Go back to a line that a search from the cursor finds first, and keep all from there on.
+        # `applied` finds a line by searching on from the cursor. If this one also occurs earlier,
+        # lead up to it with the lines before it, from one that is not ambiguous.
         first = min(start, end - 1)
         while first > cursor and (not words[first] or words.index(words[first], cursor) != first):
             first -= 1
@@ -48,7 +49,10 @@ def _edits(old: list[str], new: list[str]) -> list[TextLine]:
 
 
 def applied(lines: list[TextLine], installed: str) -> str:
-    """Lines are found whatever their spacing: from the last one on, or else from the top."""
+    """The text that a baseline file's lines stand for.
+
+    An edit's line is matched whatever its spacing: after the previous edit, or else from the top.
+    """
     if not lines or lines[0].marker == WHOLE:
         return "".join(line.text for line in lines)
     result = lines_of(installed)

@@ -23,13 +23,19 @@ _FILE_KEYS = ("content", "mode", "owner", "link")
 
 class Translation:
     def __init__(
-        self, portability: Portability, placeholders: Placeholders, present: Configuration
+        self,
+        portability: Portability,
+        placeholders: Placeholders,
+        present: Configuration,
+        is_confined: bool = False,
     ) -> None:
+        """`is_confined` is for a private scheduler, which must not write the machine's files."""
+        self._is_confined = is_confined
         self._portability, self._placeholders, self._present = portability, placeholders, present
         self._local = _LocalLines(portability, present)
 
     def _installed(self, section: str) -> dict[str, str]:
-        """The values that a section has in a file that gives it none."""
+        """The values that a section has unless the baseline file gives others."""
         if section in self._portability.installed:
             return self._local.without(section, self._portability.installed[section])
         blank = {}
@@ -44,7 +50,7 @@ class Translation:
             entries = dict(self._entries(name, self._local.without(name, values)))
             if entries or name not in installed:
                 sections.append(Section(self._placeholders.hide_in_name(name), entries))
-        # Say nothing of a host whose files the baseline lacks: it was saved without seeing them.
+        # Mark no file as absent on a host that was not inspected when the baseline was saved.
         recorded = on_hosts(installed, hosts_of(configuration))
         gone = [name for name in recorded if name not in configuration]
         return sections + [Section(self._placeholders.hide_in_name(n), absent=True) for n in gone]
@@ -72,7 +78,7 @@ class Translation:
             if value is None:
                 yield key, Entry(None)
             elif "\n" in value:
-                # In a program, a word that equals the host's name is more likely something else.
+                # In a script, a word that equals the host's name is more likely a command.
                 is_settings = key == "content" and not value.startswith("#!")
                 lines = [
                     line._replace(text=hide(line.text, "" if is_settings else None))
@@ -118,7 +124,7 @@ class Translation:
     def _hosts_described(
         self, wanted: Configuration, given: dict[str, Section], hosts: list[str]
     ) -> list[str]:
-        """Those that have their main file. Another host that is not mentioned is left alone."""
+        """The hosts whose files the import replaces. Each needs the scheduler's main file."""
         main = self._portability.main_file
         if main is None:
             return hosts_of(wanted)
@@ -144,10 +150,18 @@ class Translation:
                 raise ValueError(f"{words[1]} is no host of this installation; write {{{{host}}}}")
             if ".." in words[-1].split("/") or "\0" in section:
                 raise ValueError(f"{words[-1]!r:.80} is no plain path")
+            if self._is_confined and not absent and self._leads_outside(words[-1], section):
+                why = f"{words[-1]:.80} is outside the private scheduler's folder"
+                raise ValueError(why + "; use a path below {{home}}")
         installed = self._portability.installed
         is_unknown = absent and kind != "file" and section not in installed
         if is_unknown and (meant := hint(section, installed)):
             raise ValueError(f"a new installation has no [{section}]{meant}")
+
+    def _leads_outside(self, path: str, section: str) -> bool:
+        places = self._placeholders.places
+        is_inside = any(path.startswith(f"{places[home]}/") for home in ("home", "second_home"))
+        return os.path.isabs(path) and not is_inside and section not in self._present
 
     def _values(self, name: str, section: Section) -> dict[str, str]:
         fill, values = self._placeholders.fill, self._installed(name)
@@ -177,6 +191,9 @@ class Translation:
                     values[key] = _file_value(key, values[key])
         if is_file and not name.endswith("/"):
             values.setdefault("content", "")
+        if self._is_confined and values.get("link") != self._present.get(name, {}).get("link"):
+            # Make it a plain file: a reset would write through the link, to the site's own file.
+            values.pop("link", None)
         return values
 
 
@@ -194,7 +211,7 @@ class _LocalLines:
         return values | {"content": "".join(shared)}
 
     def added_to(self, wanted: Configuration) -> Configuration:
-        """Local lines that `wanted` gives count only in a file that has none of its own."""
+        """Add the present local lines. In a file that has any, they replace those of `wanted`."""
         result, hosts = dict(wanted), hosts_of(wanted)
         # Take the wanted files first, since the main one may get lines of the others.
         for section in sorted(self._present, key=lambda section: section not in wanted):
@@ -237,7 +254,7 @@ def _woven(shared: list[str], present: list[str], is_local: Callable[[str], obje
 
 
 def _joined(lines: list[str]) -> str:
-    """Only the last line may lack its ending."""
+    """End every line but the last with a line feed."""
     return "".join(line.removesuffix("\n") + "\n" for line in lines[:-1]) + "".join(lines[-1:])
 
 

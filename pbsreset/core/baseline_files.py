@@ -16,6 +16,7 @@ from pbsreset.baselines.translation import Translation
 from pbsreset.core import inspection
 from pbsreset.core.installation import OpenInstallation
 from pbsreset.errors import Refused
+from pbsreset.plugin.model import ISOLATION_MARKER
 from pbsreset.plugin.portability import Portability, Portable
 from pbsreset.plugin.scheduler import Configure
 from pbsreset.spelling import hint
@@ -74,7 +75,7 @@ def _write_for_owner(file: Path, content: bytes) -> None:
 
 
 def import_(installation: OpenInstallation, name: str, file: Path) -> bool:
-    """Whether it replaced a baseline."""
+    """Returns whether it replaced a baseline."""
     try:
         head, *sections = syntax.parse(_content(file))
         named = _other_hosts(head, installation.name)
@@ -123,7 +124,7 @@ def _other_hosts(head: Section, scheduler: str) -> dict[str, Entry]:
 
 
 def _matched(named: dict[str, Entry], present: list[str]) -> dict[str, str]:
-    """Give each the host of its name, or else the next host that the file does not name."""
+    """Map each `hostN` to the host here of the same name, or else to the next unnamed one."""
     by_name = {short_name(host): host for host in present}
     namesakes = {key: by_name.pop(short_name(str(one.value)), None) for key, one in named.items()}
     spare, matched = iter(by_name.values()), {}
@@ -151,4 +152,5 @@ def _translation(
         {"home": str(site.home), "second_home": str(site.second_home or site.home)}
         | dict(portability.places),
     )
-    return Translation(portability, placeholders, present)
+    shares_the_machine = site.is_private and not os.path.exists(ISOLATION_MARKER)
+    return Translation(portability, placeholders, present, shares_the_machine)

@@ -119,6 +119,18 @@ def test_files_that_a_daemon_cannot_run_with_are_taken_back(site, lines):
 
 
 @pytest.mark.real("openpbs")
+def test_going_back_from_a_bad_pbs_conf_keeps_the_nodes_comments(site):
+    site.qmgr(f"set node {site.lab.node} comment=kept")
+    # The change to pbs.conf restarts the server, and the MoM then refuses to start.
+    lines = "[file {{host}} pbs.conf]\ncontent =\n| PBS_LOCALLOG=1\n"
+    lines += "[file {{host}} mom_priv/config]\ncontent =\n+ $nosuch word\n"
+    run_import(site, "format = 1\n[node {{host}}]\ncomment = kept\n" + lines)
+    with pytest.raises(pbsreset.ResetFailed, match="earlier files again"):
+        site.reset()
+    assert "comment = kept" in site.node()
+
+
+@pytest.mark.real("openpbs")
 def test_an_enabled_route_queue_that_has_lost_its_destinations_comes_back(site):
     site.qmgr("create queue r queue_type=route,route_destinations=workq")
     site.qmgr("set queue r enabled=True", "unset queue r route_destinations")

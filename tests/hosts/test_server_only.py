@@ -64,5 +64,7 @@ def test_a_baseline_covers_what_the_server_holds_and_spares_the_other_files(clus
     lab.reset("--baseline", "typed", *cluster.named, environment=state)
     warnings = lab.reset("--baseline", "seen", *cluster.named, environment=state)["warnings"]
     assert any(f"has no files of {cluster.sister}" in warning for warning in warnings)
+    diff = lab.pbsreset("baseline", "diff", "seen", *cluster.named, environment=state)
+    assert diff.code == 1 and f"files on {cluster.sister}: not in the baseline" in diff.out
     assert (lab.qmgr("print node @default"), cluster.sh(cluster.sister, config)) == before
     cluster.assert_each_host_runs_a_job()

@@ -161,6 +161,10 @@ class Slurm(ConfigurableScheduler):
 
     def restore_copy(self, file: Path, wanted: Configuration) -> None:
         # Write the files first, since they say which folders the daemons will use.
+        known = self.cluster.conf.nodes()
         self.configurator.write_files(wanted)
         self.cluster.read_conf_again()
+        if self.cluster.conf.nodes() != known:
+            # The first stop has missed the slurmd of any node whose line, or include, was gone.
+            self.cluster.stop()
         self.rebuild()

@@ -81,6 +81,24 @@ def test_a_deleted_include_is_named_and_comes_back_with_a_baseline(lab):
     assert lab.configuration() == saved
 
 
+def test_a_slurmd_whose_node_was_in_a_deleted_include_is_restarted(lab):
+    lines = lab.conf.read_text().splitlines(keepends=True)
+    nodes = "".join(line for line in lines if line.startswith("NodeName"))
+    part = lab.write("nodes.conf", nodes)
+    lab.write(lab.conf.name, "".join(lines).replace(nodes, "Include nodes.conf\n"))
+    lab.start_afresh()
+    lab.reset("baseline", "save", "b")
+    lab.start()
+    slurmd = lab.pid("slurmd")
+    part.unlink()
+
+    lab.reset("--baseline", "b")
+
+    assert lab.pid("slurmd") not in (None, slurmd)
+    lab.assert_empty()
+    lab.assert_runs_a_job()
+
+
 @LONG
 def test_a_baseline_wakes_a_node_that_was_powered_down_on_request(lab):
     lab.configure("SuspendProgram=/bin/true\nResumeProgram=/bin/true\nSuspendTime=1000")
