@@ -26,7 +26,7 @@ from itertools import count
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
-from pbsreset.errors import PbsResetError, Refused, ResetFailed
+from pbsreset.errors import Message, Option, PbsResetError, Refused, ResetFailed
 from pbsreset.transport import far_end
 from pbsreset.transport.channel import CallFailed, Channel, ChannelLost, own_python
 
@@ -144,7 +144,7 @@ def run_as_root(words: Sequence[str]) -> int:
 def _through_sudo(words: Sequence[str]) -> Iterator[list[str]]:
     """The command that runs `words` as root. Raises Refused if sudo has not run it by the end."""
     if not shutil.which("sudo"):
-        raise Refused("--sudo needs the program sudo, which is not installed")
+        raise Refused(Message(Option("sudo"), " needs the program sudo, which is not installed"))
     # Not in TMPDIR, which may be on a share that is closed to root.
     with tempfile.TemporaryDirectory(prefix="pbsreset-", dir="/tmp") as folder:
         file = Path(folder, "environment")
@@ -160,8 +160,11 @@ def _through_sudo(words: Sequence[str]) -> Iterator[list[str]]:
         # The command removes the file first of all.
         if file.exists():
             raise Refused(
-                f"--sudo is set, but `sudo -n` would not run {sys.executable} as root{said}; "
-                "run `sudo -v` first, or allow it without a password (which grants root)"
+                Message(
+                    Option("sudo"),
+                    f" is set, but `sudo -n` would not run {sys.executable} as root{said}; "
+                    "run `sudo -v` first, or allow it without a password (which grants root)",
+                )
             )
 
 
