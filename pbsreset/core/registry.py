@@ -11,7 +11,7 @@ from importlib.metadata import EntryPoint
 from types import ModuleType
 from typing import Any
 
-from pbsreset.errors import PbsResetError, Refused, ResetFailed, UsageError
+from pbsreset.errors import Message, Option, PbsResetError, Refused, ResetFailed, UsageError
 from pbsreset.plugin import EndState, ObservedSituation, Plan, Scheduler, Step, Strategy
 from pbsreset.plugin.scheduler import CAPABILITIES
 from pbsreset.spelling import hint
@@ -227,14 +227,19 @@ def _only_scheduler_here(plugins: dict[str, Any], warn: Warn) -> str:
     ]
     present = [name for name in candidates if _detected(name, plugins[name], warn)]
     if len(present) > 1:
-        raise Refused(f"found {' and '.join(present)}; choose one with --scheduler")
+        raise Refused(
+            Message(f"found {' and '.join(present)}; choose one with ", Option("scheduler"))
+        )
     if present:
         return present[0]
     if variables:
         settings = ", ".join(f"{name}={os.environ[name]}" for name in variables)
         raise Refused(
-            f"found no scheduler where the environment names one ({settings}); "
-            "correct or unset that, or choose one with --scheduler"
+            Message(
+                f"found no scheduler where the environment names one ({settings}); "
+                "correct or unset that, or choose one with ",
+                Option("scheduler"),
+            )
         )
     raise Refused(
         f"found no scheduler here (looked for {', '.join(candidates)}); "
