@@ -29,7 +29,11 @@ def check_privilege(site: SiteFacts, request: Request) -> None:
 
 def check_named_server(site: SiteFacts, request: Request) -> None:
     if request.server is not None and not _same_host(request.server, site.server):
-        raise Refused(f"--server names {request.server}, but the server here is {site.server}")
+        raise Refused(
+            Message(
+                Option("server"), f" names {request.server}, but the server here is {site.server}"
+            )
+        )
 
 
 class ProductionGuard:
