@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -19,6 +19,7 @@ from pbsreset.plugin import (
 )
 from pbsreset.schedulers.slurm.canary import SlurmCanary
 from pbsreset.schedulers.slurm.cluster import SlurmCluster
+from pbsreset.schedulers.slurm.listing import tag_variables
 from pbsreset.schedulers.slurm.onhost import ages, jobs, scripts, state
 from pbsreset.schedulers.slurm.removal import STOPPED, Removal
 from pbsreset.toolkit.scheduler import ConfigurableScheduler
@@ -60,6 +61,9 @@ class Slurm(ConfigurableScheduler):
         from pbsreset.schedulers.slurm.configurator import SlurmConfigurator
 
         return SlurmConfigurator(self.cluster, self.jobs.restart)
+
+    def tag_variables(self, tag: str, environment: Mapping[str, str]) -> dict[str, str]:
+        return tag_variables(self.cluster.conf, tag, environment)
 
     def list_jobs(self) -> Sequence[Job]:
         return self.jobs.listing.for_people()
