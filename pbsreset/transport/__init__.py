@@ -1,1 +1,1 @@
-"""Deadlines, signals, commands, this machine and other hosts. It knows no scheduler."""
+"""How work reaches another process, in time: channels, hosts, commands and deadlines."""

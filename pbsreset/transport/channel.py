@@ -89,8 +89,6 @@ class Channel:
         No signal from the terminal reaches the command. `shares_session` keeps it in the
         terminal's session all the same, to which sudo ties the password that it remembers.
         """
-        self.has_started = False
-        """Whether the far end has been heard from."""
         self._encoding, self._sends_modules = encoding, sends_modules
         self._number = 0
         self._request = b""
@@ -99,7 +97,7 @@ class Channel:
         self._partial_line = bytearray()
         self._answers: list[tuple[str, bytes]] = []
         self._last_output = self._error_output = b""
-        self._has_ended = False
+        self._has_started = self._has_ended = False
         # Use a socket, since the user's other processes could open a pipe through /proc.
         self._socket, theirs = socket.socketpair()
         self._errors: IO[bytes] | None = None
@@ -143,7 +141,7 @@ class Channel:
             encoded.encode() if isinstance(encoded, str) else encoded,
         )
         # Hold it back while the far end is at its prompt, which would read ahead and swallow it.
-        if self.has_started or not self._sends_modules:
+        if self._has_started or not self._sends_modules:
             self._write(self._request)
 
     def receive(self) -> Any:
@@ -244,8 +242,8 @@ class Channel:
             self._last_output = line.strip()[:_KEPT_ERROR_BYTES] or self._last_output
             return
         number, kind, content = message
-        if kind == far_end.READY and not self.has_started:
-            self.has_started = True
+        if kind == far_end.READY and not self._has_started:
+            self._has_started = True
             self._last_output = self._error_output = b""
             if self._sends_modules:
                 self._write(self._request)
@@ -271,10 +269,12 @@ class Channel:
             os.set_blocking(self._errors.fileno(), False)
             self._error_output += self._errors.read(_CHUNK_BYTES) or b""
         code = self._process.returncode
-        if not code:
+        if not code and not self._has_started:
             return "no answer, and no error; the command must pass on standard input and output"
         said = self._error_output.replace(_PROMPT, b"").strip() or self._last_output
-        return said.splitlines()[-1].decode(errors="replace") if said else f"exit status {code}"
+        if said:
+            return said.splitlines()[-1].decode(errors="replace")
+        return "the command closed its output" if code is None else f"exit status {code}"
 
 
 def wait(channels: Collection[Channel], seconds: float | None) -> list[Channel]:

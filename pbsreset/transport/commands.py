@@ -20,7 +20,7 @@ from pbsreset.transport.deadline import Deadline
 
 _WORDS_SHOWN = 6
 # Every exit status, and every signal, which sh gives as a negative number and accepts from 2.2.2.
-_ANY_ENDING = list(range(-64, 256))
+_EVERY_EXIT_CODE = list(range(-64, 256))
 
 # Give sh an encoding that treats words as Python treats file names. With its own, it fails on a
 # path that is not UTF-8.
@@ -42,12 +42,12 @@ class Result:
 
 
 def find(program: str) -> str | None:
-    """In the caller's PATH, and then in the system's: under cron or `env -i` there is none."""
+    """Search the caller's PATH, then the default one, since cron and `env -i` set little."""
     return shutil.which(program) or shutil.which(program, path=os.defpath)
 
 
 @contextmanager
-def quiet_forks() -> Iterator[None]:
+def _quiet_forks() -> Iterator[None]:
     """Silence Python's warning about a fork beside threads, for a child that only execs."""
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".*multi-threaded.*fork", DeprecationWarning)
@@ -62,18 +62,19 @@ def run(
     environment: Mapping[str, str | None],
     check: bool,
 ) -> Result:
+    """Run any program, also one that starts a daemon. `check` makes a failure an error."""
     import sh  # Imported late: it takes 30 ms or more, and many resets run no program.
 
-    program = sh.Command(_program(words, deadline, user))
-    with quiet_forks():
+    program = sh.Command(_executable(words, deadline, user))
+    with _quiet_forks():
         running = program(
             *words[1:],
             _in=stdin.encode(errors="surrogateescape") or iter(()),
-            _env=_variables(environment),
+            _env=_merged_environment(environment),
             _encoding=_FILE_NAMES.name,
             _cwd="/",
             _preexec_fn=processes.switch_to(user),
-            _ok_code=_ANY_ENDING,
+            _ok_code=_EVERY_EXIT_CODE,
             _tty_out=False,
             _out_bufsize=1 << 16,
             _new_session=True,
@@ -82,7 +83,7 @@ def run(
             _return_cmd=True,
         )
     try:
-        for _ in deadline.poll(_shown(words)):
+        for _ in deadline.poll(_abbreviated(words)):
             if not running.is_alive():
                 break
     except BaseException:
@@ -102,15 +103,15 @@ def query(
 
     sh copies the whole caller and starts threads, which takes longer than such a program runs.
     """
-    # Refuse, since subprocess takes an exit code that the kernel has thrown away for a success.
+    # With SIGCHLD ignored the kernel discards exit codes, and subprocess would report success.
     if signal.getsignal(signal.SIGCHLD) == signal.SIG_IGN:
         raise Refused("this process ignores SIGCHLD; call pbsreset from its main thread")
     with subprocess.Popen(
-        [_program(words, deadline, None), *words[1:]],
+        [_executable(words, deadline, None), *words[1:]],
         stdin=subprocess.DEVNULL,
         stdout=subprocess.PIPE,
         stderr=subprocess.PIPE,
-        env=_variables(environment),
+        env=_merged_environment(environment),
         cwd="/",
         start_new_session=True,
     ) as running:
@@ -120,26 +121,26 @@ def query(
             with suppress(ProcessLookupError):
                 os.killpg(running.pid, signal.SIGKILL)
             if isinstance(error, subprocess.TimeoutExpired):
-                raise deadline.expired(_shown(words)) from None
+                raise deadline.expired(_abbreviated(words)) from None
             raise
     return _result(words, running.returncode, out, err, check)
 
 
-def _program(words: list[str], deadline: Deadline, user: str | None) -> str:
-    """The path of the program that is about to run, if there is one, and time for it."""
+def _executable(words: list[str], deadline: Deadline, user: str | None) -> str:
+    """Find the program and log the command. Raises if it is missing, or time is already up."""
     if not deadline.remaining():
-        raise deadline.expired(_shown(words))
+        raise deadline.expired(_abbreviated(words))
     if not (path := find(words[0])):
         raise SchedulerError(f"cannot run {words[0]}: no such program")
     _log.debug("running %s%s", shlex.join(words), f" as {user}" if user else "")
     return os.path.abspath(path)
 
 
-def _shown(words: list[str]) -> str:
+def _abbreviated(words: list[str]) -> str:
     return shlex.join(words[:_WORDS_SHOWN]) + (" ..." if len(words) > _WORDS_SHOWN else "")
 
 
-def _variables(environment: Mapping[str, str | None]) -> dict[str, str]:
+def _merged_environment(environment: Mapping[str, str | None]) -> dict[str, str]:
     merged = {**os.environ, **environment}
     return {name: value for name, value in merged.items() if value is not None}
 
@@ -147,5 +148,5 @@ def _variables(environment: Mapping[str, str | None]) -> dict[str, str]:
 def _result(words: list[str], code: int, raw_out: bytes, raw_err: bytes, check: bool) -> Result:
     out, err = (raw.decode(errors="surrogateescape") for raw in (raw_out, raw_err))
     if check and code:
-        raise SchedulerError(f"{_shown(words)} exited with {code}: {(err or out).strip()}")
+        raise SchedulerError(f"{_abbreviated(words)} exited with {code}: {(err or out).strip()}")
     return Result(code, out, err)

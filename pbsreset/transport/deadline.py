@@ -1,4 +1,4 @@
-"""The time that a run has left, and the only way in which it waits."""
+"""The time that a run has left, and polling with back-off within it."""
 
 from __future__ import annotations
 
@@ -24,6 +24,8 @@ _log = logging.getLogger(__name__)
 
 
 class Deadline:
+    """A moment by which work must be done. All parts of one reset share one."""
+
     def __init__(self, seconds: float) -> None:
         self._end = time.monotonic() + seconds
 
@@ -41,6 +43,7 @@ class Deadline:
         return min(seconds, self.remaining() * _WAITING_SHARE)
 
     def expired(self, waiting_for: str) -> TimedOut:
+        """The error to raise when time is up."""
         return TimedOut(f"timed out waiting for {waiting_for}")
 
     def poll(self, waiting_for: str | Callable[[], str]) -> Iterator[float]:
@@ -52,7 +55,8 @@ class Deadline:
             if not attempt:
                 _log.debug("waiting for %s", describe())
             pause = min(_FIRST_PAUSE + (time.monotonic() - began) * _PAUSE_SHARE, _LONGEST_PAUSE)
-            # Give up two pauses early. A last look that timed out itself would hide the cause.
+            # Give up two pauses early. If the last attempt itself timed out, the error would
+            # name that request, and not what was being waited for.
             if self.remaining() <= 2 * pause:
                 raise self.expired(describe())
             time.sleep(pause)

@@ -16,6 +16,8 @@ NO_REMOTE_ACCESS = "none"
 
 
 class Hosts:
+    """The hosts of one installation, and those among them that could not be reached."""
+
     def __init__(
         self, deadline: Deadline, remote_command: str | None, server_only: bool = False
     ) -> None:
@@ -30,6 +32,7 @@ class Hosts:
         self._too_slow: set[str] = set()
 
     def include(self, others: Sequence[str]) -> None:
+        """Set the execution hosts besides this one. None is contacted before it is called."""
         self.others = sorted(set(others))
         if self._server_only:
             self.uninspected |= dict.fromkeys(others, "only the server is asked")
@@ -49,9 +52,11 @@ class Hosts:
         return f"make ssh work, or give --remote-command, or {accept}"
 
     def reachable(self) -> list[str]:
+        """This host, then each other one that has not dropped out."""
         return [self.here, *(host for host in self.others if host not in self.uninspected)]
 
     def everywhere(self, function: Callable[..., Result], *arguments: Any) -> dict[str, Result]:
+        """Like `each`, with the same arguments on every reachable host."""
         return self.each(function, dict.fromkeys(self.reachable(), arguments))
 
     def each(

@@ -13,6 +13,7 @@ from contextlib import contextmanager, suppress
 from functools import cache
 from typing import Any, NamedTuple, get_type_hints
 
+from pbsreset.transport import signals
 from pbsreset.transport.channel import ANY_PYTHON, Call, CallFailed, Channel, ChannelLost, wait
 from pbsreset.transport.deadline import Deadline
 from pbsreset.transport.shapes import conform
@@ -43,21 +44,23 @@ class _Pool:
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
-        self._keepers = 0
+        self._open_blocks = 0
         self._idle: dict[_Command, tuple[Channel, dict[str, str]]] = {}
 
     @contextmanager
     def kept_open(self) -> Iterator[None]:
+        """Until the outermost such block ends, each host is logged in to only once."""
         with self._lock:
-            self._keepers += 1
+            self._open_blocks += 1
         try:
             yield
         finally:
             with self._lock:
-                self._keepers -= 1
-                unwanted = [] if self._keepers else list(self._idle)
+                self._open_blocks -= 1
+                unwanted = [] if self._open_blocks else list(self._idle)
                 channels = [self._idle.pop(command)[0] for command in unwanted]
-            _close_all(channels)
+            if channels:
+                _close_all(channels)
 
     def take(self, command: _Command, environment: dict[str, str]) -> Channel | None:
         with self._lock:
@@ -70,20 +73,14 @@ class _Pool:
 
     def put(self, command: _Command, environment: dict[str, str], channel: Channel) -> None:
         with self._lock:
-            if self._keepers and command not in self._idle and len(self._idle) < _MOST_KEPT:
+            if self._open_blocks and command not in self._idle and len(self._idle) < _MOST_KEPT:
                 self._idle[command] = channel, environment
                 return
         channel.close()
 
 
 _pool = _Pool()
-
-
-@contextmanager
-def channels_kept_open() -> Iterator[None]:
-    """Until the outermost such block ends, each host is logged in to only once."""
-    with _pool.kept_open():
-        yield
+channels_kept_open = _pool.kept_open
 
 
 class Caller:
@@ -146,13 +143,13 @@ class Caller:
         limit = Deadline(_LEAST_SECONDS)
         try:
             for channel in unproven:
-                channel.send((bool, ()))
+                channel.send((os.getpid, ()))
             while unproven and (answered := wait(unproven, limit.remaining())):
                 for channel in answered:
                     try:
                         channel.receive()
                         _pool.put(unproven[channel], environment, channel)
-                    except ChannelLost:
+                    except (CallFailed, ChannelLost):
                         channel.close()
                     del unproven[channel]
         finally:
@@ -179,12 +176,13 @@ def _environment() -> dict[str, str]:
 
 
 def _close_all(channels: Collection[Channel]) -> None:
-    # Hang up on all first, so that they end side by side.
-    for channel in channels:
-        channel.hang_up()
     limit = Deadline(_LEAST_SECONDS)
-    for channel in channels:
-        channel.close(limit.remaining())
+    with signals.postponed():
+        # Hang up on all first, so that they end side by side.
+        for channel in channels:
+            channel.hang_up()
+        for channel in channels:
+            channel.close(limit.remaining())
 
 
 def _typed(result: Any, function: Callable[..., Any]) -> Any:
