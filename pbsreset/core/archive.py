@@ -6,16 +6,16 @@ import shutil
 from datetime import datetime, timezone
 from pathlib import Path
 
-from pbsreset.core.store import (
+from pbsreset.errors import Refused
+from pbsreset.plugin.context import SchedulerContext
+from pbsreset.plugin.model import SiteFacts
+from pbsreset.storage import (
     make_private,
     read_document,
     resolved,
     state_directory,
     write_document,
 )
-from pbsreset.errors import Refused
-from pbsreset.plugin.context import SchedulerContext
-from pbsreset.plugin.model import SiteFacts
 from pbsreset.toolkit.onhost import logs
 from pbsreset.toolkit.onhost.files import would_be_lost, write
 

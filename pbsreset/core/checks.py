@@ -2,9 +2,9 @@
 
 import math
 
+from pbsreset.baselines.store import check_copy
 from pbsreset.core import guards
 from pbsreset.core.archive import Archive
-from pbsreset.core.baselines import check_copy
 from pbsreset.core.installation import OpenInstallation, has_full_disk
 from pbsreset.errors import Refused
 from pbsreset.plugin.model import EndState

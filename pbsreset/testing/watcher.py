@@ -11,13 +11,13 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from pbsreset.core.baselines import Baselines
+from pbsreset.baselines.store import Baselines
 from pbsreset.core.inspection import configurable
 from pbsreset.core.installation import opened
 from pbsreset.core.options import Target, request_for
-from pbsreset.core.store import read_document, state_directory
 from pbsreset.errors import Refused
 from pbsreset.plugin.model import Configuration, SiteFacts
+from pbsreset.storage import read_document, state_directory
 from pbsreset.toolkit.locks import try_lock
 from pbsreset.transport import far_end
 from pbsreset.transport.channel import Channel, own_python

@@ -41,7 +41,7 @@ def secret_file(lab, monkeypatch):
     if lab.scheduler == "htcondor":
         text = lab.pool.config.read_text()
         lab.undo.callback(lab.pool.config.write_text, text)
-        lab.pool.config.write_text(f"{text}include ifexist : {file.name}\n")
+        lab.pool.config.write_text(f"{text}include ifexist : $(CONFIG_ROOT)/{file.name}\n")
     lab.reset("baseline", "save", "site")
     return file
 
