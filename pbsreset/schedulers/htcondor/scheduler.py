@@ -4,25 +4,22 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from pbsreset.plugin import Job, PrivateSetup, Refused, SchedulerContext
-from pbsreset.schedulers.htcondor import dags, queue_log, site
-from pbsreset.schedulers.htcondor.canary import CondorCanary
+from pbsreset.schedulers.htcondor import queue_log, site
+from pbsreset.schedulers.htcondor.jobs import CondorCanary, CondorJobs, record_dags
 from pbsreset.schedulers.htcondor.onhost import layout
 from pbsreset.schedulers.htcondor.pool import Pool, tag_variables
-from pbsreset.schedulers.htcondor.removal import Removal
-from pbsreset.toolkit.scheduler import ConfigurableScheduler
 
 if TYPE_CHECKING:
     from pbsreset.schedulers.htcondor.configurator import CondorConfigurator
 
 
-class HTCondor(ConfigurableScheduler):
+class HTCondor(CondorJobs):
     own_programs = ("condor_",)
-    cluster: Pool
 
     def __init__(self, context: SchedulerContext) -> None:
         pool = Pool(context, site.load(context))
         facts = site.facts(pool.config)
-        super().__init__(facts, pool, Removal(pool, facts))
+        super().__init__(pool, facts)
 
     @staticmethod
     def private(context: SchedulerContext) -> PrivateSetup:
@@ -68,7 +65,7 @@ class HTCondor(ConfigurableScheduler):
         return f"{self.cluster.config.dump}\n{super().describe()}"
 
     def stop(self) -> None:
-        dags.record(self.cluster)
+        record_dags(self.cluster)
         super().stop()
 
     def rebuild(self) -> None:

@@ -6,7 +6,8 @@ import re
 import pytest
 
 from pbsreset.errors import SchedulerError
-from pbsreset.schedulers.htcondor import dags, detect
+from pbsreset.schedulers.htcondor import detect
+from pbsreset.schedulers.htcondor.jobs import dag_files, dag_leftovers, split_arguments
 from pbsreset.schedulers.htcondor.onhost import jobs, layout
 from pbsreset.schedulers.htcondor.onhost.config import Config, parse
 from pbsreset.schedulers.htcondor.pool import parse_ads
@@ -38,8 +39,8 @@ def test_quoted_arguments_come_back_as_they_were():
     for _ in range(500):
         words = ["".join(chance.choices("a '\"\\\t-é", k=chance.randrange(6))) for _ in range(4)]
         whole = ["'" + word.replace("'", "''") + "'" for word in words]
-        assert dags.split_arguments(" ".join(whole)) == words
-    assert dags.split_arguments("-Dag my' 'big.dag  -f") == ["-Dag", "my big.dag", "-f"]
+        assert split_arguments(" ".join(whole)) == words
+    assert split_arguments("-Dag my' 'big.dag  -f") == ["-Dag", "my big.dag", "-f"]
 
 
 def test_the_newest_rescue_file_and_the_lock_file_are_reported(tmp_path):
@@ -49,7 +50,7 @@ def test_the_newest_rescue_file_and_the_lock_file_are_reported(tmp_path):
     for name in names:
         (folder / name).touch()
 
-    found = dags.leftovers(dags.files_of(str(folder), ["-Lockfile", "l", "-Dag", "a", "-dag", "b"]))
+    found = dag_leftovers(dag_files(str(folder), ["-Lockfile", "l", "-Dag", "a", "-dag", "b"]))
 
     assert [text.split()[2] for text in found] == [f"{folder}/a_multi.rescue002", f"{folder}/l"]
 
