@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
+from enum import Enum
 
 
 @dataclass(frozen=True)
@@ -46,6 +47,17 @@ class Workload:
         return ", ".join(parts)
 
 
+class ProblemKind(str, Enum):
+    """What a program can act on. The `part` and `message` of a Problem are only for people."""
+
+    DEAD = "dead"
+    FROZEN = "frozen"
+    MISSING_HOME = "missing-home"
+    FULL_DISK = "full-disk"
+    CORE_FILE = "core-file"
+    OTHER = "other"
+
+
 @dataclass(frozen=True)
 class Problem:
     """One reason why an installation is unhealthy."""
@@ -57,6 +69,7 @@ class Problem:
     """Whether waiting may cure it, as with a node that is still coming up."""
     happened_at: float | None = None
     """Set for an event, such as a core dump. The first reset after it accepts it."""
+    kind: ProblemKind = ProblemKind.OTHER
 
     def __str__(self) -> str:
         return "\n    ".join([f"{self.part}: {self.message}", *self.log])

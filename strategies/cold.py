@@ -1,4 +1,4 @@
-"""The steps that wipe and restore share, one of which purge takes too."""
+"""The steps that wipe and restore share. purge uses `kill` too."""
 
 from pbsreset.plugin import Rebuild, Step, StepContext
 

@@ -1,4 +1,4 @@
-"""Judges and waits for health, and has dead daemons started."""
+"""Finds the installation's problems, repairs dead daemons, and waits until it is healthy."""
 
 from __future__ import annotations
 
@@ -15,9 +15,9 @@ from pbsreset.toolkit.onhost import files
 
 # Stop waiting for a node that has not come up this long after its daemons.
 _SETTLING_SECONDS = 60.0
-# If the reset started no daemon, allow only for one that its caller has just started.
+# If the reset started no daemon, wait only as long as one that the caller just started may need.
 _UNTOUCHED_SECONDS = 20.0
-# An execution daemon clears a job away well within this time of the server letting it go.
+# An execution daemon drops its record of a job well within this time after the server has.
 _RECORD_SECONDS = 2.0
 
 
@@ -32,7 +32,8 @@ class Health:
 
     def problems(self) -> tuple[Problem, ...]:
         if self._context.request.guest:
-            # Only warn: a shared cluster always has a node down, and a guest cannot mend it.
+            # In the scope `own`, problems are only warnings: a shared cluster always has a node
+            # down, and an ordinary user cannot repair it.
             for problem in self._scheduler.health():
                 self._context.warn(f"{problem.part}: {problem.message}")
             return ()
@@ -50,14 +51,15 @@ class Health:
                 # Add a millisecond, since the stamp's time is rounded when it is stored.
                 self._accepted_until = max(self._accepted_until, problem.happened_at + 0.001)
                 if self._scheduler.site.privileged and not self._context.request.dry_run:
-                    # The core file may have filled the disk. Then the next reset warns again.
+                    # Ignore a failed write, since the core file may have filled the disk. The next
+                    # reset then warns of the same crash again.
                     with suppress(OSError):
                         make_private(self._stamp.parent)
                         files.write(str(self._stamp), b"", 0o644)
                         os.utime(self._stamp, (self._accepted_until,) * 2, follow_symlinks=False)
 
     def stale_records(self, workload: Workload | None) -> tuple[Problem, ...]:
-        """Records that execution daemons keep for jobs that have gone, if they do not go soon."""
+        """A problem if execution daemons still hold records of ended jobs after a short wait."""
         deadline, is_privileged = self._context.deadline, self._scheduler.site.privileged
         if not (workload and workload.on_hosts and not workload.jobs and is_privileged):
             return ()
@@ -69,7 +71,7 @@ class Health:
         return (Problem("execution hosts", f"{records} with no job; a reset removes them"),)
 
     def repair(self) -> bool:
-        """Whether anything was done."""
+        """Start dead daemons and wake frozen ones. True if there were any."""
         if not (self._scheduler.site.privileged and isinstance(self._scheduler, Repair)):
             return False
         done = self._scheduler.repair()
@@ -77,7 +79,7 @@ class Health:
         return bool(done)
 
     def settle(self, restarted: bool = True) -> None:
-        """Return once healthy. Give up at once on what neither time nor one repair will cure."""
+        """Wait until healthy. A problem that waiting cannot cure gets one repair, then raises."""
         deadline, may_repair = self._context.deadline, True
         problems: tuple[Problem, ...] = ()
         try:

@@ -17,7 +17,7 @@ from pbsreset.plugin.scheduler import (
     Scheduler,
 )
 from pbsreset.plugin.strategy import ObservedSituation, Plan, Step, StepContext, Strategy
-from pbsreset.results import Problem, Workload
+from pbsreset.results import Problem, ProblemKind, Workload
 from pbsreset.spelling import hint
 from pbsreset.toolkit.onhost.marks import Mark
 from pbsreset.transport.shapes import conform
@@ -41,6 +41,7 @@ __all__ = [
     "PrivatePlace",
     "PrivateSetup",
     "Problem",
+    "ProblemKind",
     "Purge",
     "Rebuild",
     "Refused",

@@ -1,4 +1,4 @@
-"""What a scheduler may say so that its baseline files are short, portable and checked."""
+"""What a scheduler can describe, to make exported baselines short, portable and validated."""
 
 from __future__ import annotations
 
@@ -37,11 +37,11 @@ class Portability:
     kinds: tuple[str, ...] = ()
     """The kinds of section besides `file`, if all are known."""
     check: Callable[[Configuration], Configuration] = lambda wanted: wanted
-    """Spell what a person typed as the scheduler will show it, or raise Mistake."""
+    """Normalise hand-written values to the form that the scheduler prints, or raise Mistake."""
     logical_lines: Callable[[str], list[str]] | None = None
     """Cut a file's text into the pieces that `local_lines` judges, if one can span lines."""
     main_file: str | None = None
-    """The name of a file that nothing can stand in for. An import that lacks it is refused."""
+    """The name of the one file that every baseline needs. An import that lacks it is refused."""
     is_only_included: Callable[[str], bool] = lambda section: False
     """Whether a present file is somebody's own, which stays as it is if an import lacks it.
     Its local lines are then added to the main file."""

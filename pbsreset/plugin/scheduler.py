@@ -12,7 +12,7 @@ from pbsreset.toolkit.onhost.marks import Mark
 
 
 class Scheduler(Protocol):
-    """Methods keep to the request's `user` and `only`, can be repeated, and raise on failure.
+    """Every method honours the request's `user` and `only`, is idempotent, and raises on failure.
 
     The class, or the module that loads it, also has `detect()`: whether this scheduler is
     installed here. That is called on every run, so it must be quick.
@@ -40,7 +40,7 @@ class Scheduler(Protocol):
         """Put back what was remembered, by this run or by one that was killed."""
 
     def cancel(self) -> None:
-        """Ask for jobs, history and reservations to go, the ordinary way. Need not wait."""
+        """Delete jobs, history and reservations the ordinary way. Need not wait for them to go."""
 
     def close(self) -> None: ...
 
@@ -48,7 +48,7 @@ class Scheduler(Protocol):
 @runtime_checkable
 class Force(Protocol):
     def force_cancel(self, kill: Callable[[], None]) -> None:
-        """Drop the jobs without ceremony, calling `kill` when their processes should die."""
+        """Delete the jobs without waiting for them. Call `kill` when their processes should die."""
 
 
 @runtime_checkable
@@ -68,7 +68,7 @@ class Rebuild(Protocol):
     """The parts of a cold route. Each covers every reachable host."""
 
     def check_rebuild(self, kept: Sequence[str]) -> None:
-        """Raise Refused unless the home is recognisably one, and these paths would outlive it."""
+        """Raise Refused unless the folder really is a home, and a wipe would spare `kept`."""
 
     def describe(self) -> str:
         """The configuration, as text for people: as much of it as can still be read."""
@@ -110,13 +110,13 @@ class Configure(Protocol):
         """One item for each difference: a readable line, or an object whose `str` is one."""
 
     def configure(self, wanted: Configuration) -> None:
-        """Undo the differences on the running, empty system, those that `pause` made included."""
+        """Bring the running, empty system to `wanted`. That includes undoing what `pause` set."""
 
 
 @runtime_checkable
 class Restore(Protocol):
     def save_copy(self, file: Path) -> bool:
-        """Write a cold copy of the running home, without jobs or logs. False if that cannot be."""
+        """Write a cold copy of the running home, without jobs or logs. False if it cannot."""
 
     def restore_copy(self, file: Path, wanted: Configuration) -> None:
         """Like `rebuild`, but from the copy."""
@@ -124,7 +124,7 @@ class Restore(Protocol):
 
 @runtime_checkable
 class ListJobs(Protocol):
-    """A scheduler that has this leaves alone, in every method, what `request.spares`."""
+    """A scheduler with this capability never touches a job for which `request.spares` is true."""
 
     def list_jobs(self) -> Sequence[Job]:
         """The jobs, history and reservations in scope. An array may be listed as one job."""

@@ -108,7 +108,7 @@ class Strategy(Protocol):
 
     destroys: str
     end_states: tuple[EndState, ...]
-    """Those it can reach. The first is meant when the user names none."""
+    """The end states that it can reach. The first is the default."""
 
     def plan(self, situation: ObservedSituation) -> Plan:
         """Change nothing. Raise Refused, with the reason, if this strategy cannot serve."""

@@ -9,9 +9,9 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Generic, TypeVar
 
 from pbsreset.errors import Refused, ResetFailed, SchedulerError
-from pbsreset.plugin import Problem, SchedulerContext
+from pbsreset.plugin import Problem, ProblemKind, SchedulerContext
 from pbsreset.toolkit.onhost import daemon_control, processes, restarting
-from pbsreset.toolkit.onhost.census import NOT_RUNNING, Census
+from pbsreset.toolkit.onhost.census import Census
 from pbsreset.toolkit.onhost.layout import Layout, Startup
 from pbsreset.transport.channel import Call
 from pbsreset.transport.shapes import conform
@@ -119,11 +119,12 @@ class Cluster(ABC, Generic[L]):
                 one.message,
                 tuple(one.log),
                 happened_at=one.happened_at,
+                kind=ProblemKind(one.kind),
             )
             for host, found in self.everywhere(daemon_control.problems).items()
             for one in found
         ]
-        if any(one.message == NOT_RUNNING for one in problems) and (why := self.start_obstacle()):
+        if ProblemKind.DEAD in {one.kind for one in problems} and (why := self.start_obstacle()):
             problems.insert(0, Problem("host", why))
         if any(problem.part in self.server_daemons for problem in problems):
             return problems
@@ -139,9 +140,9 @@ class Cluster(ABC, Generic[L]):
 
     def server_problem(self) -> str | None:
         """Why no answer can come from the server, as far as this host's processes show."""
-        troubles = Census(self.here).problems()
-        ailing = [name for name in self.server_daemons if name in troubles]
-        return f"{ailing[0]} is {troubles[ailing[0]]}" if ailing else None
+        problems = Census(self.here).problems()
+        down = [name for name in self.server_daemons if name in problems]
+        return f"{down[0]} is {problems[down[0]]}" if down else None
 
     def check_restart(self, names: Sequence[str] | None = None) -> None:
         """Raise Refused unless these daemons, or all, can be started again as they run."""
@@ -232,6 +233,6 @@ class Cluster(ABC, Generic[L]):
                 # Wait while it has any process: one that forks into the background is for a
                 # moment neither in its pid file nor the leader of a session.
                 census = Census(layout)
-                if census.problems().get(server) == NOT_RUNNING and not census.members(server):
+                if census.is_dead(server) and not census.members(server):
                     log = daemon_control.log_tail(layout, server)
                     raise ResetFailed("\n    ".join([f"{server} ended while starting", *log]))

@@ -10,7 +10,7 @@ import pytest
 _FULL = """
 import os
 from complete import Complete
-from pbsreset.plugin import Problem, SchedulerError
+from pbsreset.plugin import Problem, ProblemKind, SchedulerError
 
 class Full(Complete):
     def other_hosts(self):
@@ -22,7 +22,8 @@ class Full(Complete):
         return super().look()
 
     def health(self):
-        full = [Problem("disk", "no space")] if (self.home / "output").exists() else []
+        problem = Problem("disk", "no space", kind=ProblemKind.FULL_DISK)
+        full = [problem] if (self.home / "output").exists() else []
         return [*super().health(), *full]
 
     def repair(self):

@@ -16,8 +16,8 @@ from pbsreset.schedulers.slurm.onhost.layout import CONTROLLER
 _SETTINGS, _NEXT_JOB = "settings before the restart", "next job"
 # A restarted slurmd reports at once. One that has not by then is left to the health check.
 _REPORT_SECONDS = 10.0
-# A cold route waits no longer for an ailing slurmctld.
-_ASKING_SECONDS = 1.0
+# A cold route waits no longer for a slurmctld that runs but does not answer.
+_ASKING_SECONDS = 5.0
 
 
 class Restart:
@@ -89,11 +89,16 @@ class Restart:
             self._context.warn("slurmdbd's history and accounts remain")
 
     def note_settings(self) -> None:
-        """Before a cold route's first stop, in case it has to go back to the old home."""
+        """Journal the settings before a cold route's first stop.
+
+        slurmctld loses them whenever it starts again on the old home: after going back, or after
+        an interrupt that came before the home was replaced.
+        """
         if self._of_old_home is None:
-            self._of_old_home = {}
+            self._of_old_home = self._context.fact(_SETTINGS, Configuration) or {}
             with suppress(ResetFailed), self._context.deadline.limited(_ASKING_SECONDS):
-                self._of_old_home = runtime.read(self._cluster)
+                self._of_old_home = self._of_old_home or runtime.read(self._cluster)
+            self.return_to_noted_settings()
 
     def return_to_noted_settings(self) -> None:
         self._context.keep_fact(_SETTINGS, self._of_old_home)

@@ -10,8 +10,6 @@ from pbsreset.toolkit.onhost import paths, processes, procfs
 from pbsreset.toolkit.onhost.layout import Layout
 from pbsreset.toolkit.onhost.processes import Process
 
-NOT_RUNNING = "not running"
-
 # struct flock: the kind of lock, where its range is counted from, its start and length, the pid.
 _LOCK = struct.Struct("hhqqi4x")
 # A file's time lags the clock, and on some file systems has whole seconds.
@@ -88,9 +86,14 @@ class Census:
                 watched = self.members(name) if daemon.needs_all_processes else [main]
                 if any(process.state in "Tt" for process in watched):
                     found[name] = f"frozen (pid {main.pid} was stopped)"
-            elif name in self.expected and self._would_be_seen(name):
-                found[name] = NOT_RUNNING
+            elif self.is_dead(name):
+                found[name] = "not running"
         return found
+
+    def is_dead(self, name: str) -> bool:
+        """Whether the daemon is expected on this host, and is known not to run."""
+        is_running = self.main(name) and not self._layout.daemon(name).is_helper
+        return not is_running and name in self.expected and self._would_be_seen(name)
 
     def _would_be_seen(self, name: str) -> bool:
         """Whether we could see it if it ran. If root could not, fail, and start no second one."""

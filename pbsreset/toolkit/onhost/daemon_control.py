@@ -19,7 +19,7 @@ from pbsreset.toolkit.onhost import (
     room,
     service_managers,
 )
-from pbsreset.toolkit.onhost.census import NOT_RUNNING, Census
+from pbsreset.toolkit.onhost.census import Census
 from pbsreset.toolkit.onhost.layout import Layout
 from pbsreset.toolkit.onhost.processes import Process
 from pbsreset.toolkit.onhost.restarting import Launch
@@ -29,6 +29,8 @@ _GRACE_SECONDS = 4.0
 
 
 class HostProblem(NamedTuple):
+    kind: str
+    """The value of a ProblemKind, which code for other hosts cannot import."""
     part: str
     message: str
     log: Sequence[str] = ()
@@ -45,18 +47,24 @@ def problems(layout: Layout) -> List[HostProblem]:
     """Dead and frozen daemons, a missing home, a full disk, and cores since the daemons began."""
     census = Census(layout)
     found = [
-        HostProblem(name, problem, log_tail(layout, name))
+        HostProblem(
+            "dead" if census.is_dead(name) else "frozen", name, problem, log_tail(layout, name)
+        )
         for name, problem in census.problems().items()
     ]
     if census.expected and _missing_home(layout):
-        found.insert(0, HostProblem(layout.home_name, f"{_missing_home(layout)} is missing"))
-    found += [HostProblem("disk", line) for line in room.full_disks(layout)]
+        found.insert(
+            0, HostProblem("missing-home", layout.home_name, f"{_missing_home(layout)} is missing")
+        )
+    found += [HostProblem("full-disk", "disk", line) for line in room.full_disks(layout)]
     mains = filter(None, map(census.main, census.expected))
     since = min(map(processes.start_time, mains), default=0.0)
     for path in home.core_files(layout):
         with suppress(FileNotFoundError):
             if os.path.getmtime(path) >= since:
-                found.append(HostProblem("core file", path, (), os.path.getmtime(path)))
+                found.append(
+                    HostProblem("core-file", "core file", path, (), os.path.getmtime(path))
+                )
     return found
 
 
@@ -82,10 +90,10 @@ def send(layout: Layout, names: Sequence[str], number: int) -> List[Process]:
 def revive(layout: Layout, seconds: float, only: Optional[Sequence[str]] = None) -> Revival:
     """Wake what is frozen, start what is dead, and say what was done."""
     census, done, dead = Census(layout), [], []
-    for name, problem in census.problems().items():
+    for name in census.problems():
         if only is not None and name not in only:
             continue
-        if problem == NOT_RUNNING:
+        if census.is_dead(name):
             dead.append(name)
             continue
         done.append(f"woke {name}, which was frozen")
