@@ -38,12 +38,6 @@ _LOGGED_TIME = re.compile(rb"(\d\d/\d\d/\d{4} \d\d:\d\d:\d\d)(\.\d+)?;")
 _VNODE = re.compile(r"^\s*([^\s:#$]+)\s*:", re.MULTILINE)
 
 
-def _path(layout: PbsLayout, name: str) -> str:
-    if name == "pbs.conf":
-        return layout.conf.path
-    return os.path.join(layout.mom_home if name.startswith("mom_") else layout.home, name)
-
-
 def recorded_names(scheduler_folders: List[str]) -> List[str]:
     """Those that do not depend on what a host has."""
     return _FIXED + [f"{folder}/{name}" for folder in scheduler_folders for name in _OF_A_SCHEDULER]
@@ -51,11 +45,11 @@ def recorded_names(scheduler_folders: List[str]) -> List[str]:
 
 def read(layout: PbsLayout, scheduler_folders: List[str]) -> Dict[str, Record]:
     """The schedulers' folders in the home are found without being named."""
-    names = [DEFINITIONS + name for name in files.names(_path(layout, DEFINITIONS))]
+    names = [DEFINITIONS + name for name in files.names(layout.path_of(DEFINITIONS))]
     names += [f"{home.path}/pbs_environment" for home in layout.homes[1:]]
     others = map(os.path.basename, files.matching(layout.home, ["sched_priv_*"]))
     names += recorded_names(sorted({"sched_priv", *others, *scheduler_folders}))
-    records = file_records.read({name: _path(layout, name) for name in names})
+    records = file_records.read({name: layout.path_of(name) for name in names})
     # Keep only the entries of a usage file, since the scheduler makes and rewrites it by itself.
     for name in list(filter(is_usage, records)):
         entries = usage_text(records.pop(name)["content"].encode("utf-8", "surrogateescape"))
@@ -85,7 +79,7 @@ def usage_bytes(text: str) -> bytes:
 def write(layout: PbsLayout, records: Dict[str, Optional[Record]]) -> None:
     """None removes. Sorted by name, a folder comes before its files."""
     for name, record in sorted(records.items()):
-        path = _path(layout, name)
+        path = layout.path_of(name)
         if record and is_usage(name):
             folder = os.stat(os.path.dirname(path))
             files.write(path, usage_bytes(record["content"]), 0o644, (folder.st_uid, folder.st_gid))
@@ -118,7 +112,7 @@ def _give_scheduler_its_files(private: str) -> None:
 
 def reload(layout: PbsLayout, names: List[str], mom_preamble: str, seconds: float) -> None:
     """Send SIGHUP and wait for its effect. The MoM reads the preamble before its config, once."""
-    path = _path(layout, MOM_CONFIG)
+    path = layout.path_of(MOM_CONFIG)
     config = file_records.read({MOM_CONFIG: path}).get(MOM_CONFIG)
     if mom_preamble:
         interim = config or {"content": "", "mode": "0644", "owner": "-1:-1"}
@@ -139,7 +133,7 @@ def reload(layout: PbsLayout, names: List[str], mom_preamble: str, seconds: floa
 
 def hook_checksums(layout: PbsLayout, folder: str, hooks: List[str]) -> Dict[str, int]:
     """Of these hooks' files that are not empty, in server_priv or mom_priv."""
-    place, found = _path(layout, f"{folder}/hooks"), {}
+    place, found = layout.path_of(f"{folder}/hooks"), {}
     for name in [f"{hook}.{suffix}" for hook in hooks for suffix in ("HK", "PY", "CF")]:
         with suppress(FileNotFoundError), open(f"{place}/{name}", "rb") as file:
             found[name] = zlib.crc32(file.read())

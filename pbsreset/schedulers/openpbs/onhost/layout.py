@@ -266,6 +266,11 @@ class PbsLayout(Layout):
         losses = (files.would_be_lost([self.conf.path], home.path) for home in self.homes)
         return next(filter(None, losses), None)
 
+    def path_of(self, name: str) -> str:
+        if name == "pbs.conf":
+            return self.conf.path
+        return os.path.join(self.mom_home if name.startswith("mom_") else self.home, name)
+
     def changed_files(self) -> List[str]:
         return [self.conf.path]
 
