@@ -1,6 +1,6 @@
 """What a scheduler plugin provides: a small protocol, and optional capabilities."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Protocol, runtime_checkable
 
@@ -130,6 +130,18 @@ class ListJobs(Protocol):
         """The jobs, history and reservations in scope. An array may be listed as one job."""
 
 
+@runtime_checkable
+class TagJobs(Protocol):
+    """Together with ListJobs, it lets a test run tell its own jobs from all others."""
+
+    def tag_variables(self, tag: str, environment: Mapping[str, str]) -> dict[str, str]:
+        """What to set in this environment, so that its jobs have the tag in `Job.tagged_with`.
+
+        A tag is `pbsreset-` and hexadecimal digits. It replaces any that the environment has
+        inherited, and must not change how a job runs.
+        """
+
+
 CAPABILITIES: dict[type, str] = {
     Force: "forced removal",
     Repair: "repair",
@@ -139,6 +151,7 @@ CAPABILITIES: dict[type, str] = {
     Configure: "baselines",
     Restore: "restoring a cold copy",
     ListJobs: "sparing chosen jobs",
+    TagJobs: "tagging a test run's jobs",
 }
 
 
