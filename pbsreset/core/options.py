@@ -11,7 +11,7 @@ from typing import Any, TypedDict
 
 from pbsreset.baselines.store import checked_name
 from pbsreset.core import registry
-from pbsreset.errors import UsageError
+from pbsreset.errors import Message, Option, UsageError
 from pbsreset.plugin.model import EndState, Request
 from pbsreset.spelling import hint
 from pbsreset.transport.hosts import NO_REMOTE_ACCESS
@@ -40,7 +40,9 @@ def request_for(target: Target, **others: Any) -> Request:
         raise TypeError(f"unexpected keyword argument {min(unknown)!r}{meant}")
     request = Request(**target, **others)
     if not 0 < request.timeout <= _LONGEST_TIMEOUT:
-        raise UsageError(f"--timeout must be above 0 and at most {_LONGEST_TIMEOUT} seconds")
+        raise UsageError(
+            Message(Option("timeout"), f" must be above 0 and at most {_LONGEST_TIMEOUT} seconds")
+        )
     if request.threshold is not None and request.threshold < 0:
         raise UsageError("--threshold must be 0 or more")
     if request.kill_rate is not None and not 0 < request.kill_rate < math.inf:
@@ -53,7 +55,13 @@ def request_for(target: Target, **others: Any) -> Request:
     if request.remote_command is not None:
         _check_command(request.remote_command)
     if request.server_only and request.remote_command not in (None, NO_REMOTE_ACCESS):
-        raise UsageError("--server-only reaches no other host, so drop it or --remote-command")
+        raise UsageError(
+            Message(
+                Option("server_only"),
+                " reaches no other host, so drop it or ",
+                Option("remote_command"),
+            )
+        )
     if request.user is not None:
         _check_user(request.user)
     return request
@@ -85,7 +93,7 @@ def _check_command(prefix: str) -> None:
         if not shlex.split(prefix):
             raise ValueError("it is empty")
     except ValueError as error:
-        raise UsageError(f"cannot read --remote-command: {error}") from None
+        raise UsageError(Message("cannot read ", Option("remote_command"), f": {error}")) from None
 
 
 def _check_user(name: str) -> None:
