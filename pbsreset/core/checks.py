@@ -6,7 +6,7 @@ from pbsreset.baselines.store import check_copy
 from pbsreset.core import guards
 from pbsreset.core.archive import Archive
 from pbsreset.core.installation import OpenInstallation, has_full_disk
-from pbsreset.errors import Refused
+from pbsreset.errors import Message, Option, Refused
 from pbsreset.plugin.model import EndState
 from pbsreset.plugin.recovery import KeepOldHome
 from pbsreset.plugin.scheduler import Canary, Configure, Purge, Rebuild
@@ -55,8 +55,11 @@ def _check_cold(
         raise Refused("replacing the home would lose jobs that are to stay; use qdel or fast-kill")
     if situation.request.server_only and situation.uninspected_hosts:
         raise Refused(
-            f"the home on {', '.join(situation.uninspected_hosts)} cannot be replaced with "
-            "--server-only; return to a baseline by qdel or fast-kill"
+            Message(
+                f"the home on {', '.join(situation.uninspected_hosts)} cannot be replaced with ",
+                Option("server_only"),
+                "; return to a baseline by qdel or fast-kill",
+            )
         )
     if not installation.journal.unfinished:
         try:
@@ -86,6 +89,8 @@ def check_time(installation: OpenInstallation, situation: ObservedSituation, pla
     if left < needed:
         work = "replacing the home" if plan.cold else "restarting the daemons"
         raise Refused(
-            f"{work} may take {math.ceil(needed)} s, and {left:.1f} s are left; "
-            "give a longer --timeout"
+            Message(
+                f"{work} may take {math.ceil(needed)} s, and {left:.1f} s are left; give a longer ",
+                Option("timeout"),
+            )
         )
