@@ -6,7 +6,7 @@ import os
 from collections.abc import Sequence
 from contextlib import suppress
 
-from pbsreset.errors import ResetFailed, TimedOut, Unhealthy
+from pbsreset.errors import Message, Option, ResetFailed, TimedOut, Unhealthy
 from pbsreset.plugin.context import SchedulerContext
 from pbsreset.plugin.scheduler import Repair, Scheduler
 from pbsreset.results import Problem, Workload, counted
@@ -101,8 +101,10 @@ class Health:
                 raise
             advice = "this did not pass by itself; mend it, or take a node that is away offline"
             if deadline.is_nearly_up():
-                advice = "time ran out; if that is only slowness, raise --timeout"
-            raise Unhealthy(f"{unhealthy(problems)}\n  {advice}") from None
+                advice = Message(
+                    "time ran out; if that is only slowness, raise ", Option("timeout")
+                )
+            raise Unhealthy(Message(f"{unhealthy(problems)}\n  ", advice)) from None
         raise unhealthy(problems)
 
 
