@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
 
-from pbsreset.core import guards, lock, registry
+from pbsreset.core import enclosing, guards, lock, registry
 from pbsreset.core.baselines import Baselines
 from pbsreset.core.health import Health
 from pbsreset.core.job_processes import JobProcesses
@@ -163,10 +163,13 @@ def has_full_disk(problems: Sequence[Problem]) -> bool:
 def opened(
     request: Request, progress: Callable[[str], None] | None = None
 ) -> Iterator[OpenInstallation]:
-    with signals.unwinding(), readable_errors(), remote.channels_kept_open():
+    aimed = enclosing.aimed(request.scheduler)
+    with signals.unwinding(), readable_errors(), aimed as private, remote.channels_kept_open():
         context = SchedulerContext(request, progress)
         name, plugin = registry.scheduler(request.scheduler, context.warn)
         with closing(plugin(context)) as scheduler:
+            if private:
+                private.check(scheduler.site, request)
             guards.check_named_server(scheduler.site, request)
             yield OpenInstallation(context, name, scheduler)
 

@@ -9,6 +9,7 @@ from pbsreset.core.journal import Journal
 from pbsreset.errors import ResetFailed
 from pbsreset.plugin.context import SchedulerContext
 from pbsreset.plugin.model import job_number
+from pbsreset.plugin.private import FindsEscapees
 from pbsreset.plugin.scheduler import Scheduler
 from pbsreset.toolkit.onhost import killing, marks, procfs
 from pbsreset.toolkit.onhost.marks import Mark
@@ -45,10 +46,11 @@ class JobProcesses:
             self._context.warn("/proc has hidepid, so only your own dumpable processes were seen")
         own_programs = getattr(self._scheduler, "own_programs", ())
         common = variable, user, own_programs, str(self._scheduler.site.home)
-        arguments = {
-            host: ([*known.get(host, []), *fresh.get(host, [])], *common)
-            for host in hosts.reachable()
+        evidence = {
+            host: [*known.get(host, []), *fresh.get(host, [])] for host in hosts.reachable()
         }
+        evidence[hosts.here] += self._escapees(evidence[hosts.here])
+        arguments = {host: (found, *common) for host, found in evidence.items()}
         self._marks, self.alive, self.suspects, self.hidden = {}, [], [], []
         for host, found in hosts.each(marks.survey, arguments).items():
             # Filter spared jobs out after the scan. Without their marks, the scan would report
@@ -108,6 +110,15 @@ class JobProcesses:
         for host in self._context.hosts.reachable():
             others = self._out_of_scope(host) if self._context.request.spares_jobs else []
             journal.replace_marks(host, others)
+
+    def _escapees(self, known: Sequence[Mark]) -> list[Mark]:
+        """A private scheduler's tag does not say which job, so none is taken while some stay."""
+        request, scheduler = self._context.request, self._scheduler
+        if request.names_jobs or request.only == "reservations":
+            return []
+        if scheduler.site.is_private and isinstance(scheduler, FindsEscapees):
+            return scheduler.escapees(known)
+        return []
 
     def _recorded_in_scope(self, fresh: Mapping[str, Sequence[Mark]]) -> dict[str, list[Mark]]:
         """The journal's marks for jobs in scope. A wider reset that failed may have left others."""

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Protocol, runtime_checkable
 
 from pbsreset.plugin.context import SchedulerContext
+from pbsreset.toolkit.onhost.marks import Mark
 
 
 @dataclass(frozen=True)
@@ -33,6 +34,10 @@ class PrivatePlace:
 
     The set-up then runs on all of them at once. The first one has the server.
     """
+    owner: str = "root"
+    """The user who asked for it, and who must be able to manage it without sudo."""
+    is_firewalled: bool = False
+    """Whether other hosts are kept from its ports. If not, it must turn them away itself."""
 
     @property
     def is_execution_host(self) -> bool:
@@ -52,7 +57,10 @@ class PrivateSetup(Protocol):
 
     @property
     def variables(self) -> Sequence[str]:
-        """Prefixes of the environment variables that could lead a client to another scheduler."""
+        """The environment variables that steer its clients, which are dropped.
+
+        A name that ends in an underscore stands for all that begin with it.
+        """
 
     def environment(self, place: PrivatePlace) -> Mapping[str, str]:
         """The variables that point the clients and the plugin at it, PATH too. Changes nothing."""
@@ -62,6 +70,17 @@ class PrivateSetup(Protocol):
 
     def clean_up(self, place: PrivatePlace) -> None:
         """With its processes dead, remove what is outside the folder. `start` may have failed."""
+
+
+@runtime_checkable
+class LeadsClients(Protocol):
+    """For a PrivateSetup whose commands should reach it when they have lost the variables."""
+
+    commands: Sequence[str]
+    """Their names. Each that is installed gets a wrapper on PATH, which sets the variables."""
+
+    def standard_files(self, place: PrivatePlace) -> Mapping[Path, Path]:
+        """For each file that a command reads if none is named, the private one's own."""
 
 
 @runtime_checkable
@@ -78,6 +97,14 @@ class Demonstrable(Protocol):
 
     def submission(self, script: Path) -> tuple[list[str], str]:
         """A command and its input, which submit `/bin/sh SCRIPT` for one CPU with no output."""
+
+
+@runtime_checkable
+class FindsEscapees(Protocol):
+    """For a Scheduler that can tell its own daemons from the other processes with its tag."""
+
+    def escapees(self, known: Sequence[Mark]) -> list[Mark]:
+        """What the jobs of a private one have started on this host, besides the `known`."""
 
 
 @runtime_checkable

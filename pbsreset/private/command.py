@@ -52,7 +52,7 @@ def run(
             what = what or "an isolated host with no scheduler"
             words, environment = host.command(words or shell), host.environment
         else:
-            private = stack.enter_context(PrivateScheduler(**options, set_environment=False))
+            private = stack.enter_context(PrivateScheduler(**options))
             what = f"a private {private.scheduler} in {private.folder}"
             words, environment = words or shell, private.environment
         if shell:

@@ -17,26 +17,22 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from pbsreset.core.store import check_trusted, read_document
+from pbsreset.core.enclosing import (
+    BASE_VARIABLE,
+    RECORD_FILE,
+    RECORD_FORMAT,
+    ROOTS_BASE,
+    base_folder,
+    read_record,
+)
+from pbsreset.core.store import check_trusted
 from pbsreset.errors import Refused
-from pbsreset.toolkit.onhost import orphans
-
-BASE_VARIABLE = "PBSRESET_PRIVATE_DIR"
-# OpenPBS and Torque reject a home below a folder that others can write to, such as /tmp.
-ROOTS_BASE = Path("/var/spool/pbsreset")
-_FORMAT = 1
-_RECORD = "private.json"
-_KEYS = {"scheduler": str, "owner": int, "started": str, "ports": list, "environment": dict}
-
-
-def base() -> Path:
-    default = ROOTS_BASE if os.geteuid() == 0 else f"/var/tmp/pbsreset-{os.geteuid()}"
-    return Path(os.environ.get(BASE_VARIABLE) or default).resolve()
+from pbsreset.toolkit.onhost import private_tags
 
 
 def part(name: str) -> Path:
     """`running`, `templates` or `failed`. Jobs and datastores of other users must get through."""
-    for folder in (base(), base() / name):
+    for folder in (base_folder(), base_folder() / name):
         with suppress(FileExistsError):
             folder.mkdir(mode=0o755)
             folder.chmod(0o755)
@@ -72,7 +68,7 @@ class Folder:
         running = part("running")
         # Until it is locked, a new folder would look abandoned.
         with exclusive(running):
-            path = running / f"{orphans.PRIVATE_PREFIX}{secrets.token_hex(4)}"
+            path = running / f"{private_tags.PREFIX}{secrets.token_hex(4)}"
             path.mkdir()
             path.chmod(0o755)
             folder = cls(path)
@@ -82,10 +78,10 @@ class Folder:
 
     def write(self, **fields: Any) -> None:
         """Add to the record, which every user may read."""
-        draft = self.path / f"{_RECORD}.draft"
-        draft.write_text(json.dumps({**record(self.path), **fields, "format": _FORMAT}))
+        draft = self.path / f"{RECORD_FILE}.draft"
+        draft.write_text(json.dumps({**read_record(self.path), **fields, "format": RECORD_FORMAT}))
         draft.chmod(0o644)
-        draft.replace(self.path / _RECORD)
+        draft.replace(self.path / RECORD_FILE)
 
     def release(self) -> None:
         os.close(self._lock)
@@ -102,21 +98,13 @@ class Folder:
             self.release()
 
 
-def record(path: Path) -> dict[str, Any]:
-    """Empty if the folder is being made or removed."""
-    try:
-        return read_document(path / _RECORD, _FORMAT, _KEYS, f"delete {path}")
-    except FileNotFoundError:
-        return {}
-
-
 def abandoned() -> list[Folder]:
     """Take over the folders that nobody looks after."""
     found = []
     running = part("running")
     with exclusive(running):
         # Go by the name, since PBSRESET_PRIVATE_DIR may have had a `running` of the user's own.
-        for path in sorted(running.glob(f"{orphans.PRIVATE_PREFIX}*")):
+        for path in sorted(running.glob(f"{private_tags.PREFIX}*")):
             with suppress(BlockingIOError, FileNotFoundError, NotADirectoryError):
                 found.append(Folder(path))
     return found
@@ -125,12 +113,12 @@ def abandoned() -> list[Folder]:
 def listing() -> list[dict[str, Any]]:
     """The records of this user and of root, each with its `name`, `folder` and `abandoned`."""
     found = []
-    bases = {base()} if os.environ.get(BASE_VARIABLE) else {base(), ROOTS_BASE}
+    bases = {base_folder()} if os.environ.get(BASE_VARIABLE) else {base_folder(), ROOTS_BASE}
     for running in sorted(one / "running" for one in bases if (one / "running").is_dir()):
         with exclusive(running):
             for path in sorted(running.iterdir()):
                 with suppress(FileNotFoundError, NotADirectoryError, Refused):
-                    if fields := record(path):
+                    if fields := read_record(path):
                         del fields["format"]
                         place = {"name": path.name, "folder": str(path)}
                         found.append({**place, **fields, "abandoned": _is_abandoned(path)})

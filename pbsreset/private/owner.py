@@ -6,16 +6,17 @@ import json
 import logging
 import os
 import subprocess
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 from pbsreset import errors
+from pbsreset.core.enclosing import aimed_environment, switch_environment
 from pbsreset.core.options import request_for
 from pbsreset.errors import ResetFailed, UsageError
 from pbsreset.plugin.model import DEFAULT_TIMEOUT
+from pbsreset.private import clients
 from pbsreset.transport import signals
 from pbsreset.transport import sudo as sudo_
 
@@ -108,13 +109,6 @@ class Keeper:
         return answer
 
 
-def applied(started: Mapping[str, Any], environment: Mapping[str, str]) -> dict[str, str]:
-    """The environment, pointed at the scheduler that a keeper has started and at no other."""
-    dropped = tuple(started["dropped"])
-    kept = {name: value for name, value in environment.items() if not name.startswith(dropped)}
-    return {**kept, **started["environment"]}
-
-
 @contextmanager
 def _kept(asked: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
     with closing(Keeper(asked)) as keeper:
@@ -125,8 +119,9 @@ def _kept(asked: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
 class PrivateScheduler:
     """A real scheduler with its own home, ports and scratch folder, for the length of a `with`.
 
-    Within the block, `os.environ` points the scheduler's clients and pbsreset at it. `baseline` is
-    a name or an exported file. With `sudo`, only the scheduler runs as root.
+    Within the block, this process and all that it starts reach that scheduler, unless
+    `set_environment` is false. `baseline` is a name or an exported file. With `sudo`, only the
+    scheduler runs as root.
     """
 
     scheduler: str
@@ -153,33 +148,19 @@ class PrivateScheduler:
 
     def __enter__(self) -> PrivateScheduler:
         with ExitStack() as stack:
+            # Make the namespace first, so that the daemons share it, and see what tests mount.
+            is_apart = self._sets_environment and stack.enter_context(clients.own_mount_namespace())
             started = stack.enter_context(sudo_.runner(self._sudo).entered(_kept, self._order))
             self.scheduler, self.folder = started["scheduler"], Path(started["folder"])
             self._warnings: list[str] = started["warnings"]
-            self.environment = applied(started, os.environ)
+            self.environment = aimed_environment(started, os.environ)
             if self._sets_environment:
                 stack.callback(switch_environment(self.environment))
+                stack.enter_context(clients.tagged_as_client(self.folder))
+            if is_apart:
+                stack.enter_context(clients.standard_files_mounted(started["standard_files"]))
             self._stack = stack.pop_all()
         return self
 
     def __exit__(self, *_: object) -> None:
         self._stack.close()
-
-
-def switch_environment(wanted: Mapping[str, str]) -> Callable[[], None]:
-    """Make `os.environ` so. Returns what undoes just these changes."""
-    undo = partial(_update, _differences(wanted, os.environ))
-    _update(_differences(os.environ, wanted))
-    return undo
-
-
-def _differences(old: Mapping[str, str], new: Mapping[str, str]) -> dict[str, str | None]:
-    return {name: new.get(name) for name in {*old, *new} if old.get(name) != new.get(name)}
-
-
-def _update(changes: Mapping[str, str | None]) -> None:
-    for name, value in changes.items():
-        if value is None:
-            os.environ.pop(name, None)
-        else:
-            os.environ[name] = value

@@ -5,6 +5,7 @@ from __future__ import annotations
 import random
 import socket
 
+from pbsreset.core.enclosing import base_folder
 from pbsreset.errors import Refused
 from pbsreset.private import folders
 
@@ -20,7 +21,7 @@ def reserve(folder: folders.Folder) -> tuple[int, ...]:
     firsts = list(range(_FIRST, _END, _BLOCK))
     # Other users' records cannot be seen, so chance keeps their starts apart from ours.
     random.SystemRandom().shuffle(firsts)
-    with folders.exclusive(folders.base()):
+    with folders.exclusive(base_folder()):
         taken = {port for fields in folders.listing() for port in fields["ports"]}
         for first in firsts:
             block = tuple(range(first, first + _BLOCK))

@@ -10,12 +10,13 @@ from pathlib import Path
 from typing import Any
 
 from pbsreset.core.archive import Archive, archive_root
+from pbsreset.core.enclosing import read_record
 from pbsreset.core.installation import readable_errors
 from pbsreset.errors import PbsResetError, Refused
 from pbsreset.plugin import Mark, PrivatePlace, Rebuild, SchedulerContext
 from pbsreset.plugin.model import Request
-from pbsreset.private import choice, folders, starting
-from pbsreset.toolkit.onhost import killing, orphans, processes
+from pbsreset.private import choice, firewall, folders, starting
+from pbsreset.toolkit.onhost import killing, private_tags, processes
 
 _SECONDS = 120.0
 
@@ -28,7 +29,7 @@ def remove(
     With a `failure`, the logs are kept even if nobody asked. If something cannot be ended, or the
     logs cannot be kept, the folder stays for the next run to try again.
     """
-    record, archive = folders.record(folder.path), None
+    record, archive = read_record(folder.path), None
     warnings: list[str] = []
     if record.get("environment"):
         starting.aim_at(record)
@@ -44,6 +45,8 @@ def remove(
         _kill_the_rest(folder.path, keeper, getattr(setup, "shared_processes", ()))
         setup.clean_up(place)
         archive = _keep_logs(Path(keep), place, failure) if keep else None
+    if record.get("is_firewalled"):
+        firewall.reopen_ports(record["ports"])
     folder.remove()
     return {"archive": archive and str(archive), "warnings": warnings}
 
@@ -86,7 +89,7 @@ def _kill_the_rest(folder: Path, keeper: int | None, shared: Collection[str]) ->
         ours = (
             one
             for one in processes.scan()
-            if one.parent == keeper or orphans.is_tagged_for(folder.name, one.pid)
+            if one.parent == keeper or private_tags.is_tagged_for(folder.name, one.pid)
         )
         others = (one for one in ours if one.pid != os.getpid() and one.name not in shared)
         return [(one.pid, one.started) for one in others]
@@ -114,7 +117,7 @@ def _keep_logs(root: Path, place: PrivatePlace, failure: str | None) -> Path:
             installation.context.hosts.include(place.hosts[1:])
             archive = Archive(installation.context, installation.site)
             archive.add_logs(installation.scheduler.log_files())
-    _hand_over(target, folders.record(folder))
+    _hand_over(target, read_record(folder))
     return target
 
 

@@ -9,16 +9,15 @@ from pathlib import Path
 from typing import Any
 
 import pbsreset
-from pbsreset.core import registry
+from pbsreset.core import enclosing, registry
 from pbsreset.core.installation import OpenInstallation, opened
 from pbsreset.errors import Refused
 from pbsreset.plugin import PrivatePlace, PrivateSetup, SchedulerContext
 from pbsreset.plugin.model import ISOLATION_MARKER, Request
-from pbsreset.plugin.private import SetsCpus
-from pbsreset.private import choice, folders, ports
+from pbsreset.plugin.private import LeadsClients, SetsCpus
+from pbsreset.private import choice, clients, firewall, folders, ports
+from pbsreset.toolkit.onhost.processes import user_name
 
-FOLDER_VARIABLE = "PBSRESET_PRIVATE"
-"""Tells the user's command the folder of its private scheduler."""
 HELPER_VARIABLE = "PBSRESET_KEEPER"
 """Names the folder in the environment of the programs that set it up."""
 BASELINE = "private"
@@ -36,13 +35,15 @@ def place_of(folder: Path, record: Mapping[str, Any]) -> PrivatePlace:
         templates=folders.part("templates"),
         cpus=record["cpus"],
         hosts=tuple(record["standard_hosts"]),
+        owner=user_name(record["for_user"][0] if record.get("for_user") else 0),
+        is_firewalled=record.get("is_firewalled", False),
     )
 
 
 def aim_at(record: Mapping[str, Any]) -> None:
-    for name in [name for name in os.environ if name.startswith(tuple(record["dropped"]))]:
-        del os.environ[name]
-    os.environ.update(record["environment"])
+    environment = enclosing.aimed_environment(record, os.environ)
+    os.environ.clear()
+    os.environ.update(environment)
 
 
 @contextmanager
@@ -67,17 +68,12 @@ def start(folder: folders.Folder, order: Mapping[str, Any]) -> dict[str, Any]:
         raise Refused(f"a private {name} cannot have other execution hosts; drop --hosts")
     baseline = _baseline_file(folder.path, name, order)
 
-    ports.reserve(folder)
-    standard_hosts = hosts if setup.has_standard_places else []
-    folder.write(cpus=order["cpus"], standard_hosts=standard_hosts)
-    place = place_of(folder.path, folders.record(folder.path))
-    place.folder.mkdir()
-    environment = {**setup.environment(place), registry.SCHEDULER_VARIABLE: name}
-    environment[FOLDER_VARIABLE] = "" if standard_hosts else str(place.folder)
-    dropped = [*setup.variables, "PBSRESET_STATE_DIR"]
-    aim = {"scheduler": name, "environment": environment, "dropped": dropped}
+    place = _make_place(folder, order, hosts if setup.has_standard_places else [])
+    aim = _aim(name, setup, place)
     # From here on there may be daemons, and the record tells the next run how to stop them.
-    folder.write(**aim, archive_dir=order["archive_dir"], for_user=order["for_user"])
+    folder.write(**aim, archive_dir=order["archive_dir"])
+    if hosts:
+        Path(ISOLATION_MARKER).write_text(str(folder.path))
     aim_at(aim)
     os.environ[HELPER_VARIABLE] = str(folder.path)
     setup.start(place)
@@ -85,7 +81,48 @@ def start(folder: folders.Folder, order: Mapping[str, Any]) -> dict[str, Any]:
         with opened_private(place, _left(context)):
             pass
         _configure(setup, order, baseline, context)
-    return {**aim, "folder": str(place.folder), "warnings": context.warnings}
+    own_files = setup.standard_files(place) if isinstance(setup, LeadsClients) else {}
+    links = clients.link_standard_files(folder.path / "standard", own_files)
+    folder.write(standard_files=links)
+    return {
+        **aim,
+        "standard_files": links,
+        "folder": str(place.folder),
+        "warnings": context.warnings,
+    }
+
+
+def _make_place(
+    folder: folders.Folder, order: Mapping[str, Any], standard_hosts: list[str]
+) -> PrivatePlace:
+    block = ports.reserve(folder)
+    folder.write(cpus=order["cpus"], standard_hosts=standard_hosts, for_user=order["for_user"])
+    # An isolated host needs no firewall, since it reaches only its fellows.
+    if not order.get("hosts"):
+        # Record it first, so that a start that is killed here leaves no rule behind.
+        folder.write(is_firewalled=True)
+        folder.write(is_firewalled=firewall.close_ports(block))
+    place = place_of(folder.path, enclosing.read_record(folder.path))
+    place.folder.mkdir()
+    return place
+
+
+def _aim(name: str, setup: PrivateSetup, place: PrivatePlace) -> dict[str, Any]:
+    """The part of the record that leads to this scheduler. Also writes its commands' wrappers."""
+    environment = {
+        **setup.environment(place),
+        registry.SCHEDULER_VARIABLE: name,
+        enclosing.FOLDER_VARIABLE: "" if place.hosts else str(place.folder),
+    }
+    dropped = [*setup.variables, "PBSRESET_STATE_DIR"]
+    aim = {"scheduler": name, "environment": environment, "dropped": dropped}
+    if not place.hosts:
+        wrappers = place.folder.with_name(enclosing.COMMANDS_FOLDER)
+        path = os.pathsep.join(os.get_exec_path({**os.environ, **environment}))
+        commands = setup.commands if isinstance(setup, LeadsClients) else ()
+        clients.write_wrappers(wrappers, commands, path, enclosing.client_variables(aim))
+        environment["PATH"] = f"{wrappers}{os.pathsep}{path}"
+    return aim
 
 
 def _configure(

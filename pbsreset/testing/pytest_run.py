@@ -230,7 +230,8 @@ class PytestResets:
         return Settings(self._config)
 
     def _start_private(self) -> None:
-        from pbsreset.private.owner import PrivateScheduler, switch_environment
+        from pbsreset.core.enclosing import switch_environment
+        from pbsreset.private.owner import PrivateScheduler
 
         settings = self._settings
         options = {"baseline": settings.baseline, "cpus": settings.cpus, **settings.timeout}

@@ -19,7 +19,7 @@ from pbsreset.plugin import (
 )
 from pbsreset.toolkit.canary import CanaryJob
 from pbsreset.toolkit.cluster import Cluster
-from pbsreset.toolkit.onhost import home
+from pbsreset.toolkit.onhost import escapees, home
 from pbsreset.toolkit.recovery import Recovery
 
 if TYPE_CHECKING:
@@ -71,6 +71,9 @@ class DescribedScheduler(Recovery, ABC):
 
     def job_marks(self) -> dict[str, list[Mark]]:
         return self.jobs.job_marks() if self._has_work else {}
+
+    def escapees(self, known: Sequence[Mark]) -> list[Mark]:
+        return escapees.find(self.cluster.here, known)
 
     def pause(self) -> None:
         if self._has_work:

@@ -12,7 +12,7 @@ import psutil
 import pytest
 
 from pbsreset.testing.contract.lab import wait_until
-from pbsreset.toolkit.onhost import orphans
+from pbsreset.toolkit.onhost import private_tags
 from tests.labs.playground import Playground
 
 WAITING = ["sh", "-c", "echo $PBSRESET_PRIVATE; exec cat"]
@@ -131,7 +131,7 @@ def test_a_failed_start_says_where_its_logs_are(machine):
 def test_a_plugin_that_finds_the_machines_scheduler_is_stopped(machine):
     done = machine.private("--", "echo", "ran", TOY_ASTRAY=str(machine.home))
     assert (done.code, done.out, machine.state(), machine.left()) == (3, "", (3, "on"), [])
-    assert "is not the private scheduler's home" in done.err
+    assert "is not the private scheduler" in done.err
 
 
 @pytest.mark.parametrize(
@@ -178,7 +178,7 @@ def test_pytest_fails_and_says_so_if_it_cannot_be_removed(machine, workers):
 
 
 def test_each_scheduler_suspects_only_its_own_jobs():
-    one, two = (f"/base/{orphans.PRIVATE_PREFIX}0000000{digit}/site" for digit in "12")
+    one, two = (f"/base/{private_tags.PREFIX}0000000{digit}/site" for digit in "12")
     jobs = [os.fsencode(f"\0PBS_JOBID=1\0TMPDIR={place}/tmp\0") for place in ("/var", one, two)]
     for index, ours in enumerate(["", one, two]):
-        assert [job for job in jobs if orphans.is_of_our_scheduler(ours, job)] == [jobs[index]]
+        assert [job for job in jobs if private_tags.is_of_our_scheduler(ours, job)] == [jobs[index]]

@@ -20,8 +20,8 @@ from pbsreset.toolkit.onhost import procfs
 
 # From <sys/mount.h>.
 _READ_ONLY, _NO_SETUID, _NO_DEVICES, _NO_EXEC = 1, 2, 4, 8
-_REMOUNT, _BIND, _RECURSIVE, _PRIVATE = 32, 4096, 16384, 1 << 18
-_DETACH = 2
+_REMOUNT, BIND, RECURSIVE, _PRIVATE = 32, 4096, 16384, 1 << 18
+DETACH = 2
 # These show the machine's processes, devices and services, so each host gets its own.
 _REPLACED = ("/proc", "/sys", "/run", "/dev")
 _HARMLESS_DEVICES = ("null", "zero", "full", "random", "urandom", "tty")
@@ -37,8 +37,8 @@ def mount(source: str, target: str, kind: str = "", flags: int = 0, options: str
 
 
 def _bind_read_only(source: str, target: str) -> None:
-    mount(source, target, flags=_BIND)
-    mount("", target, flags=_REMOUNT | _BIND | _READ_ONLY)
+    mount(source, target, flags=BIND)
+    mount("", target, flags=_REMOUNT | BIND | _READ_ONLY)
 
 
 def _is_within(path: str, folder: str) -> bool:
@@ -54,7 +54,7 @@ def _mount_points() -> list[str]:
 def _overlay(point: str, layer: str) -> None:
     for name in ("lower", "upper", "work"):
         os.makedirs(f"{layer}/{name}")
-    mount(point, f"{layer}/lower", flags=_BIND)
+    mount(point, f"{layer}/lower", flags=BIND)
     _copy_owner_and_mode(os.stat(point), f"{layer}/upper")
     layers = f"lowerdir={layer}/lower,upperdir={layer}/upper,workdir={layer}/work"
     # The flags of statvfs have the values of mount's.
@@ -135,7 +135,7 @@ def boot(name: str, outside: str, stage: str, shared: list[str], hidden: list[st
     # In the mount namespace `outside`, all that follows would happen to the machine itself.
     if os.getpid() != 1 or os.readlink("/proc/self/ns/mnt") == outside:
         raise OSError("it is not in namespaces of its own")
-    mount("", "/", flags=_PRIVATE | _RECURSIVE)
+    mount("", "/", flags=_PRIVATE | RECURSIVE)
     points = _mount_points()
     os.umask(0o022)
     # What the host writes is kept in memory, and so cannot outlive it.
@@ -148,13 +148,13 @@ def boot(name: str, outside: str, stage: str, shared: list[str], hidden: list[st
     _empty_run()
     for folder in sorted(shared):
         os.makedirs("root" + folder, exist_ok=True)
-        mount(folder, "root" + folder, flags=_BIND | _RECURSIVE)
+        mount(folder, "root" + folder, flags=BIND | RECURSIVE)
     for folder in hidden:
         os.makedirs("root" + folder, exist_ok=True)
         mount("tmpfs", "root" + folder, "tmpfs", options="mode=755")
     os.chdir("root")
     # With both arguments the same, the old root ends up on top of the new one.
-    if _libc.pivot_root(b".", b".") or _libc.umount2(b".", _DETACH):
+    if _libc.pivot_root(b".", b".") or _libc.umount2(b".", DETACH):
         raise OSError(f"cannot change the root folder: {os.strerror(ctypes.get_errno())}")
     os.chdir("/")
     socket.sethostname(name)

@@ -14,12 +14,13 @@ from pathlib import Path
 from typing import Any
 
 import pbsreset
+from pbsreset.core.enclosing import aimed_environment, read_record
 from pbsreset.core.installation import readable_errors
 from pbsreset.errors import Refused, UsageError
 from pbsreset.plugin.model import ISOLATION_MARKER
 from pbsreset.private import folders
 from pbsreset.private.isolation import checks, wiring
-from pbsreset.private.owner import Keeper, applied, order
+from pbsreset.private.owner import Keeper, order
 from pbsreset.toolkit.onhost import processes
 from pbsreset.transport import commands, signals
 from pbsreset.transport.deadline import Deadline
@@ -112,7 +113,7 @@ class IsolatedHost:
             self._stack.callback(keepers[-1].close)
         for keeper in keepers:
             keeper.wait_until_ready()
-        self.environment = applied(keeper.started, self.environment)
+        self.environment = aimed_environment(keeper.started, self.environment)
         started: str = keeper.started["scheduler"]
         self._folder.write(scheduler=f"{KIND} with {started}")
         return started
@@ -204,5 +205,5 @@ def _first_process(unshare: subprocess.Popen[bytes], deadline: Deadline) -> int:
 def _forget_abandoned_hosts() -> None:
     """Their processes ended with their owner, so only the record is left."""
     for folder in folders.abandoned():
-        is_host = folders.record(folder.path).get("scheduler", KIND).startswith(KIND)
+        is_host = read_record(folder.path).get("scheduler", KIND).startswith(KIND)
         (folder.remove if is_host else folder.release)()

@@ -18,6 +18,7 @@ _LOCAL_SETTING = (
     r"(\w+\.)*(RELEASE_DIR|LIBEXEC|LOCAL_DIR|LOG|SPOOL|EXECUTE|LOCK|RUN|PROCD_ADDRESS|\w+_CONFIG_"
     r"(FILE|DIR)|CONDOR_(HOST|IDS)|COLLECTOR_HOST|NETWORK_INTERFACE|BIND_ALL_INTERFACES|SCHEDD_NAME"
     r"|USE_SHARED_PORT|SCHEDD_CLUSTER_INITIAL_VALUE|(ALLOW|DENY|SEC)_\w+)\s*@?=|use\s+security\s*:"
+    r"|[^#\n]*\bPBSRESET_(OWNER|CONFIG)\b"
 )
 # An `if` that holds one is local as a whole: without its condition the setting would always apply.
 _LOCAL_LINES = rf"(?i)\s*(if\b(?s:.*)\n[ \t]*)?({_LOCAL_SETTING})"

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import pwd
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -38,11 +39,18 @@ BIND_ALL_INTERFACES = false
 USE_SHARED_PORT = false
 SEC_DEFAULT_AUTHENTICATION = REQUIRED
 SEC_DEFAULT_AUTHENTICATION_METHODS = FS
-ALLOW_READ = *
-ALLOW_WRITE = {submitters}
+ALLOW_READ = {users}
+ALLOW_WRITE = {users}
 ALLOW_DAEMON = {owners}
 ALLOW_NEGOTIATOR = {owners}
 ALLOW_ADMINISTRATOR = {owners}
+
+# Make the owner a manager of the queue, and lead a job's own commands to this pool. A line that
+# uses one of these two macros stays when a baseline is imported.
+PBSRESET_OWNER = {owner}
+PBSRESET_CONFIG = {folder}/condor_config
+QUEUE_SUPER_USERS = root, condor, $(PBSRESET_OWNER)
+STARTER_JOB_ENVIRONMENT = "CONDOR_CONFIG='$(PBSRESET_CONFIG)'"
 
 # Leave the machine as it is.
 ENABLE_KERNEL_TUNING = false
@@ -62,17 +70,24 @@ DAGMAN_USE_STRICT = 0
 """
 # Enough megabytes for each claimed CPU that memory does not limit the number of jobs.
 _MEMORY_PER_CPU = 2048
+_OTHER_COMMANDS = ("htcondor", "condor_on", "condor_off", "condor_reconfig", "condor_restart")
+_STANDARD_FILES = ("/etc/condor/condor_config", "/usr/local/etc/condor_config")
 
 
 class PrivateHTCondor:
     needs_root = False
     has_standard_places = False
-    variables = ("CONDOR_", "_CONDOR_", "_condor_")
+    variables = (
+        *("CONDOR_CONFIG", "CONDOR_IDS", "CONDOR_INHERIT", "CONDOR_PRIVATE_INHERIT"),
+        *("CONDOR_PARENT_ID", "CONDOR_PROCD_", "_CONDOR_", "_condor_"),
+    )
 
     def __init__(self, context: SchedulerContext) -> None:
         self._context = context
         usual = ["/usr", "/usr/local", "/opt/condor"]
         self._prefix = machine.prefix_of("HTCondor", "sbin/condor_master", [], usual)
+        clients = [path.name for path in self._prefix.glob("bin/condor_*")]
+        self.commands: Sequence[str] = [*clients, *_OTHER_COMMANDS]
 
     def environment(self, place: PrivatePlace) -> dict[str, str]:
         return {
@@ -80,13 +95,23 @@ class PrivateHTCondor:
             "PATH": machine.path_with(self._prefix),
         }
 
+    def standard_files(self, place: PrivatePlace) -> dict[Path, Path]:
+        return dict.fromkeys(map(Path, _STANDARD_FILES), place.folder / "condor_config")
+
     def start(self, place: PrivatePlace) -> None:
         account, local = _account(), place.folder / "condor"
         for folder in (local, *(local / name for name in _FOLDERS)):
             folder.mkdir()
             os.chown(folder, account.pw_uid, account.pw_gid)
         is_root = os.geteuid() == 0
-        owners = f"{account.pw_name}@*, condor@*, root@*"
+        # Tests that run as root must submit as other users, so only root's own pool is open to
+        # them. Whoever may submit can also read every job, in the queue or in the history file.
+        is_shared = place.owner == "root"
+        if not is_shared:
+            os.chown(local, -1, pwd.getpwnam(place.owner).pw_gid)
+            local.chmod(0o750 if is_root else 0o700)
+        names = dict.fromkeys([place.owner, account.pw_name, "condor", "root"])
+        owners = ", ".join(f"{name}@*" for name in names)
         libexec = self._prefix / "libexec"
         settings = _SETTINGS.format(
             prefix=self._prefix,
@@ -96,8 +121,8 @@ class PrivateHTCondor:
             port=place.ports[0],
             first_job=place.first_job_number,
             owners=owners,
-            # A personal pool runs every job as its owner, so nobody else may submit.
-            submitters="*" if is_root else owners,
+            owner=place.owner,
+            users="*" if is_shared else owners,
         )
         if is_root:
             settings += f"CONDOR_IDS = {account.pw_uid}.{account.pw_gid}\n"

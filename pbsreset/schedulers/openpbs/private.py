@@ -6,24 +6,35 @@ import os
 import shlex
 import shutil
 import socket
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
 from pbsreset.plugin import PrivatePlace, Refused, SchedulerContext
-from pbsreset.schedulers.openpbs import datastore, template
+from pbsreset.schedulers.openpbs import datastore, privacy, template
 from pbsreset.schedulers.openpbs.cluster import PbsCluster
 from pbsreset.schedulers.openpbs.onhost import conf, habitat
+from pbsreset.schedulers.pbs_family.private import COMMANDS, VARIABLES, Access
 from pbsreset.toolkit import machine
 from pbsreset.toolkit.onhost import daemon_control, files
 
 _STANDARD_CONF, _STANDARD_HOME = Path("/etc/pbs.conf"), Path("/var/spool/pbs")
 _PORTS = ("BATCH_SERVICE_PORT", "DATA_SERVICE_PORT", "MOM_SERVICE_PORT", "MANAGER_SERVICE_PORT")
+# At each start of the datastore, pbs_ds_systemd moves it into the cgroup of the machine's
+# pbs.service. That script begins by sourcing pbs.conf, so this line ends it there. PBS's own
+# parser skips a line without an equals sign.
+_LEAVE_SYSTEMD_ALONE = "case $0 in */pbs_ds_systemd) exit 0 ;; esac\n"
 
 
 class PrivateOpenPBS:
     needs_root = True
     has_standard_places = True
-    variables = ("PBS_",)
+    variables = VARIABLES
+    commands: Sequence[str] = (
+        *COMMANDS,
+        *("pbs_ralter", "pbs_rdel", "pbs_release_nodes", "pbs_rstat", "pbs_rsub", "pbsfs"),
+        *("printjob", "tracejob"),
+    )
 
     def __init__(self, context: SchedulerContext) -> None:
         self._context = context
@@ -40,6 +51,9 @@ class PrivateOpenPBS:
             found["PBS_BATCH_SERVICE_PORT"] = str(place.ports[0])
         return found
 
+    def standard_files(self, place: PrivatePlace) -> dict[Path, Path]:
+        return {} if place.hosts else {_STANDARD_CONF: place.folder / "pbs.conf"}
+
     def start(self, place: PrivatePlace) -> None:
         (self._take_standard_places if place.hosts else self._write_own_conf)(place)
         cluster = PbsCluster(self._context)
@@ -50,7 +64,9 @@ class PrivateOpenPBS:
             daemon_control.revive(cluster.here, self._context.deadline.remaining())
             return
         template.fill_home(cluster, place.templates)
+        privacy.adapt_new_home(cluster)
         cluster.revive()
+        privacy.adapt_new_server(cluster)
         for host in place.hosts[1:]:
             cluster.server.create("node", host, {"Mom": host})
         cluster.disconnect()
@@ -87,6 +103,9 @@ class PrivateOpenPBS:
             LEAF_ROUTERS=router,
             **dict(zip(_PORTS, place.ports)),
         )
+        with open(place.folder / "pbs.conf", "a") as file:
+            file.write(_LEAVE_SYSTEMD_ALONE)
+        Access.save_for(place)
 
     def _take_standard_places(self, place: PrivatePlace) -> None:
         """All this is the isolated host's own copy."""

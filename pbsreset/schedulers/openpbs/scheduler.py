@@ -17,7 +17,7 @@ from pbsreset.plugin import (
     Settings,
     SiteFacts,
 )
-from pbsreset.schedulers.openpbs import ages, cold, listing, nodes, purging
+from pbsreset.schedulers.openpbs import ages, cold, listing, nodes, privacy, purging
 from pbsreset.schedulers.openpbs.canary import PbsCanary
 from pbsreset.schedulers.openpbs.cluster import PbsCluster
 from pbsreset.schedulers.openpbs.onhost import conf, habitat
@@ -98,6 +98,7 @@ class OpenPBS(ConfigurableScheduler):
     def repair(self) -> Sequence[str]:
         self._purging.finish_if_interrupted()
         done = [*super().repair(), *cold.create_nodes_again(self.cluster)]
+        privacy.adapt_new_server(self.cluster)
         self._purging.start()
         return done
 
@@ -156,6 +157,7 @@ class OpenPBS(ConfigurableScheduler):
 
     def rebuild(self) -> None:
         cold.rebuild(self.cluster)
+        privacy.adapt_new_home(self.cluster)
 
     def save_copy(self, file: Path) -> bool:
         return self._shortcuts and cold.save_copy(self.cluster, file)

@@ -42,8 +42,9 @@ class SlurmConfigurator(Configurator[SlurmCluster]):
         return [key for key in super().differing(section, wanted, present) if key not in settled]
 
     def portability(self, present: Configuration) -> Portability:
+        local = rf"(?i)\s*({confinement.LOCAL_KEYS})\s*=|{re.escape(confinement.HIDE_JOBS)}"
         return Portability(
-            local_lines={r".*\.conf": rf"(?i)\s*({confinement.LOCAL_KEYS})\s*="},
+            local_lines={r".*\.conf": local},
             kinds=(runtime.CONTROLLER, "node", "partition"),
             check=self._check,
             logical_lines=_LOGICAL_LINE.findall,
@@ -59,7 +60,7 @@ class SlurmConfigurator(Configurator[SlurmCluster]):
                 raise Mistake("is not KEY=VALUE", main, "content", line)
         # Only a private Slurm has a munged of its own.
         if self.cluster.here.has_munged:
-            confinement.check(conf, wanted)
+            wanted = confinement.with_own_private_data(confinement.check(conf, wanted), main)
         for kind in (runtime.CONTROLLER, "node"):
             if not of_kind(wanted, kind):
                 raise Mistake(f"there is no {kind} section; start from an export", kind)

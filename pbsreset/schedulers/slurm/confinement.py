@@ -14,6 +14,8 @@ LOCAL_KEYS = (
     r"|Slurm(ctld|d)?(Port|User|LogFile|PidFile|SpoolDir)|StateSaveLocation"
 )
 """The settings that say where and as whom one installation runs."""
+HIDE_JOBS = "PrivateData=jobs # in a private Slurm, unless a baseline sets PrivateData\n"
+"""Keeps each user's jobs from the others, in a private Slurm that takes jobs from all."""
 _OTHER_CONTROLLERS = r"Backup(Controller|Addr)|(Control|Slurmctld)Addr|FrontendName"
 _DATABASES = r"AccountingStorage(Type|ExternalHost)|JobCompType|AcctGatherProfileType"
 _PATHS = ("jobcomploc", "slurmschedlogfile", "plugstackconfig")
@@ -45,6 +47,15 @@ def check(own: Conf, wanted: Configuration) -> Configuration:
                 why = f"a private Slurm cannot have {key}={value}, which {objection}"
                 raise Mistake(f"{why}; remove that line", section, key)
     return wanted
+
+
+def with_own_private_data(wanted: Configuration, main: str) -> Configuration:
+    """Drop HIDE_JOBS from the main file's section if the baseline has a word on that setting."""
+    without = wanted[main] | {"content": wanted[main]["content"].replace(HIDE_JOBS, "")}
+    changed = wanted | {main: without}
+    texts = (changed[section].get("content", "") for section in of_kind(wanted, "file"))
+    keys = {key for text in texts for line in lines_in(text) for key, _ in pairs_in(line)}
+    return changed if "privatedata" in keys else wanted
 
 
 def _objection(own: Conf, pairs: list[tuple[str, str]], has_job_log: bool) -> str | None:

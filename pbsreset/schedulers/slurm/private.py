@@ -5,12 +5,15 @@ from __future__ import annotations
 import os
 import pwd
 import shlex
+import shutil
 import socket
 from pathlib import Path
 
 from pbsreset.plugin import PrivatePlace, Refused, SchedulerContext
 from pbsreset.schedulers.slurm import commands
 from pbsreset.schedulers.slurm.cluster import SlurmCluster
+from pbsreset.schedulers.slurm.confinement import HIDE_JOBS
+from pbsreset.schedulers.slurm.onhost.conf import USUAL_FILES
 from pbsreset.schedulers.slurm.onhost.layout import OWN_MUNGE_FOLDER
 from pbsreset.toolkit import machine
 from pbsreset.toolkit.onhost import files
@@ -20,7 +23,7 @@ ClusterName=private{ports[0]}
 SlurmctldHost={host}(127.0.0.1)
 SlurmctldPort={ports[0]}
 SlurmdPort={ports[1]}
-SlurmUser={user}
+SlurmUser={owner}
 SlurmdUser={user}
 AuthType=auth/munge
 CredType=cred/munge
@@ -58,12 +61,44 @@ _MEGABYTES = 1 << 20
 _KEY_BYTES = 128
 # A socket's path holds 107 bytes. Each step's ends in its job and its own number.
 _LONGEST_SOCKET, _LONGEST_ENDING = 107, "_67108863.4294967291"
+_COMMANDS = (
+    *("sacct", "sacctmgr", "salloc", "sattach", "sbatch", "sbcast", "scancel", "scontrol"),
+    *("scrontab", "sdiag", "sinfo", "sprio", "squeue", "sreport", "srun", "sshare", "sstat"),
+    "strigger",
+)
+# What follows SLURM_ in the variables that the commands of 22.05 to 26.05 read. Most are srun's
+# options, which a job of the machine's Slurm also hands down. Any other is the suite's own.
+_READ_BY_COMMANDS = """
+    CONF CONF_SERVER CONFIG_FETCH CLUSTERS CLUSTER_NAME CLUSTER_CONSTRAINT WORKING_CLUSTER JWT SACK_
+    JOBID JOB_ID JOB_ACCOUNT JOB_CPUS_PER_NODE JOB_END_TIME JOB_GID JOB_GROUP JOB_LICENSES JOB_NAME
+    JOB_NODELIST JOB_NUM_NODES JOB_PARTITION JOB_QOS JOB_RESERVATION JOB_SEGMENT_SIZE JOB_SLUID
+    JOB_START_TIME JOB_UID JOB_USER ARRAY_ HET_SIZE PACK_SIZE STEPID STEP_ STEPMGR SRUN_ SUBMIT_DIR
+    SUBMIT_HOST PROCID LOCALID NODEID GTIDS TASK_PID NODELIST NODE_ALIASES LAUNCH_NODE_IPADDR
+    ACCOUNT ACCTG_FREQ ARBITRARY_NODELIST BCAST BCAST_EXCLUDE BITSTR_LEN BURST_BUFFER COMPRESS
+    CONSOLIDATE_SEGMENTS CONSTRAINT CONTAINER CONTAINER_ID CONTAINER_TYPE CORE_SPEC CPUS_ON_NODE
+    CPUS_PER_ CPU_BIND CPU_BIND_ CPU_FREQ_REQ DEBUG DEBUG_FLAGS DELAY_BOOT DEPENDENCY DISABLE_STATUS
+    DISTRIBUTION DIST_PLANESIZE EPILOG EXACT EXCLUSIVE EXIT_ERROR EXIT_IMMEDIATE EXPORT_ENV
+    EXTERNAL_LAUNCHER GET_USER_ENV GPUS GPUS_PER_ GPU_BIND GPU_FREQ GRES GRES_FLAGS HINT HOSTFILE
+    IMMEDIATE KILL_BAD_EXIT LABELIO MEM_BIND MEM_BIND_ MEM_PER_ MPI_TYPE NCORES_PER_SOCKET NETWORK
+    NNODES NO_KILL NPROCS NSOCKETS_PER_NODE NTASKS NTASKS_PER_ OOM_KILL_STEP OPEN_MODE OVERCOMMIT
+    OVERLAP PARTITION PMI_ POWER PRIO_PROCESS PROFILE PROLOG PTY_ QOS REMOTE_CWD REQ_SWITCH
+    RESERVATION RESV_PORTS RLIMIT_ SEND_LIBS SIGNAL SPANK_ SPREAD_JOB SPREAD_SEGMENTS STDERRMODE
+    STDINMODE STDOUTMODE TASKS_PER_NODE TASK_EPILOG TASK_PROLOG THREADS THREADS_PER_CORE THREAD_SPEC
+    TIMELIMIT TIME_FORMAT TRES_BIND TRES_PER_TASK UMASK UNBUFFEREDIO USE_MIN_NODES WAIT WAIT4SWITCH
+    WCKEY WORKING_DIR
+"""
+_VARIABLES = (
+    *(f"SLURM_{ending}" for ending in _READ_BY_COMMANDS.split()),
+    *(f"{command.upper()}_" for command in _COMMANDS),
+    *("SLURMD_NODENAME", "SLURMD_DEBUG", "SLURMDBD_CONF"),
+)
 
 
 class PrivateSlurm:
     needs_root = False
     has_standard_places = False
-    variables = commands.VARIABLES
+    variables = _VARIABLES
+    commands = _COMMANDS
 
     def __init__(self, context: SchedulerContext) -> None:
         self._context = context
@@ -76,6 +111,10 @@ class PrivateSlurm:
     def environment(self, place: PrivatePlace) -> dict[str, str]:
         conf = place.folder / "slurm/slurm.conf"
         return {"SLURM_CONF": str(conf), "PATH": machine.path_with(self._prefix)}
+
+    def standard_files(self, place: PrivatePlace) -> dict[Path, Path]:
+        usual = dict.fromkeys([*USUAL_FILES, f"{self._prefix}/etc/slurm.conf"])
+        return dict.fromkeys(map(Path, usual), place.folder / "slurm/slurm.conf")
 
     def start(self, place: PrivatePlace) -> None:
         folder, host = place.folder / "slurm", socket.gethostname().partition(".")[0]
@@ -97,12 +136,16 @@ class PrivateSlurm:
             ports=place.ports,
             host=host,
             user=pwd.getpwuid(os.geteuid()).pw_name,
+            owner=place.owner,
             munge=munge,
             first_job=place.first_job_number,
             folder=folder,
             cpus=cpus,
             megabytes=_MEGABYTES,
         )
+        if os.geteuid() == 0:
+            settings += HIDE_JOBS
+            shutil.chown(folder / "state", place.owner)
         files.write(f"{folder}/slurm.conf", settings.encode(), 0o644)
         cluster = SlurmCluster(self._context)
         # slurmd always loads a cgroup plugin. Before 24.05, only that of version 1 stays idle.

@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator
 from itertools import product
 
 from pbsreset.plugin import Configuration, Mistake, Portability, hint
+from pbsreset.schedulers.pbs_family.private import Access
 from pbsreset.schedulers.pbs_family.spelling import Speller
 from pbsreset.schedulers.torque.onhost import defaults
 from pbsreset.schedulers.torque.onhost.layout import (
@@ -42,7 +43,14 @@ _USUAL_FILES = [*NEEDED_FILES, "torque.cfg", MOM_CONFIG, "mom_priv/prologue", "m
 
 def portability(layout: TorqueLayout, here: str, present: Configuration) -> Portability:
     node = {"np": "1"} | _PORTS | layout.mom_ports()
-    installed = {"server": _SERVER}
+    access = Access.of(layout.home)
+    with_access = access.enforced if access else dict
+    installed = {"server": with_access(_SERVER)}
+
+    def check(typed: Configuration) -> Configuration:
+        wanted = _checked(typed, present)
+        return wanted | {"server": with_access(wanted["server"])}
+
     for section in of_kind(present, "node"):
         installed[section] = node | {k: v for k, v in present[section].items() if k in _PORTS}
     blank = {"mode": "0644", "owner": f"{os.geteuid()}:{os.getegid()}"}
@@ -53,7 +61,7 @@ def portability(layout: TorqueLayout, here: str, present: Configuration) -> Port
         lambda section: node if kind_of(section) == "node" else {},
         _LOCAL_LINES,
         kinds=tuple(ATTRIBUTES),
-        check=lambda typed: _checked(typed, present),
+        check=check,
     )
 
 

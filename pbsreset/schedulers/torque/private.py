@@ -7,10 +7,12 @@ import re
 import resource
 import shlex
 import socket
+from collections.abc import Sequence
 from contextlib import closing
 from pathlib import Path
 
 from pbsreset.plugin import PrivatePlace, Refused, SchedulerContext
+from pbsreset.schedulers.pbs_family.private import COMMANDS, VARIABLES, Access
 from pbsreset.schedulers.torque import shared_authd
 from pbsreset.schedulers.torque.onhost.layout import LAUNCHERS, NODE_PORTS, OWN_SCHEDULER
 from pbsreset.schedulers.torque.scheduler import Torque
@@ -39,7 +41,8 @@ _FOLDERS = {
 class PrivateTorque:
     needs_root = True
     has_standard_places = True
-    variables = ("PBS_",)
+    variables = VARIABLES
+    commands: Sequence[str] = (*COMMANDS, "qchkpt")
     shared_processes = ("trqauthd",)
 
     def __init__(self, context: SchedulerContext) -> None:
@@ -58,6 +61,10 @@ class PrivateTorque:
             "PBS_DEFAULT": f"{socket.gethostname()}:{place.ports[0]}",
         }
 
+    def standard_files(self, place: PrivatePlace) -> dict[Path, Path]:
+        own = place.folder / "torque/server_name"
+        return {} if place.hosts else {self._built_in_home() / "server_name": own}
+
     def start(self, place: PrivatePlace) -> None:
         _check_memory_can_be_locked()
         home = Path(os.environ["PBS_SERVER_HOME"])
@@ -66,6 +73,7 @@ class PrivateTorque:
             files.remove(f"{home}.pbsreset", *([str(home)] if home.is_symlink() else []))
         else:
             self._write_launchers(home, place.ports)
+            Access.save_for(place)
             shared_authd.join(self._context, self._prefix, self._built_in_home(), place)
         server = place.hosts[0] if place.hosts else os.environ["PBS_DEFAULT"]
         _make_home(home, server)

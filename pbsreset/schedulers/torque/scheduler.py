@@ -16,6 +16,7 @@ from pbsreset.plugin import (
     SiteFacts,
 )
 from pbsreset.schedulers.pbs_family.onhost import strays
+from pbsreset.schedulers.pbs_family.private import Access
 from pbsreset.schedulers.torque import home, programs
 from pbsreset.schedulers.torque.canary import TorqueCanary
 from pbsreset.schedulers.torque.cluster import TorqueCluster
@@ -114,7 +115,8 @@ class Torque(ConfigurableScheduler):
         daemon_control.launch({"pbs_server": create}, layout.environment, left())
         cluster.await_server()
         cluster.server.create("queue", "batch", _QUEUE)
-        cluster.server.assign("server", _SERVER)
+        access = Access.of(layout.home)
+        cluster.server.assign("server", access.enforced(_SERVER) if access else _SERVER)
         cluster.disconnect()
         daemon_control.stop(layout, ["pbs_server"], left())
         # Write the nodes into the file: one added to a running server is unusable for 15 s.

@@ -103,6 +103,8 @@ class Layout:
 
     process_names: Collection[str] = ()
     """Only processes of these names are shown to `identify`."""
+    job_supervisors: Collection[str] = ()
+    """The names of the scheduler's other processes that no daemon is the parent of."""
     job_variable = ""
     home_name = "the home"
     homes: Sequence[Home] = ()

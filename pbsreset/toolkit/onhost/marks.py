@@ -4,7 +4,7 @@ import os
 import time
 from typing import Dict, Iterable, Iterator, List, NamedTuple, Optional, Sequence, Set, Tuple
 
-from pbsreset.toolkit.onhost import orphans, processes, procfs
+from pbsreset.toolkit.onhost import orphans, private_tags, processes, procfs
 from pbsreset.toolkit.onhost.processes import Process, user_name
 
 # A session that has lost its leader still counts as the job's for this long after it was last
@@ -205,7 +205,7 @@ def _with_job_variable(ties: Ties, job_variable: str, user: Optional[str], home:
         value = processes.variable(ties.environments[pid], job_variable)
         if value is None or pid in ours or ties.job_of(process) or processes.in_container(pid):
             continue
-        if not orphans.is_of_our_scheduler(home, ties.environments[pid]):
+        if not private_tags.is_of_our_scheduler(home, ties.environments[pid]):
             continue
         if user in (None, user_name(processes.owner(pid))) and processes.is_alive(process):
             found.append(f"{processes.describe(process)} with {job_variable}={value[:80]!a}")
@@ -223,7 +223,7 @@ def _orphans_started_during_jobs(
         if process.pid in ours or ties.job_of(process):
             continue
         has_variable = processes.variable(environment, job_variable) is not None
-        if has_variable or orphans.is_of_another(home, process.pid, environment):
+        if has_variable or private_tags.is_of_another(home, process.pid, environment):
             continue
         user, born = orphans.starter(process), processes.start_time(process)
         jobs = [job for owner, job, life in lives if owner == user and life[0] <= born <= life[1]]

@@ -4,7 +4,7 @@ import os
 import resource
 from typing import Any, Callable, Dict, List, Mapping, NamedTuple, Optional, Sequence
 
-from pbsreset.toolkit.onhost import attributes, orphans, processes, procfs, service_managers
+from pbsreset.toolkit.onhost import attributes, private_tags, processes, procfs, service_managers
 from pbsreset.toolkit.onhost.census import Census
 from pbsreset.toolkit.onhost.layout import Layout, Startup, startup_from_json
 from pbsreset.toolkit.onhost.processes import Process
@@ -161,7 +161,7 @@ def _default_attributes(layout: Layout) -> attributes.ProcessAttributes:
     limits = list(first.limits)
     if process and process.name == service_managers.SYSTEMD:
         limits[resource.RLIMIT_NOFILE] = ("max open files", *_OPEN_FILES_UNDER_SYSTEMD)
-    tag = orphans.tag_of(layout.homes[0].path) if layout.homes else None
+    tag = private_tags.tag_of(layout.homes[0].path) if layout.homes else None
     name, _, most = limits[procfs.RLIMIT_LOCKS]
     if tag and most == resource.RLIM_INFINITY:
         limits[procfs.RLIMIT_LOCKS] = (name, tag, most)

@@ -7,7 +7,7 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager, suppre
 from pathlib import Path
 
 from pbsreset.plugin import Configuration, Portability, Refused, TimedOut
-from pbsreset.schedulers.openpbs import nodes
+from pbsreset.schedulers.openpbs import nodes, privacy
 from pbsreset.schedulers.openpbs.cluster import PbsCluster
 from pbsreset.schedulers.openpbs.configuration import attributes, daemons, planner, reading
 from pbsreset.schedulers.openpbs.configuration.daemons import MOM, Moms, Reload
@@ -100,7 +100,8 @@ class PbsConfigurator(Configurator[PbsCluster]):
         # Imported late, since only export and import need it.
         from pbsreset.schedulers.openpbs.configuration import new_installation
 
-        return new_installation.portability(self.cluster, present)
+        usual = new_installation.portability(self.cluster, present)
+        return privacy.portability(usual, self.cluster)
 
     def objects_on_disk(self) -> Configuration:
         folder, found = reading.hooks_folder(), {}

@@ -26,6 +26,7 @@ class SlurmLayout(Layout):
     """Where one host has several nodes, each has a daemon named 'slurmd NODE'."""
 
     process_names = (CONTROLLER, SLURMD, MUNGED)
+    job_supervisors = ("slurmstepd",)
     job_variable = "SLURM_JOB_ID"
     home_name = "Slurm's folder"
 
