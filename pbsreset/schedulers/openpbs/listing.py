@@ -9,6 +9,7 @@ LOG_NOISE = (
     r"|;set_all_state;|request received$|;successfully sent hook file"
 )
 _ATTRIBUTES = ["Job_Owner", "euser", "job_state", "Job_Name", "comment", "Exit_status"]
+_ATTRIBUTES += ["Variable_List"]
 # A running job that has been deleted keeps its state until it exits. Only its comment tells.
 _DELETED = " and terminated by "
 
@@ -28,13 +29,22 @@ def list_jobs(cluster: PbsCluster) -> list[Job]:
             job.get("Exit_status", ""),
             ending=job["job_state"] == "E" or _DELETED in job.get("comment", ""),
             finished=job["job_state"] in "FMX",
+            tagged_with=job.get("Variable_List", ""),
         )
         for name, job in server.status("job", "", _ATTRIBUTES, server.with_history()).items()
         if covers(name, job.get("euser") or job.get("Job_Owner", ""))
     ]
-    reservations = server.status("reservation", "", ["Reserve_Owner", "Reserve_Name"])
+    reservations = server.status(
+        "reservation", "", ["Reserve_Owner", "Reserve_Name", "Variable_List"]
+    )
     return jobs + [
-        Job(name, "", about.get("Reserve_Name", ""), is_reservation=True)
+        Job(
+            name,
+            "",
+            about.get("Reserve_Name", ""),
+            is_reservation=True,
+            tagged_with=about.get("Variable_List", ""),
+        )
         for name, about in reservations.items()
         if covers(name, about.get("Reserve_Owner", ""))
     ]

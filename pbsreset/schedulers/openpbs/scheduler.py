@@ -23,6 +23,7 @@ from pbsreset.schedulers.openpbs.cluster import PbsCluster
 from pbsreset.schedulers.openpbs.onhost import conf, habitat
 from pbsreset.schedulers.openpbs.removal import Removal
 from pbsreset.schedulers.pbs_family.onhost import strays
+from pbsreset.schedulers.pbs_family.server import tag_variables
 from pbsreset.toolkit.machine import is_this_host
 from pbsreset.toolkit.scheduler import ConfigurableScheduler
 
@@ -123,6 +124,8 @@ class OpenPBS(ConfigurableScheduler):
 
     def purge(self) -> None:
         self._purging.purge()
+
+    tag_variables = staticmethod(tag_variables)
 
     def list_jobs(self) -> list[Job]:
         return listing.list_jobs(self.cluster)
