@@ -66,7 +66,7 @@ _LOCAL_LINES = {
     # All but the settings that say how PBS behaves, rather than where it is.
     r"pbs\.conf": r"(?i)(?!\s*(export\s+)?PBS_(LOG_HIGHRES_TIMESTAMP|LOCALLOG|SYSLOG\w*|"
     r"\w+_THREADS|USE_COMPRESSION|USE_MCAST|MAIL_HOST_NAME|REMOTE_VIEWER)\s*=)",
-    r"(.*/)?pbs_environment": "TZ=",
+    r"(.*/)?pbs_environment": "(TZ|PBS_CONF_FILE|PBS_BATCH_SERVICE_PORT)=",
 }
 
 
