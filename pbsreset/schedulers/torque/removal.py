@@ -73,7 +73,7 @@ class Removal:
         )
 
     def list_jobs(self) -> list[Job]:
-        wanted = ["Job_Owner", "job_state", "Job_Name", "comment", "exit_status"]
+        wanted = ["Job_Owner", "job_state", "Job_Name", "comment", "exit_status", "Variable_List"]
         return [
             Job(
                 name,
@@ -83,6 +83,7 @@ class Removal:
                 job.get("exit_status", ""),
                 ending=job["job_state"] == "E",
                 finished=job["job_state"] == _FINISHED,
+                tagged_with=job.get("Variable_List", ""),
             )
             for name, job in self._server.status("job", "", wanted, "summarize_arrays").items()
             if self._covers(name, job.get("Job_Owner", ""))

@@ -17,6 +17,7 @@ from pbsreset.plugin import (
 )
 from pbsreset.schedulers.pbs_family.onhost import strays
 from pbsreset.schedulers.pbs_family.private import Access
+from pbsreset.schedulers.pbs_family.server import tag_variables
 from pbsreset.schedulers.torque import home, programs
 from pbsreset.schedulers.torque.canary import TorqueCanary
 from pbsreset.schedulers.torque.cluster import TorqueCluster
@@ -61,6 +62,8 @@ class Torque(ConfigurableScheduler):
         super().__init__(site, cluster, Removal(cluster))
         self._has_stopped = False
         self._before_stop: Configuration = {}
+
+    tag_variables = staticmethod(tag_variables)
 
     def list_jobs(self) -> list[Job]:
         return self.jobs.list_jobs()
