@@ -12,7 +12,7 @@ from pbsreset.core.health import Health
 from pbsreset.core.job_processes import JobProcesses
 from pbsreset.core.journal import Journal
 from pbsreset.core.replacement import Replacement
-from pbsreset.errors import HostsUninspected, Refused, ResetFailed
+from pbsreset.errors import HostsUninspected, Message, Refused, ResetFailed
 from pbsreset.plugin.context import SchedulerContext
 from pbsreset.plugin.guarding import Disarm
 from pbsreset.plugin.model import Request
@@ -150,8 +150,10 @@ class OpenInstallation:
         if hosts.uninspected and not self.context.request.server_only:
             named = "; ".join(f"{host} ({why})" for host, why in sorted(hosts.uninspected.items()))
             raise HostsUninspected(
-                f"could not inspect {named}, so nothing is known of job processes "
-                f"there; {hosts.remedy()}"
+                Message(
+                    f"could not inspect {named}, so nothing is known of job processes there; ",
+                    hosts.remedy(),
+                )
             )
 
 

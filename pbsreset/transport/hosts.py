@@ -6,6 +6,7 @@ import socket
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
+from pbsreset.errors import Message, Option
 from pbsreset.transport import remote
 from pbsreset.transport.channel import Call
 from pbsreset.transport.deadline import Deadline
@@ -42,14 +43,14 @@ class Hosts:
     def remedy(self) -> str:
         """What the user can do about the hosts that are uninspected."""
         missed = self.uninspected.keys() - {self.here}
-        accept = "add --server-only to go by what the server shows"
+        accept = Message(Option("server_only", True), " to go by what the server shows")
         if self._remote_command == NO_REMOTE_ACCESS or not missed:
             return accept
         if missed <= self._too_slow:
-            return f"if that is only slowness, raise --timeout; or {accept}"
+            return Message("if that is only slowness, raise ", Option("timeout"), "; or ", accept)
         if self._remote_command:
-            return f"check --remote-command, or {accept}"
-        return f"make ssh work, or give --remote-command, or {accept}"
+            return Message("check ", Option("remote_command"), ", or ", accept)
+        return Message("make ssh work, or give ", Option("remote_command"), ", or ", accept)
 
     def reachable(self) -> list[str]:
         """This host, then each other one that has not dropped out."""
