@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 
 from pbsreset.core import registry
-from pbsreset.errors import Refused, UsageError
+from pbsreset.errors import Message, Option, Refused, UsageError
 from pbsreset.plugin import Private, PrivateSetup, SchedulerContext
 
 
@@ -19,7 +19,7 @@ def setup_of(name: str, context: SchedulerContext) -> PrivateSetup:
 def _startable(name: str, context: SchedulerContext) -> PrivateSetup:
     setup = setup_of(name, context)
     if setup.needs_root and os.geteuid():
-        raise Refused(f"a private {name} needs root to start; add --sudo")
+        raise Refused(Message(f"a private {name} needs root to start; ", Option("sudo", True)))
     return setup
 
 
@@ -45,6 +45,8 @@ def choose(name: str | None, context: SchedulerContext) -> tuple[str, PrivateSet
         plugins = registry.schedulers(context.warn)
         set_up = [one for one in found if plugins[one].detect()] if found[1:] else found
         if len(set_up) != 1:
-            raise UsageError(f"found {' and '.join(found)}; choose one with --scheduler")
+            raise UsageError(
+                Message(f"found {' and '.join(found)}; choose one with ", Option("scheduler"))
+            )
         name = set_up[0]
     return name, _startable(name, context)
