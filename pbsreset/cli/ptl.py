@@ -5,8 +5,6 @@ from __future__ import annotations
 from argparse import REMAINDER, ArgumentParser
 from collections.abc import Callable, Sequence
 from dataclasses import asdict
-from datetime import datetime
-from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -17,85 +15,157 @@ from pbsreset.results import counted
 
 if TYPE_CHECKING:
     from pbsreset.ptl.results import Results, Test
-    from pbsreset.ptl.run import Outcome
 
-OPTIONS = {"words", "jobs", "hosts", "failed", "results", "drop_in", "timeout", "compare"}
-_RESULTS = "ptl-results"
-_LONGEST_REASON = 160
+OPTIONS = {
+    *("words", "jobs", "hosts", "failed", "results", "drop_in", "timeout", "keep", "shard"),
+    *("compare", "merge"),
+}
+# What the summary shows of a failure's message. Its log has all of it.
+_MOST_LINES, _LONGEST_LINE = 20, 300
 
 
 def add_options(parser: ArgumentParser, folder: Callable[[str], str]) -> None:
     add = parser.add_argument
-    add("--jobs", "-j", metavar="N", type=int, help="classes at once; default: two for each core")
-    add("--hosts", metavar="N", type=int, help="hosts with a MoM for each class; default 1")
+    add("--jobs", "-j", metavar="N", type=int, help="tests at once; default: two for each core")
     add("--failed", action="store_true", help="only what failed or did not run last time")
-    add("--results", metavar="DIR", type=folder, help=f"default {_RESULTS}")
+    add("--keep", action="store_true", help="stop at the first failure, with a shell on its host")
+    add("--results", metavar="DIR", type=folder, help="default ptl-results")
     add("--timeout", metavar="SECONDS", type=float, help="for each test after its setUp")
+    hosts = "N hosts in all, the server's included, for every class; default: by its @requirements"
+    add("--hosts", metavar="N", type=int, help=hosts)
+    add("--shard", metavar="K/N", help="run only part K of N, into ptl-results-K")
+    add("--merge", metavar="RESULTS", nargs="+", type=folder, help="join the shards' results")
     add("--no-drop-in", dest="drop_in", action="store_false", help="leave every revert to PTL")
     add("--compare", metavar="RESULTS", nargs="+", type=folder, help="compare runs' verdicts")
     add("words", metavar="-- ARGUMENTS", nargs=REMAINDER, help="pbs_benchpress's, such as -t NAME")
 
 
-def ptl(words: Sequence[str] = (), compare: Sequence[str] = (), **options: Any) -> Output:
+def ptl(
+    words: Sequence[str] = (),
+    compare: Sequence[str] = (),
+    merge: Sequence[str] = (),
+    **options: Any,
+) -> Output:
     words = words[1:] if words and words[0] == "--" else words
     if compare:
-        if words or options:
+        if words or merge or options:
             raise UsageError("--compare takes no other option")
         return _comparison(compare)
-    from pbsreset.ptl import arguments, run
+    from pbsreset.ptl import arguments, folder, run
 
+    chosen = run.Options(**options)
+    if merge:
+        if words or options.keys() - {"results"}:
+            raise UsageError("--merge takes no other option than --results")
+        return _summary(*folder.merge(list(map(Path, merge)), chosen.place), chosen.place)
     if arguments.parse(words).only_informs:
         text = run.inform(words)
         return Output({"ok": True, "text": text}, text.splitlines())
-    place = Path(options.pop("results", _RESULTS))
     with terminal.progress_line() as progress:
-        if progress:
-            progress("loading the tests and starting the hosts")
-        outcome = run.run(words, place, partial(_tell, progress), **options)
-    return _summary(outcome, place)
+        outcome = run.run(words, chosen, _Display(progress, chosen.place))
+    return _summary(outcome.results, outcome.cut_short, chosen.place)
 
 
-def _tell(progress: Callable[[str], None] | None, test: Test, results: Results) -> None:
-    from pbsreset.ptl.results import seconds_of, status_of
+class _Display:
+    """Shows a run on stderr as it goes."""
 
-    case, total = results.cases[test], len(results.chosen)
-    done = f"{total - len(results.not_run)}/{total}"
-    if progress:
-        terminal.erase_progress()
-        progress(f"{done} tests, {len(results.failures)} failed")
-    terminal.say(f"[{done}] {status_of(case)} {'.'.join(test)} ({seconds_of(case):.1f} s)")
+    def __init__(self, progress: Callable[[str], None] | None, place: Path) -> None:
+        self._progress, self._place = progress, place
+        self._show_progress("loading the tests and starting the hosts")
+
+    def _show_progress(self, text: str) -> None:
+        if self._progress:
+            self._progress(text)
+
+    def _say(self, *lines: str) -> None:
+        if self._progress:
+            terminal.erase_progress()
+        terminal.say("\n".join(lines))
+
+    def _give_up_terminal(self, *lines: str) -> None:
+        self._show_progress("")
+        self._say(*lines)
+        self._progress = None
+
+    def tests_found(self, origins: Sequence[str]) -> None:
+        self._say(f"running the tests in {', '.join(origins)}")
+
+    def running(self, tests: Sequence[Test], results: Results) -> None:
+        # With the classes' names, few of several tests would fit on the line.
+        names = ", ".join(test[1] if tests[1:] else ".".join(test) for test in tests)
+        self._show_progress(f"{_done(results)}, {len(results.failures)} failed: {names}")
+
+    def verdict(self, test: Test, results: Results) -> None:
+        from pbsreset.ptl.results import seconds_of, status_of
+
+        case = results.cases[test]
+        self._say(
+            f"[{_done(results)}] {status_of(case)} {'.'.join(test)} ({seconds_of(case):.1f} s)"
+        )
+
+    def debugger_opens(self) -> None:
+        self._give_up_terminal("pdb has the terminal, and the test no time limit")
+
+    def shell_opens(self, test: Test, results: Results) -> None:
+        self._give_up_terminal(
+            *_failure(test, results, self._place),
+            "this shell is on that test's host; leave it to remove the host",
+        )
 
 
-def _summary(outcome: Outcome, place: Path) -> Output:
-    from pbsreset.ptl.results import LOAD, last_line, reason_of, status_of
+def _done(results: Results) -> str:
+    return f"{len(results.chosen) - len(results.not_run)}/{len(results.chosen)}"
 
-    results, counts = outcome.results, outcome.results.counts()
-    seconds = (datetime.now() - results.began).total_seconds()
-    lines, unloadable = [], []
-    for test in results.failures:
-        reason = last_line(reason_of(results.cases[test]))[:_LONGEST_REASON]
-        lines.append(f"{status_of(results.cases[test])} {'.'.join(test)}: {reason}")
-        unloadable += [f"{test[0]}: {reason}"] if test[1] == LOAD else []
+
+def _failure(test: Test, results: Results, place: Path) -> list[str]:
+    from pbsreset.ptl import folder
+    from pbsreset.ptl.results import status_of
+
+    cause, lines = results.cause_of(test), []
+    for file, number, source in cause.places:
+        lines += [
+            f"{file}:{number}",
+            *(f"    {line}" for line in source.splitlines()[:_MOST_LINES]),
+        ]
+    message = cause.message.splitlines()
+    lines += [line[:_LONGEST_LINE] for line in message[:_MOST_LINES]]
+    if hidden := len(message[_MOST_LINES:]):
+        lines.append(f"... and {counted(hidden, 'more line')}")
+    if (logs := folder.Folder(place).logs_of(test)).exists():
+        lines.append(f"logs: {logs}")
+    return [f"{status_of(results.cases[test])} {'.'.join(test)}", *(f"  {one}" for one in lines)]
+
+
+def _summary(results: Results, cut_short: str | None, place: Path) -> Output:
+    from pbsreset.ptl.results import LOAD
+
+    counts, seconds = results.counts(), results.seconds
+    lines = [line for test in results.failures for line in _failure(test, results, place)]
     postponed = list(map(".".join, results.run.get("postponed", {}).get("tests", ())))
     if postponed:
         lines.append(f"left for the next --failed, since not chosen now: {len(postponed)}")
-    if not (results.chosen or results.cases):
+    if not (results.chosen or results.cases or "shard" in results.run):
         lines.append("no chosen test failed last time")
     else:
-        lines += outcome.account.lines() if results.run["drop_in"] else []
-        lines += [outcome.cut_short] if outcome.cut_short else []
+        lines += results.account.lines() if results.run["drop_in"] else []
+        lines += [cut_short] if cut_short else []
         figures = {**counts, "not run": len(results.not_run)}
         shown = ", ".join(f"{word}: {number}" for word, number in figures.items())
         lines += [f"{shown}; in {seconds:.0f} s", f"results and logs are in {place}"]
     fields = {
-        "ok": not (results.failures or results.not_run or outcome.cut_short),
-        "error": outcome.cut_short,
+        "ok": not (results.failures or results.not_run or cut_short),
+        "error": cut_short,
         "counts": counts,
         "failures": list(map(".".join, results.failures)),
+        "causes": {".".join(test): asdict(results.cause_of(test)) for test in results.failures},
         "not_run": list(map(".".join, results.not_run)),
-        "unloadable": unloadable,
+        "unloadable": [
+            f"{test[0]}: {results.cause_of(test).headline}"
+            for test in results.failures
+            if test[1] == LOAD
+        ],
         "postponed": postponed,
-        "account": asdict(outcome.account),
+        "account": asdict(results.account),
         "seconds": seconds,
         "results": str(place),
     }

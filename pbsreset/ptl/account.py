@@ -18,11 +18,13 @@ class Account:
     """Each has the test, the task, the reason, and the seconds that PTL then took."""
     port_seconds: float = 0.0
     """The time spent waiting for free privileged ports."""
+    repairs: list[str] = field(default_factory=list)
+    """What tests have left broken and a reset has mended, each with the test's name."""
 
     def take(self) -> dict[str, Any]:
         """All since the last call, as `add` takes it."""
         taken = asdict(self)
-        self.resets, self.seconds, self.hand_overs, self.port_seconds = 0, 0.0, [], 0.0
+        vars(self).update(vars(Account()))
         return taken
 
     def add(self, other: Mapping[str, Any]) -> None:
@@ -30,6 +32,7 @@ class Account:
         self.seconds += other.get("seconds", 0.0)
         self.port_seconds += other.get("port_seconds", 0.0)
         self.hand_overs += other.get("hand_overs", [])
+        self.repairs += other.get("repairs", [])
 
     def lines(self) -> list[str]:
         total = sum(one["seconds"] for one in self.hand_overs)
@@ -45,6 +48,7 @@ class Account:
             seconds = sum(one["seconds"] for one in group)
             more = f" and {len(group) - 1} more" if group[1:] else ""
             lines.append(f"  {task} of {group[0]['test']}{more}, {seconds:.1f} s: {reason}")
+        lines += self.repairs
         if self.port_seconds >= 1:
             lines.append(f"waiting for free privileged ports took {self.port_seconds:.0f} s")
         return lines
@@ -52,3 +56,5 @@ class Account:
 
 current = Account()
 """This process's. PTL's classes are patched for the whole process, so there is only one."""
+last_test = "the start"
+"""The test whose setUp ended last, and so the one that can have broken something."""

@@ -4,20 +4,21 @@ from __future__ import annotations
 
 import getopt
 import os
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from pbsreset.errors import UsageError
 
 # As getopt takes them: a colon or an equals sign means that a value follows.
-_CHOOSING = ("f:", "t:", "g:", "exclude=", "tags=", "eval-tags=", "follow-child")
+_CHOOSING = ("t:", "g:", "exclude=", "tags=", "eval-tags=", "follow-child")
 _RUNNING = (
     *("l:", "F", "param-file=", "log-conf=", "min-pyver=", "max-pyver=", "verbose"),
     *("use-current-setup", "enable-nose-debug"),
 )
 _INFORMING = ("h", "i", "L", "version", "tags-info", "list-tags")
 _OURS = (
-    *("p:", "user-plugins=", "stop-on-failure"),
+    *("f:", "p:", "user-plugins=", "stop-on-failure"),
     *("tc-failure-threshold=", "cumulative-tc-failure-threshold="),
 )
 _IN_THE_FOLDER = "results and logs go to the folder of --results"
@@ -32,25 +33,48 @@ _REFUSED = {
     "gen-ts-tree": "its files would go with the host",
     "timeout=": "pbsreset's own --timeout, before the --, limits each test",
 }
+# The parameters of -p that name hosts, and the beginnings of those that leave out reverts.
+_HOST_ROLES = ("mom", "moms", "comm", "comms", "server", "servers")
+_SKIPS_REVERTS = re.compile(r"skip-(setup|teardown)|(\w+-)?(revert|del)-")
 _ALL = (*_CHOOSING, *_RUNNING, *_INFORMING, *_OURS, *_REFUSED)
 
 
 @dataclass
 class Arguments:
     choosing: list[str] = field(default_factory=list)
+    """All words that choose tests, but for -f."""
+    files: list[str] = field(default_factory=list)
+    """Those of -f."""
+    classes: list[str] = field(default_factory=list)
+    """The classes that -t names. Empty if tests of other classes may be chosen too."""
     running: list[str] = field(default_factory=list)
     parameters: list[str] = field(default_factory=list)
+    file_parameters: list[str] = field(default_factory=list)
+    """Those in the file of --param-file."""
     plugins: list[str] = field(default_factory=list)
     only_informs: bool = False
     most_failures: int | None = None
     """The run ends after so many, counted over all hosts."""
     most_in_a_class: int | None = None
 
-    def for_a_run(self, plugins: Sequence[str], moms: Sequence[str] = ()) -> list[str]:
-        """All but the choice of tests. `moms` is for a user who has not named any."""
-        parameters = list(self.parameters)
-        if moms[1:] and not any(one.strip().startswith(("mom=", "moms=")) for one in parameters):
-            parameters.append("moms=" + ":".join(moms))
+    @property
+    def _parameter_names(self) -> set[str]:
+        return {one.partition("=")[0].strip() for one in self.parameters + self.file_parameters}
+
+    @property
+    def names_hosts(self) -> bool:
+        return not self._parameter_names.isdisjoint(_HOST_ROLES)
+
+    @property
+    def reverts_between_tests(self) -> bool:
+        is_skipped = any(map(_SKIPS_REVERTS.match, self._parameter_names))
+        return not (is_skipped or "--use-current-setup" in self.running)
+
+    def for_a_run(self, plugins: Sequence[str], hosts: Sequence[str] = ()) -> list[str]:
+        """All but the choice of tests. The user's own parameters go before those in `hosts`."""
+        named = {name.rstrip("s") for name in self._parameter_names}
+        added = [one for one in hosts if one.partition("=")[0].rstrip("s") not in named]
+        parameters = [*self.parameters, *added]
         return [
             *self.running,
             *(["-p", ",".join(parameters)] if parameters else []),
@@ -70,6 +94,11 @@ def parse(words: Sequence[str]) -> Arguments:
     if rest:
         raise UsageError(f"pbs_benchpress takes no {rest[0]!r}; a class is chosen with -t NAME")
     found = Arguments()
+    flags = dict(pairs)
+    names = [name.strip() for name in flags.get("-t", "").split(",") if name.strip()]
+    is_of_any_class = any(name.startswith("test_") and "." not in name for name in names)
+    if not (is_of_any_class or flags.keys() & {"-g", "--follow-child"}):
+        found.classes = [name.partition(".")[0] for name in names]
     for flag, value in pairs:
         name = next(one for one in _ALL if one.rstrip(":=") == flag.lstrip("-"))
         given = [flag, value] if name.endswith((":", "=")) else [flag]
@@ -80,8 +109,12 @@ def parse(words: Sequence[str]) -> Arguments:
             found.choosing += given
         elif name in _RUNNING:
             found.running += given
+            if flag == "--param-file":
+                found.file_parameters = _parameters_in(os.path.expanduser(value))
         elif name in _INFORMING:
             found.only_informs = True
+        elif flag == "-f":
+            found.files = value.split(",")
         elif flag == "-p":
             found.parameters = value.split(",")
         elif flag == "--user-plugins":
@@ -123,6 +156,11 @@ def _check_names(source: str, names: str) -> None:
     for name in names.split(","):
         if name.count(".") > 1:
             raise UsageError(f"{source}: {name.strip()!r} is not CLASS, CLASS.TEST or TEST")
+
+
+def _parameters_in(path: str) -> list[str]:
+    with open(path, errors="replace") as file:
+        return [one for line in file if not line.startswith("#") for one in line.strip().split(",")]
 
 
 def _first_line(flag: str, path: str) -> str:

@@ -1,4 +1,4 @@
-"""One pbs_benchpress on an isolated host of its own, and the conversation with its agent."""
+"""One pbs_benchpress on isolated hosts of its own, and the conversation with its agent."""
 
 from __future__ import annotations
 
@@ -12,23 +12,20 @@ import sys
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
-from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
-from pbsreset.errors import PbsResetError, Refused, ResetFailed
+from pbsreset.errors import PbsResetError
 from pbsreset.private.isolation.host import IsolatedHost
 from pbsreset.ptl.arguments import Arguments
-from pbsreset.ptl.results import CHANNEL_VARIABLE, OWN_RESULTS, Test
-from pbsreset.schedulers.openpbs.onhost import conf
-from pbsreset.toolkit import machine
+from pbsreset.ptl.installation import START_SECONDS, Ptl
+from pbsreset.ptl.planning import HostLayout
+from pbsreset.ptl.results import CHANNEL_VARIABLE, OWN_RESULTS, REVERT_VARIABLE, Test
+from pbsreset.ptl.sources import Sources
 
 HOST_NAME = "ptlhost"
-START_SECONDS = 300.0
-"""For each step of a start. Many hosts may be starting at once, on few cores."""
 _AGENT = "pbsreset.ptl.agent=Agent"
 _DROP_IN = "pbsreset.ptl.agent=DropInOnNewHost"
-_NEEDED = ("nose", "bs4", "pexpect", "defusedxml", "pkg_resources")
 
 
 class BenchpressLost(PbsResetError):
@@ -49,47 +46,126 @@ class RunConfig:
 
     ptl: Ptl
     arguments: Arguments
+    sources: Sources
     folder: Path
     """The user's current folder. PTL runs in a host's own copy of it."""
-    hosts: int
-    drop_in: bool
     stop: int
     """A descriptor that becomes readable when the run is to end."""
-
-    def command(self, words: Sequence[str]) -> list[str]:
-        return ["env", f"--chdir={self.folder}", *self.ptl.command("pbs_benchpress", *words)]
+    drop_in: bool = False
+    timeout: float | None = None
+    keep: bool = False
 
 
 class Benchpress:
-    def __init__(self, host: IsolatedHost, channel: socket.socket, stop: int) -> None:
-        self.host = host
-        self._channel, self._stop = channel, stop
-        self._lines = channel.makefile("rb")
+    """At first it is only the launcher, which waits for `begin`."""
+
+    def __init__(
+        self, config: RunConfig, host: IsolatedHost, layout: HostLayout, processes: ExitStack
+    ) -> None:
+        """The process ends with its host, so `processes` must be closed after that."""
+        self._config, self.host, self.layout = config, host, layout
+        self._channel, theirs = socket.socketpair()
+        processes.enter_context(self._channel)
+        self._lines = processes.enter_context(self._channel.makefile("rb"))
+        with theirs:
+            self._process = subprocess.Popen(
+                host.command([sys.executable, "-m", "pbsreset.ptl.launcher"]),
+                env={**self._environment(), CHANNEL_VARIABLE: str(theirs.fileno())},
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.DEVNULL,
+                stderr=subprocess.DEVNULL,
+                pass_fds=[theirs.fileno()],
+                # Ctrl-C is for the runner alone, and no test gets at the terminal.
+                start_new_session=True,
+            )
+        processes.enter_context(self._process)
+
+    def _environment(self) -> dict[str, str]:
+        return self._config.ptl.environment(self.host.environment)
+
+    def begin(self, words: Sequence[str], out: IO[bytes], err: IO[bytes], **variables: str) -> None:
+        """Run pbs_benchpress with these arguments, standard streams and further variables."""
+        self.send_files(out.fileno(), err.fileno())
+        self.send(
+            {
+                "words": [str(self._config.ptl.benchpress), *words],
+                "environment": {**self._environment(), **variables},
+                "folder": str(self._config.folder),
+                "tree": str(self._config.sources.tree),
+            }
+        )
+
+    def begin_with_agent(self, choice: Sequence[str], log: Path, drop_in: bool) -> None:
+        """It loads the tests of `choice`, reports them, and is then told which to run."""
+        arguments, plugins = self._config.arguments, [_DROP_IN, _AGENT] if drop_in else [_AGENT]
+        words = arguments.for_a_run(plugins, self.layout.parameters(self.host.names))
+        variables = {}
+        if drop_in:
+            inputs = self.layout, arguments.parameters, arguments.file_parameters, arguments.plugins
+            variables[REVERT_VARIABLE] = str(self._config.ptl.revert_file(*inputs))
+        with log.open("ab") as file:
+            self.begin([*choice, *words, f"--db-name={OWN_RESULTS}"], file, file, **variables)
+
+    def has_message(self, seconds: float) -> bool:
+        """Wait for at most so long. Raises Stopped if the run is to end."""
+        stop = self._config.stop
+        ready = select.select([self._channel.fileno(), stop], [], [], max(0, seconds))[0]
+        if stop in ready:
+            raise Stopped
+        return bool(ready)
 
     def receive(self, seconds: float) -> dict[str, Any]:
-        ready = select.select([self._channel.fileno(), self._stop], [], [], max(0, seconds))[0]
-        if self._stop in ready:
-            raise Stopped
-        if not ready:
+        if not self.has_message(seconds):
             raise BenchpressLost("it did not end in time, so its host was removed", is_late=True)
         with suppress(ValueError, ConnectionError):
             message: dict[str, Any] = json.loads(self._lines.readline())
             return message
         raise BenchpressLost("pbs_benchpress ended in the middle of it")
 
-    def answer(self, value: object = None) -> None:
+    def send(self, value: object = None) -> None:
         # If it has gone, the next `receive` says so.
         with suppress(ConnectionError):
             self._channel.sendall(json.dumps(value).encode() + b"\n")
 
+    def send_files(self, *descriptors: int) -> None:
+        with suppress(ConnectionError):
+            socket.send_fds(self._channel, [b"."], descriptors)
+
+    def exit_code(self) -> int:
+        return self._process.wait()
+
+    def open_shell(self) -> None:
+        """On the server's host, with PTL's environment. Returns when the user leaves it."""
+        import pexpect
+
+        shell = os.environ.get("SHELL") or "/bin/sh"
+        words = self.host.command(["env", f"--chdir={self._config.folder}", shell])
+        if not (os.isatty(0) and os.isatty(1)):
+            # Its output goes to stderr, where it cannot spoil the JSON.
+            subprocess.run(words, env=self._environment(), stdout=2)
+            return
+        # On a terminal of its own, Ctrl-C and job control are the shell's, and not the runner's.
+        columns, rows = shutil.get_terminal_size()
+        environment = self._environment()
+        with pexpect.spawn(words[0], words[1:], env=environment, dimensions=(rows, columns)) as pty:
+            pty.interact(escape_character=None)
+
 
 @contextmanager
-def loading(config: RunConfig, log: Path) -> Iterator[Benchpress]:
-    """Only to learn which tests the arguments choose, so on a host with no PBS."""
-    words = [*config.arguments.choosing, *config.arguments.for_a_run([_AGENT])]
+def without_pbs(config: RunConfig) -> Iterator[Benchpress]:
+    """To load or list tests."""
     with ExitStack() as processes, IsolatedHost(name=HOST_NAME) as host:
-        host.environment = config.ptl.environment(host.environment)
-        yield _launch(config, host, words, log, processes)
+        yield Benchpress(config, host, HostLayout(), processes)
+
+
+@contextmanager
+def with_pbs(config: RunConfig, layout: HostLayout) -> Iterator[Benchpress]:
+    """To run tests, so with PTL's users too."""
+    with ExitStack() as processes, IsolatedHost(hosts=layout.count - 1, name=HOST_NAME) as host:
+        config.ptl.add_users(host)
+        benchpress = Benchpress(config, host, layout, processes)
+        host.start_scheduler("openpbs", timeout=START_SECONDS)
+        yield benchpress
 
 
 def choice_of(tests: Sequence[Test], files: Mapping[str, str]) -> list[str]:
@@ -101,88 +177,3 @@ def choice_of(tests: Sequence[Test], files: Mapping[str, str]) -> list[str]:
     names = (f"{suite}.{test}" if suite.startswith("test_") else suite for suite, test in tests)
     paths = (files[suite] for suite, _ in tests)
     return ["-f", ",".join(dict.fromkeys(paths)), "-t", ",".join(dict.fromkeys(names))]
-
-
-@contextmanager
-def running(config: RunConfig, choice: Sequence[str], log: Path) -> Iterator[Benchpress]:
-    """With PBS and PTL's users. It loads the tests of `choice`, and is told which to run."""
-    with ExitStack() as processes, IsolatedHost(hosts=config.hosts - 1, name=HOST_NAME) as host:
-        host.start_scheduler("openpbs", timeout=START_SECONDS)
-        host.environment = config.ptl.environment(host.environment)
-        for name in host.names:
-            _add_users(config.ptl, host, name, log)
-        plugins = [_DROP_IN, _AGENT] if config.drop_in else [_AGENT]
-        words = [*choice, *config.arguments.for_a_run(plugins, host.names)]
-        yield _launch(config, host, words, log, processes)
-
-
-def _add_users(ptl: Ptl, host: IsolatedHost, name: str, log: Path) -> None:
-    with log.open("ab") as file, suppress(subprocess.TimeoutExpired):
-        words = ptl.command("pbs_config", "--make-ug")
-        options = {"stdin": subprocess.DEVNULL, "stdout": file, "stderr": file}
-        if not host.run(words, name, **options, timeout=START_SECONDS).returncode:
-            return
-    raise ResetFailed(f"pbs_config could not make PTL's users; see {log}")
-
-
-def _launch(
-    config: RunConfig, host: IsolatedHost, words: Sequence[str], log: Path, processes: ExitStack
-) -> Benchpress:
-    """The process ends with its host, so `processes` must be closed after that."""
-    ours, theirs = socket.socketpair()
-    processes.enter_context(ours)
-    with theirs, log.open("ab") as file:
-        process = subprocess.Popen(
-            host.command(config.command([*words, f"--db-name={OWN_RESULTS}"])),
-            env={**host.environment, CHANNEL_VARIABLE: str(theirs.fileno())},
-            stdin=subprocess.DEVNULL,
-            stdout=file,
-            stderr=file,
-            pass_fds=[theirs.fileno()],
-            # Ctrl-C is for the runner alone, and no test gets at the terminal.
-            start_new_session=True,
-        )
-    processes.enter_context(process)
-    return Benchpress(host, ours, config.stop)
-
-
-class Ptl:
-    """Finds PTL, and says how to run its programs with this Python."""
-
-    def __init__(self) -> None:
-        self._pbs = _pbs_exec()
-        # `make install` puts PTL beside PBS.
-        path = f"{os.environ.get('PATH', os.defpath)}:{self._pbs.parent}/ptl/bin"
-        if not (benchpress := shutil.which("pbs_benchpress", path=path)):
-            raise Refused(
-                f"pbs_benchpress is neither on PATH nor in {self._pbs.parent}/ptl/bin; "
-                "configure OpenPBS with --enable-ptl, and make install"
-            )
-        self._bin = Path(benchpress).resolve().parent
-        if missing := [name for name in _NEEDED if not find_spec(name)]:
-            raise Refused(f"PTL needs {', '.join(missing)}; pip install 'pbsreset[ptl]'")
-        if not shutil.which("sudo"):
-            raise Refused("PTL needs sudo, even as root; install it")
-
-    def command(self, program: str, *words: str) -> list[str]:
-        return [sys.executable, str(self._bin / program), *words]
-
-    def environment(self, given: Mapping[str, str]) -> dict[str, str]:
-        """This Python comes first, since the programs that tests start ask for any python3."""
-        programs = [Path(sys.executable).parent, self._pbs / "bin", self._bin]
-        # PTL is plain Python, so its folder serves whichever version it was installed for.
-        libraries = sorted(self._bin.parent.glob("lib*/python*/site-packages"))
-        libraries += self._pbs.glob("lib*/python/altair")
-        paths = {
-            "PATH": [*programs, given.get("PATH"), self._pbs / "sbin", "/usr/sbin", "/sbin"],
-            "PYTHONPATH": [given.get("PYTHONPATH"), *libraries],
-        }
-        joined = {name: ":".join(str(one) for one in paths[name] if one) for name in paths}
-        return {**given, **joined}
-
-
-def _pbs_exec() -> Path:
-    named = [os.environ.get("PBS_EXEC", "")]
-    with suppress(OSError):
-        named.append(conf.load().exec_dir)
-    return machine.prefix_of("OpenPBS", "sbin/pbs_server.bin", named, ["/opt/pbs"])

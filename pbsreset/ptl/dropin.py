@@ -15,6 +15,7 @@ import unittest
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial, wraps
+from pathlib import Path
 from typing import Any, Literal
 
 from nose.plugins.base import Plugin
@@ -26,7 +27,7 @@ from ptl.utils.plugins import ptl_test_runner
 from pbsreset.errors import PbsResetError, Refused
 from pbsreset.ptl import account, resets
 from pbsreset.ptl.log_window import LogWindow
-from pbsreset.ptl.resets import Caches
+from pbsreset.ptl.resets import Caches, Reverted
 
 _SWITCHES = (
     *("revert_to_defaults", "server_revert_to_defaults", "sched_revert_to_defaults"),
@@ -47,8 +48,8 @@ _ASSERTIONS = {
 
 
 @contextmanager
-def installed(server_is_new: bool = False) -> Iterator[None]:
-    patches = _Patches(server_is_new)
+def installed(revert_file: Path | None) -> Iterator[None]:
+    patches = _Patches(revert_file)
     with ExitStack() as exits:
         exits.callback(patches.forget)
         for owner, name, method in (
@@ -74,13 +75,13 @@ class _WithoutSudo(DshUtils):  # type: ignore[misc]
 
 
 class _Patches:
-    def __init__(self, server_is_new: bool) -> None:
-        self._server_is_new = server_is_new
+    def __init__(self, revert_file: Path | None) -> None:
+        self._revert_file = revert_file
+        self._server_is_new = revert_file is not None
         """Whether it has only just started, so that a restart would change nothing."""
         self.window = LogWindow()
         self._has_saved = False
-        self._reverted: tuple[object, Caches] | None = None
-        """What PTL's last own revert depended on, and what its objects held after it."""
+        self._reverted: Reverted | None = None
         self._why_no_baseline = "the run's first, which shows what they produce"
         self._test = "setUpClass"
         self._is_handed_over = False
@@ -143,14 +144,32 @@ class _Patches:
                     without_sleep = partial(mom.log_match, interval=0)
                     exits.enter_context(_replaced(mom, "log_match", without_sleep))
 
-            if not _overrides(cls, "init_comms"):
+            if not overrides(cls, "init_comms"):
                 exits.enter_context(_replaced(cls, "init_comms", after_the_objects_are_made))
             own(cls)
-        self._server_is_new = False
+        is_first, self._server_is_new = self._server_is_new, False
+        if is_first and self._revert_file and not _reason_to_hand_over(cls):
+            self._begin_from_stored_revert(cls, self._revert_file)
+
+    def _begin_from_stored_revert(self, cls: Any, file: Path) -> None:
+        """Spare this host PTL's first revert. If no host has stored its result yet, store it."""
+        self._reverted = resets.load_revert(file, cls.server)
+        if overrides(cls, "setUpClass"):
+            return  # It may have changed the host, so that the result would not suit other classes.
+        with suppress(PbsResetError):
+            self._caches_for(cls)
+            resets.drift(cls.server)
+            return
+        self._reverted = None
+        self._why_no_baseline = "the first with this installation, whose result is kept"
+        # Leave out the class's own setUp, for the same reason.
+        self.set_up(PBSTestSuite.setUp.__wrapped__, object.__new__(cls))
+        if self._reverted:
+            resets.store_revert(file, cls.server, self._reverted)
 
     def _can_spare_restart(self, cls: Any) -> bool:
         """A class that sets itself up in its own way may count on the server's restart."""
-        if _reason_to_hand_over(cls) or _overrides(cls, "setUpClass"):
+        if _reason_to_hand_over(cls) or overrides(cls, "setUpClass"):
             return False
         if self._server_is_new:
             return True
@@ -165,16 +184,22 @@ class _Patches:
     def _caches_for(self, suite: Any) -> Caches:
         if not self._reverted:
             raise Refused(self._why_no_baseline)
-        if self._reverted[0] != _inputs(suite):
+        if self._reverted.inputs != _inputs(suite):
             raise Refused("this class has other hosts or defaults than the last")
-        return self._reverted[1]
+        return self._reverted.caches
 
     def set_up(self, own: Callable[[Any], None], suite: Any) -> None:
         self._test = f"{type(suite).__name__}.{suite._testMethodName}"
         resets.wait_for_free_ports()
         if reason := _reason_to_hand_over(suite):
             with self._handing_over("the reverts", reason):
-                return own(suite)
+                own(suite)
+            resets.mend_scheduler(suite.server)
+        else:
+            self._set_up_from_baseline(own, suite)
+        account.last_test = self._test
+
+    def _set_up_from_baseline(self, own: Callable[[Any], None], suite: Any) -> None:
         with ExitStack() as hand_over, ExitStack() as patches:
 
             def revert_servers() -> None:
@@ -195,8 +220,8 @@ class _Patches:
                 patches.enter_context(_replaced(suite, name, method))
             own(suite)
         if not self._reverted:
+            resets.mend_scheduler(suite.server)
             self._save_baseline(suite)
-        return None
 
     def _save_baseline(self, suite: Any) -> None:
         try:
@@ -204,7 +229,7 @@ class _Patches:
         except PbsResetError as error:
             self._why_no_baseline = f"their result could not be saved: {error}"
         else:
-            self._has_saved, self._reverted = True, (_inputs(suite), Caches(suite))
+            self._has_saved, self._reverted = True, Reverted(_inputs(suite), Caches(suite))
 
     def tear_down(self, own: Callable[[Any], None], suite: Any) -> None:
         server = suite.server
@@ -240,8 +265,8 @@ def _reason_to_hand_over(suite: Any) -> str | None:
     reasons = {
         "--use-current-setup is given": suite.use_cur_setup,
         "skip-setup is given": "skip-setup" in suite.conf,
-        **{f"{name} is off": not getattr(suite, name, True) for name in _SWITCHES},
-        **{f"{name} is overridden": _overrides(suite, name) for name in _REVERTS + _REVERT_PARTS},
+        **{f"{name} is off": True for name in switched_off(suite)},
+        **{f"{name} is overridden": overrides(suite, name) for name in _REVERTS + _REVERT_PARTS},
         "a MoM's revert_to_default is off": not all(mom.revert_to_default for mom in moms),
         "a MoM uses cpusets": any(mom.is_cpuset_mom() for mom in moms),
         "there are several servers": len(suite.servers) > 1,
@@ -249,13 +274,18 @@ def _reason_to_hand_over(suite: Any) -> str | None:
     return next((reason for reason, holds in reasons.items() if holds), None)
 
 
-def _overrides(suite: Any, name: str) -> bool:
+def switched_off(suite: Any) -> list[str]:
+    """The parts of PTL's revert that a test, or a test class, goes without."""
+    return [name for name in _SWITCHES if not getattr(suite, name, True)]
+
+
+def overrides(suite: Any, name: str) -> bool:
     """Whether a test, or a test class, replaces this attribute of PBSTestSuite."""
     classes = (suite if isinstance(suite, type) else type(suite)).__mro__
     return any(name in vars(owner) for owner in (suite, *classes[: classes.index(PBSTestSuite)]))
 
 
-def _inputs(suite: Any) -> object:
+def _inputs(suite: Any) -> str:
     """What the result of PTL's revert depends on."""
     defaults = [suite.server.dflt_attributes, *(mom.dflt_config for mom in suite.moms.values())]
     hosts = [suite.server.hostname, suite.moms.keys(), suite.comms.keys()]
@@ -312,7 +342,8 @@ class DropIn(Plugin):  # type: ignore[misc]
 
     name = "pbsreset"
     enabled = True
-    _server_is_new = False
+    revert_file: Path | None = None
+    """On a new host of the runner's: where the result of PTL's first revert is kept."""
 
     def options(self, parser: Any, env: Any) -> None:
         """Naming the plugin is the switch, so nose's own --with option is left out."""
@@ -321,7 +352,7 @@ class DropIn(Plugin):  # type: ignore[misc]
         self._exits = ExitStack()
 
     def begin(self) -> None:
-        self._exits.enter_context(installed(self._server_is_new))
+        self._exits.enter_context(installed(self.revert_file))
 
     def finalize(self, result: Any) -> None:
         self._exits.close()

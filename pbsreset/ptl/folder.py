@@ -6,18 +6,19 @@ import json
 import os
 import re
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from itertools import count
 from pathlib import Path
 
-from pbsreset.errors import Refused
+from pbsreset.errors import Refused, UsageError
 from pbsreset.private.isolation.host import IsolatedHost
-from pbsreset.ptl.results import Results, Test, seconds_of
+from pbsreset.ptl.results import Results, Test, merged, seconds_of
 from pbsreset.schedulers.openpbs.onhost import conf
 from pbsreset.toolkit import locks
 from pbsreset.toolkit.onhost import files, paths
 
+DEFAULT = "ptl-results"
 RESULTS, JUNIT, FAILED, HOSTS = "ptl_test_results.json", "junit.xml", "failed", "hosts"
 _TIMES, _TIMES_FORMAT = "times.json", 1
 """It also marks the folder as pbsreset's."""
@@ -51,7 +52,9 @@ class Folder:
         return self.path / FAILED / re.sub(r"[^\w.-]", "_", ".".join(test))
 
     def write(self, results: Results) -> None:
-        self.times |= {".".join(test): seconds_of(case) for test, case in results.cases.items()}
+        # A shard leaves the times to the merge, or the shards of the next run would split unalike.
+        if "shard" not in results.run:
+            self.times |= {".".join(test): seconds_of(one) for test, one in results.cases.items()}
         times = json.dumps({"format": _TIMES_FORMAT, "seconds": self.times}, indent=0)
         for name, content in {
             _TIMES: times.encode(),
@@ -76,6 +79,30 @@ def opened(path: Path) -> Iterator[Folder]:
         yield Folder(path)
     finally:
         os.close(descriptor)
+
+
+def merge(shards: Sequence[Path], path: Path) -> tuple[Results, str | None]:
+    """Join these folders into that at `path`. Returns the results, and what is amiss with them."""
+    shards = list(dict.fromkeys(one.resolve() for one in shards))
+    if any(
+        one.is_relative_to(path.resolve() / logs) or one == path.resolve()
+        for one in shards
+        for logs in (FAILED, HOSTS)
+    ):
+        raise UsageError(f"the merge would replace the shard in {path}; choose other --results")
+    results = merged([one / RESULTS for one in shards])
+    with opened(path) as whole:
+        for shard in shards:
+            whole.times = Folder(shard).times | whole.times
+        whole.write(results)
+        whole.clear()
+        for number, shard in enumerate(shards, 1):
+            if (shard / FAILED).is_dir():
+                shutil.copytree(shard / FAILED, path / FAILED, symlinks=True, dirs_exist_ok=True)
+            for log in (shard / HOSTS).glob("*.log"):
+                shutil.copyfile(log, path / HOSTS / f"{number}-{log.name}", follow_symlinks=False)
+    causes = "a shard is missing or was cut short, or the shards' times.json differed"
+    return results, f"not all tests ran: {causes}" if results.not_run else None
 
 
 class TestLogs:

@@ -7,10 +7,13 @@ from __future__ import annotations
 
 import logging
 import os
+import pickle
+import tempfile
 import time
 from collections.abc import Callable
 from contextlib import suppress
 from copy import copy, deepcopy
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal, TypeVar, cast
 
@@ -23,6 +26,7 @@ from pbsreset.errors import PbsResetError, Refused, TimedOut
 from pbsreset.ptl import account
 from pbsreset.results import Status, counted
 from pbsreset.schedulers.openpbs.onhost import conf
+from pbsreset.toolkit.onhost import files
 from pbsreset.transport.deadline import Deadline
 
 _BASELINE = "ptl-drop-in"
@@ -81,6 +85,16 @@ def remove(only: Literal["jobs", "reservations"], server: Any) -> bool:
     return status.ok
 
 
+def mend_scheduler(server: Any) -> None:
+    """After PTL's own reverts, which start dead daemons but overlook a pbs_sched that loops."""
+    with suppress(PbsResetError):
+        status = _status(server)
+        is_broken = any(one.part.startswith("pbs_sched") for one in status.problems)
+        # With its reverts off, a class may keep jobs from one test to the next.
+        if is_broken and not (status.workload is None or _has("jobs", status)):
+            _reset(server, _TIMEOUT_SECONDS, only="jobs")
+
+
 def _has(only: str, status: Status) -> bool:
     assert status.workload
     if only == "reservations":
@@ -92,6 +106,26 @@ def save_baseline(server: Any) -> None:
     _require_health(_status(server))
     _call(api.save_baseline, server, _BASELINE, cold_copy=False)
     _log.info("pbsreset: saved this state as baseline %s", _BASELINE)
+
+
+def store_revert(file: Path, server: Any, reverted: Reverted) -> None:
+    """Keep the baseline and `reverted` for other hosts. They do without if that fails."""
+    with suppress(PbsResetError, OSError), tempfile.TemporaryDirectory() as folder:
+        exported = Path(folder, "baseline")
+        _call(api.export_baseline, server, _BASELINE, exported)
+        files.write(str(file), pickle.dumps((exported.read_bytes(), reverted)), 0o600)
+
+
+def load_revert(file: Path, server: Any) -> Reverted | None:
+    """Make the stored baseline this host's. Only root can write the file, so pickle is safe."""
+    unusable = (PbsResetError, OSError, EOFError, pickle.UnpicklingError)
+    with suppress(*unusable), tempfile.TemporaryDirectory() as folder:
+        exported = Path(folder, "baseline")
+        text, reverted = pickle.loads(file.read_bytes())
+        exported.write_bytes(text)
+        _call(api.import_baseline, server, _BASELINE, exported)
+        return cast(Reverted, reverted)
+    return None
 
 
 def delete_baseline() -> None:
@@ -178,7 +212,10 @@ def _rewrite_config(mom: Any, differences: list[Difference], parameters: dict[st
 def _reset(server: Any, seconds: float, **scope: Any) -> None:
     report = _call(api.reset, server, _STRATEGY, timeout=seconds, **scope)
     account.current.resets += 1
-    for line in (report, *report.drift, *report.warnings):
+    account.current.repairs += [
+        f"in or after {account.last_test}: {one}" for one in report.repaired
+    ]
+    for line in (report, *report.drift, *report.repaired, *report.warnings):
         _log.info("pbsreset: %s", line)
 
 
@@ -228,7 +265,10 @@ class Caches:
     def __init__(self, suite: Any) -> None:
         self._daemons = {role: _fields(daemon) for role, daemon in _daemons(suite).items()}
         self._catalogues = {
-            kind: {name: (one, _fields(one)) for name, one in getattr(suite.server, kind).items()}
+            kind: {
+                name: (_detached(one), _fields(one))
+                for name, one in getattr(suite.server, kind).items()
+            }
             for kind in _CATALOGUES
         }
 
@@ -243,6 +283,23 @@ class Caches:
                 vars(entity).update(deepcopy(fields))
                 if hasattr(entity, "server"):
                     entity.server = suite.server
+
+
+@dataclass(frozen=True)
+class Reverted:
+    """What goes with the baseline that was saved after PTL's own revert."""
+
+    inputs: str
+    """What that revert depended on."""
+    caches: Caches
+
+
+def _detached(entity: Any) -> Any:
+    """A copy without its server, which belongs to one class of tests."""
+    entity = copy(entity)
+    if hasattr(entity, "server"):
+        entity.server = None
+    return entity
 
 
 def _daemons(suite: Any) -> dict[str, Any]:

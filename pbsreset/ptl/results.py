@@ -5,16 +5,19 @@ from __future__ import annotations
 import json
 import re
 from collections import Counter
-from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass, field
 from datetime import datetime, timedelta
 from pathlib import Path
 from typing import Any
 from xml.etree import ElementTree
 
 from pbsreset.errors import UsageError
+from pbsreset.ptl.account import Account
 
 CHANNEL_VARIABLE = "PBSRESET_PTL_CHANNEL"
+REVERT_VARIABLE = "PBSRESET_PTL_REVERT"
 OWN_RESULTS = "/run/ptl-results.json"
 """On an isolated host, where pbs_benchpress writes."""
 FORMAT = 1
@@ -63,16 +66,53 @@ def seconds_of(case: dict[str, Any]) -> float:
     return timedelta(days=int(days or 0), seconds=seconds).total_seconds()
 
 
+@dataclass(frozen=True)
+class Cause:
+    """Why a test failed, and where."""
+
+    message: str
+    places: Sequence[tuple[str, int, str]] = ()
+    """Each a file, a line's number and the statement there. The innermost is last."""
+
+    @property
+    def headline(self) -> str:
+        return self.message.partition("\n")[0]
+
+
 @dataclass
 class Results:
     chosen: list[Test]
     run: dict[str, Any]
-    """What pbsreset adds: how the run was asked for, and the drop-in's account."""
+    """What pbsreset adds: how the run was asked for, and what it left to other runs."""
     cases: dict[Test, dict[str, Any]] = field(default_factory=dict)
     suites: dict[str, dict[str, Any]] = field(default_factory=dict)
     averages: dict[Test, list[Any]] = field(default_factory=dict)
     head: dict[str, Any] = field(default_factory=dict)
+    causes: dict[Test, Cause] = field(default_factory=dict)
+    account: Account = field(default_factory=Account)
     began: datetime = field(default_factory=datetime.now)
+    ended: datetime | None = None
+
+    def add(self, test: Test, ended: Mapping[str, Any]) -> None:
+        """Take in the agent's message about a test, of which only `case` must be there."""
+        self.cases[test], self.averages[test] = ended["case"], ended.get("averages", [])
+        if ended.get("suite"):
+            self.suites[test[0]] = ended["suite"]
+        if ended.get("cause"):
+            self.causes[test] = Cause(**ended["cause"])
+        head = ended.get("head", {})
+        added = {**self.head.get("additional_data", {}), **head.get("additional_data", {})}
+        self.head = {**self.head, **head, "additional_data": added}
+        self.account.add(ended.get("account", {}))
+
+    def cause_of(self, test: Test) -> Cause:
+        return self.causes.get(test) or Cause(
+            last_line(reason_of(self.cases[test])) if test in self.cases else NOT_RUN
+        )
+
+    @property
+    def seconds(self) -> float:
+        return ((self.ended or datetime.now()) - self.began).total_seconds()
 
     @property
     def failures(self) -> list[Test]:
@@ -98,10 +138,16 @@ class Results:
             "tests_with_failures": [test for _, test in self.failures],
             "test_suites_with_failures": sorted({suite for suite, _ in self.failures}),
         }
-        now = datetime.now()
+        now = self.ended or datetime.now()
         start, end, duration = map(str, (self.began, now, now - self.began))
         summary = {"test_start_time": start, "test_end_time": end, "tests_duration": duration}
-        ours = {"format": FORMAT, **self.run, "not_run": self.not_run}
+        ours = {
+            "format": FORMAT,
+            **self.run,
+            "not_run": self.not_run,
+            "account": asdict(self.account),
+            "causes": {".".join(test): asdict(cause) for test, cause in self.causes.items()},
+        }
         document = {
             "user": "root",
             "product_version": "unknown",
@@ -130,7 +176,7 @@ class Results:
             if tag := _JUNIT.get(status_of(case)):
                 text = _xml(reason_of(case))
                 problem = ElementTree.SubElement(element, tag, type=status_of(case))
-                problem.set("message", last_line(text))
+                problem.set("message", _xml(self.cause_of((suite, test)).headline))
                 problem.text = text
         totals = {"tests": "testcase", "failures": "failure", "errors": "error"}
         for element in (root, *suites.values()):
@@ -162,10 +208,12 @@ class Saved:
     drop_in: bool
     arguments: list[str]
     """They choose all tests with a verdict, and the postponed ones."""
-    hosts: int
+    hosts: int | None
     timeout: float | None = None
     postponed: frozenset[Test] = frozenset()
     """What failed or did not run before this run, whose arguments left it out."""
+    shard: dict[str, Any] | None = None
+    """Its `name`, K/N, its `own` tests and the `others`' tests."""
 
 
 def _step(name: str, names: Collection[str]) -> str:
@@ -175,7 +223,9 @@ def _step(name: str, names: Collection[str]) -> str:
     return TEAR_DOWN if len(names) > 1 else SET_UP
 
 
-def read(path: Path) -> Saved:
+@contextmanager
+def _reading(path: Path) -> Iterator[tuple[Any, Any]]:
+    """The file's JSON, and pbsreset's part of it. Whatever the block trips over is its fault."""
     try:
         with path.open("rb") as file:
             content = file.read(_LARGEST_BYTES + 1)
@@ -185,6 +235,15 @@ def read(path: Path) -> Saved:
         ours = document.get("additional_data", {}).get("pbsreset", {})
         if ours.get("format", FORMAT) != FORMAT:
             raise UsageError(f"{path} has format {ours['format']!r}; upgrade pbsreset")
+        yield document, ours
+    except OSError as error:
+        raise UsageError(f"cannot read {path}: {error.strerror}") from None
+    except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
+        raise UsageError(f"{path} does not hold PTL's results as JSON: {error!r}") from None
+
+
+def read(path: Path) -> Saved:
+    with _reading(path) as (document, ours):
         verdicts = {(str(suite), str(test)): NOT_RUN for suite, test in ours.get("not_run", ())}
         for suite, entry in document["testsuites"].items():
             found = {test: status_of(one) for test, one in entry["testcases"].items()}
@@ -196,14 +255,51 @@ def read(path: Path) -> Saved:
             verdicts,
             drop_in=bool(ours.get("drop_in", "=DropIn" in document["command"])),
             arguments=list(map(str, later.get("arguments", ours.get("arguments", ())))),
-            hosts=int(ours.get("hosts", 1)),
+            hosts=int(ours.get("hosts") or 0) or None,
             timeout=float(ours.get("timeout") or 0) or None,
             postponed=frozenset((str(suite), str(test)) for suite, test in later.get("tests", ())),
+            shard=ours.get("shard"),
         )
-    except OSError as error:
-        raise UsageError(f"cannot read {path}: {error.strerror}") from None
-    except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
-        raise UsageError(f"{path} does not hold PTL's results as JSON: {error!r}") from None
+
+
+def merged(paths: Sequence[Path]) -> Results:
+    """The shards' results as one run's. A test that no shard has taken counts as not run."""
+    whole: Results | None = None
+    own, others = set[Test](), set[Test]()
+    for path in paths:
+        with _reading(path) as (document, ours):
+            if "shard" not in ours:
+                raise UsageError(f"{path} is not from a run with --shard")
+            asked = {key: ours[key] for key in ("arguments", "hosts", "drop_in", "timeout")}
+            began, ended = (
+                datetime.fromisoformat(document["result"][key]) for key in ("start", "end")
+            )
+            whole = whole or Results([], asked, began=began)
+            if asked != whole.run:
+                raise UsageError(f"{path} is from a run with other arguments than {paths[0]}")
+            whole.began, whole.ended = min(began, whole.began), max(ended, whole.ended or ended)
+            own |= {(suite, test) for suite, test in ours["shard"]["own"]}
+            others |= {(suite, test) for suite, test in ours["shard"]["others"]}
+            whole.chosen += [(suite, test) for suite, test in ours["not_run"]]
+            _add_shard(whole, document, ours)
+    assert whole
+    whole.chosen = sorted({*whole.chosen, *(own & whole.cases.keys()), *(others - own)})
+    return whole
+
+
+def _add_shard(whole: Results, document: Any, ours: Any) -> None:
+    whole.account.add(ours["account"])
+    for suite, entry in document["testsuites"].items():
+        for name, case in entry.pop("testcases").items():
+            # Shards that went by different times may both have run a test. A failure then counts.
+            if (suite, name) not in whole.cases or status_of(case) in FAILURES:
+                ended = {
+                    "case": case,
+                    "suite": entry,
+                    "cause": ours["causes"].get(f"{suite}.{name}"),
+                }
+                averages = document["avg_measurements"]["testsuites"][suite]["testcases"][name]
+                whole.add((suite, name), {**ended, "averages": averages, "head": document})
 
 
 def narrow_to_failed(results: Results, earlier: Saved, files: Mapping[str, str]) -> None:

@@ -3,121 +3,139 @@
 from __future__ import annotations
 
 import os
-import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from pbsreset.core.installation import readable_errors
 from pbsreset.errors import PbsResetError, UsageError
 from pbsreset.private.isolation import checks
-from pbsreset.private.isolation.host import IsolatedHost
-from pbsreset.ptl import arguments, benchpress, folder, results
-from pbsreset.ptl.account import Account
-from pbsreset.ptl.benchpress import BenchpressLost, Ptl, RunConfig, Stopped
-from pbsreset.ptl.results import LOAD, Results, Test
-from pbsreset.ptl.workers import SharedState, Worker
+from pbsreset.ptl import arguments, benchpress, folder, planning, results, sources
+from pbsreset.ptl.benchpress import BenchpressLost, RunConfig, Stopped
+from pbsreset.ptl.installation import START_SECONDS, Ptl
+from pbsreset.ptl.planning import HostLayout, Queue, TestClass
+from pbsreset.ptl.results import LOAD, Results, Saved, Test
+from pbsreset.ptl.workers import Assignment, Listener, SharedState, Worker
 from pbsreset.transport import signals
 
 MOST_JOBS = 256
 
 
 @dataclass(frozen=True)
+class Options:
+    """The command's own options. docs/ptl.md explains each."""
+
+    results: str | None = None
+    jobs: int | None = None
+    hosts: int | None = None
+    failed: bool = False
+    drop_in: bool = True
+    timeout: float | None = None
+    keep: bool = False
+    shard: str | None = None
+
+    def __post_init__(self) -> None:
+        if self.jobs is not None and not 1 <= self.jobs <= MOST_JOBS:
+            raise UsageError(f"--jobs must be from 1 to {MOST_JOBS}")
+        if self.hosts is not None and not 1 <= self.hosts <= checks.MOST_HOSTS:
+            raise UsageError(f"--hosts must be from 1 to {checks.MOST_HOSTS}")
+        if self.timeout is not None and not 0 < self.timeout <= 7 * 24 * 3600:
+            raise UsageError("--timeout must be above 0 and at most a week")
+        if self.shard is not None:
+            planning.parse_shard(self.shard)
+
+    @property
+    def place(self) -> Path:
+        """The folder of results. Shards may share a current folder, so each has its own."""
+        number = f"-{planning.parse_shard(self.shard)[0]}" if self.shard else ""
+        return Path(self.results or folder.DEFAULT + number)
+
+
+@dataclass(frozen=True)
 class Outcome:
     results: Results
-    account: Account
-    cut_short: str | None
+    cut_short: str | None = None
 
 
 def inform(words: Sequence[str]) -> str:
     """What pbs_benchpress prints for -L and its like, which run no test."""
-    with _config(words, 1, False) as (config, _), IsolatedHost() as host:
-        # nose's empty base class, but from the module that mends nose for this Python.
-        plugin = "--user-plugins=pbsreset.ptl.dropin=Plugin"
-        environment = config.ptl.environment(host.environment)
-        command = config.command([plugin, *words])
-        done = host.run(
-            command,
-            env=environment,
-            stdin=subprocess.DEVNULL,
-            capture_output=True,
-            errors="replace",
+    with ExitStack() as stack:
+        config, _ = stack.enter_context(_configured(words, Options()))
+        out, err = (stack.enter_context(tempfile.TemporaryFile()) for _ in range(2))
+        process = stack.enter_context(benchpress.without_pbs(config))
+        process.begin([*words, *config.sources.everything()], out, err)
+        has_failed = process.exit_code()
+        text, errors = (
+            os.pread(file.fileno(), file.tell(), 0).decode(errors="replace") for file in (out, err)
         )
-    if done.returncode:
-        raise _usage_error(done.stderr)
-    sys.stderr.write(done.stderr)
-    return str(done.stdout)
+    if has_failed:
+        raise _usage_error(errors)
+    sys.stderr.write(errors)
+    return text
 
 
-def run(
-    words: Sequence[str],
-    place: Path,
-    on_verdict: Callable[[Test, Results], None],
-    *,
-    jobs: int | None = None,
-    hosts: int | None = None,
-    failed: bool = False,
-    drop_in: bool = True,
-    timeout: float | None = None,
-) -> Outcome:
-    _check_numbers(jobs, hosts, timeout)
-    place = place.absolute()
-    earlier = results.read(place / folder.RESULTS) if failed else None
+def run(words: Sequence[str], options: Options, listener: Listener) -> Outcome:
+    place = options.place.absolute()
+    earlier = results.read(place / folder.RESULTS) if options.failed else None
     if earlier:
-        words, hosts = words or earlier.arguments, hosts or earlier.hosts
-        drop_in, timeout = drop_in and earlier.drop_in, timeout or earlier.timeout
+        words = words or earlier.arguments
+        options = replace(
+            options,
+            hosts=options.hosts or earlier.hosts,
+            drop_in=options.drop_in and earlier.drop_in,
+            timeout=options.timeout or earlier.timeout,
+        )
     elif not words:
         raise UsageError("choose the tests after --, as in: pbsreset ptl -- -t SmokeTest")
-    with _config(words, hosts or 1, drop_in) as (config, stop), folder.opened(place) as kept:
-        loaded = _load(config)
-        files = {suite: one["file"] for suite, one in loaded["classes"].items()}
-        chosen = [(suite, test) for suite in files for test in loaded["classes"][suite]["tests"]]
-        asked = {"hosts": config.hosts, "drop_in": drop_in, "timeout": timeout}
-        found = Results(chosen, {"arguments": list(words), **asked})
-        for name, (status, why) in loaded["unloadable"].items():
-            found.cases[name, LOAD] = results.own_case(status, why, time.time())
-        if not (found.chosen or found.cases):
-            raise UsageError("the arguments choose no test")
-        if earlier:
-            results.narrow_to_failed(found, earlier, files)
-        shared, cut_short = SharedState(found, kept, on_verdict), None
-        if found.chosen or found.cases:
+    with _configured(words, options) as (config, stop), folder.opened(place) as kept:
+        times = kept.times or folder.Folder(config.folder / folder.DEFAULT).times
+        is_fixed = options.hosts or config.arguments.names_hosts
+        fixed_layout = HostLayout(range(options.hosts or 1)) if is_fixed else None
+        with _Crew(config, stop, fixed_layout or HostLayout()) as crew:
+            classes, found = _load(config, words, options)
+            files = {suite: one.file for suite, one in classes.items()}
+            if earlier:
+                results.narrow_to_failed(found, earlier, files)
+            if not (found.chosen or found.cases):
+                return Outcome(found)
+            _narrow_to_shard(found, classes, times, options.shard, earlier)
             kept.write(found)
             kept.clear()
-        if found.chosen:
+            if not found.chosen:
+                return Outcome(found)
+            listener.tests_found(sources.origins(files[suite] for suite, _ in found.chosen))
+            queue = Queue(found.chosen, classes, times, fixed_layout)
             choice = benchpress.choice_of(found.chosen, files)
+            shared = SharedState(config, queue, choice, found, kept, listener)
             # PTL's tests mostly sleep, so a core serves more than one host.
-            jobs = min(jobs or 2 * len(os.sched_getaffinity(0)), len(shared.queue))
-            cut_short = _work([Worker(config, shared, choice, timeout) for _ in range(jobs)], stop)
-            kept.write(found)
-        if shared.given_up and not cut_short:
-            cut_short = f"--tc-failure-threshold stopped {', '.join(sorted(shared.given_up))}"
-        return Outcome(found, shared.account, cut_short)
-
-
-def _check_numbers(jobs: int | None, hosts: int | None, timeout: float | None) -> None:
-    if jobs is not None and not 1 <= jobs <= MOST_JOBS:
-        raise UsageError(f"--jobs must be from 1 to {MOST_JOBS}")
-    if hosts is not None and not 1 <= hosts <= checks.MOST_HOSTS:
-        raise UsageError(f"--hosts must be from 1 to {checks.MOST_HOSTS}")
-    if timeout is not None and not 0 < timeout <= 7 * 24 * 3600:
-        raise UsageError("--timeout must be above 0 and at most a week")
+            jobs = min(options.jobs or 2 * len(os.sched_getaffinity(0)), queue.most_workers)
+            if jobs > 1:
+                queue.put_long_tests_first()
+            cut_short = crew.work(
+                shared, queue, jobs, lambda test: listener.shell_opens(test, found)
+            )
+        kept.write(found)
+    given_up = {group.suite for group in queue.groups if group.is_given_up}
+    if stopped := sorted(given_up & {suite for suite, _ in found.not_run}):
+        cut_short = cut_short or f"--tc-failure-threshold stopped {', '.join(stopped)}"
+    return Outcome(found, cut_short)
 
 
 @contextmanager
-def _config(
-    words: Sequence[str], hosts: int, drop_in: bool
+def _configured(
+    words: Sequence[str], options: Options
 ) -> Iterator[tuple[RunConfig, Callable[[], object]]]:
     """With the function that ends the run."""
     parsed, here = arguments.parse(words), Path.cwd()
-    checks.check_machine(hosts - 1)
+    checks.check_machine((options.hosts or 1) - 1)
     ptl = Ptl()
+    found = sources.Sources(parsed, here, ptl.tests)
     with readable_errors(), ExitStack() as stack:
         reading, writing = os.pipe()
         stack.callback(os.close, reading)
@@ -125,16 +143,53 @@ def _config(
         # A host writes to the current folder for real, so that must be one that does not matter.
         os.chdir(stack.enter_context(tempfile.TemporaryDirectory(prefix="pbsreset-ptl-")))
         stack.callback(os.chdir, here)
-        yield RunConfig(ptl, parsed, here, hosts, drop_in, reading), lambda: os.write(writing, b".")
+        config = RunConfig(
+            ptl, parsed, found, here, reading, options.drop_in, options.timeout, options.keep
+        )
+        yield config, lambda: os.write(writing, b".")
 
 
-def _load(config: RunConfig) -> dict[str, Any]:
+def _load(
+    config: RunConfig, words: Sequence[str], options: Options
+) -> tuple[dict[str, TestClass], Results]:
+    """The chosen classes, and results that so far hold only what could not be loaded."""
     log = Path.cwd() / "loading.log"
     try:
-        with benchpress.loading(config, log) as process:
-            return process.receive(benchpress.START_SECONDS)
+        with benchpress.without_pbs(config) as process:
+            process.begin_with_agent(config.sources.choice(), log, drop_in=False)
+            loaded = process.receive(START_SECONDS)
     except BenchpressLost:
         raise _usage_error(log.read_text(errors="replace")) from None
+    classes = {suite: TestClass(**fields) for suite, fields in loaded["classes"].items()}
+    if not config.arguments.reverts_between_tests:
+        classes = {suite: replace(one, is_divisible=False) for suite, one in classes.items()}
+    chosen = [(suite, test) for suite, one in classes.items() for test in one.tests]
+    asked = {"hosts": options.hosts, "drop_in": options.drop_in, "timeout": options.timeout}
+    found = Results(chosen, {"arguments": list(words), **asked})
+    for name, failure in loaded["unloadable"].items():
+        case = results.own_case(failure["status"], failure["why"], time.time())
+        found.add((name, LOAD), {"case": case, "cause": failure["cause"]})
+    if not (found.chosen or found.cases):
+        raise UsageError("the arguments choose no test")
+    return classes, found
+
+
+def _narrow_to_shard(
+    found: Results,
+    classes: Mapping[str, TestClass],
+    times: Mapping[str, float],
+    shard: str | None,
+    earlier: Saved | None,
+) -> None:
+    if earlier and earlier.shard:
+        # --failed in a shard's folder: its tests were split already.
+        found.run["shard"] = earlier.shard
+    elif shard:
+        number, count = planning.parse_shard(shard)
+        own = planning.shards(found.chosen, classes, times, count)[number - 1]
+        others = sorted(set(found.chosen) - own)
+        found.run["shard"] = {"name": f"{number}/{count}", "own": sorted(own), "others": others}
+        found.chosen = [test for test in found.chosen if test in own]
 
 
 def _usage_error(log: str) -> UsageError:
@@ -147,14 +202,49 @@ def _usage_error(log: str) -> UsageError:
     return UsageError("pbs_benchpress says: " + "\n".join(said))
 
 
-def _work(workers: Sequence[Worker], stop: Callable[[], object]) -> str | None:
-    """Why the run was cut short, if it was."""
-    with ThreadPoolExecutor(len(workers)) as pool:
-        working = []
+class _Crew:
+    """The workers' threads. On the way out it ends them all, which removes their hosts."""
+
+    def __init__(self, config: RunConfig, stop: Callable[[], object], usual: HostLayout) -> None:
+        self._config, self._stop, self._usual = config, stop, usual
+        self._pool = ThreadPoolExecutor(MOST_JOBS + 1)
+        self._assignment: Future[Assignment | None] = Future()
+
+    def __enter__(self) -> _Crew:
+        """Most runs need the usual hosts, so one worker starts them while the tests load."""
+        self._first = self._pool.submit(
+            Worker(self._config).work_ahead, self._usual, self._assignment
+        )
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        with signals.postponed():
+            self._stop()
+            if not self._assignment.done():
+                self._assignment.set_result(None)
+            self._pool.shutdown()
+
+    def work(
+        self, shared: SharedState, queue: Queue, jobs: int, announce: Callable[[Test], None]
+    ) -> str | None:
+        """Why the run was cut short, if it was."""
         try:
-            working += [pool.submit(worker.work) for worker in workers]
-            for future in wait(working, return_when=FIRST_EXCEPTION).done:
-                future.result()
+            first = queue.join(self._usual, only_there=True)
+            self._assignment.set_result(Assignment(shared, *first) if first else None)
+            working: set[Future[Any]] = {self._first} if first else set()
+            while len(working) < jobs:
+                working.add(self._pool.submit(Worker(self._config).work, shared))
+            while working:
+                ended = wait({*working, shared.kept}, return_when=FIRST_COMPLETED).done
+                if shared.kept.done():
+                    self._stop()
+                    test, process = shared.kept.result()
+                    announce(test)
+                    process.open_shell()
+                    return "stopped at the first failure, for --keep"
+                for future in ended:
+                    future.result()
+                working -= ended
         except KeyboardInterrupt:
             return "interrupted"
         except Stopped:
@@ -162,7 +252,5 @@ def _work(workers: Sequence[Worker], stop: Callable[[], object]) -> str | None:
         except PbsResetError as error:
             return f"a host failed: {error}"
         finally:
-            with signals.postponed():
-                stop()
-                wait(working)
-    return None
+            shared.released.set()
+        return None

@@ -11,7 +11,7 @@ import pytest
 
 from pbsreset import Refused
 from pbsreset.ptl import results
-from pbsreset.ptl.benchpress import Ptl
+from pbsreset.ptl.installation import Ptl
 
 pytestmark = pytest.mark.isolation
 
@@ -40,7 +40,7 @@ def verdicts():
 
 
 def test_a_failure_leaves_its_logs_and_nothing_else():
-    code, _ = run(*SUITE, "-t", "TestPlain")
+    code, _ = run("--hosts", "1", "--jobs", "1", *SUITE, "-t", "TestPlain")
     assert (code, list(verdicts().values())) == (1, ["PASS", "FAIL", "SKIP"])
     assert sorted(path.name for path in Path().iterdir()) == ["pbs_rough.py", "ptl-results"]
     (logs,) = Path("ptl-results/failed").iterdir()
@@ -77,7 +77,9 @@ def test_what_ptl_prints_is_inside_the_json():
 
 
 def test_skips_and_a_mixin_cost_neither_a_host_nor_the_run():
-    code, said = run("--jobs", "1", *SUITE, "-t", "TestDemanding,TestMixed,TestSkipped")
+    code, said = run(
+        "--jobs", "1", "--hosts", "1", *SUITE, "-t", "TestDemanding,TestMixed,TestSkipped"
+    )
     assert verdicts() == {
         "TestDemanding.test_1": "PASS",
         "TestDemanding.test_2": "SKIP",
@@ -161,6 +163,7 @@ def test_a_lost_host_costs_one_test():
 def test_ctrl_c_keeps_the_results_so_far_and_leaves_no_host():
     words = [*COMMAND, *SUITE, "-t", "TestRough.test_1_dies,TestRough.test_2_hangs"]
     with subprocess.Popen(words, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as running:
+        assert b"running the tests in" in running.stderr.readline()
         assert b"test_1_dies" in running.stderr.readline()
         running.send_signal(signal.SIGINT)
         assert json.loads(running.communicate(timeout=300)[0])["error"] == "interrupted"

@@ -10,7 +10,6 @@ from pbsreset import Refused, UsageError
 from pbsreset.cli.ptl import ptl
 from pbsreset.ptl import arguments, folder, resets, results
 from pbsreset.ptl.account import Account
-from pbsreset.ptl.workers import longest_first
 
 
 def finished(verdicts, drop_in=True, why="", not_run=()):
@@ -34,10 +33,10 @@ def test_the_choice_of_tests_is_kept_apart_from_how_they_run():
         ["-tA,B.test_c", "--tags=smoke", "-l", "DEBUG", "-p", "x=1", "--user-plugins", "m=P"]
     )
     assert found.choosing == ["-t", "A,B.test_c", "--tags", "smoke"]
-    words = found.for_a_run(["ours=Q"], ["one", "two"])
+    words = found.for_a_run(["ours=Q"], ["moms=one:two"])
     assert words[:4] == ["-l", "DEBUG", "-p", "x=1,moms=one:two"]
     assert words[-1] == "--user-plugins=m=P,ours=Q"
-    assert "moms=two" in arguments.parse(["-p", "moms=two"]).for_a_run([], ["one", "two"])
+    assert "mom=two" in arguments.parse(["-p", "mom=two"]).for_a_run([], ["moms=one:two"])
 
 
 @pytest.mark.parametrize(
@@ -63,13 +62,6 @@ def test_the_choice_of_tests_is_kept_apart_from_how_they_run():
 def test_arguments_that_cannot_be_honoured_are_named(words, named):
     with pytest.raises(UsageError, match=named):
         arguments.parse(words)
-
-
-def test_the_longest_class_goes_first_and_an_unknown_test_counts_as_a_usual_one():
-    chosen = [("A", "a"), ("B", "a"), ("B", "b"), ("C", "a")]
-    assert [order.suite for order in longest_first(chosen, {})] == ["B", "A", "C"]
-    times = {"A.a": 1, "C.a": 50, "D.a": 4}
-    assert [order.suite for order in longest_first(chosen, times)] == ["C", "B", "A"]
 
 
 def test_results_are_read_back_and_times_outlast_the_run(tmp_path):
