@@ -73,7 +73,11 @@ def _prepare(installation: OpenInstallation, request: Request) -> list[Route]:
     routes = [_planned(installation, request)]
     journal, seen = installation.journal, routes[0].situation
     if journal.unfinished and seen.workload and not seen.problems:
-        # Somebody has repaired the half-replaced home by hand, and may have configured it since.
+        # The home works, so somebody may have repaired and configured it since. Keep it.
+        installation.context.warn(
+            f"an interrupted {journal.unfinished.strategy} left a home that works, "
+            "but that may lack some of its configuration"
+        )
         journal.replacement_abandoned()
     if (unfinished := journal.unfinished) and not routes[0].plan.cold:
         if request.user or request.only:

@@ -173,7 +173,8 @@ class Route:
             for index, step in enumerate(own[first:], first)
         ]
         if self.plan.uses_copy:
-            steps.append(_staged(Stage.SETTING, "undo any remaining differences", self._configure))
+            name = "undo any remaining differences"
+            steps.append(_staged(Stage.SETTING, name, self._configure_new_home))
         steps.append(self._confirmation())
         has_defaults = not self.situation.site.wipe_keeps_files
         if has_defaults and not self.plan.uses_copy and Configure in self.situation.capabilities:
@@ -251,8 +252,14 @@ class Route:
         with replacement.on_all_hosts():
             step.action(context)
         # The new home counts as whole after the last step, or at once if no old home was kept.
-        if index == len(self.plan.steps) - 1 or not replacement.can_go_back:
+        is_last = index == len(self.plan.steps) - 1 and not self.plan.uses_copy
+        if is_last or not replacement.can_go_back:
             replacement.started()
+
+    def _configure_new_home(self, context: StepContext) -> None:
+        """The last step of a restore. Some copies hold no settings, so it may set nearly all."""
+        self._configure(context)
+        self._installation.replacement.started()
 
     def _repair(self, context: StepContext) -> None:
         context.record_processes()
