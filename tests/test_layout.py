@@ -4,6 +4,7 @@ import ast
 import re
 import sys
 from functools import cache
+from importlib import import_module
 from pathlib import Path
 
 import pytest
@@ -92,6 +93,15 @@ def test_imports_run_one_way():
         and layer_of(name) > layer_of(f"{package_of(path)}.{path.stem}")
     ]
     assert upwards == []
+
+
+def test_the_toolkits_manual_names_only_what_exists():
+    page = (ROOT / "docs/toolkit.md").read_text()
+    rows = re.findall(r"^\| `([\w.]+)` \|([^|]*)", page, re.MULTILINE)
+    assert rows
+    for name, listed in rows:
+        module = import_module(f"pbsreset.toolkit.{name}")
+        assert [one for one in re.findall(r"`(\w+)", listed) if not hasattr(module, one)] == []
 
 
 def test_the_scheduler_plugins_import_only_the_plugin_interface_and_the_toolkit():

@@ -1,11 +1,14 @@
-"""A scheduler plugin put together from a description of its cluster and its calls for jobs."""
+"""A scheduler plugin base class: given a Cluster, it leaves only the calls for jobs to write."""
 
+from __future__ import annotations
+
+import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Any
 
 from pbsreset.plugin import (
     Configuration,
@@ -13,46 +16,30 @@ from pbsreset.plugin import (
     Portability,
     Problem,
     Refused,
+    ResetFailed,
     Settings,
     SiteFacts,
     Workload,
 )
 from pbsreset.toolkit.canary import CanaryJob
 from pbsreset.toolkit.cluster import Cluster
-from pbsreset.toolkit.onhost import escapees, home
-from pbsreset.toolkit.recovery import Recovery
+from pbsreset.toolkit.onhost import disk_space, escapees, home, old_home
+from pbsreset.transport import commands
 
 if TYPE_CHECKING:
     from pbsreset.toolkit.configurator import Configurator
 
 
-class Jobs(Protocol):
-    """A scheduler's own calls. They mean what those of Scheduler and Force do."""
+class DescribedScheduler(ABC):
+    """A Scheduler with the capabilities Force, Repair, Canary and Rebuild, and rollback.
 
-    def look(self) -> Workload: ...
+    The abstract methods for jobs mean what those of Scheduler and Force do.
+    """
 
-    def job_marks(self) -> dict[str, list[Mark]]: ...
-
-    def pause(self) -> None: ...
-
-    def resume(self, earlier: Settings) -> None: ...
-
-    def cancel(self) -> None: ...
-
-    def force_cancel(self, kill: Callable[[], None]) -> None: ...
-
-
-class DescribedScheduler(Recovery, ABC):
-    """A Scheduler with the capabilities Force, Repair, Canary and Rebuild."""
-
-    has_reservations = False
-
-    def __init__(self, site: SiteFacts, cluster: Cluster[Any], jobs: Jobs) -> None:
+    def __init__(self, site: SiteFacts, cluster: Cluster[Any]) -> None:
         self.site = site
         self.context = cluster.context
         self.cluster = cluster
-        self.jobs = jobs
-        self._has_work = self.has_reservations or self.context.request.only != "reservations"
 
     @abstractmethod
     def canary(self) -> CanaryJob: ...
@@ -66,29 +53,26 @@ class DescribedScheduler(Recovery, ABC):
     def other_hosts(self) -> Sequence[str]:
         return self.cluster.other_hosts()
 
-    def look(self) -> Workload:
-        return self.jobs.look() if self._has_work else Workload()
+    @abstractmethod
+    def look(self) -> Workload: ...
 
-    def job_marks(self) -> dict[str, list[Mark]]:
-        return self.jobs.job_marks() if self._has_work else {}
+    @abstractmethod
+    def job_marks(self) -> dict[str, list[Mark]]: ...
 
     def escapees(self, known: Sequence[Mark]) -> list[Mark]:
         return escapees.find(self.cluster.here, known)
 
-    def pause(self) -> None:
-        if self._has_work:
-            self.jobs.pause()
+    @abstractmethod
+    def pause(self) -> None: ...
 
-    def resume(self, earlier: Settings) -> None:
-        self.jobs.resume(earlier)
+    @abstractmethod
+    def resume(self, earlier: Settings) -> None: ...
 
-    def cancel(self) -> None:
-        if self._has_work:
-            self.jobs.cancel()
+    @abstractmethod
+    def cancel(self) -> None: ...
 
-    def force_cancel(self, kill: Callable[[], None]) -> None:
-        if self._has_work:
-            self.jobs.force_cancel(kill)
+    @abstractmethod
+    def force_cancel(self, kill: Callable[[], None]) -> None: ...
 
     def health(self) -> Sequence[Problem]:
         return self.cluster.health()
@@ -120,16 +104,58 @@ class DescribedScheduler(Recovery, ABC):
     def start(self) -> None:
         self.repair()
 
+    def cold_programs(self) -> Sequence[str]:
+        """The programs that a cold route looks for in this host's PATH."""
+        return ()
+
+    def check_means(self) -> None:
+        for program in self.cold_programs():
+            if not commands.find(program):
+                raise Refused(f"replacing the home needs {program}, which is not installed")
+        for host, shortage in self.cluster.everywhere(disk_space.shortage).items():
+            if shortage:
+                raise Refused(f"on {host}, {shortage}")
+
+    def keep_old_home(self, token: str) -> bool:
+        kept = self.cluster.everywhere(old_home.keep, token)
+        for host in (host for host in kept if kept[host] is False):
+            self.context.warn(f"{host} has no room for two homes, so the old one was not kept")
+        return bool(kept[self.context.hosts.here]) and False not in kept.values()
+
+    def site_files(self) -> dict[str, dict[str, str]]:
+        return self.cluster.everywhere(home.site_files)
+
+    def settings_files(self) -> dict[str, dict[str, str]]:
+        return self.cluster.everywhere(home.settings_files)
+
+    def bring_back_old_home(self, token: str) -> None:
+        if not self.cluster.everywhere(old_home.bring_back, token)[self.context.hosts.here]:
+            raise ResetFailed("the old home is not there any more; make one with --strategy wipe")
+
+    def stop_hosts(self, hosts: Sequence[str]) -> None:
+        self.cluster.stop_on(dict.fromkeys(hosts))
+
+    def bring_back_hosts(self, tokens: Mapping[str, str]) -> None:
+        self.cluster.each(old_home.bring_back, {host: [tokens[host]] for host in tokens})
+
+    def drop_old_home(self) -> None:
+        self.cluster.everywhere(old_home.drop)
+
+    def cut_output(self, jobs: Sequence[str] | None) -> Sequence[str]:
+        user, seconds = self.context.request.user, time.monotonic() - self.context.began
+        cut = self.cluster.everywhere(disk_space.cut_output, user, jobs, seconds)
+        return [f"{path} on {host}" for host in cut for path in cut[host]]
+
 
 class ConfigurableScheduler(DescribedScheduler):
     """Adds the capabilities Configure and Restore."""
 
     @abstractmethod
-    def make_configurator(self) -> "Configurator[Any]":
+    def make_configurator(self) -> Configurator[Any]:
         """Import its module here, since a reset that preserves state needs none of it."""
 
     @cached_property
-    def configurator(self) -> "Configurator[Any]":
+    def configurator(self) -> Configurator[Any]:
         return self.make_configurator()
 
     def describe(self) -> str:

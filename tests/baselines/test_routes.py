@@ -179,7 +179,7 @@ def test_auto_gives_up_slow_deletes_only_for_a_usable_copy(site, monkeypatch, co
     # By these estimates the deletes are free, and by any real pace they take longer than restore.
     costs = Costs(force_running=0, force_queued=0, restore=1e-9, fixed=1e-10)
     monkeypatch.setattr("pbsreset.schedulers.openpbs.scheduler._COSTS", costs)
-    monkeypatch.setattr("pbsreset.schedulers.openpbs.deleter._IDS_PER_REQUEST", 2)
+    monkeypatch.setattr("pbsreset.schedulers.openpbs.jobs._IDS_PER_REQUEST", 2)
 
     report = site.reset("auto")
 

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 import pbsreset
-from pbsreset.schedulers.openpbs import removal
+from pbsreset.schedulers.openpbs import jobs
 from pbsreset.testing.contract.lab import wait_until
 
 
@@ -54,7 +54,7 @@ def test_a_live_route_empties_every_host(cluster, lab, strategy):
 
 
 def test_fast_kill_of_many_jobs_replaces_the_mom_of_every_host(cluster, lab, monkeypatch):
-    monkeypatch.setattr(removal, "_MOM_RESTART_FROM", 2)
+    monkeypatch.setattr(jobs, "_MOM_RESTART_FROM", 2)
     bystander = load(cluster)
     earlier = {host: cluster.mom_pid(host) for host in cluster.hosts}
 

@@ -6,7 +6,7 @@ from contextlib import suppress
 
 import pytest
 
-from pbsreset.toolkit.onhost import files, home, old_home, room
+from pbsreset.toolkit.onhost import disk_space, files, home, old_home
 from pbsreset.toolkit.onhost.layout import Home, Layout
 
 
@@ -95,7 +95,7 @@ def test_clearing_spares_the_sites_files_even_without_room_for_two_homes(tmp_pat
     assert not old_home.keep(layout, "1")
     home.clear(layout)
     assert sorted(path.read_text() for path in layout.path.rglob("*") if path.is_file()) == sites
-    assert "no space for a new" in room.shortage(layout)
+    assert "no space for a new" in disk_space.shortage(layout)
 
 
 @pytest.mark.parametrize(
@@ -126,20 +126,20 @@ def test_in_a_shared_folder_only_the_schedulers_names_go_back(tmp_path):
 
 def test_only_the_plain_output_of_jobs_in_scope_is_cut(tmp_path, monkeypatch):
     layout = Folder(tmp_path, job_output=["*.OU"])
-    monkeypatch.setattr(room, "_free", lambda path: 0)
+    monkeypatch.setattr(disk_space, "_free", lambda path: 0)
     for path in (layout.outside, *(layout.path / name for name in ("1.OU", "2.OU", "state"))):
         path.write_bytes(os.urandom(1 << 17))
     os.link(layout.path / "state", layout.path / "3.OU")
     (layout.path / "4.OU").symlink_to(layout.outside)
-    assert room.cut_output(layout, None, ["1", "3", "4"], 60) == [str(layout.path / "1.OU")]
+    assert disk_space.cut_output(layout, None, ["1", "3", "4"], 60) == [str(layout.path / "1.OU")]
     assert [path.name for path in layout.path.iterdir() if not path.stat().st_size] == ["1.OU"]
 
 
 def test_the_output_of_a_job_that_had_finished_is_not_cut(tmp_path, monkeypatch):
     layout = Folder(tmp_path, job_output=["*/*.OU"], job_spool="spool", job_record="%s.JB")
-    monkeypatch.setattr(room, "_free", lambda path: 0)
+    monkeypatch.setattr(disk_space, "_free", lambda path: 0)
     # Job 1 runs. An earlier job with its number, and job 2, have finished.
     for name in ("1.JB", "spool/1.OU", "undelivered/1.OU", "spool/2.OU"):
         (layout.path / name).parent.mkdir(exist_ok=True)
         (layout.path / name).write_bytes(os.urandom(1 << 17))
-    assert room.cut_output(layout, None, None, 0) == [str(layout.path / "spool/1.OU")]
+    assert disk_space.cut_output(layout, None, None, 0) == [str(layout.path / "spool/1.OU")]

@@ -9,10 +9,10 @@ import re
 from contextlib import suppress
 
 from pbsreset.plugin import Configuration, Portability, Refused, ResetFailed, TimedOut
-from pbsreset.schedulers.htcondor import portable, site
+from pbsreset.schedulers.htcondor import portable
+from pbsreset.schedulers.htcondor.daemons import Pool, load_config, site_facts
 from pbsreset.schedulers.htcondor.onhost import layout
 from pbsreset.schedulers.htcondor.onhost.config import parse
-from pbsreset.schedulers.htcondor.pool import Pool
 from pbsreset.toolkit.configuration import files_of, hosts_of, name_of, of_kind, stale_files
 from pbsreset.toolkit.configurator import Configurator, Difference
 
@@ -44,7 +44,7 @@ def parse_priorities(listing: str) -> Configuration:
 class CondorConfigurator(Configurator[Pool]):
     def objects(self) -> Configuration:
         pool, config, found = self.cluster, self.cluster.config, Configuration()
-        if not site.facts(config).server_is_here:
+        if not site_facts(config).server_is_here:
             raise Refused("baselines need the schedd and the collector to be on this host")
         if "NEGOTIATOR" in config.daemons:
             pool.require("negotiator", "collector")
@@ -98,8 +98,8 @@ class CondorConfigurator(Configurator[Pool]):
         records = {host: (files_of(wanted, host),) for host in hosts_of(wanted)}
         changed = self.cluster.each(layout.replace_configuration_files, records)
         try:
-            config = site.load(self.context)
-            site.facts(config)
+            config = load_config(self.context)
+            site_facts(config)
         except Refused as refusal:
             raise ResetFailed(f"the baseline's files cannot be used: {refusal}") from None
         self.cluster.config = config

@@ -10,9 +10,7 @@ from contextlib import suppress
 from typing import TypeVar
 
 from pbsreset.plugin import Mark, ResetFailed, Settings, SiteFacts, Workload
-from pbsreset.schedulers.htcondor.onhost import jobs
-from pbsreset.schedulers.htcondor.onhost.layout import SHADOW, STARTER
-from pbsreset.schedulers.htcondor.pool import (
+from pbsreset.schedulers.htcondor.daemons import (
     COMPLETED,
     HELD,
     REMOVED,
@@ -22,6 +20,8 @@ from pbsreset.schedulers.htcondor.pool import (
     literal,
     parse_ads,
 )
+from pbsreset.schedulers.htcondor.onhost import jobs
+from pbsreset.schedulers.htcondor.onhost.layout import SHADOW, STARTER
 from pbsreset.toolkit.canary import PROOF, CanaryJob
 from pbsreset.toolkit.onhost import processes
 from pbsreset.toolkit.onhost.census import Census
@@ -120,7 +120,7 @@ class CondorJobs(ConfigurableScheduler):
     cluster: Pool
 
     def __init__(self, pool: Pool, site: SiteFacts) -> None:
-        super().__init__(site, pool, self)
+        super().__init__(site, pool)
         # There are no reservations, so --only reservations has nothing to do.
         self._only_reservations = self.context.request.only == "reservations"
         self._first_asked: float | None = None

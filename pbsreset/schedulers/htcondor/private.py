@@ -9,8 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from pbsreset.plugin import PrivatePlace, SchedulerContext
-from pbsreset.schedulers.htcondor import site
-from pbsreset.schedulers.htcondor.pool import Pool
+from pbsreset.schedulers.htcondor.daemons import Pool, load_config
 from pbsreset.toolkit import machine
 
 _FOLDERS = ("log", "spool", "execute", "lock", "run")
@@ -130,7 +129,7 @@ class PrivateHTCondor:
             settings += f"NUM_CPUS = {place.cpus}\nMEMORY = {place.cpus * _MEMORY_PER_CPU}\n"
         (place.folder / "config.d").mkdir()
         (place.folder / "condor_config").write_text(settings)
-        Pool(self._context, site.load(self._context)).revive()
+        Pool(self._context, load_config(self._context)).revive()
 
     def submission(self, script: Path) -> tuple[list[str], str]:
         lines = ["executable = /bin/sh", f"arguments = {script}", "transfer_executable = false"]

@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from pbsreset.plugin import Job, PrivateSetup, Refused, SchedulerContext
-from pbsreset.schedulers.htcondor import queue_log, site
+from pbsreset.schedulers.htcondor import queue_log
+from pbsreset.schedulers.htcondor.daemons import Pool, load_config, site_facts, tag_variables
 from pbsreset.schedulers.htcondor.jobs import CondorCanary, CondorJobs, record_dags
 from pbsreset.schedulers.htcondor.onhost import layout
-from pbsreset.schedulers.htcondor.pool import Pool, tag_variables
 
 if TYPE_CHECKING:
     from pbsreset.schedulers.htcondor.configurator import CondorConfigurator
@@ -17,8 +17,8 @@ class HTCondor(CondorJobs):
     own_programs = ("condor_",)
 
     def __init__(self, context: SchedulerContext) -> None:
-        pool = Pool(context, site.load(context))
-        facts = site.facts(pool.config)
+        pool = Pool(context, load_config(context))
+        facts = site_facts(pool.config)
         super().__init__(pool, facts)
 
     @staticmethod

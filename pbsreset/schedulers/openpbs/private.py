@@ -1,4 +1,4 @@
-"""Sets up a private OpenPBS."""
+"""Sets up a private OpenPBS. Its home is a copy of a template, since habitat takes 12 seconds."""
 
 from __future__ import annotations
 
@@ -6,16 +6,18 @@ import os
 import shlex
 import shutil
 import socket
+import zlib
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
 from pbsreset.plugin import PrivatePlace, Refused, SchedulerContext
-from pbsreset.schedulers.openpbs import datastore, privacy, template
+from pbsreset.schedulers.openpbs import datastore, privacy
 from pbsreset.schedulers.openpbs.cluster import PbsCluster
 from pbsreset.schedulers.openpbs.onhost import conf, habitat
+from pbsreset.schedulers.openpbs.onhost.layout import HOME
 from pbsreset.schedulers.pbs_family.private import COMMANDS, VARIABLES, Access
-from pbsreset.toolkit import machine
+from pbsreset.toolkit import locks, machine
 from pbsreset.toolkit.onhost import daemon_control, files
 
 _STANDARD_CONF, _STANDARD_HOME = Path("/etc/pbs.conf"), Path("/var/spool/pbs")
@@ -24,6 +26,16 @@ _PORTS = ("BATCH_SERVICE_PORT", "DATA_SERVICE_PORT", "MOM_SERVICE_PORT", "MANAGE
 # pbs.service. That script begins by sourcing pbs.conf, so this line ends it there. PBS's own
 # parser skips a line without an equals sign.
 _LEAVE_SYSTEMD_ALONE = "case $0 in */pbs_ds_systemd) exit 0 ;; esac\n"
+
+_FORMAT = 1
+_STANDARD_MOM_PORT = "15002"
+# The datastore holds the scheduler's folders and the MoM's port. A value is "FLAGS.TEXT".
+_MOVE = (
+    "UPDATE pbs.scheduler SET attributes = "
+    "replace(attributes::text, '.{old_home}/', '.{home}/')::hstore;"
+    "UPDATE pbs.node SET attributes = "
+    "replace(attributes::text, '.{old_port}\"', '.{port}\"')::hstore;\n"
+)
 
 
 class PrivateOpenPBS:
@@ -63,7 +75,7 @@ class PrivateOpenPBS:
             habitat.rebuild(cluster.here, None, self._context.deadline.remaining())
             daemon_control.revive(cluster.here, self._context.deadline.remaining())
             return
-        template.fill_home(cluster, place.templates)
+        fill_home(cluster, place.templates)
         privacy.adapt_new_home(cluster)
         cluster.revive()
         privacy.adapt_new_server(cluster)
@@ -136,8 +148,65 @@ class PrivateOpenPBS:
         (folder / "postmaster.pid").unlink()
         datastore.run(
             self._context,
-            template.postgres(self._context),
+            postgres(self._context),
             *("--single", "-D", folder, "-c", "fsync=off", "template1"),
             user=folder.owner(),
             check=False,
         )
+
+
+def fill_home(cluster: PbsCluster, templates: Path) -> None:
+    context, home = cluster.context, cluster.here.home
+    port = cluster.here.conf.values.get("PBS_MOM_SERVICE_PORT", _STANDARD_MOM_PORT)
+    program = postgres(context)
+    template = templates / _template_name(program)
+    os.makedirs(home, exist_ok=True)
+    with locks.exclusive(templates / "openpbs.lock", create=True):
+        if not template.exists():
+            _build_template(cluster, template, f"{home} {port}")
+    context.command("cp", "--archive", "--reflink=auto", "--", f"{template}/home/.", home)
+    old_home, old_port = (template / "origin").read_text().split()
+    datastore.run(
+        context,
+        *(program, "--single", "-D", f"{home}/datastore", "-c", "exit_on_error=on"),
+        "pbs_datastore",
+        stdin=_MOVE.format(old_home=old_home, home=home, old_port=old_port, port=port),
+        user=Path(home, "datastore").owner(),
+    )
+
+
+def postgres(context: SchedulerContext) -> Path:
+    """The PostgreSQL that OpenPBS's own scripts choose."""
+    settings = conf.load()
+    environment = {**settings.client_environment(), "PBS_EXEC": settings.exec_dir}
+    script = '. "$PBS_EXEC/libexec/pbs_db_env" && echo "$PGSQL_BIN"'
+    said = context.command("bash", "-c", script, environment=environment).out
+    return Path(said.strip(), "postgres")
+
+
+def _template_name(postgres_program: Path) -> str:
+    """It changes with whatever habitat's result depends on."""
+    programs = [Path(conf.load().exec_dir, "sbin/pbs_server.bin"), postgres_program]
+    facts = [socket.gethostname(), *(f"{one} {one.stat().st_mtime}" for one in programs)]
+    return f"openpbs-{_FORMAT}-{zlib.crc32(' '.join(facts).encode()):08x}"
+
+
+def _build_template(cluster: PbsCluster, template: Path, origin: str) -> None:
+    """In the new home, which is then moved away."""
+    layout, deadline = cluster.here, cluster.context.deadline
+    habitat.rebuild(layout, None, deadline.remaining())
+    daemon_control.stop(layout, None, deadline.remaining())
+    for folder in files.matching(layout.home, HOME.log_folders):
+        files.empty(folder)
+    # Drop habitat's spare copy of PostgreSQL, which only an upgrade needs.
+    files.remove(f"{layout.home}/pgsql.forupgrade")
+    # No copy has to outlive a crash of the machine.
+    with open(f"{layout.home}/datastore/postgresql.conf", "a") as settings:
+        settings.write("fsync = off\n")
+    draft = template.with_name("openpbs.draft")
+    files.remove(str(draft))
+    draft.mkdir()
+    cluster.context.command("cp", "--archive", "--", layout.home, draft / "home")
+    (draft / "origin").write_text(origin)
+    draft.rename(template)
+    files.empty(layout.home)

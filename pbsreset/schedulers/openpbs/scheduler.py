@@ -17,15 +17,14 @@ from pbsreset.plugin import (
     Settings,
     SiteFacts,
 )
-from pbsreset.schedulers.openpbs import ages, cold, listing, nodes, privacy, purging
-from pbsreset.schedulers.openpbs.canary import PbsCanary
+from pbsreset.schedulers.openpbs import ages, nodes, privacy, restarts
 from pbsreset.schedulers.openpbs.cluster import PbsCluster
+from pbsreset.schedulers.openpbs.inventory import LOG_NOISE, list_jobs
+from pbsreset.schedulers.openpbs.jobs import PbsCanary, PbsJobs
 from pbsreset.schedulers.openpbs.onhost import conf, habitat
-from pbsreset.schedulers.openpbs.removal import Removal
 from pbsreset.schedulers.pbs_family.onhost import strays
 from pbsreset.schedulers.pbs_family.server import tag_variables
 from pbsreset.toolkit.machine import is_this_host
-from pbsreset.toolkit.scheduler import ConfigurableScheduler
 
 if TYPE_CHECKING:
     from pbsreset.schedulers.openpbs.configuration.configurator import PbsConfigurator
@@ -64,27 +63,21 @@ def _read_site() -> SiteFacts:
     )
 
 
-class OpenPBS(ConfigurableScheduler):
-    has_reservations = True
+class OpenPBS(PbsJobs):
     copy_holds_the_home = True
     own_programs = strays.OWN_PROGRAMS
-    log_noise = listing.LOG_NOISE
-    cluster: PbsCluster
-    jobs: Removal
+    log_noise = LOG_NOISE
 
     def __init__(self, context: SchedulerContext) -> None:
         try:
             site = _read_site()
         except OSError as error:
             raise Refused(f"cannot use this PBS installation: {error}") from None
-        self._shortcuts = site.server_is_here
         cluster = PbsCluster(context)
         # Start the worker now, so that it loads while the guards are checked.
         cluster.server.open()
-        self._purging = purging.Purging(cluster, self._shortcuts)
-        super().__init__(
-            site, cluster, Removal(cluster, site, self._shortcuts and not site.failover)
-        )
+        self._purging = restarts.Purging(cluster, site.server_is_here)
+        super().__init__(cluster, site, site.server_is_here and not site.failover)
 
     @staticmethod
     def private(context: SchedulerContext) -> PrivateSetup:
@@ -92,21 +85,17 @@ class OpenPBS(ConfigurableScheduler):
 
         return PrivateOpenPBS(context)
 
-    def close(self) -> None:
-        self.jobs.close()
-        super().close()
-
     def repair(self) -> Sequence[str]:
         self._purging.finish_if_interrupted()
-        done = [*super().repair(), *cold.create_nodes_again(self.cluster)]
+        done = [*super().repair(), *restarts.create_nodes_again(self.cluster)]
         privacy.adapt_new_server(self.cluster)
         self._purging.start()
         return done
 
     def resume(self, earlier: Settings) -> None:
-        if purging.SECTION in earlier:
-            self._purging.put_back(earlier[purging.SECTION])
-        super().resume({key: earlier[key] for key in earlier if key != purging.SECTION})
+        if restarts.PURGE_SECTION in earlier:
+            self._purging.put_back(earlier[restarts.PURGE_SECTION])
+        super().resume({key: earlier[key] for key in earlier if key != restarts.PURGE_SECTION})
 
     def configure(self, wanted: Configuration) -> None:
         # Put the nodes back now, or resuming would undo what the baseline is about to set.
@@ -119,8 +108,8 @@ class OpenPBS(ConfigurableScheduler):
         self._purging.check()
 
     def stop_for_purge(self) -> None:
-        self.jobs.close()
-        self._purging.stop(self.jobs.release_clients)
+        self._delete.close()
+        self._purging.stop(self.release_clients)
 
     def purge(self) -> None:
         self._purging.purge()
@@ -128,7 +117,7 @@ class OpenPBS(ConfigurableScheduler):
     tag_variables = staticmethod(tag_variables)
 
     def list_jobs(self) -> list[Job]:
-        return listing.list_jobs(self.cluster)
+        return list_jobs(self.cluster)
 
     def older_than(self, moment: float) -> Sequence[str]:
         return ages.on_the_server(self.cluster, moment)
@@ -136,11 +125,8 @@ class OpenPBS(ConfigurableScheduler):
     def stored_before(self, moment: float) -> Sequence[str]:
         return ages.in_the_accounting(str(self.site.home), moment)
 
-    def drop_records(self) -> Sequence[str]:
-        return self.jobs.drop_records()
-
     def cold_programs(self) -> Sequence[str]:
-        return ["cp", "tar"] if self._shortcuts else []
+        return ["cp", "tar"] if self.site.server_is_here else []
 
     def canary(self) -> PbsCanary:
         return PbsCanary(self.cluster)
@@ -154,19 +140,19 @@ class OpenPBS(ConfigurableScheduler):
         # Go on if the server does not answer: a cold route must work without it.
         with suppress(ResetFailed, OSError), self.context.deadline.limited(_RELEASE_SECONDS):
             if not self.cluster.server_problem():
-                self.jobs.release_clients()
+                self.release_clients()
         self.cluster.everywhere(habitat.interrupt, self.context.deadline.remaining())
         super().stop()
 
     def rebuild(self) -> None:
-        cold.rebuild(self.cluster)
+        restarts.rebuild(self.cluster)
         privacy.adapt_new_home(self.cluster)
 
     def save_copy(self, file: Path) -> bool:
-        return self._shortcuts and cold.save_copy(self.cluster, file)
+        return self.site.server_is_here and restarts.save_copy(self.cluster, file)
 
     def restore_copy(self, file: Path, wanted: Configuration) -> None:
-        cold.restore_copy(self.cluster, file)
+        restarts.restore_copy(self.cluster, file)
         self.configurator.write_files(wanted)
 
     def make_configurator(self) -> "PbsConfigurator":

@@ -10,7 +10,7 @@ from functools import cached_property
 from pbsreset.plugin import Configuration, Refused, ResetFailed, TimedOut
 from pbsreset.schedulers.slurm import runtime
 from pbsreset.schedulers.slurm.cluster import SlurmCluster
-from pbsreset.schedulers.slurm.onhost import edits, jobs, layout, scripts, state
+from pbsreset.schedulers.slurm.onhost import edits, jobs, layout, state
 from pbsreset.schedulers.slurm.onhost.layout import CONTROLLER
 
 _SETTINGS, _NEXT_JOB = "settings before the restart", "next job"
@@ -80,7 +80,7 @@ class Restart:
         self._has_stopped_slurmds = True
         self._cluster.stop_on(self._cluster.everywhere(layout.slurmds))
         if self._cluster.scripts:
-            self._cluster.everywhere(scripts.kill, self._context.deadline.remaining())
+            self._cluster.everywhere(jobs.kill_scripts, self._context.deadline.remaining())
 
     def forget_jobs(self) -> None:
         state.forget_jobs(self._cluster.here, self._context.fact(_NEXT_JOB, int) or 0)

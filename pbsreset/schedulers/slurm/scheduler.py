@@ -17,12 +17,10 @@ from pbsreset.plugin import (
     SchedulerContext,
     SchedulerError,
 )
-from pbsreset.schedulers.slurm.canary import SlurmCanary
 from pbsreset.schedulers.slurm.cluster import SlurmCluster
-from pbsreset.schedulers.slurm.listing import tag_variables
-from pbsreset.schedulers.slurm.onhost import ages, jobs, scripts, state
-from pbsreset.schedulers.slurm.removal import STOPPED, Removal
-from pbsreset.toolkit.scheduler import ConfigurableScheduler
+from pbsreset.schedulers.slurm.inventory import tag_variables
+from pbsreset.schedulers.slurm.jobs import STOPPED, SlurmCanary, SlurmJobs
+from pbsreset.schedulers.slurm.onhost import ages, jobs, state
 
 if TYPE_CHECKING:
     from pbsreset.schedulers.slurm.configurator import SlurmConfigurator
@@ -39,17 +37,13 @@ _LOG_NOISE = (
 _ASKING_SECONDS = 1.0
 
 
-class Slurm(ConfigurableScheduler):
-    has_reservations = True
+class Slurm(SlurmJobs):
     own_programs = jobs.OWN_PROGRAMS
     log_noise = _LOG_NOISE
-    cluster: SlurmCluster
-    jobs: Removal
     _has_purged = False
 
     def __init__(self, context: SchedulerContext) -> None:
-        cluster = SlurmCluster(context)
-        super().__init__(cluster.site, cluster, Removal(cluster))
+        super().__init__(SlurmCluster(context))
 
     @staticmethod
     def private(context: SchedulerContext) -> PrivateSetup:
@@ -60,33 +54,33 @@ class Slurm(ConfigurableScheduler):
     def make_configurator(self) -> SlurmConfigurator:
         from pbsreset.schedulers.slurm.configurator import SlurmConfigurator
 
-        return SlurmConfigurator(self.cluster, self.jobs.restart)
+        return SlurmConfigurator(self.cluster, self.restart)
 
     def tag_variables(self, tag: str, environment: Mapping[str, str]) -> dict[str, str]:
         return tag_variables(self.cluster.conf, tag, environment)
 
     def list_jobs(self) -> Sequence[Job]:
-        return self.jobs.listing.for_people()
+        return self.inventory.for_people()
 
     def dormant_hosts(self) -> Sequence[str]:
         return self.cluster.dormant_hosts()
 
     def older_than(self, moment: float) -> Sequence[str]:
         # Finished jobs count only if this reset can make slurmctld forget them.
-        with_finished = self.jobs.listing.older_than(moment, with_finished=True)
-        if with_finished and self.jobs.restart.obstacle:
-            return self.jobs.listing.older_than(moment, with_finished=False)
+        with_finished = self.inventory.older_than(moment, with_finished=True)
+        if with_finished and self.restart.obstacle:
+            return self.inventory.older_than(moment, with_finished=False)
         return with_finished
 
     def stored_before(self, moment: float) -> Sequence[str]:
         return [f"job {job}" for job in ages.jobs_stored_before(self.cluster.here, moment)]
 
     def disarm(self) -> None:
-        self.jobs.disarm(self.cluster.nodes())
+        self._disarm(self.cluster.nodes())
 
     def _cancel_reboots_if_answered(self) -> None:
         with suppress(ResetFailed), self.context.deadline.limited(_ASKING_SECONDS):
-            self.jobs.deferred.cancel_reboots(self.cluster.nodes())
+            self.deferred.cancel_reboots(self.cluster.nodes())
 
     def canary(self) -> SlurmCanary:
         return SlurmCanary(self.cluster)
@@ -94,34 +88,34 @@ class Slurm(ConfigurableScheduler):
     def run_canary(self) -> None:
         super().run_canary()
         # Slurm cannot forget one job alone, so beside others the canary stays listed as finished.
-        if self.context.request.waits or self.jobs.restart.obstacle:
+        if self.context.request.waits or self.restart.obstacle:
             return
-        if len(self.jobs.listing.jobs()) == 1:
-            self.jobs.forget_history()
+        if len(self.inventory.jobs()) == 1:
+            self.forget_history()
 
     def health(self) -> Sequence[Problem]:
-        return super().health() or self.jobs.delays()
+        return super().health() or self.delays()
 
     def repair(self) -> Sequence[str]:
         # A reboot also waits for a dead slurmd.
         self._cancel_reboots_if_answered()
-        return self.jobs.restart.start()
+        return self.restart.start()
 
     def check_purge(self) -> None:
         # Ask a dead or frozen slurmctld later, once the route has brought it back.
-        if not self.cluster.server_problem() and (obstacle := self.jobs.restart.obstacle):
+        if not self.cluster.server_problem() and (obstacle := self.restart.obstacle):
             raise Refused(f"will not purge: {obstacle}")
         self.cluster.check_restart()
 
     def stop_for_purge(self) -> None:
-        if obstacle := self.jobs.restart.obstacle:
+        if obstacle := self.restart.obstacle:
             raise ResetFailed(f"will not purge: {obstacle}")
-        self.jobs.clear_triggers()
+        self.clear_triggers()
         self.context.remember({STOPPED: {"slurmctld": "running"}})
-        self.jobs.restart.stop(with_slurmds=True)
+        self.restart.stop(with_slurmds=True)
 
     def purge(self) -> None:
-        self.jobs.drop_jobs()
+        self.drop_jobs()
         self._has_purged = True
         if self.cluster.has_database:
             self.context.warn("slurmdbd never hears of these jobs' end; see: sacctmgr show runaway")
@@ -129,7 +123,7 @@ class Slurm(ConfigurableScheduler):
     def start(self) -> None:
         super().start()
         if self._has_purged:
-            self.jobs.delete_reservations()
+            self.delete_reservations()
 
     def check_rebuild(self, kept: Sequence[str]) -> None:
         super().check_rebuild(kept)
@@ -145,12 +139,12 @@ class Slurm(ConfigurableScheduler):
     def stop(self) -> None:
         # The old home may come back, and would then have the reboot without the job.
         self._cancel_reboots_if_answered()
-        self.jobs.restart.note_settings()
+        self.restart.note_settings()
         super().stop()
-        self.cluster.everywhere(scripts.kill, self.context.deadline.remaining())
+        self.cluster.everywhere(jobs.kill_scripts, self.context.deadline.remaining())
 
     def rebuild(self) -> None:
-        self.jobs.restart.abandon_settings()
+        self.restart.abandon_settings()
         self.cluster.everywhere(state.clear)
         if self.cluster.has_database:
             self.context.warn(
@@ -161,7 +155,7 @@ class Slurm(ConfigurableScheduler):
     def bring_back_old_home(self, token: str) -> None:
         super().bring_back_old_home(token)
         self.cluster.read_conf_again()
-        self.jobs.restart.return_to_noted_settings()
+        self.restart.return_to_noted_settings()
 
     def restore_copy(self, file: Path, wanted: Configuration) -> None:
         # Write the files first, since they say which folders the daemons will use.

@@ -1,26 +1,28 @@
-"""Sets up a private Torque. Its daemons take their home and ports only as options."""
+"""Sets up a private Torque, and the trqauthd that all private Torques may have to share."""
 
 from __future__ import annotations
 
+import json
 import os
 import re
 import resource
 import shlex
 import socket
-from collections.abc import Sequence
-from contextlib import closing
+from collections.abc import Iterator, Sequence
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
 from pbsreset.plugin import PrivatePlace, Refused, SchedulerContext
 from pbsreset.schedulers.pbs_family.private import COMMANDS, VARIABLES, Access
-from pbsreset.schedulers.torque import shared_authd
 from pbsreset.schedulers.torque.onhost.layout import LAUNCHERS, NODE_PORTS, OWN_SCHEDULER
 from pbsreset.schedulers.torque.scheduler import Torque
-from pbsreset.toolkit import machine
-from pbsreset.toolkit.onhost import files
+from pbsreset.toolkit import locks, machine
+from pbsreset.toolkit.onhost import daemon_control, files, killing, processes, procfs
+from pbsreset.toolkit.onhost.marks import Mark
 
 # The capability's bit, and less than any pbs_mom takes.
-_CAP_IPC_LOCK, _LOCKED_BYTES = 14, 16 << 20
+_LOCKED_BYTES = 16 << 20
 # Torque has no program that makes a home. These are the folders of a new one, by their modes.
 _FOLDERS = {
     0o755: "aux job_logs mom_logs sched_logs server_logs",
@@ -36,6 +38,11 @@ _FOLDERS = {
     ),
     0o1777: "checkpoint spool undelivered",
 }
+
+_AUTHD_SOCKET = "/tmp/trqauthd-unix"
+# This variable in a trqauthd's environment shows that pbsreset started it.
+_AUTHD_TAG = ("PBSRESET_SHARED", "trqauthd")
+_AUTHD_SECONDS = 30.0
 
 
 class PrivateTorque:
@@ -74,7 +81,7 @@ class PrivateTorque:
         else:
             self._write_launchers(home, place.ports)
             Access.save_for(place)
-            shared_authd.join(self._context, self._prefix, self._built_in_home(), place)
+            _join_shared_authd(self._context, self._prefix, self._built_in_home(), place)
         server = place.hosts[0] if place.hosts else os.environ["PBS_DEFAULT"]
         _make_home(home, server)
         if place.is_execution_host:
@@ -107,7 +114,7 @@ class PrivateTorque:
 
     def clean_up(self, place: PrivatePlace) -> None:
         if not place.hosts:
-            shared_authd.leave(place)
+            _leave_shared_authd(place)
 
     def _built_in_home(self) -> Path:
         said = self._context.query(self._prefix / "bin/qstat", "--about", check=False)
@@ -158,9 +165,8 @@ class PrivateTorque:
 
 def _check_memory_can_be_locked() -> None:
     """Otherwise pbs_mom ends as it starts, and its log does not say why."""
-    effective = re.findall(r"CapEff:\s*(\w+)", files.text("/proc/self/status"))[0]
     limit = resource.getrlimit(resource.RLIMIT_MEMLOCK)[1]
-    if not int(effective, 16) >> _CAP_IPC_LOCK & 1 and 0 <= limit < _LOCKED_BYTES:
+    if not procfs.has_capability(procfs.CAP_IPC_LOCK) and 0 <= limit < _LOCKED_BYTES:
         raise Refused(
             "Torque's pbs_mom must be able to lock its memory; give Docker --cap-add IPC_LOCK"
         )
@@ -176,3 +182,59 @@ def _make_home(home: Path, server: str) -> None:
     (home / "server_name").write_text(f"{server}\n")
     # A job that calls qsub or qstat must reach its own server.
     (home / "pbs_environment").write_text(f"PATH=/bin:/usr/bin\nPBS_DEFAULT={server}\n")
+
+
+@contextmanager
+def _authd_ledger(place: PrivatePlace) -> Iterator[dict[str, Any]]:
+    """Which private Torques use it, and which folder was made for it. Locked for the block."""
+    path = place.templates / "trqauthd-1.json"
+    with locks.exclusive(path, create=True), open(path, "a+") as file:
+        file.seek(0)
+        ledger = json.loads(file.read() or '{"users": [], "made": []}')
+        ledger["users"] = [folder for folder in ledger["users"] if os.path.exists(folder)]
+        try:
+            yield ledger
+        finally:
+            file.truncate(0)
+            json.dump(ledger, file)
+
+
+def _join_shared_authd(
+    context: SchedulerContext, prefix: Path, built_in_home: Path, place: PrivatePlace
+) -> None:
+    with _authd_ledger(place) as ledger:
+        ledger["users"].append(str(place.folder))
+        # It does not start unless it can change to that folder.
+        if not built_in_home.exists():
+            ledger["made"].append(str(built_in_home))
+    with _authd_ledger(place):
+        if _authd_answers():
+            return
+        built_in_home.mkdir(parents=True, exist_ok=True)
+        environment = dict([_AUTHD_TAG])
+        # It tells clients which server to call if they name none, which must not be a private one.
+        if not (built_in_home / "server_name").exists():
+            environment["PBS_DEFAULT"] = socket.gethostname()
+        if libraries := os.environ.get("LD_LIBRARY_PATH"):
+            environment["LD_LIBRARY_PATH"] = libraries
+        files.remove(_AUTHD_SOCKET)
+        without_log = {"trqauthd": [f"{prefix}/sbin/trqauthd", "-n"]}
+        daemon_control.launch(without_log, environment, context.deadline.remaining())
+        processes.wait_for(_authd_answers, _AUTHD_SECONDS, lambda: "trqauthd to listen")
+
+
+def _leave_shared_authd(place: PrivatePlace) -> None:
+    with _authd_ledger(place) as ledger:
+        ledger["users"] = [folder for folder in ledger["users"] if folder != str(place.folder)]
+        if ledger["users"]:
+            return
+        if killing.kill_jobs([Mark("trqauthd", "", ["=".join(_AUTHD_TAG)])], _AUTHD_SECONDS):
+            files.remove(_AUTHD_SOCKET)
+        while ledger["made"]:
+            with suppress(OSError):
+                os.rmdir(ledger["made"].pop())
+
+
+def _authd_answers() -> bool:
+    with socket.socket(socket.AF_UNIX) as probe:
+        return probe.connect_ex(_AUTHD_SOCKET) == 0

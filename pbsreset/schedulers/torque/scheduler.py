@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING
 from pbsreset.plugin import (
     Configuration,
     Costs,
-    Job,
     PrivateSetup,
     Refused,
     ResetFailed,
@@ -18,18 +17,16 @@ from pbsreset.plugin import (
 from pbsreset.schedulers.pbs_family.onhost import strays
 from pbsreset.schedulers.pbs_family.private import Access
 from pbsreset.schedulers.pbs_family.server import tag_variables
-from pbsreset.schedulers.torque import home, programs
-from pbsreset.schedulers.torque.canary import TorqueCanary
-from pbsreset.schedulers.torque.cluster import TorqueCluster
-from pbsreset.schedulers.torque.onhost import defaults
-from pbsreset.schedulers.torque.removal import Removal
+from pbsreset.schedulers.torque import home
+from pbsreset.schedulers.torque.daemons import TorqueCluster, find_programs
+from pbsreset.schedulers.torque.jobs import TorqueCanary, TorqueJobs
+from pbsreset.schedulers.torque.onhost.layout import reinstall
 from pbsreset.toolkit.configuration import of_kind
 from pbsreset.toolkit.machine import is_this_host
 from pbsreset.toolkit.onhost import daemon_control, files
-from pbsreset.toolkit.scheduler import ConfigurableScheduler
 
 if TYPE_CHECKING:
-    from pbsreset.schedulers.torque.configurator import TorqueConfigurator
+    from pbsreset.schedulers.torque.configuration import TorqueConfigurator
 
 # The same as the script torque.setup gives a new server.
 _QUEUE = {"queue_type": "Execution", "started": "True", "enabled": "True"}
@@ -41,13 +38,11 @@ _COSTS = Costs(cancel_running=0.05, cancel_queued=0.005, restore=1.5, rebuild=1.
 _ASKING_SECONDS = 2.0
 
 
-class Torque(ConfigurableScheduler):
+class Torque(TorqueJobs):
     own_programs = strays.OWN_PROGRAMS
-    cluster: TorqueCluster
-    jobs: Removal
 
     def __init__(self, context: SchedulerContext) -> None:
-        found = programs.find(context, home())
+        found = find_programs(context, home())
         site = SiteFacts(
             version=found.version,
             server=found.server_host,
@@ -58,18 +53,14 @@ class Torque(ConfigurableScheduler):
             failover=len(found.servers) > 1,
             costs=_COSTS,
         )
-        cluster = TorqueCluster(context, site, found)
-        super().__init__(site, cluster, Removal(cluster))
+        super().__init__(TorqueCluster(context, site, found))
         self._has_stopped = False
         self._before_stop: Configuration = {}
 
     tag_variables = staticmethod(tag_variables)
 
-    def list_jobs(self) -> list[Job]:
-        return self.jobs.list_jobs()
-
     def older_than(self, moment: float) -> list[str]:
-        return [f"job {job}" for job, created in self.jobs.created_at.items() if created < moment]
+        return [f"job {job}" for job, created in self.created_at.items() if created < moment]
 
     def stored_before(self, moment: float) -> list[str]:
         # A job's script is written once, when it is submitted. use_jobs_subdirs adds a level.
@@ -86,7 +77,7 @@ class Torque(ConfigurableScheduler):
         return TorqueCanary(self.cluster)
 
     def make_configurator(self) -> "TorqueConfigurator":
-        from pbsreset.schedulers.torque.configurator import TorqueConfigurator
+        from pbsreset.schedulers.torque.configuration import TorqueConfigurator
 
         return TorqueConfigurator(self.cluster)
 
@@ -111,7 +102,7 @@ class Torque(ConfigurableScheduler):
         cluster, here, left = self.cluster, self.context.hosts.here, self.context.deadline.remaining
         cluster.nodes = cluster.nodes or {here: True}
         self.context.keep_fact("nodes", list(cluster.nodes))
-        processors, layout = cluster.everywhere(defaults.reinstall), cluster.here
+        processors, layout = cluster.everywhere(reinstall), cluster.here
         if not layout.is_private:
             daemon_control.start(layout, ["trqauthd"], left())
         create = [*layout.daemon("pbs_server").command, "-f", "-t", "create"]

@@ -44,7 +44,7 @@ class Census:
             self._unidentified[process] = name
         return None
 
-    def doubt(self) -> Optional[str]:
+    def unidentified_process(self) -> Optional[str]:
         """A message about an unreadable process that may be one of our missing daemons."""
         for process, name in self._unidentified.items():
             parent = self.everyone.get(process.parent)

@@ -9,6 +9,7 @@ from contextlib import ExitStack, suppress
 from typing import Dict, Iterable, List, Mapping, NamedTuple, Optional, Sequence
 
 from pbsreset.toolkit.onhost import (
+    disk_space,
     files,
     home,
     killing,
@@ -16,7 +17,6 @@ from pbsreset.toolkit.onhost import (
     processes,
     procfs,
     restarting,
-    room,
     service_managers,
 )
 from pbsreset.toolkit.onhost.census import Census
@@ -56,7 +56,7 @@ def problems(layout: Layout) -> List[HostProblem]:
         found.insert(
             0, HostProblem("missing-home", layout.home_name, f"{_missing_home(layout)} is missing")
         )
-    found += [HostProblem("full-disk", "disk", line) for line in room.full_disks(layout)]
+    found += [HostProblem("full-disk", "disk", line) for line in disk_space.full_disks(layout)]
     mains = filter(None, map(census.main, census.expected))
     since = min(map(processes.start_time, mains), default=0.0)
     for path in home.core_files(layout):

@@ -114,7 +114,11 @@ def objection(layout: Layout, kept: Sequence[str]) -> Optional[str]:
         if not os.access(program, os.X_OK):
             return f"{program} cannot be run"
     reasons = (_objection(home, [*kept, *layout.programs]) for home in layout.homes)
-    return next(filter(None, reasons), None) or layout.objection() or Census(layout).doubt()
+    return (
+        next(filter(None, reasons), None)
+        or layout.objection()
+        or Census(layout).unidentified_process()
+    )
 
 
 def _objection(home: Home, kept: List[str]) -> Optional[str]:

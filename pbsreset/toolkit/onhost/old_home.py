@@ -16,7 +16,7 @@ from fnmatch import fnmatch
 from operator import attrgetter
 from typing import Callable, List, Optional, Set
 
-from pbsreset.toolkit.onhost import file_records, files, room
+from pbsreset.toolkit.onhost import disk_space, file_records, files
 from pbsreset.toolkit.onhost.home import log_files
 from pbsreset.toolkit.onhost.layout import Home, Layout
 
@@ -47,7 +47,7 @@ def keep(layout: Layout, token: str) -> Optional[bool]:
     homes = [home for home in _replaced(layout) if os.path.isdir(home.path)]
     if not homes:
         return None
-    if not all(map(room.has_room_for_two, homes)):
+    if not all(map(disk_space.has_room_for_two, homes)):
         return False
     # Leave out the logs, which go to the archive.
     logs = set(map(_in_real_folder, log_files(layout)))

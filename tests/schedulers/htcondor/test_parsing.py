@@ -7,11 +7,10 @@ import pytest
 
 from pbsreset.errors import SchedulerError
 from pbsreset.schedulers.htcondor import detect
+from pbsreset.schedulers.htcondor.daemons import host_of, parse_ads
 from pbsreset.schedulers.htcondor.jobs import dag_files, dag_leftovers, split_arguments
 from pbsreset.schedulers.htcondor.onhost import jobs, layout
 from pbsreset.schedulers.htcondor.onhost.config import Config, parse
-from pbsreset.schedulers.htcondor.pool import parse_ads
-from pbsreset.schedulers.htcondor.site import host_of
 
 
 def test_a_dump_gives_each_value_under_its_name_in_capitals():

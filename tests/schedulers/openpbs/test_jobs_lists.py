@@ -3,7 +3,7 @@
 import pytest
 
 import pbsreset
-from pbsreset.schedulers.openpbs import deleter, removal
+from pbsreset.schedulers.openpbs import jobs as openpbs_jobs
 
 pytestmark = pytest.mark.openpbs
 
@@ -28,7 +28,7 @@ def reset_while_the_last_job_goes(lab, strategy, last):
 @pytest.mark.parametrize("duration", _DURATIONS)
 @pytest.mark.parametrize(("strategy", "state"), [("qdel", "running"), ("fast-kill", "held")])
 def test_the_last_job_of_a_list_may_go(lab, monkeypatch, strategy, state, duration):
-    monkeypatch.setattr(removal, "_LISTS_FROM", 1)
+    monkeypatch.setattr(openpbs_jobs, "_LISTS_FROM", 1)
     if duration:
         lab.keep_history()
         lab.set_server("job_history_duration", duration)
@@ -39,8 +39,8 @@ def test_the_last_job_of_a_list_may_go(lab, monkeypatch, strategy, state, durati
 
 @pytest.mark.parametrize("history", [False, True])
 def test_jobs_that_take_their_dependents_along_may_be_in_lists(lab, monkeypatch, history):
-    monkeypatch.setattr(removal, "_LISTS_FROM", 1)
-    monkeypatch.setattr(deleter, "_IDS_PER_REQUEST", 3)
+    monkeypatch.setattr(openpbs_jobs, "_LISTS_FROM", 1)
+    monkeypatch.setattr(openpbs_jobs, "_IDS_PER_REQUEST", 3)
     if history:
         lab.keep_history()
     for first in (*lab.start(), *lab.submit(state="queued"), *lab.submit(state="held")):
@@ -55,7 +55,7 @@ def test_jobs_that_take_their_dependents_along_may_be_in_lists(lab, monkeypatch,
 @pytest.mark.real("openpbs")
 @pytest.mark.parametrize("one_runs", [True, False])
 def test_a_runone_group_does_not_crash_the_server(lab, monkeypatch, one_runs):
-    monkeypatch.setattr(removal, "_LISTS_FROM", 1)
+    monkeypatch.setattr(openpbs_jobs, "_LISTS_FROM", 1)
     daemons = lab.daemon_pids()
     for _ in range(3):
         lab.set_server("scheduling", "False")

@@ -8,7 +8,7 @@ import psutil
 import pytest
 
 import pbsreset
-from pbsreset.schedulers.openpbs import removal
+from pbsreset.schedulers.openpbs import jobs
 from pbsreset.testing.contract.lab import is_alive, wait_until
 
 pytestmark = pytest.mark.real("openpbs")
@@ -24,7 +24,7 @@ if not os.path.exists("{0}"):
 @pytest.mark.parametrize("rounds", [2, pytest.param(25, marks=pytest.mark.long)])
 @pytest.mark.parametrize("strategy", ["fast-kill", pytest.param("restore", marks=pytest.mark.long)])
 def test_a_job_that_begins_in_the_moms_last_moments_goes(lab, monkeypatch, strategy, rounds):
-    monkeypatch.setattr(removal, "_MOM_RESTART_FROM", 1)
+    monkeypatch.setattr(jobs, "_MOM_RESTART_FROM", 1)
     monkeypatch.setenv("PBSRESET_STATE_DIR", str(lab.scratch / "state"))
     pbsreset.save_baseline("saved", cold_copy=strategy == "restore", scheduler="openpbs")
     for _ in range(rounds):
@@ -41,7 +41,7 @@ def test_a_job_that_begins_in_the_moms_last_moments_goes(lab, monkeypatch, strat
 
 
 def test_a_new_mom_may_greet_before_the_jobs_are_deleted(lab, monkeypatch):
-    monkeypatch.setattr(removal, "_MOM_RESTART_FROM", 1)
+    monkeypatch.setattr(jobs, "_MOM_RESTART_FROM", 1)
     lab.have_files_read()
     lab.start(count=5, flags=["-W", "sandbox=PRIVATE"])
     wait_until(lambda: lab.pbs("qstat", "-f").out.count("substate = 42") == 5, "the MoM's report")
@@ -98,10 +98,10 @@ def test_a_plain_reset_finishes_an_interrupted_change_of_moms(lab, after, number
     configuration = lab.configuration()
     interrupt = f"""if True:
         import os, pbsreset
-        from pbsreset.schedulers.openpbs import removal
+        from pbsreset.schedulers.openpbs import jobs as pbs_jobs
         from pbsreset.schedulers.openpbs.onhost import jobs
         from pbsreset.toolkit.onhost import daemon_control
-        removal._MOM_RESTART_FROM, original, signals = 1, {after}, [{int(number)}]
+        pbs_jobs._MOM_RESTART_FROM, original, signals = 1, {after}, [{int(number)}]
         def then_signal(*arguments, **options):
             original(*arguments, **options)
             if signals:

@@ -9,7 +9,7 @@ import pytest
 
 import pbsreset
 from pbsreset.core.journal import Journal
-from pbsreset.schedulers.openpbs import removal
+from pbsreset.schedulers.openpbs import jobs
 from pbsreset.testing.contract.lab import wait_until
 from tests.faults.test_interruptions import SIGNAL_AT_STEP
 from tests.schedulers.openpbs.test_purge import PURGE, choice, submit_a_huge_array
@@ -39,7 +39,7 @@ def nodes(lab):
 
 def force_with_new_moms(monkeypatch):
     """Run fast-kill as it goes about a great many running jobs."""
-    monkeypatch.setattr(removal, "_MOM_RESTART_FROM", 1)
+    monkeypatch.setattr(jobs, "_MOM_RESTART_FROM", 1)
     return pbsreset.reset("fast-kill", scheduler="openpbs")
 
 

@@ -37,7 +37,7 @@ def test_an_old_release_on_suse_with_an_old_postgresql_has_restore(lab, exec_dir
 
 
 def test_a_datastore_without_its_settings_file_is_emptied_all_the_same(lab, exec_dir, monkeypatch):
-    monkeypatch.setattr("pbsreset.schedulers.openpbs.removal._UNSYNCED_FROM", 1)
+    monkeypatch.setattr("pbsreset.schedulers.openpbs.jobs._UNSYNCED_FROM", 1)
     settings = lab.home / "datastore/postgresql.auto.conf"
     rename(lab, settings, "elsewhere")
     lab.submit(state="held")

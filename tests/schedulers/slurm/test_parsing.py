@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from pbsreset.schedulers.slurm import runtime
-from pbsreset.schedulers.slurm.listing import exit_status
+from pbsreset.schedulers.slurm.inventory import exit_status
 from pbsreset.schedulers.slurm.onhost import state
 from pbsreset.schedulers.slurm.onhost.conf import Conf, Node, expand
 from pbsreset.schedulers.slurm.onhost.layout import SlurmLayout

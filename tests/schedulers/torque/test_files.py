@@ -9,12 +9,10 @@ from xml.sax.saxutils import escape
 import pytest
 
 from pbsreset.schedulers.torque import detect
-from pbsreset.schedulers.torque.cluster import parse_nodes
-from pbsreset.schedulers.torque.onhost import defaults
+from pbsreset.schedulers.torque.daemons import parse_nodes, parse_server_name
+from pbsreset.schedulers.torque.jobs import newest_first
 from pbsreset.schedulers.torque.onhost.jobs import parse_job_file
-from pbsreset.schedulers.torque.onhost.layout import TorqueLayout
-from pbsreset.schedulers.torque.programs import parse_server_name
-from pbsreset.schedulers.torque.removal import newest_first
+from pbsreset.schedulers.torque.onhost.layout import TorqueLayout, reinstall
 from pbsreset.toolkit.onhost.home import log_files, site_files
 
 _JOB_FILE = """<?xml version="1.0"?>
@@ -100,7 +98,7 @@ def test_clearing_keeps_the_folders_and_the_way_to_the_server(home, tmp_path):
     (home / "spool/link").symlink_to(tmp_path / "tmp")
 
     for _ in range(2):
-        defaults.reinstall(TorqueLayout(str(home), str(tmp_path), []))
+        reinstall(TorqueLayout(str(home), str(tmp_path), []))
         assert contents(home) == fresh | {"mom_priv/config", "spool/link"}
         assert (home / "mom_priv/config").read_text() == "$pbsserver head\n"
     assert contents(tmp_path / "tmp") == {"not-a-job"}
@@ -121,7 +119,7 @@ def test_a_doubtful_home_is_not_cleared(home, spoil, cause):
     before = contents(home)
 
     with pytest.raises(OSError, match=cause):
-        defaults.reinstall(TorqueLayout(str(home), str(home.parent), []))
+        reinstall(TorqueLayout(str(home), str(home.parent), []))
 
     assert contents(home) == before
 

@@ -9,9 +9,8 @@ from pbsreset.baselines import syntax
 from pbsreset.baselines.placeholders import Placeholders
 from pbsreset.baselines.translation import Translation
 from pbsreset.plugin import Refused
-from pbsreset.schedulers.torque.configurator import TorqueConfigurator
+from pbsreset.schedulers.torque.configuration import TorqueConfigurator, portability
 from pbsreset.schedulers.torque.onhost.layout import TorqueLayout
-from pbsreset.schedulers.torque.portability import portability
 
 
 def record(content):

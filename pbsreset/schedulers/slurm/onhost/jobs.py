@@ -1,4 +1,4 @@
-"""Ties this host's processes to jobs. No daemon is asked, so it works with all of them dead."""
+"""Ties this host's processes to jobs, and to prologs and epilogs, without asking a daemon."""
 
 import os
 import re
@@ -6,8 +6,9 @@ import signal
 from typing import Dict, Iterator, List, Optional, Sequence, Set, Tuple
 
 from pbsreset.schedulers.slurm.onhost.conf import expand
-from pbsreset.schedulers.slurm.onhost.layout import SLURMD, SlurmLayout
+from pbsreset.schedulers.slurm.onhost.layout import CONTROLLER, SLURMD, SlurmLayout
 from pbsreset.toolkit.onhost import files, killing, orphans, processes, procfs
+from pbsreset.toolkit.onhost.census import Census
 from pbsreset.toolkit.onhost.marks import Mark
 from pbsreset.toolkit.onhost.processes import Process, user_name
 
@@ -168,3 +169,45 @@ def discard_dead(layout: SlurmLayout) -> None:
     for spool in layout.spools:
         names = [name for name in files.names(spool) if layout.job_of_file(name) in dead]
         files.remove(*(f"{spool}/{name}" for name in names))
+
+
+def any_script_runs(layout: SlurmLayout, jobs: List[str]) -> bool:
+    """Whether there is one that may belong to one of these jobs."""
+    return any(
+        _variable(process, "SLURM_JOB_ID") in jobs or processes.is_unreadable(process.pid)
+        for process in [*_slurmd_scripts(layout), *_slurmctld_scripts(layout)]
+    )
+
+
+def kill_scripts(layout: SlurmLayout, seconds: float) -> None:
+    """slurmd must be dead, or it would have the node drained for them. slurmctld ends its own."""
+    killing.kill_trees(_slurmd_scripts(layout), seconds)
+
+
+def _slurmd_scripts(layout: SlurmLayout) -> List[Process]:
+    return [
+        process
+        for process in processes.scan()
+        if _variable(process, "SLURM_SCRIPT_CONTEXT") in ("prolog_slurmd", "epilog_slurmd")
+        and layout.is_our_file(_variable(process, "SLURM_CONF"))
+        and user_name(processes.owner(process.pid)) == (layout.user or "root")
+        and not processes.in_container(process.pid)
+    ]
+
+
+def _slurmctld_scripts(layout: SlurmLayout) -> List[Process]:
+    """They are given no SLURM_CONF, so they are known as children of its helper, slurmscriptd."""
+    helpers = {one.pid for one in Census(layout).children(CONTROLLER) if one.name == "slurmscriptd"}
+    return [
+        process
+        for process in processes.scan()
+        if process.parent in helpers
+        and (
+            _variable(process, "SLURM_SCRIPT_CONTEXT") in ("prolog_slurmctld", "epilog_slurmctld")
+            or processes.is_unreadable(process.pid)
+        )
+    ]
+
+
+def _variable(process: Process, name: str) -> Optional[str]:
+    return processes.variable(processes.raw_environment(process.pid), name)

@@ -1,22 +1,34 @@
-"""Removes jobs and reservations without crashing the server, and without a mail for each.
+"""OpenPBS's jobs: pauses what starts them, removes them, and runs the canary.
 
-A request that names several jobs crashes the server if the last of them has gone. So jobs are
-deleted one to a request, unless they were listed within `_jobs_cannot_vanish`.
+Removal takes care not to crash the server, and not to send a mail for each job.
 """
 
 from __future__ import annotations
 
+import os
+import pwd
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 
-from pbsreset.plugin import Mark, Refused, ResetFailed, SchedulerError, Settings, SiteFacts
-from pbsreset.schedulers.openpbs import datastore, nodes, pausing, restart_risks
-from pbsreset.schedulers.openpbs.cluster import PbsCluster
-from pbsreset.schedulers.openpbs.deleter import Deleter, Refusals
+from pbsreset.plugin import (
+    Mark,
+    Refused,
+    ResetFailed,
+    SchedulerError,
+    Settings,
+    SiteFacts,
+    Workload,
+)
+from pbsreset.schedulers.openpbs import datastore, nodes, restarts
+from pbsreset.schedulers.openpbs.cluster import STOPPED, PbsCluster
 from pbsreset.schedulers.openpbs.inventory import Group, Inventory
-from pbsreset.schedulers.openpbs.onhost import jobs, scripts
-from pbsreset.schedulers.openpbs.server import FORCE
+from pbsreset.schedulers.openpbs.onhost import conf, jobs, scripts
+from pbsreset.schedulers.openpbs.server import FORCE, Server
+from pbsreset.schedulers.pbs_family.server import Objects
+from pbsreset.toolkit.canary import PROOF, CanaryJob
+from pbsreset.toolkit.onhost.census import Census
+from pbsreset.toolkit.scheduler import ConfigurableScheduler
 from pbsreset.toolkit.worker import Rejected
 
 # Each delete signals the job again, so one that was accepted is repeated only after this long.
@@ -32,19 +44,44 @@ _RUNNING_COMMITS = 2
 # This many running jobs can be deleted in the second that a new MoM takes to greet the server.
 _MOST_BEFORE_GREETING = 1500
 
+_PERIODIC = {"periodic", "exechost_periodic"}
+# A hook that also takes part in ending a job has to stay on.
+_AT_JOB_END = {"execjob_preterm", "execjob_epilogue", "execjob_end", "jobobit"}
 
-class Removal:
+Refusals = dict[str, int]
+"""PBS's error number for each name. Most are routine: what they leave shows in the next look."""
+
+_NOT_PERMITTED = 15007
+_IDS_PER_REQUEST = 1000
+# Connect as at most this many owners. Root deletes the jobs of the rest.
+_MOST_OWNERS = 16
+
+# With -f, qsub leaves no background process. With block, it passes on the job's exit status.
+_OPTIONS = ["-f", "-W", "block=true", "-m", "n", "-o", "/dev/null", "-e", "/dev/null"]
+_FORCE_AFTER_SECONDS = 5.0
+
+
+class PbsJobs(ConfigurableScheduler):
+    """The half of the plugin that deals with jobs. Its subclass in scheduler.py adds the rest."""
+
+    cluster: PbsCluster
+
     def __init__(self, cluster: PbsCluster, site: SiteFacts, shortcuts: bool) -> None:
         """`shortcuts` allows what goes around PBS's documented interfaces."""
-        self._cluster, self._site, self._shortcuts = cluster, site, shortcuts
-        self._context, self._server = cluster.context, cluster.server
+        super().__init__(site, cluster)
+        self._server, self._shortcuts = cluster.server, shortcuts
         self._inventory = Inventory(cluster, site)
         self._delete = Deleter(cluster)
         self._signal_after: dict[str, float] = {}
         self._missing: set[str] = set()
         self._is_paused = False
-        self.look = self._inventory.workload
-        self.close = self._delete.close
+
+    def close(self) -> None:
+        self._delete.close()
+        super().close()
+
+    def look(self) -> Workload:
+        return self._inventory.workload()
 
     def job_marks(self) -> dict[str, list[Mark]]:
         found = self._inventory.marks()
@@ -52,17 +89,17 @@ class Removal:
         # Note the nodes before such a hook is killed. It may have been disabled in mid-run.
         if self._is_paused and has_scripts:
             with suppress(SchedulerError):
-                if any(self._cluster.everywhere(scripts.runs_starting_hook).values()):
-                    nodes.remember_for_kill(self._cluster, hook_is_running=True)
+                if any(self.cluster.everywhere(scripts.runs_starting_hook).values()):
+                    nodes.remember_for_kill(self.cluster, hook_is_running=True)
         return found
 
     def pause(self) -> None:
-        pausing.pause(self._cluster)
+        pause_scheduling(self.cluster)
         self._is_paused = True
 
     def resume(self, earlier: Settings) -> None:
         self._is_paused = False
-        pausing.put_back(self._cluster, earlier)
+        restore_settings(self.cluster, earlier)
 
     def cancel(self) -> None:
         groups = self._inventory.groups()
@@ -79,7 +116,7 @@ class Removal:
         missed_before, self._missing = self._missing, self._inventory.missing_on_hosts(groups)
         self._delete.singly("root", sorted(self._missing & missed_before), FORCE)
         due = any(self._to_signal(group) for group in groups if group.plainly_running)
-        if due and (self._site.privileged or not self._differing(_LASTING_HISTORY)):
+        if due and (self.site.privileged or not self._differing(_LASTING_HISTORY)):
             # Delete running jobs in lists: singly, each would wait for its MoM's answer.
             with self._jobs_cannot_vanish():
                 groups = self._inventory.groups()
@@ -90,7 +127,7 @@ class Removal:
             self._signal(group, self._delete.singly, "deletehist")
 
     def force_cancel(self, kill: Callable[[], None]) -> None:
-        if self._context.request.spares_jobs:
+        if self.context.request.spares_jobs:
             # Kill, then delete the ordinary way, since mail can only be silenced for all users.
             kill()
             asked_before = set(self._signal_after)
@@ -106,7 +143,7 @@ class Removal:
                 len(one.ids) * (_RUNNING_COMMITS if one.on_a_host else 1) for one in groups
             )
             if self._shortcuts and commits >= _UNSYNCED_FROM:
-                stack.enter_context(datastore.unsynced_commits(self._cluster))
+                stack.enter_context(datastore.unsynced_commits(self.cluster))
             if groups:
                 stack.enter_context(self._without_mail(groups))
             # Delete dependent jobs first. With history on, forcing out a job that holds back a
@@ -125,19 +162,19 @@ class Removal:
 
     def drop_records(self) -> list[str]:
         """Replace the MoMs with empty ones, unless they also hold jobs that are out of scope."""
-        held = self._context.hosts.everywhere(jobs.held, None)
+        held = self.context.hosts.everywhere(jobs.held, None)
         records = [f"{job} on {host}" for host in held for job in held[host]]
         if not records or len(records) > self.look().on_hosts:
             return []
         kept = f"a record of job {', '.join(records[:5])}"
-        unread = restart_risks.unread_files(self._cluster, "pbs_mom")
-        if risk := unread[0] if unread else restart_risks.lost_vnode(self._cluster):
+        unread = restarts.unread_files(self.cluster, "pbs_mom")
+        if risk := unread[0] if unread else restarts.lost_vnode(self.cluster):
             raise ResetFailed(
                 f"pbs_mom keeps {kept} until it is restarted, but {risk}\n"
                 "  --strategy purge restarts it all the same"
             )
         self._stop_moms(kill=lambda: None)
-        with self._cluster.starting_empty_moms():
+        with self.cluster.starting_empty_moms():
             return [f"restarted pbs_mom, which kept {kept}"]
 
     def _force_waiting(self, groups: list[Group], in_lists: bool) -> None:
@@ -161,25 +198,25 @@ class Removal:
         # just drops those, but would keep asking it about any other job for a minute.
         last = [one for one in active if one.known_to_run and running <= _MOST_BEFORE_GREETING]
         self._force_as_owners([group for group in active if group not in last])
-        with self._cluster.starting_empty_moms():
+        with self.cluster.starting_empty_moms():
             self._force_as_owners(last)
 
     def _may_restart_moms(self) -> bool:
         if not self._shortcuts:
             return False
         try:
-            self._cluster.check_restart(["pbs_mom"])
+            self.cluster.check_restart(["pbs_mom"])
         except Refused:
             return False
-        if self._context.hosts.uninspected:
+        if self.context.hosts.uninspected:
             return False
-        if risks := restart_risks.find(self._cluster, "pbs_mom"):
-            self._context.warn(f"did not restart pbs_mom: {risks[0]}")
+        if risks := restarts.find_restart_risk(self.cluster, "pbs_mom"):
+            self.context.warn(f"did not restart pbs_mom: {risks[0]}")
         return not risks
 
     def _stop_moms(self, kill: Callable[[], None]) -> None:
-        nodes.remember_for_restart(self._cluster)
-        self._cluster.stop_moms(kill)
+        nodes.remember_for_restart(self.cluster)
+        self.cluster.stop_moms(kill)
 
     def _force_as_owners(self, groups: list[Group]) -> None:
         for group in groups:
@@ -217,7 +254,7 @@ class Removal:
         if "mailer" in self._server.attributes():
             return self._changed({"mailer": "/bin/true"})
         if any(group.on_a_host and group.owner != "root" for group in groups):
-            self._context.warn("this PBS has no `mailer` to switch off, so owners may get mail")
+            self.context.warn("this PBS has no `mailer` to switch off, so owners may get mail")
         return nullcontext()
 
     def _differing(self, wanted: Mapping[str, str | None]) -> dict[str, str | None]:
@@ -229,7 +266,150 @@ class Removal:
     def _changed(self, wanted: Mapping[str, str | None]) -> Iterator[None]:
         """If the block fails, the core puts the values back from the journal."""
         if earlier := self._differing(wanted):
-            self._context.remember({"server": earlier})
+            self.context.remember({"server": earlier})
         self._server.assign("server", {name: wanted[name] for name in earlier})
         yield
         self._server.assign("server", earlier)
+
+
+def pause_scheduling(cluster: PbsCluster) -> None:
+    context, server = cluster.context, cluster.server
+    enabled = {
+        name: hook for name, hook in server.status("hook").items() if hook.get("enabled") == "true"
+    }
+    if any("offline_vnodes" in hook.get("fail_action", "") for hook in enabled.values()):
+        nodes.remember_for_kill(cluster)
+    hooks = [
+        name
+        for name, hook in enabled.items()
+        if (events := set(hook.get("event", "").split(","))) & _PERIODIC
+        and not events & _AT_JOB_END
+    ]
+    scheduling = server.status("sched", attributes=["scheduling"])
+    earlier: Settings = {f"hook {name}": {"enabled": "true"} for name in hooks}
+    for name, values in scheduling.items():
+        earlier[f"sched {name}"] = {"scheduling": values.get("scheduling", "False")}
+    is_on = scheduling.get("default", {}).get("scheduling") == "True"
+    if is_on and server.attribute("scheduling") == "False":
+        # Unset it afterwards, which means on. Setting it would switch the server's copy on too.
+        earlier["sched default"] = {"scheduling": None}
+    context.remember(earlier)
+    for name in hooks:
+        server.assign(f"hook {name}", {"enabled": "false"})
+    if not context.request.spares_jobs and (hooks or scripts.hook_runs(Census(cluster.here))):
+        cluster.everywhere(scripts.kill_hook_runs, hooks, context.deadline.remaining())
+        # Look again, since a hook may have turned scheduling on just before it was killed.
+        scheduling = server.status("sched", attributes=["scheduling"])
+    for name, values in scheduling.items():
+        if values.get("scheduling") == "True":
+            server.assign(f"sched {name}", {"scheduling": "False"})
+
+
+def restore_settings(cluster: PbsCluster, earlier: Settings) -> None:
+    server = cluster.server
+    if STOPPED in earlier:
+        cluster.revive()
+    nodes.put_back(cluster, earlier.get(nodes.SECTION, {}))
+    # Put scheduling back last, so that the first cycle finds everything else as it was.
+    for section in sorted(
+        earlier.keys() - {STOPPED, nodes.SECTION}, key=lambda one: (one.startswith("sched "), one)
+    ):
+        (kind, _, name), values = section.partition(" "), earlier[section]
+        if kind == datastore.SECTION:
+            datastore.write_settings(cluster, values[datastore.SETTINGS_FILE] or "")
+            continue
+        # Skip a switch that is right already: setting it would overwrite the server's copy.
+        if kind == "sched" and values == server.status(kind, "", ["scheduling"]).get(name):
+            continue
+        try:
+            server.assign(section, values)
+        except Rejected:
+            # Skip a deleted object, and a value that took effect despite the error, as
+            # enabling a periodic hook with no script does.
+            present = server.attributes() if kind == "server" else server.status(kind).get(name)
+            if present is not None and any(present.get(key) != values[key] for key in values):
+                raise
+
+
+class Deleter:
+    def __init__(self, cluster: PbsCluster) -> None:
+        self._context, self._server = cluster.context, cluster.server
+        self._server_problem = cluster.server_problem
+        self._owners: dict[str, Server] = {}
+
+    def close(self) -> None:
+        for connection in set(self._owners.values()) - {self._server}:
+            connection.close()
+
+    def singly(self, owner: str, names: list[str], extend: str, kind: str = "job") -> Refusals:
+        refusals: Refusals = {}
+        for batch in self._batches(names):
+            refusals |= self._as(owner).delete(batch, extend, kind)
+        return self._retry_as_root(owner, refusals, extend, kind)
+
+    def together(self, owner: str, ids: list[str], extend: str) -> Refusals:
+        """Crashes the server if the last job of a request no longer exists."""
+        refusals: Refusals = {}
+        for batch in self._batches(ids):
+            refusals |= self._as(owner).request("delete jobs", "delete_list", batch, extend)
+        return self._retry_as_root(owner, refusals, extend, "job")
+
+    def _retry_as_root(self, owner: str, refusals: Refusals, extend: str, kind: str) -> Refusals:
+        denied = [name for name, code in refusals.items() if code == _NOT_PERMITTED]
+        if not denied or self._as(owner) is self._server:
+            return refusals
+        others = {name: code for name, code in refusals.items() if code != _NOT_PERMITTED}
+        return others | self.singly("root", denied, extend, kind)
+
+    def _batches(self, names: list[str]) -> Iterator[list[str]]:
+        began = time.monotonic()
+        for start in range(0, len(names), _IDS_PER_REQUEST):
+            seconds_left = (time.monotonic() - began) / start * (len(names) - start) if start else 0
+            if self._context.should_give_way(seconds_left):
+                return
+            self._context.progress(f"deleting: {start:,} of {len(names):,} done")
+            yield names[start : start + _IDS_PER_REQUEST]
+
+    def _as(self, owner: str) -> Server:
+        if owner not in self._owners:
+            self._owners[owner] = self._server
+            if os.geteuid() == 0 and owner != "root" and len(self._owners) <= _MOST_OWNERS:
+                try:
+                    connection = Server(self._context, self._server_problem, pwd.getpwnam(owner))
+                    connection.attributes("server_state")
+                    self._owners[owner] = connection
+                except KeyError:
+                    pass
+                except SchedulerError:
+                    connection.close()
+        return self._owners[owner]
+
+
+class PbsCanary(CanaryJob):
+    def __init__(self, cluster: PbsCluster) -> None:
+        super().__init__(cluster.context)
+        self._server = cluster.server
+
+    def obstacle(self) -> str | None:
+        return self._server.why_no_job_starts()
+
+    def submit(self) -> None:
+        settings = conf.load()
+        qsub = [f"{settings.exec_dir}/bin/qsub", "-N", self.name, *_OPTIONS]
+        self._ended = self.command(qsub, f"exit {PROOF}\n", settings.client_environment(), False)
+
+    def outcome(self) -> object:
+        return PROOF if self._ended.code == PROOF else self._ended.err.strip() or self._ended.code
+
+    def why_waiting(self) -> str:
+        return "; ".join(about.get("comment", "no comment") for about in self._listed().values())
+
+    def remove(self, waited: float) -> bool:
+        if left := list(self._listed()):
+            self._server.delete(left if waited > _FORCE_AFTER_SECONDS else [], FORCE)
+            self._server.delete(left, "deletehist")
+        return not left
+
+    def _listed(self) -> Objects:
+        found = self._server.status("job", "", ["Job_Name", "comment"], self._server.with_history())
+        return {job: about for job, about in found.items() if about.get("Job_Name") == self.name}

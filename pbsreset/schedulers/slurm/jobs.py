@@ -1,22 +1,23 @@
-"""Counts the jobs in scope, and removes them."""
+"""Slurm's jobs: removes them and the node actions that wait for them, and runs the canary."""
 
 from __future__ import annotations
 
 import time
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 from pbsreset.plugin import EndState, Mark, Problem, ResetFailed, Settings, Workload
 from pbsreset.schedulers.slurm import runtime
 from pbsreset.schedulers.slurm.cluster import SlurmCluster
-from pbsreset.schedulers.slurm.deferred import DeferredActions, Nodes
-from pbsreset.schedulers.slurm.listing import Listed, Listing
-from pbsreset.schedulers.slurm.onhost import jobs, scripts, state
+from pbsreset.schedulers.slurm.inventory import Inventory, Listed, exit_status
+from pbsreset.schedulers.slurm.onhost import jobs, state
 from pbsreset.schedulers.slurm.onhost.conf import expand
 from pbsreset.schedulers.slurm.restart import Restart
+from pbsreset.toolkit.canary import PROOF, CanaryJob
 from pbsreset.toolkit.configuration import kind_of, name_of
 from pbsreset.toolkit.onhost import killing
 from pbsreset.toolkit.onhost.processes import user_name
+from pbsreset.toolkit.scheduler import ConfigurableScheduler
 
 STOPPED = "daemons"
 """The section of the remembered settings that says that they may have to be started."""
@@ -28,43 +29,54 @@ _PAUSED = {"UP": "DOWN", "DRAIN": "INACTIVE"}
 # How long a forced removal waits for a Prolog or Epilog that it may not kill.
 _SCRIPT_SECONDS = 10.0
 
+Nodes = Mapping[str, runtime.Values]
 
-class Removal:
+# The reason that `scontrol update State=POWER_DOWN_ASAP` gives the drain that it adds.
+_DRAINED_FOR_POWER = "POWER_DOWN_ASAP"
+
+_OPTIONS = ["--parsable", "--output=/dev/null", "--chdir=/", "--time=1", "--no-requeue"]
+
+
+class SlurmJobs(ConfigurableScheduler):
+    """The half of the plugin that deals with jobs. Its subclass in scheduler.py adds the rest."""
+
+    cluster: SlurmCluster
+
     def __init__(self, cluster: SlurmCluster) -> None:
-        self._cluster, self._context = cluster, cluster.context
+        super().__init__(cluster.site, cluster)
         self._request, self._privileged = cluster.context.request, cluster.site.privileged
-        self.listing, self.restart = Listing(cluster), Restart(cluster)
-        self.deferred = DeferredActions(cluster, self.listing, self.restart)
+        self.inventory, self.restart = Inventory(cluster), Restart(cluster)
+        self.deferred = DeferredActions(cluster, self.inventory, self.restart)
         self._cancelled_at, self._ending = 0.0, list[str]()
         self._has_triggers = True
         """False if the last look found none."""
 
     def pause(self) -> None:
-        partitions = {name: one["State"] for name, one in runtime.partitions(self._cluster).items()}
+        partitions = {name: one["State"] for name, one in runtime.partitions(self.cluster).items()}
         active = {name: state for name, state in partitions.items() if state in _PAUSED}
-        nodes = self._cluster.nodes()
+        nodes = self.cluster.nodes()
         states = {f"node {name}": runtime.use_of(node) for name, node in nodes.items()}
         states = {section: use for section, use in states.items() if use == runtime.UP}
         states |= {f"partition {name}": earlier for name, earlier in active.items()}
-        self._context.remember({section: {"State": one} for section, one in states.items()})
+        self.context.remember({section: {"State": one} for section, one in states.items()})
         for name, earlier in active.items():
-            self._cluster.scontrol("update", f"partitionname={name}", f"State={_PAUSED[earlier]}")
-        self.disarm(nodes)
+            self.cluster.scontrol("update", f"partitionname={name}", f"State={_PAUSED[earlier]}")
+        self._disarm(nodes)
 
-    def disarm(self, nodes: Nodes) -> None:
+    def _disarm(self, nodes: Nodes) -> None:
         if self._has_triggers:
             self.clear_triggers()
         self.deferred.cancel_reboots(nodes)
         self.deferred.cancel_power_downs(nodes)
 
     def resume(self, earlier: Settings) -> None:
-        cluster = self._cluster
+        cluster = self.cluster
         if STOPPED in earlier and not self.restart.is_complete:
             self.restart.start()
         for name, node in cluster.nodes().items():
             if f"node {name}" in earlier and runtime.is_spoilt(node):
                 cluster.scontrol("update", f"nodename={name}", "State=UNDRAIN")
-                self._context.warn(
+                self.context.warn(
                     f"undrained node {name}, which this reset drained: {node['Reason']}"
                 )
         existing = runtime.partitions(cluster)
@@ -73,7 +85,7 @@ class Removal:
                 cluster.scontrol("update", f"partitionname={name}", f"State={values['State']}")
 
     def look(self) -> Workload:
-        listed = self.listing.jobs()
+        listed = self.inventory.jobs()
         unfinished = [job for job in listed if not job.is_finished]
         self._ending = _ending(listed)
         history = len(listed) - len(unfinished)
@@ -81,16 +93,16 @@ class Removal:
             history = 0
             goes_anyway = self.restart.only_edits_hinder and self._request.baseline is not None
             if not (self._request.guest or goes_anyway):
-                self._context.warn(
+                self.context.warn(
                     f"finished jobs stay listed for MinJobAge, since {self.restart.obstacle}"
                 )
-        triggers, running = self.listing.triggers(), sum(not job.is_waiting for job in unfinished)
+        triggers, running = self.inventory.triggers(), sum(not job.is_waiting for job in unfinished)
         self._has_triggers = bool(triggers)
         return Workload(
             jobs=len(unfinished),
             running=running,
             history=history,
-            reservations=len(self.listing.reservations()),
+            reservations=len(self.inventory.reservations()),
             triggers=len(triggers),
             on_hosts=len(self._held()),
             obstacle=self._power_down_obstacle() if running else None,
@@ -100,21 +112,21 @@ class Removal:
         """For any other end state there is a cold route, which forgets the order with the rest."""
         if self._request.end_state is not EndState.EMPTY:
             return None
-        may_be_ordered = self._cluster.conf["SuspendProgram"] and not self._cancelled_at
-        return self.deferred.obstacle(self._cluster.nodes()) if may_be_ordered else None
+        may_be_ordered = self.cluster.conf["SuspendProgram"] and not self._cancelled_at
+        return self.deferred.obstacle(self.cluster.nodes()) if may_be_ordered else None
 
     def _held(self) -> list[str]:
-        found = self._cluster.everywhere(jobs.held) if self._privileged else {}
+        found = self.cluster.everywhere(jobs.held) if self._privileged else {}
         held = [job for ids in found.values() for job in ids]
-        return [job for job in held if job in self.listing.seen or not self._request.spares_jobs]
+        return [job for job in held if job in self.inventory.seen or not self._request.spares_jobs]
 
     def job_marks(self) -> dict[str, list[Mark]]:
-        found = self._cluster.everywhere(jobs.marks, self._privileged, self.listing.lives())
+        found = self.cluster.everywhere(jobs.marks, self._privileged, self.inventory.lives())
         only_reserved = self._request.only == "reservations"
         if (only_reserved or self._request.names_jobs) and any(found.values()):
             # Only slurmctld knows the array or reservation of a job.
-            self.listing.jobs()
-        seen, spared = self.listing.seen, self.listing.spared
+            self.inventory.jobs()
+        seen, spared = self.inventory.seen, self.inventory.spared
 
         def completed(mark: Mark) -> Mark:
             if mark.job in seen:
@@ -128,21 +140,21 @@ class Removal:
         }
 
     def cancel(self, are_killed: bool = False) -> None:
-        listed, self._cancelled_at = self.listing.jobs(), self._cancelled_at or time.monotonic()
+        listed, self._cancelled_at = self.inventory.jobs(), self._cancelled_at or time.monotonic()
         self.clear_triggers()
         if unfinished := [job for job in listed if not job.is_finished]:
             deaf = {} if are_killed else self._deaf(unfinished)
             # Cancel the pending jobs first, so that none starts when a job that it depends on ends.
             waiting = {job.whole for job in unfinished if job.is_waiting}
             self._scancel(waiting)
-            seconds = self._context.deadline.remaining()
-            self._context.hosts.each(killing.kill_jobs, {one: (deaf[one], seconds) for one in deaf})
+            seconds = self.context.deadline.remaining()
+            self.context.hosts.each(killing.kill_jobs, {one: (deaf[one], seconds) for one in deaf})
             # Let the killed jobs end by themselves: after a scancel, slurmd sleeps for a second.
             killed = {mark.job for marks in deaf.values() for mark in marks}
             going = [job for job in unfinished if job.state != "COMPLETING"]
             self._scancel({job.whole for job in going if job.id not in killed} - waiting)
             if ending := _ending(listed):
-                self._cluster.everywhere(jobs.kill_lingering, ending, seconds)
+                self.cluster.everywhere(jobs.kill_lingering, ending, seconds)
             return
         self._discard_dead_steps()
         self.delete_reservations()
@@ -152,7 +164,7 @@ class Removal:
     def _deaf(self, unfinished: list[Listed]) -> dict[str, list[Mark]]:
         """By host, the running jobs that ignore SIGTERM in all their parts and on all nodes."""
         running = [job for job in unfinished if job.state == "RUNNING"]
-        found = self._cluster.everywhere(jobs.deaf) if running else {}
+        found = self.cluster.everywhere(jobs.deaf) if running else {}
         hosts = Counter(mark.job for marks in found.values() for mark in marks)
         heeding = {job.whole for job in running if hosts[job.id] < len(expand(job.nodes))}
         ids = {job.id for job in running if job.whole not in heeding}
@@ -161,8 +173,8 @@ class Removal:
 
     def delete_reservations(self) -> None:
         """One that a job still uses cannot be deleted."""
-        for name in self.listing.reservations():
-            self._cluster.scontrol("delete", f"reservationname={name}")
+        for name in self.inventory.reservations():
+            self.cluster.scontrol("delete", f"reservationname={name}")
 
     def forget_history(self) -> None:
         with self.restart.stopped(with_slurmds=False):
@@ -177,14 +189,14 @@ class Removal:
         # Kill first, slurmstepd included. slurmd then finds nothing to signal or to wait for.
         kill()
         self._discard_dead_steps()
-        if self._cluster.scripts:
+        if self.cluster.scripts:
             self._get_past_scripts()
         self.cancel(are_killed=True)
 
     def _get_past_scripts(self) -> None:
         """Drop the jobs if a Prolog or Epilog holds one up. If that is barred, do not wait long."""
-        self._ending = _ending(self.listing.jobs())
-        found = self._cluster.everywhere(scripts.any_runs, self._ending) if self._ending else {}
+        self._ending = _ending(self.inventory.jobs())
+        found = self.cluster.everywhere(jobs.any_script_runs, self._ending) if self._ending else {}
         if not any(found.values()):
             return
         if not self._obstacle_to_dropping():
@@ -199,14 +211,14 @@ class Removal:
         return bool(self._cancelled_at) and time.monotonic() - self._cancelled_at > _SCRIPT_SECONDS
 
     def _obstacle_to_dropping(self) -> str | None:
-        unseen = self._context.hosts.uninspected
+        unseen = self.context.hosts.uninspected
         return f"{min(unseen)} was not inspected" if unseen else self.restart.obstacle
 
     def delays(self) -> list[Problem]:
         """Why the jobs may not have gone, if the last look found some that are still ending."""
         # In the scope `own` every problem becomes a warning, so do not report an ordinary wait.
         is_early = self._request.guest and not self._has_waited_long()
-        is_held = self._cancelled_at and self._ending and self._cluster.scripts
+        is_held = self._cancelled_at and self._ending and self.cluster.scripts
         return [self._delay()] if is_held and not is_early else []
 
     def _delay(self) -> Problem:
@@ -216,23 +228,23 @@ class Removal:
                 f"that cannot be cut short, since {obstacle}; wait for it with --strategy qdel "
                 "and a long --timeout, or reset all jobs with --strategy fast-kill or wipe"
             )
-        causes = " or ".join([*self._cluster.scripts, "KillWait"])
+        causes = " or ".join([*self.cluster.scripts, "KillWait"])
         waits = f"still completing, and Slurm may be waiting for {causes}"
         return Problem(f"job {self._ending[0]}", f"{waits}; {advice}", passing=True)
 
     def drop_jobs(self) -> None:
         """With slurmctld and every slurmd stopped."""
         self.restart.forget_jobs()
-        self._cluster.everywhere(state.clear_spools)
+        self.cluster.everywhere(state.clear_spools)
 
     def clear_triggers(self) -> None:
         """Before the jobs go, which would set them off."""
-        for number in self.listing.triggers():
-            self._cluster.ask("strigger", "--clear", f"--id={number}", check=False)
+        for number in self.inventory.triggers():
+            self.cluster.ask("strigger", "--clear", f"--id={number}", check=False)
 
     def _discard_dead_steps(self) -> None:
         if self._privileged and self._held():
-            self._cluster.everywhere(jobs.discard_dead)
+            self.cluster.everywhere(jobs.discard_dead)
 
     def _scancel(self, wholes: set[str]) -> None:
         """The newest go first, since they may depend on older ones."""
@@ -240,8 +252,105 @@ class Removal:
         for start in range(0, len(ids), _IDS_AT_ONCE):
             # Ignore scancel's exit code: it fails for a job that has just ended. The next listing
             # shows the result.
-            self._cluster.ask("scancel", *ids[start : start + _IDS_AT_ONCE], check=False)
+            self.cluster.ask("scancel", *ids[start : start + _IDS_AT_ONCE], check=False)
 
 
 def _ending(listed: list[Listed]) -> list[str]:
     return [job.id for job in listed if job.state == "COMPLETING"]
+
+
+class DeferredActions:
+    def __init__(self, cluster: SlurmCluster, listing: Inventory, restart: Restart) -> None:
+        self._cluster, self._listing, self._restart = cluster, listing, restart
+        self._context = cluster.context
+
+    def cancel_reboots(self, nodes: Nodes) -> None:
+        for name in self._flagged(nodes, "REBOOT_REQUESTED"):
+            self._cluster.scontrol("cancel_reboot", name)
+            self._context.warn(
+                f"cancelled the pending reboot of node {name}, which this reset would set off"
+            )
+
+    def cancel_power_downs(self, nodes: Nodes) -> None:
+        """No command does that, so slurmctld is restarted without its record of the nodes."""
+        if obstacle := self.obstacle(nodes):
+            raise ResetFailed(obstacle)
+        if not (waiting := self._awaiting_power_down(nodes)):
+            return
+        for name in waiting:
+            if nodes[name].get("Reason") == _DRAINED_FOR_POWER:
+                self._cluster.scontrol("update", f"nodename={name}", "State=UNDRAIN")
+        with self._restart.stopped(with_slurmds=False):
+            state.forget(self._cluster.here, ["node_state"])
+        self._context.warn(
+            f"cancelled the pending power-down of {', '.join(waiting)}, "
+            "which this reset would set off"
+        )
+
+    def obstacle(self, nodes: Nodes) -> str | None:
+        """Why a power-down that the removal would set off cannot be cancelled."""
+        if not (waiting := self._awaiting_power_down(nodes)):
+            return None
+        cause = self._restart.obstacle
+        in_file = {node.name for node in self._cluster.conf.nodes()}
+        for name, node in nodes.items():
+            if name not in in_file or (runtime.is_powered_down(node) and name not in waiting):
+                cause = cause or f"that would lose the state of node {name}"
+        return cause and (
+            f"node {waiting[0]} will be powered down once its jobs end; only a restart of "
+            f"slurmctld cancels that, and {cause}; cancel those jobs yourself, or use "
+            "--strategy wipe"
+        )
+
+    def _awaiting_power_down(self, nodes: Nodes) -> list[str]:
+        # On a shared cluster the site asked for this action, so a test's jobs must not delay it.
+        if self._context.request.guest:
+            return []
+        return [name for name in self._flagged(nodes, "POWER_DOWN") if runtime.is_busy(nodes[name])]
+
+    def _flagged(self, nodes: Nodes, flag: str) -> list[str]:
+        """In a narrowed scope, only the nodes that run one of its jobs."""
+        found = [name for name, node in nodes.items() if flag in runtime.flags(node)]
+        if not (found and self._context.request.spares_jobs):
+            return found
+        running = [job for job in self._listing.jobs() if not job.is_finished]
+        used = {name for job in running for name in expand(job.nodes)}
+        return [name for name in found if name in used]
+
+
+class SlurmCanary(CanaryJob):
+    def __init__(self, cluster: SlurmCluster) -> None:
+        # A slurmd that is not root's can only run its own user's jobs.
+        super().__init__(cluster.context, cluster.here.user)
+        self._cluster, self._reason = cluster, ""
+
+    def obstacle(self) -> str | None:
+        states = [one["State"] for one in runtime.partitions(self._cluster).values()]
+        if runtime.UP not in states:
+            return "no partition is up"
+        uses = map(runtime.use_of, self._cluster.nodes().values())
+        return None if runtime.UP in uses else "every node is drained or down"
+
+    def submit(self) -> None:
+        commands = self._cluster.commands
+        sbatch = [commands.path("sbatch"), *_OPTIONS, f"--job-name={self.name}"]
+        self.command(sbatch, f"#!/bin/sh\nexit {PROOF}\n", commands.environment)
+
+    def _listed(self, *options: str) -> list[str]:
+        form = "--Format=State:|,exit_code:|,Reason:"
+        wanted = ["--all", "--local", "--noheader", f"--name={self.name}", form, *options]
+        return self._cluster.ask("squeue", *wanted).strip().split("|", 2)
+
+    def outcome(self) -> object:
+        if (active := self._listed())[0]:
+            self._reason = active[2]
+            return None
+        state, *rest = self._listed("--states=all")
+        return exit_status(rest[0]) if state == "FAILED" else state or "it has gone"
+
+    def why_waiting(self) -> str:
+        return self._reason
+
+    def remove(self, waited: float) -> bool:
+        self._cluster.ask("scancel", f"--name={self.name}", check=False)
+        return not self._listed()[0]

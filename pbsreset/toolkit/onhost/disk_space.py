@@ -1,4 +1,4 @@
-"""The room on the disks of this host's homes, and how to get some back from jobs."""
+"""The free space on the disks of this host's homes, and freeing some by cutting jobs' output."""
 
 import os
 import stat

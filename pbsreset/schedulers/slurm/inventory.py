@@ -63,7 +63,7 @@ class Listed(NamedTuple):
         return self.state in _WAITING
 
 
-class Listing:
+class Inventory:
     def __init__(self, cluster: SlurmCluster) -> None:
         self._cluster, self._request = cluster, cluster.context.request
         self.seen: dict[str, Listed] = {}

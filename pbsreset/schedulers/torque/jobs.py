@@ -1,4 +1,6 @@
-"""Counts the jobs in scope, and removes them."""
+"""Torque's jobs: lists and removes those in scope, and runs the canary."""
+
+from __future__ import annotations
 
 import os
 import re
@@ -8,12 +10,14 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import cached_property
 
-from pbsreset.plugin import Job, Mark, ResetFailed, Settings, Workload
+from pbsreset.plugin import Job, Mark, ResetFailed, SchedulerError, Settings, Workload
 from pbsreset.schedulers.pbs_family.server import STATE_WORDS
-from pbsreset.schedulers.torque.cluster import TorqueCluster
+from pbsreset.schedulers.torque.daemons import TorqueCluster
 from pbsreset.schedulers.torque.onhost import jobs
-from pbsreset.toolkit.onhost import daemon_control
+from pbsreset.toolkit.canary import PROOF, CanaryJob
+from pbsreset.toolkit.onhost import daemon_control, logs
 from pbsreset.toolkit.onhost.processes import user_name
+from pbsreset.toolkit.scheduler import ConfigurableScheduler
 
 PURGE = "delpurge=1"
 """With this option the server forgets a job, and tells no MoM."""
@@ -30,6 +34,10 @@ _MAY_NOT_PURGE = (
 
 States = dict[str, str]
 
+# With -m p, not even an abort sends mail.
+_OPTIONS = ["-m", "p", "-o", "/dev/null", "-e", "/dev/null"]
+_ACCOUNTING_LINES = 100
+
 
 def array_of(job: str) -> str:
     """The array that a subjob belongs to. Any other job stands for itself."""
@@ -42,11 +50,17 @@ def newest_first(states: States) -> list[str]:
     return sorted(jobs_and_arrays, key=lambda job: -int(re.sub(r"\D.*", "", job) or 0))
 
 
-class Removal:
+class TorqueJobs(ConfigurableScheduler):
+    """The half of the plugin that deals with jobs. Its subclass in scheduler.py adds the rest."""
+
+    cluster: TorqueCluster
+
     def __init__(self, cluster: TorqueCluster) -> None:
-        self._cluster, self._context, self._server = cluster, cluster.context, cluster.server
-        self._site, self._home = cluster.site, cluster.programs.home
-        self._request = self._context.request
+        super().__init__(cluster.site, cluster)
+        self._server, self._home = cluster.server, cluster.programs.home
+        # There are no reservations, so --only reservations has nothing to do.
+        self._only_reservations = self.context.request.only == "reservations"
+        self._request = self.context.request
         self._user = self._request.user
         self.created_at: dict[str, float] = {}
         """Of each job and array in scope that has been listed."""
@@ -54,16 +68,20 @@ class Removal:
         self._marks: dict[str, list[Mark]] = {}
 
     def pause(self) -> None:
+        if self._only_reservations:
+            return
         if self._server.attribute("scheduling") == "True":
-            self._context.remember({"server": {"scheduling": "True"}})
+            self.context.remember({"server": {"scheduling": "True"}})
             self._server.assign("server", {"scheduling": "False"})
 
     def resume(self, earlier: Settings) -> None:
         self._server.assign("server", dict(sorted(earlier["server"].items())))
 
     def look(self) -> Workload:
+        if self._only_reservations:
+            return Workload()
         states = list(self._states().values())
-        held = self._context.hosts.everywhere(jobs.held, self._home, self._user)
+        held = self.context.hosts.everywhere(jobs.held, self._home, self._user)
         return Workload(
             jobs=len(states) - states.count(_FINISHED),
             running=sum(state in _ON_A_HOST for state in states),
@@ -90,10 +108,14 @@ class Removal:
         ]
 
     def job_marks(self) -> dict[str, list[Mark]]:
-        self._marks = self._context.hosts.everywhere(jobs.marks, self._home)
+        if self._only_reservations:
+            return {}
+        self._marks = self.context.hosts.everywhere(jobs.marks, self._home)
         return self._marks
 
     def cancel(self) -> None:
+        if self._only_reservations:
+            return
         states = self._states()
         unfinished = {job: state for job, state in states.items() if state != _FINISHED}
         # Delete subjobs that outlive their array's deletion one by one: only that sends SIGKILL.
@@ -111,7 +133,9 @@ class Removal:
             self._server.delete(sorted(set(newest_first(states)) - set(going)), PURGE)
 
     def force_cancel(self, kill: Callable[[], None]) -> None:
-        if self._context.hosts.uninspected and not self._deleted_at:
+        if self._only_reservations:
+            return
+        if self.context.hosts.uninspected and not self._deleted_at:
             # Delete the ordinary way first: no MoM hears of a purge, and we cannot kill there.
             self.cancel()
             kill()
@@ -120,22 +144,22 @@ class Removal:
             self.cancel()
         elif not self._request.spares_jobs:
             # Switch mail off, since a job whose dependency is purged is aborted with one.
-            self._context.remember(
+            self.context.remember(
                 {"server": {"mail_domain": self._server.attribute("mail_domain")}}
             )
             self._server.assign("server", {"mail_domain": "never"})
             self._server.delete(["all"], PURGE)
         if self._may_purge:
             self._server.delete(newest_first(self._states()), PURGE)
-        cleared = self._clear_from_moms() if self._site.privileged else {}
+        cleared = self._clear_from_moms() if self.site.privileged else {}
         # Kill only after the purge, or the server would see the jobs to their end one at a time.
         kill()
         if not self._request.spares_jobs:
             # Kill the epilogues and copies that were under way, whose jobs the MoM has forgotten.
-            arguments = ("pbs_mom", self._context.deadline.remaining())
-            self._cluster.each(daemon_control.kill_forks, dict.fromkeys(cleared, arguments))
+            arguments = ("pbs_mom", self.context.deadline.remaining())
+            self.cluster.each(daemon_control.kill_forks, dict.fromkeys(cleared, arguments))
         spooled = {host: (self._home, ids) for host, ids in cleared.items()}
-        self._context.hosts.each(jobs.discard_output, spooled)
+        self.context.hosts.each(jobs.discard_output, spooled)
 
     def _clear_from_moms(self) -> dict[str, list[str]]:
         """Have the MoMs drop the jobs whose processes have been recorded, and return those jobs.
@@ -146,7 +170,7 @@ class Removal:
         hosts_of = Counter(mark.job for found in self._marks.values() for mark in found)
         cleared: dict[str, list[str]] = {}
         # Port 0 stands for the standard one.
-        port = int(self._cluster.here.mom_ports().get("mom_manager_port", 0))
+        port = int(self.cluster.here.mom_ports().get("mom_manager_port", 0))
         for host, marks in self._marks.items():
             # Leave a job that is still starting, or that other MoMs share, to end the usual way.
             alone = [mark for mark in marks if mark.sessions and hosts_of[mark.job] == 1]
@@ -155,7 +179,7 @@ class Removal:
             with suppress(ResetFailed):
                 for start in range(0, len(ids), _CLEARED_AT_ONCE):
                     batch = ids[start : start + _CLEARED_AT_ONCE]
-                    with self._context.deadline.limited(_CLEAR_SECONDS):
+                    with self.context.deadline.limited(_CLEAR_SECONDS):
                         self._server.request(
                             "clear jobs from a MoM", "clear_from_mom", host, port, batch
                         )
@@ -164,7 +188,7 @@ class Removal:
 
     @cached_property
     def _may_purge(self) -> bool:
-        if self._site.privileged:
+        if self.site.privileged:
             return True
         about = self._server.attributes("owner_purge", "managers", "operators")
         staff = re.findall(r"([^,@]+)@", f"{about.get('managers')},{about.get('operators')}")
@@ -203,3 +227,48 @@ class Removal:
 
     def _covers(self, job: str, owner: str) -> bool:
         return self._user in (None, owner.partition("@")[0]) and not self._request.spares(job)
+
+
+class TorqueCanary(CanaryJob):
+    def __init__(self, cluster: TorqueCluster) -> None:
+        super().__init__(cluster.context)
+        self._server, self._programs = cluster.server, cluster.programs
+        self._job, self._about = "", dict[str, str]()
+
+    def obstacle(self) -> str | None:
+        return self._server.why_no_job_starts()
+
+    def submit(self) -> None:
+        qsub = [self._programs.program("bin/qsub"), "-N", self.name, *_OPTIONS]
+        self._job = self.command(qsub, f"exit {PROOF}\n", self._programs.environment).out.strip()
+
+    def outcome(self) -> object:
+        wanted = ["job_state", "exit_status", "comment"]
+        self._about = self._server.status("job", self._job, wanted).get(self._job, {})
+        if self._about:
+            return (
+                self._about.get("exit_status", "unknown")
+                if self._about["job_state"] == "C"
+                else None
+            )
+        # Read the accounting log: a server whose keep_completed is 0 forgets a job as it ends.
+        for line in logs.last_lines(
+            f"{self._programs.home}/server_priv/accounting", _ACCOUNTING_LINES
+        ):
+            if f";E;{self._job};" in line:
+                return line.partition(" Exit_status=")[2].partition(" ")[0]
+        return "its exit status is unknown, since the server keeps no completed jobs"
+
+    def why_waiting(self) -> str:
+        return self._about.get("comment", "no comment")
+
+    def remove(self, waited: float) -> bool:
+        if self._job and self._about.get("job_state") != "C":
+            self._server.delete([self._job])
+            self._about = {"job_state": "C"}
+        held = self.context.hosts.everywhere(jobs.held, self._programs.home, self.user)
+        if any(f"{self._job}.JB" in names for names in held.values()):
+            return False
+        with suppress(SchedulerError):  # An ordinary user may not be allowed to purge.
+            self._server.delete([self._job] if self._job else [], PURGE)
+        return True
