@@ -4,8 +4,8 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 _MODULES = {
-    "CleanPbs": "pbsreset.testing.clean",
-    "CleanPbsMixin": "pbsreset.testing.clean",
+    "CleanPbs": "pbsreset.testing.clean_pbs",
+    "CleanPbsMixin": "pbsreset.testing.clean_pbs",
     "IsolatedHost": "pbsreset.private.isolation.host",
     "PrivateScheduler": "pbsreset.private.owner",
 }
@@ -13,7 +13,7 @@ _MODULES = {
 if TYPE_CHECKING:
     from pbsreset.private.isolation.host import IsolatedHost
     from pbsreset.private.owner import PrivateScheduler
-    from pbsreset.testing.clean import CleanPbs, CleanPbsMixin
+    from pbsreset.testing.clean_pbs import CleanPbs, CleanPbsMixin
 else:
 
     def __getattr__(name: str) -> object:

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import os
-import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
 import psutil
 
+from pbsreset.core.installation import readable_errors
 from pbsreset.core.store import check_trusted, make_private, state_directory
 from pbsreset.errors import Refused
 from pbsreset.plugin.model import SiteFacts
@@ -20,17 +20,18 @@ _held: set[Path] = set()
 
 
 @contextmanager
-def claimed(site: SiteFacts, tester: int, deadline: Deadline) -> Iterator[bool]:
+def claimed(site: SiteFacts, tester: int, timeout: float) -> Iterator[bool]:
     """Claim it for the process `tester`. Yields whether this is that process's outermost claim."""
-    path = _lock_file(site)
+    path = state_directory(site.home) / "test-run.lock"
     if path in _held:
         yield False
         return
-    make_private(path.parent)
-    check_trusted(path.parent)
-    flags = os.O_RDWR | os.O_CREAT | os.O_APPEND | os.O_NOFOLLOW
-    with open(os.open(path, flags, 0o600), "a+") as file:
-        for _ in deadline.poll(f"what is left of a killed test run to let go of {path}"):
+    with readable_errors():
+        make_private(path.parent)
+        check_trusted(path.parent)
+        descriptor = os.open(path, os.O_RDWR | os.O_CREAT | os.O_APPEND | os.O_NOFOLLOW, 0o600)
+    with open(descriptor, "a+") as file:
+        for _ in Deadline(timeout).poll(f"what is left of a killed test run to let go of {path}"):
             if locks.try_lock(file.fileno()):
                 break
             holder = path.read_text()
@@ -50,11 +51,3 @@ def claimed(site: SiteFacts, tester: int, deadline: Deadline) -> Iterator[bool]:
             _held.remove(path)
             # Unlock it expressly: a child that a test has forked may still have the file open.
             locks.unlock(file.fileno())
-
-
-def _lock_file(site: SiteFacts) -> Path:
-    if site.privileged:
-        return state_directory(site.home) / "test-run.lock"
-    # Ordinary users do not reach each other's jobs, so each has a claim of their own.
-    installation = zlib.crc32(os.fsencode(f"{site.server} {site.home}"))
-    return Path(f"/tmp/pbsreset-{os.geteuid()}/test-run-{installation:08x}.lock")

@@ -9,7 +9,7 @@ from typing import BinaryIO
 
 from pbsreset.core.archive import archive_root
 from pbsreset.core.installation import opened
-from pbsreset.core.options import Target, request_for
+from pbsreset.plugin.model import Request
 from pbsreset.plugin.scheduler import Rebuild
 from pbsreset.toolkit.onhost import paths
 
@@ -23,8 +23,8 @@ _ANCHOR_BYTES = 256
 
 
 class Bookmark:
-    def __init__(self, target: Target) -> None:
-        self._request = request_for(target)
+    def __init__(self, request: Request) -> None:
+        self._request = request
         self._noise: str | None = None
         self._ends: dict[str, tuple[int, bytes]] = {}
         files, self._archives = self._survey()

@@ -2,34 +2,51 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from typing import NamedTuple
 
 import psutil
 
-from pbsreset.core.installation import OpenInstallation
 from pbsreset.plugin.model import Job, job_number
-from pbsreset.plugin.scheduler import ListJobs
+from pbsreset.results import Report, counted
 
-_MOST_JOBS, _MOST_COMMANDS, _LONGEST_TEXT = 30, 3, 160
+_MOST_JOBS, _MOST_LINES, _MOST_COMMANDS, _LONGEST_TEXT = 30, 10, 3, 160
 
 
-def leaks(installation: OpenInstallation) -> list[str]:
+class Process(NamedTuple):
+    pid: int
+    host: str | None
+    """None for this one."""
+
+
+def leaks(unfinished: Sequence[Job], processes: Mapping[str, Sequence[Process]]) -> list[str]:
     """A line for each job that is not on its way out, or that has ended but left processes."""
-    assert isinstance(installation.scheduler, ListJobs)
-    unfinished = [job for job in installation.scheduler.list_jobs() if not job.finished]
-    commands = _commands(installation)
     lines = [
-        _with(_title(job), commands.get(job_number(job.id), []))
+        _with(title(job), _commands(processes.get(job_number(job.id), [])))
         for job in unfinished
         if not job.ending
     ]
-    listed = {job_number(job.id) for job in unfinished}
+    listed = {job_number(name) for job in unfinished for name in (job.id, *job.parts)}
     return lines + [
-        _with(f"processes of job {number}, which has ended", found)
-        for number, found in commands.items()
+        _with(f"processes of job {number}, which has ended", _commands(found))
+        for number, found in processes.items()
         if number not in listed
     ]
+
+
+def counts(report: Report) -> list[str]:
+    numbers = {
+        "job": report.jobs_removed,
+        "reservation": report.reservations_removed,
+        "process": report.processes_killed,
+    }
+    return [counted(number, noun) for noun, number in numbers.items() if number]
+
+
+def first_few(lines: Sequence[str]) -> list[str]:
+    rest = len(lines) - _MOST_LINES
+    return [*lines[:_MOST_LINES], f"and {rest:,} more"] if rest > 0 else list(lines)
 
 
 def details(jobs: Sequence[Job]) -> list[str]:
@@ -37,14 +54,14 @@ def details(jobs: Sequence[Job]) -> list[str]:
     lines = [f"{len(jobs) - _MOST_JOBS} more, and:"] if jobs[_MOST_JOBS:] else []
     for job in jobs[-_MOST_JOBS:]:
         status = f", exit status {job.exit_status}" if job.exit_status else ""
-        lines.append(_with(_title(job) + status, [job.comment] if job.comment else []))
+        lines.append(_with(title(job) + status, [job.comment] if job.comment else []))
     return lines
 
 
-def _title(job: Job) -> str:
+def title(job: Job) -> str:
     about = ", ".join(filter(None, [_one_line(job.name), job.state]))
-    title = f"{'reservation' if job.is_reservation else 'job'} {job.id}"
-    return f"{title} ({about})" if about else title
+    named = f"{'reservation' if job.is_reservation else 'job'} {_one_line(job.id)}"
+    return f"{named} ({about})" if about else named
 
 
 def _with(title: str, texts: Sequence[str]) -> str:
@@ -58,19 +75,10 @@ def _one_line(text: str) -> str:
     return plain if len(plain) <= _LONGEST_TEXT else f"{plain[:_LONGEST_TEXT]} ..."
 
 
-def _commands(installation: OpenInstallation) -> dict[str, list[str]]:
-    """What each job is running, by its number. Of other hosts, only the pids are known."""
-    installation.processes.survey()
-    found: dict[str, list[str]] = {}
-    for host, marks in installation.processes.marks().items():
-        for mark in marks:
-            pids = [pid for pid, _ in mark.processes]
-            is_here = host == installation.context.hosts.here
-            for command in (
-                _innermost(pids) if is_here else [f"pid {pid} on {host}" for pid in pids]
-            ):
-                found.setdefault(job_number(mark.job), []).append(command)
-    return found
+def _commands(processes: Sequence[Process]) -> list[str]:
+    """What they are running. Of those on other hosts, only the pids are known."""
+    here = _innermost([pid for pid, host in processes if host is None])
+    return here + [f"pid {pid} on {host}" for pid, host in processes if host]
 
 
 def _innermost(pids: Sequence[int]) -> list[str]:

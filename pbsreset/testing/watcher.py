@@ -1,4 +1,4 @@
-"""Records the configuration at the moment when a test run dies, from outside that run.
+"""Records the scheduler's state at the moment when a test run dies, from outside that run.
 
 The next run can then tell the dead run's changes from those that someone made afterwards.
 """
@@ -7,9 +7,10 @@ from __future__ import annotations
 
 import json
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import NamedTuple
 
 from pbsreset.baselines.store import Baselines
 from pbsreset.core.inspection import configurable
@@ -17,6 +18,7 @@ from pbsreset.core.installation import opened
 from pbsreset.core.options import Target, request_for
 from pbsreset.errors import Refused
 from pbsreset.plugin.model import Configuration, SiteFacts
+from pbsreset.plugin.scheduler import ListJobs
 from pbsreset.storage import read_document, state_directory
 from pbsreset.toolkit.locks import try_lock
 from pbsreset.transport import far_end
@@ -24,6 +26,14 @@ from pbsreset.transport.channel import Channel, own_python
 from pbsreset.transport.deadline import Deadline
 
 _FORMAT = 1
+
+
+class LastSeen(NamedTuple):
+    """What can carry no tag, and so is known to be a killed run's only by being seen then."""
+
+    configuration: Configuration
+    reservations: Sequence[str] = ()
+    triggers: int = 0
 
 
 def _record_file(site: SiteFacts) -> Path:
@@ -51,15 +61,15 @@ def watching(site: SiteFacts, baseline: str, target: Target) -> Iterator[None]:
             watcher.kill()
 
 
-def last_seen(site: SiteFacts, deadline: Deadline) -> Configuration | None:
-    """The configuration as the last run left it. None if the watcher died with it, or failed."""
+def last_seen(site: SiteFacts, deadline: Deadline) -> LastSeen | None:
+    """As the last run left it. None if the watcher died with it, or failed."""
     path = _record_file(site)
     with suppress(FileNotFoundError, Refused), path.open("rb") as record:
         for _ in deadline.poll("the record of how the last test run ended"):
             if try_lock(record.fileno()):
                 break
         content = read_document(path, _FORMAT, {"configuration": dict}, "")
-        return dict(content["configuration"])
+        return LastSeen(**{key: content[key] for key in LastSeen._fields if key in content})
     return None
 
 
@@ -70,5 +80,9 @@ def _record(descriptor: int, baseline: str, target: Target) -> None:
             installation.baselines.drop_copies(baseline)
             return
         installation.find_hosts()
+        listed = scheduler.list_jobs() if isinstance(scheduler, ListJobs) else []
+        reservations = [one.id for one in listed if one.is_reservation]
+        triggers = installation.scheduler.look().triggers
+        seen = LastSeen(scheduler.configuration(), reservations, triggers)
         with open(descriptor, "w", closefd=False) as record:
-            json.dump({"format": _FORMAT, "configuration": scheduler.configuration()}, record)
+            json.dump({"format": _FORMAT, **seen._asdict()}, record)

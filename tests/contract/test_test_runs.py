@@ -1,41 +1,128 @@
-"""What a test run gets on every scheduler: the scope "own", and its jobs in words."""
+"""What a test run gets on every scheduler: only its own jobs go, and they are put into words."""
 
+import json
 import re
 import subprocess
 import sys
+from contextlib import contextmanager
+from unittest import mock
 
 import pytest
 
-_RUN = """
-import sys
-from pbsreset.testing import CleanPbs
+from pbsreset.testing.contract.lab import wait_until
 
-with CleanPbs(sys.argv[2], scope="own", scheduler=sys.argv[1]):
-    print("begun", flush=True)
+# The scheduler of an isolated host counts as private, and these tests are about the others.
+_AS_IF_SHARED = "from pbsreset.plugin import SiteFacts; SiteFacts.is_private = False"
+_SUBMITTING = f"""
+import json, os, sys
+{_AS_IF_SHARED}
+AT_IMPORT = dict(os.environ)
+
+def test_it(clean_pbs):
+    print(json.dumps(AT_IMPORT if "PBSRESET_TAG" in AT_IMPORT else dict(os.environ)), flush=True)
     sys.stdin.read()
+
+def test_next(clean_pbs):
+    pass
 """
+
+
+class Pytest:
+    """A run whose first test waits, while the lab submits jobs in its place or beside it."""
+
+    def __init__(self, lab, *settings, user=None):
+        (lab.scratch / "test_it.py").write_text(_SUBMITTING)
+        settings = [f"-opbsreset_{one}" for one in (*settings, f"scheduler={lab.scheduler}")]
+        words = [sys.executable, "-m", "pytest", "-qs", "-pno:cacheprovider", *settings]
+        self._lab, self.process = lab, lab.spawn(*words, user=user, stdout=subprocess.PIPE)
+        lab.undo.enter_context(self.process)
+        lab.undo.callback(self.process.kill)
+
+    @contextmanager
+    def as_its_test(self):
+        environment = json.loads(self.process.stdout.readline())
+        with mock.patch.dict(self._lab.environment, environment):
+            yield
+
+    def output(self):
+        return self.process.communicate()[0].decode()
+
+
+def unfinished(lab):
+    return sorted(job.id for job in lab.jobs() if job.state != "finished")
+
+
+@pytest.fixture
+def may_purge(lab):
+    if lab.scheduler == "torque":
+        lab.set_server("owner_purge", "True")
 
 
 @pytest.mark.parametrize(
     "strategy", ["qdel", pytest.param("fast-kill", marks=pytest.mark.thorough)]
 )
-def test_older_jobs_and_other_users_jobs_go_on(lab, strategy):
-    if lab.scheduler == "torque":
-        lab.set_server("owner_purge", "True")
-    older = lab.start(f"exec {lab.sleeper('job/older')}") + lab.submit(state="held")
-    processes = lab.processes("job/older")
-    words = [sys.executable, "-c", _RUN, lab.scheduler, strategy]
-    with lab.spawn(*words, user=lab.user, stdout=subprocess.PIPE) as run:
-        assert run.stdout.readline() == b"begun\n"
-        lab.start(f"exec {lab.sleeper('job/newer')}")
-        lab.submit(state="held")
+def test_the_own_scope_removes_the_tests_jobs_and_no_other(lab, strategy, may_purge):
+    others = lab.start(f"exec {lab.sleeper('job/other')}") + lab.submit(state="held")
+    run = Pytest(lab, "scope=own", f"strategy={strategy}", user=lab.user)
+    with run.as_its_test():
+        tests = lab.start(f"exec {lab.sleeper('job/test')}") + lab.submit(state="held")
         if "two_users" in lab.features:
-            older += lab.submit(user=lab.other_user, state="held")
-    assert run.returncode == 0
-    # Slurm cannot forget only some finished jobs.
-    left = [job for job in lab.jobs() if (lab.scheduler, job.state) != ("slurm", "finished")]
-    assert sorted(job.id for job in left) == sorted(older)
-    assert (lab.processes("job/older"), lab.processes("job/newer")) == (processes, [])
+            others += lab.submit(user=lab.other_user, state="held")
+    (meanwhile,) = lab.start(f"exec {lab.sleeper('job/other')}")
+    processes = lab.processes("job/other")
+
+    mentioned, _, leaks = run.output().partition("test_it.py::test_it left:\n")
+
+    assert run.process.returncode == 0, mentioned
+    assert unfinished(lab) == sorted([*others, meanwhile])
+    assert (lab.processes("job/other"), lab.processes("job/test")) == (processes, [])
+    assert re.findall(r"left alone.*: job (\S+)", mentioned) == [meanwhile]
+    assert sorted(re.findall(r"(?m)^  (\S+ \S+)", leaks)) == sorted(f"job {one}" for one in tests)
+
+
+@pytest.mark.thorough
+def test_the_own_scope_removes_an_array_and_what_an_ended_job_left(lab, may_purge):
+    lab.require("arrays", "survivors")
+    run = Pytest(lab, "scope=own", user=lab.user)
+    with run.as_its_test():
+        lab.submit(f"setsid {lab.sleep} </dev/null >/dev/null 2>&1 & sleep 1")
+        wait_until(lambda: lab.processes() and not unfinished(lab), "the job to end")
+        lab.start(array=2)
+    assert "which has ended" in run.output()
+    assert (unfinished(lab), lab.processes()) == ([], [])
+
+
+@pytest.mark.parametrize("scope", ["own", "all"])
+def test_the_next_run_removes_a_killed_runs_job_and_not_one_submitted_since(lab, scope, may_purge):
+    user = lab.user if scope == "own" else None
+    killed = Pytest(lab, f"scope={scope}", user=user)
+    with killed.as_its_test():
+        (left,) = lab.submit(state="held")
+    killed.process.kill()
+    killed.process.wait()
+    since = lab.submit(state="held") if scope == "own" else []
+
+    output = Pytest(lab, f"scope={scope}", user=user).output()
+
+    assert "2 passed" in output and f"removed: job {left} " in output, output
+    assert unfinished(lab) == since
+
+
+def test_a_run_stops_at_older_jobs_until_the_server_is_named(lab):
+    (job,) = lab.start(user=lab.other_user)
+    processes = lab.processes()
+
+    refusal = Pytest(lab).output()
+
+    assert "2 errors" in refusal and f"\n  job {job} " in refusal, refusal
+    assert (unfinished(lab), lab.processes()) == ([job], processes)
+    assert "set pbsreset_scope = own" in refusal
+    server = re.search(r"set pbsreset_server = (\S+)", refusal)[1]
+
+    output = Pytest(lab, f"server={server}").output()
+
+    assert "2 passed" in output and f"removed: job {job} " in output, output
+    lab.assert_empty()
 
 
 _SUITE = """
@@ -60,4 +147,16 @@ def test_a_failed_test_shows_its_job_and_the_logs_and_the_leak_is_named(lab):
     assert re.search(rf"- pbsreset: jobs -+\njob {re.escape(job)} \(.*running\)", failure)
     assert len(re.findall(r"- pbsreset: .* -+\n.", failure)) > 1
     assert re.match(rf"\n  job {re.escape(job)} .*{re.escape(lab.sleep)}", summary), shown
+    lab.assert_empty()
+
+
+@pytest.mark.real("slurm")
+def test_the_next_run_removes_a_killed_runs_reservation_which_can_have_no_tag(lab):
+    killed = Pytest(lab)
+    with killed.as_its_test():
+        words = ["starttime=now+600", "duration=5", "nodes=ALL", "users=root"]
+        lab.slurm("scontrol", "create", "reservation", "reservationname=left", *words)
+    killed.process.kill()
+    killed.process.wait()
+    assert "removed: reservation left" in Pytest(lab).output()
     lab.assert_empty()

@@ -150,9 +150,12 @@ def test_bad_input_is_named(machine, words, code, said):
 
 
 def run_pytest(machine, workers, **environment):
-    """The suite notes each import of itself."""
+    """At each import, its conftest.py notes the private scheduler that is in place."""
     folder = machine.home.parent
-    (folder / "test_it.py").write_text("open('imported', 'w').close()\ndef test_it(): pass\n")
+    (folder / "conftest.py").write_text(
+        "import os\nprint(os.environ['PBSRESET_PRIVATE'], file=open('imported', 'a'))"
+    )
+    (folder / "test_it.py").write_text("def test_it(): pass")
     words = [f"-n{workers}", "-opbsreset_private=true", "-opbsreset_scheduler=own", "test_it.py"]
     return subprocess.run(
         [sys.executable, "-m", "pytest", *words],
@@ -166,7 +169,7 @@ def run_pytest(machine, workers, **environment):
 @pytest.mark.parametrize("workers", [0, 1])
 def test_pytest_imports_no_test_after_a_failed_start(machine, workers):
     done = run_pytest(machine, workers, TOY_FAILS="1")
-    assert done.returncode and "pbsreset: the toy is broken" in done.stdout
+    assert done.returncode and "pbsreset: the toy is broken" in done.stderr
     assert not (machine.home.parent / "imported").exists()
 
 
@@ -174,6 +177,7 @@ def test_pytest_imports_no_test_after_a_failed_start(machine, workers):
 def test_pytest_fails_and_says_so_if_it_cannot_be_removed(machine, workers):
     done = run_pytest(machine, workers, TOY_STAYS="1")
     assert done.returncode == 1 and "1 passed" in done.stdout
+    assert len(set((machine.home.parent / "imported").read_text().split())) == 1 + workers
     assert re.search(f"could not remove {machine.base}.*: the toy is stuck", done.stdout)
 
 

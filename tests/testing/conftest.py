@@ -45,7 +45,7 @@ def suite(lab, pytester, monkeypatch):
     """A pytester whose tests can `from pbs_helpers import *`. The server's comment is "site"."""
     monkeypatch.setenv("PATH", f"{lab.bin}:{os.environ['PATH']}")
     monkeypatch.setenv("PYTEST_DISABLE_PLUGIN_AUTOLOAD", "1")
-    monkeypatch.setenv("PYTEST_ADDOPTS", "-p pbsreset.testing.pytest_plugin -p no:cacheprovider")
+    monkeypatch.setenv("PYTEST_ADDOPTS", "-p pbsreset.testing.pytest.plugin -p no:cacheprovider")
     constants = f"USER, SLEEP, SCRATCH = {(lab.user, lab.sleep, str(lab.scratch))!r}"
     pytester.makepyfile(pbs_helpers=f"{_HELPERS}\n{constants}\n")
     lab.set_server("comment", "site")

@@ -1,3 +1,5 @@
+import os
+import signal
 import subprocess
 import sys
 import unittest
@@ -7,9 +9,10 @@ import pytest
 
 import pbsreset
 from pbsreset.plugin import SchedulerContext
-from pbsreset.plugin.model import Request
+from pbsreset.plugin.model import Request, SiteFacts
 from pbsreset.plugin.scheduler import CAPABILITIES, Configure
 from pbsreset.testing import CleanPbs, CleanPbsMixin
+from pbsreset.testing.contract.lab import is_alive, wait_until
 
 
 def test_needs_neither_pytest_nor_ptl():
@@ -31,7 +34,10 @@ def test_a_program_run_beside_threads_gives_no_warning_about_fork(recwarn):
 def test_a_block_starts_and_ends_empty_even_if_it_raises(lab):
     lab.submit(state="held")
     before = lab.configuration()
-    with pytest.raises(KeyError), CleanPbs(scheduler=lab.scheduler) as state:
+    named = CleanPbs(
+        scheduler=lab.scheduler, server=pbsreset.status(scheduler=lab.scheduler).server
+    )
+    with pytest.warns(match="first test; removed: job "), pytest.raises(KeyError), named as state:
         lab.assert_empty()
         lab.start()
         raise KeyError
@@ -39,6 +45,37 @@ def test_a_block_starts_and_ends_empty_even_if_it_raises(lab):
     assert lab.configuration() == before
     with pytest.raises(pbsreset.UsageError, match="inside its `with` block"):
         state.reset()
+
+
+@pytest.mark.openpbs
+def test_a_stopped_server_is_started_and_its_jobs_stay(lab, monkeypatch):
+    monkeypatch.setattr(SiteFacts, "is_private", False)
+    (job,) = lab.submit(state="held")
+    os.kill(server := lab.daemon_pids()["pbs_server"], signal.SIGKILL)
+    wait_until(lambda: not is_alive(server), "the server to die")
+    with pytest.raises(pbsreset.Refused, match=f"(?s)job {job} .*pass scope='own'"), CleanPbs():
+        pytest.fail("the block ran")
+    assert [one.id for one in lab.jobs()] == [job]
+
+
+@pytest.mark.openpbs
+def test_finished_jobs_from_before_stop_nothing_and_stay(lab, monkeypatch):
+    monkeypatch.setattr(SiteFacts, "is_private", False)
+    lab.set_server("job_history_enable", "True")
+    lab.wait_for_state(finished := lab.submit("true"), "finished")
+    with pytest.warns(match="1 finished job from before"), CleanPbs():
+        lab.submit(state="held")
+    assert [one.id for one in lab.jobs()] == finished
+
+
+@pytest.mark.standin
+def test_the_own_scope_knows_its_reservations_and_jobs_that_are_named_for_it(lab):
+    environment, untagged = dict(os.environ), {"PATH": os.environ["PATH"], "MAIL": ""}
+    with pytest.warns(match="left alone"), CleanPbs(scope="own"):
+        lab.reserve(600)
+        lab.pbs("qsub", "-h", "-N", os.environ["PBSRESET_TAG"], environment=untagged)
+        others = lab.pbs("pbs_rsub", "-R", "2359", "-D", "60", environment=untagged).out.split()[0]
+    assert (lab.jobs(), lab.reservations(), os.environ) == ([], [others], environment)
 
 
 @pytest.mark.openpbs

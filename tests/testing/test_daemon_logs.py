@@ -1,6 +1,7 @@
 import pytest
 
 import pbsreset
+from pbsreset.plugin.model import Request
 from pbsreset.testing.daemon_logs import MOST_LINES, Bookmark
 
 pytestmark = pytest.mark.openpbs
@@ -20,7 +21,7 @@ def write(lab):
 
 def test_only_new_lines_across_midnight_and_no_core_file(write):
     write(TODAY, b"old\n")
-    bookmark = Bookmark({})
+    bookmark = Bookmark(Request())
     write(TODAY, b"evening \xff\n")
     write(TOMORROW, b"morning\n")
     write("server_logs/core", b"\x7fELF\0\0")
@@ -30,7 +31,7 @@ def test_only_new_lines_across_midnight_and_no_core_file(write):
 
 
 def test_a_flood_is_cut_to_its_end(write):
-    bookmark = Bookmark({})
+    bookmark = Bookmark(Request())
     write(TODAY, b"".join(b"line %d\n" % number for number in range(100_000)))
     write(TOMORROW, b"x" * 1_000_000)
     found = bookmark.lines_since()
@@ -41,7 +42,7 @@ def test_a_flood_is_cut_to_its_end(write):
 def test_lines_are_followed_into_an_archive(write):
     pbsreset.save_baseline("frameworks")
     write(TODAY, b"old\n")
-    bookmark = Bookmark({})
+    bookmark = Bookmark(Request())
     write(TODAY, b"before\n")
     assert pbsreset.reset("restore", baseline="frameworks").archive
     pbsreset.delete_baseline("frameworks")

@@ -1,6 +1,7 @@
 """Tests that run as an ordinary user beside root's OpenPBS, with the real sudo."""
 
 import json
+import os
 import sys
 from pathlib import Path
 
@@ -72,7 +73,9 @@ def test_sudo_resets_everything_while_the_tests_stay_the_users(run_as_user, lab,
             assert os.geteuid() and (jobs(), comment()) == ([], "site")
             start(), set_comment("leaked")
         """
-    outcome = run_as_user(source, "-opbsreset_sudo=true")
+    outcome = run_as_user(
+        source, "-opbsreset_sudo=true", f"-opbsreset_server={os.uname().nodename}"
+    )
     assert outcome.code == 0 and "2 passed" in outcome.out, outcome
     lab.assert_empty()
     assert lab.configuration() == before

@@ -20,7 +20,9 @@ def test_does_nothing_and_imports_little_until_asked(suite, lab):
         import sys
         def test_plain():
             ours = {name for name in sys.modules if name.startswith("pbsreset.")}
-            assert ours == {"pbsreset.errors", "pbsreset.testing", "pbsreset.testing.pytest_plugin"}
+            assert {name.rpartition(".")[2] for name in ours} == {
+                "errors", "testing", "pytest", "options", "plugin"
+            }
 
         def test_leaves_a_change():
             set_comment("stays")
@@ -33,7 +35,6 @@ def test_does_nothing_and_imports_little_until_asked(suite, lab):
 
 
 def test_each_test_starts_as_the_run_began_and_leaks_are_named(suite, lab):
-    lab.submit(state="held")
     before, baselines = lab.configuration(), pbsreset.list_baselines()
     result = run(
         suite,
@@ -98,6 +99,7 @@ def test_a_process_that_is_left_alone_is_laid_only_to_the_test_that_started_it(s
         def test_later(clean_pbs):
             pass
         """,
+        f"-opbsreset_server={pbsreset.status().server}",
     )
     (lookalike,) = lab.processes("lookalike")
     ((name, (line,)),) = leaks(result, lab).items()
@@ -312,6 +314,28 @@ def test_an_interrupted_run_ends_clean(suite, lab):
     assert (lab.configuration(), pbsreset.list_baselines()) == (before, baselines)
 
 
+@pytest.mark.standin
+def test_workers_in_the_own_scope_share_a_server_and_spare_each_others_jobs(suite, lab):
+    result = run(
+        suite,
+        """
+        def test_it(clean_pbs):
+            job = submit("-h")
+            if os.environ["PYTEST_XDIST_WORKER"] == "gw0":
+                wait_for(lambda: len(jobs()) == 2)
+                assert clean_pbs.reset().jobs_removed == 1
+                Path("was-reset").touch()
+            else:
+                wait_for(Path("was-reset").exists)
+                assert jobs() == [job]
+        """,
+        *("-p", "xdist.plugin", "-n2", "--dist=each", "-opbsreset_scope=own"),
+    )
+    result.assert_outcomes(passed=2)
+    result.stdout.no_fnmatch_line("*left alone*")
+    lab.assert_empty()
+
+
 def test_the_example_in_the_readme(suite, lab):
     section = (
         Path(__file__).parents[2].joinpath("README.md").read_text().split("## In your tests")[1]
@@ -333,7 +357,8 @@ def test_the_example_in_the_readme(suite, lab):
 def test_a_session_fixture_that_only_a_later_test_uses_may_provide_the_server(suite, lab):
     lab.submit(state="held")
     suite.makeconftest("import os\nos.environ['PBS_CONF_FILE'] = '/no/such/pbs.conf'")
-    suite.makeini("[pytest]\npbsreset_scheduler = openpbs\n")
+    server = pbsreset.status().server
+    suite.makeini(f"[pytest]\npbsreset_scheduler = openpbs\npbsreset_server = {server}\n")
     result = run(
         suite,
         f"""

@@ -1,8 +1,13 @@
 """The plugin's options, markers and settings."""
 
+import pickle
+from pathlib import Path
+
 import pytest
 
-from pbsreset.testing.pytest_settings import in_terms_of_settings
+from pbsreset.baselines.naming import name_or_file
+from pbsreset.errors import Message, Option, Refused, UsageError, as_argument, worded
+from pbsreset.testing.pytest.settings import as_setting
 from tests.testing.suites import run
 
 WITHOUT_A_SCHEDULER = "def test_plain(): pass\ndef test_asks(clean_pbs): pass"
@@ -56,28 +61,26 @@ def test_a_machine_with_no_scheduler(pytester, monkeypatch, value, outcomes):
         f"[pytest]\npbsreset = true\npbsreset_scheduler = openpbs\npbsreset_missing = {value}\n"
     )
     pytester.makepyfile(WITHOUT_A_SCHEDULER)
-    result = pytester.runpytest_subprocess("-p", "pbsreset.testing.pytest_plugin")
+    result = pytester.runpytest_subprocess("-p", "pbsreset.testing.pytest.plugin")
     result.assert_outcomes(**outcomes)
 
 
 @pytest.mark.parametrize(
-    ("message", "expected"),
+    ("option", "flag", "argument", "setting"),
     [
-        ("if you mean it, add --server head", "if you mean it, set pbsreset_server = head"),
-        ("--timeout must be above 0", "pbsreset_timeout must be above 0"),
-        (
-            "give --remote-command, or --server-only",
-            "give pbsreset_remote_command, or pbsreset_server_only",
-        ),
-        (
-            "run `pbsreset --baseline x --sudo`; --sudo",
-            "run `pbsreset --baseline x --sudo`; pbsreset_sudo",
-        ),
-        ("choose --archive-dir for a--server", "choose --archive-dir for a--server"),
+        (Option("server", "h"), "add --server h", "pass server='h'", "set pbsreset_server = h"),
+        (Option("sudo", True), "add --sudo", "pass sudo=True", "set pbsreset_sudo = true"),
+        (Option("server_only"), "--server-only", "server_only", "pbsreset_server_only"),
+        (Option("cpus"), "--cpus", "cpus", "pbsreset_private_cpus"),
+        (Option("archive_dir"), "--archive-dir", "archive_dir", "--archive-dir"),
     ],
 )
-def test_messages_name_settings_and_commands_keep_their_flags(message, expected):
-    assert in_terms_of_settings(message) == expected
+def test_an_option_is_worded_for_each_caller_and_other_text_stays(option, flag, argument, setting):
+    error = Refused(Message("--cpus-per-task --sudo: ", Message(option)))
+    message = pickle.loads(pickle.dumps(error)).message
+    assert [message, worded(message, as_argument), worded(message, as_setting)] == [
+        f"--cpus-per-task --sudo: {words}" for words in (flag, argument, setting)
+    ]
 
 
 @pytest.mark.standin
@@ -87,3 +90,15 @@ def test_a_saved_baseline_is_not_mistaken_for_a_file_of_its_name(suite, lab):
     lab.set_server("comment", "changed")
     source = "def test_it(clean_pbs): assert comment() == 'site'"
     run(suite, source, "-opbsreset_baseline=site").assert_outcomes(passed=1)
+
+
+def test_one_rule_tells_a_baselines_name_from_a_file(tmp_path):
+    (tmp_path / "site.txt").touch()
+    (tmp_path / "exported").write_text("# ours\r\nFormat = 1\r\n")
+    (tmp_path / "script").write_text("#!/bin/sh\n")
+    for name in ("script", "absent", "absent.txt"):
+        assert name_or_file(name, tmp_path) == name
+    for file in ("site.txt", "exported", "./script", Path("script")):
+        assert name_or_file(file, tmp_path) == tmp_path / file
+    with pytest.raises(UsageError, match="no baseline file"):
+        name_or_file("ci/absent", tmp_path)

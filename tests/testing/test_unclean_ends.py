@@ -42,7 +42,7 @@ def test_the_run_after_a_killed_one_goes_back_to_its_beginning(suite, lab):
 def test_if_unsure_it_stops_and_either_command_settles_it(suite, lab, doubt, choice, comment):
     run(suite, KILLED)
     record = state_directory(lab.home) / "test-run-end.json"
-    wait_until(lambda: record.read_text().endswith("}}}"), "the record")
+    wait_until(lambda: record.read_text().endswith(": 0}"), "the record")
     assert "leaked" in json.dumps(json.loads(record.read_text()))
     if doubt == "may have been":
         record.write_text("")  # As when the watcher is killed along with the run.
@@ -56,6 +56,44 @@ def test_if_unsure_it_stops_and_either_command_settles_it(suite, lab, doubt, cho
     lab.reset(*shlex.split(re.findall(r"`pbsreset (.*)`", result.stdout.str())[choice]))
     run(suite, expecting(comment)).assert_outcomes(passed=1)
     assert copies(lab) == []
+
+
+_INTERRUPTED = """
+        def step(name):
+            if name == {moment!r}:
+                os.kill(os.getpid(), {number})
+
+        @pytest.fixture(scope="session", autouse=True)
+        def whole_run():
+            submit("-h"), step("session")
+
+        @pytest.fixture(scope="module")
+        def plain():
+            set_comment("plain"), step("plain")
+
+        @pytest.fixture(scope="module")
+        def layer(plain, clean_pbs_module):
+            set_comment("layer"), submit("-h"), step("layer")
+            yield
+            step("teardown")
+
+        def test_it(layer, clean_pbs):
+            set_comment("test"), submit("-h"), step("test")
+        """
+_MOMENTS = [
+    pytest.param(one, marks=pytest.mark.long) for one in ("session", "plain", "test", "teardown")
+]
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM], ids=lambda one: one.name)
+@pytest.mark.parametrize("moment", ["layer", *_MOMENTS])
+def test_an_interrupt_leaves_nothing_after_the_next_run(suite, lab, moment, number):
+    before = lab.configuration()
+    interrupted = run(suite, _INTERRUPTED.format(moment=moment, number=int(number)))
+    assert interrupted.ret in (pytest.ExitCode.INTERRUPTED, -number)
+    run(suite, expecting("site")).assert_outcomes(passed=1)
+    lab.assert_empty()
+    assert (lab.configuration(), copies(lab)) == (before, [])
 
 
 @pytest.mark.thorough

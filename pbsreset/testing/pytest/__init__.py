@@ -1,0 +1,1 @@
+"""The pytest plugin. pytest loads `plugin`, which loads the rest once a run needs it."""

@@ -1,0 +1,127 @@
+"""Reads the plugin's settings, and words the options that messages name as such settings."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import pytest
+
+from pbsreset.baselines.naming import name_or_file
+from pbsreset.core import registry
+from pbsreset.core.options import Target
+from pbsreset.errors import Option, UsageError, as_flag
+from pbsreset.plugin.context import SchedulerContext
+from pbsreset.plugin.model import DEFAULT_TIMEOUT, Request
+from pbsreset.testing.config import SessionConfig
+from pbsreset.testing.pytest.options import SETTINGS, SWITCHES, is_on, text_of
+
+_QUOTED = re.compile(r"""(["'])((?:(?!\1).)*)\1""")
+_COMMENT = re.compile(r"(^|\s+)[#;].*")
+# pbsreset_private_NAME sets PrivateScheduler's argument NAME. Each has a type, and words for it.
+_PRIVATE_SETTINGS = {"cpus": (int, "a whole number")}
+
+
+@dataclass(frozen=True)
+class Settings:
+    target: Target
+    strategy: str
+    baseline: str | Path | None
+    scope: str
+    sudo: bool
+    missing: str
+    private: dict[str, Any] | None
+    """With pbsreset_private, the arguments for PrivateScheduler."""
+
+    @classmethod
+    def read(cls, config: pytest.Config) -> Settings:
+        """Raises UsageError for a value that it cannot read."""
+        timeout = _value(config, "timeout", float, "a number of seconds")
+        target = Target(
+            scheduler=_text(config, "scheduler"),
+            server=_text(config, "server"),
+            # These are shell words, in which quotes and comment signs mean something.
+            remote_command=text_of(config, "pbsreset_remote_command") or None,
+            server_only=is_on(config, "pbsreset_server_only"),
+            timeout=DEFAULT_TIMEOUT if timeout is None else timeout,
+        )
+        named = _text(config, "baseline")
+        baseline = None if named is None else name_or_file(named, config.rootpath)
+        sudo = is_on(config, "pbsreset_sudo")
+        private = {
+            "scheduler": target["scheduler"],
+            "timeout": target["timeout"],
+            "baseline": baseline,
+            "sudo": sudo,
+            **{
+                name: _value(config, f"private_{name}", *kind)
+                for name, kind in _PRIVATE_SETTINGS.items()
+            },
+        }
+        return cls(
+            target=target,
+            strategy=_text(config, "strategy") or "auto",
+            baseline=baseline,
+            scope=_choice(config, "scope", "all", "own"),
+            sudo=sudo,
+            missing=_choice(config, "missing", "error", "skip", "run"),
+            private=private if is_on(config, "pbsreset_private") else None,
+        )
+
+    def session_config(self, private_folder: Path | None = None) -> SessionConfig:
+        if private_folder is None:
+            return SessionConfig(self.target, self.strategy, self.baseline, self.scope, self.sudo)
+        # A private scheduler has started from the baseline, and is all on this host.
+        return SessionConfig(
+            Target(timeout=self.target["timeout"]),
+            self.strategy,
+            scope=self.scope,
+            sudo=self.sudo and self.scope == "all",
+            private_folder=private_folder,
+        )
+
+    def scheduler_is_missing(self) -> bool:
+        """A mistyped name is not a missing scheduler. It is left to fail."""
+        plugins, named = registry.schedulers(lambda warning: None), self.target["scheduler"]
+        if self.private:
+            from pbsreset.private import choice
+
+            present = choice.installed(SchedulerContext(Request()))[0]
+        else:
+            present = [name for name, plugin in plugins.items() if plugin.detect()]
+        return named in set(plugins) - set(present) if named else not present
+
+
+def as_setting(option: Option) -> str:
+    """An option that has no setting is one of the command's, and keeps its flag."""
+    is_private = option.name in _PRIVATE_SETTINGS
+    name = f"pbsreset_{'private_' * is_private}{option.name}"
+    if name not in SETTINGS and name not in SWITCHES:
+        return as_flag(option)
+    if option.value is None:
+        return name
+    return f"set {name} = {'true' if option.value is True else option.value}"
+
+
+def _text(config: pytest.Config, name: str) -> str | None:
+    """Without the comment and the quotes, which an ini file passes on as part of the value."""
+    text = text_of(config, f"pbsreset_{name}")
+    quoted = _QUOTED.match(text)
+    return (quoted[2] if quoted else _COMMENT.sub("", text)) or None
+
+
+def _choice(config: pytest.Config, name: str, *choices: str) -> str:
+    text = _text(config, name) or choices[0]
+    if text.lower() not in choices:
+        raise UsageError(f"pbsreset_{name} takes {' or '.join(choices)}, not {text!r}")
+    return text.lower()
+
+
+def _value(config: pytest.Config, name: str, kind: type, described: str) -> Any:
+    text = _text(config, name)
+    try:
+        return None if text is None else kind(text)
+    except ValueError:
+        raise UsageError(f"pbsreset_{name} takes {described}, not {text!r}") from None
