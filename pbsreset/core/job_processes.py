@@ -65,7 +65,11 @@ class JobProcesses:
                 for process in found.alive[mark.job]
             ]
             if self._context.request.only != "reservations":
-                self.suspects += [f"{process} on {host}" for process in found.suspects]
+                self.suspects += [
+                    f"{process} on {host}"
+                    for process, job in found.suspects.items()
+                    if not spares(job)
+                ]
             if found.own_job and not spares(found.own_job):
                 self.own_job = found.own_job
 

@@ -133,8 +133,8 @@ class Survey(NamedTuple):
     """One for each job, brought up to date."""
     alive: Dict[str, List[str]]
     """For each job, a description of each of its live processes."""
-    suspects: List[str]
-    """Processes that look like a job's, but have no tie to any."""
+    suspects: Dict[str, str]
+    """A description of each process that has no tie to a job, with the job that it may be of."""
     own_job: Optional[str]
     """The job inside which the survey itself ran."""
 
@@ -171,7 +171,7 @@ def survey(
             message += f", and cannot be looked into; end it, or {procfs.PTRACE_REMEDY}"
             pinned[job] = pinned[job]._replace(hidden=[*pinned[job].hidden, message])
         else:
-            suspects.append(message)
+            suspects[message] = job
     alive = {job: [processes.describe(one) for one in found] for job, found in members.items()}
     own_job = ties.job_of(ties.everyone[os.getpid()])
     return Survey(list(pinned.values()), alive, suspects, own_job)
@@ -199,8 +199,10 @@ def _merged(marks: List[Mark], found: List[Process], sessions: List[Tuple[int, f
     )
 
 
-def _with_job_variable(ties: Ties, job_variable: str, user: Optional[str], home: str) -> List[str]:
-    ours, found = own_lineage(), []
+def _with_job_variable(
+    ties: Ties, job_variable: str, user: Optional[str], home: str
+) -> Dict[str, str]:
+    ours, found = own_lineage(), {}
     for pid, process in ties.everyone.items():
         value = processes.variable(ties.environments[pid], job_variable)
         if value is None or pid in ours or ties.job_of(process) or processes.in_container(pid):
@@ -208,7 +210,7 @@ def _with_job_variable(ties: Ties, job_variable: str, user: Optional[str], home:
         if not private_tags.is_of_our_scheduler(home, ties.environments[pid]):
             continue
         if user in (None, user_name(processes.owner(pid))) and processes.is_alive(process):
-            found.append(f"{processes.describe(process)} with {job_variable}={value[:80]!a}")
+            found[f"{processes.describe(process)} with {job_variable}={value[:80]!a}"] = value
     return found
 
 
