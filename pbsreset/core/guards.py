@@ -48,7 +48,7 @@ class ProductionGuard:
 
     @property
     def _applies(self) -> bool:
-        if self._request.guest and not self._site.privileged:
+        if self._request.own_scope and not self._site.privileged:
             return False  # It removes only what the caller has just submitted, and sets nothing.
         return self._request.server is None and not self._site.is_private
 

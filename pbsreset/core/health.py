@@ -31,7 +31,7 @@ class Health:
         self.repaired: list[str] = []
 
     def problems(self) -> tuple[Problem, ...]:
-        if self._context.request.guest:
+        if self._context.request.own_scope:
             # In the scope `own`, problems are only warnings: a shared cluster always has a node
             # down, and an ordinary user cannot repair it.
             for problem in self._scheduler.health():

@@ -42,7 +42,7 @@ class JobProcesses:
         fresh = self._scheduler.job_marks()
         known = self._recorded_in_scope(fresh)
         variable, spares = self._scheduler.site.job_variable, self._context.request.spares
-        if os.geteuid() and not self._context.request.guest and procfs.hides_other_users():
+        if os.geteuid() and not self._context.request.own_scope and procfs.hides_other_users():
             self._context.warn("/proc has hidepid, so only your own dumpable processes were seen")
         own_programs = getattr(self._scheduler, "own_programs", ())
         common = variable, user, own_programs, str(self._scheduler.site.home)

@@ -54,8 +54,8 @@ class Request:
     """The `job_number` of each job and reservation that must stay."""
     chosen: frozenset[str] | None = None
     """If given, the `job_number` of each job and reservation that may go. All others stay."""
-    guest: bool = False
-    """Whether the caller only tidies up after itself, on a system that others look after."""
+    own_scope: bool = False
+    """Whether a test run in the scope own asks: it only tidies up after itself."""
     in_test_run: bool = False
     """Whether a test session asks. It judges at its start whose the jobs are, not by their age."""
     server_only: bool = False

@@ -51,7 +51,7 @@ class SessionConfig:
             target,
             strategy=self.strategy,
             in_test_run=True,
-            guest=self.is_own,
+            own_scope=self.is_own,
             user=pwd.getpwuid(os.geteuid()).pw_name if self.is_own else None,
         )
 

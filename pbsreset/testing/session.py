@@ -341,7 +341,7 @@ def _site_of(request: Request) -> SiteFacts:
 def _look_at_site(request: Request, needs_baselines: bool) -> tuple[SiteFacts, bool]:
     """The site, and whether its scheduler has baselines. Refuses a caller who may not reset it."""
     with opened(request) as installation:
-        if not (request.guest or installation.site.privileged):
+        if not (request.own_scope or installation.site.privileged):
             raise Refused(
                 Message(
                     "resetting the whole scheduler needs root; ",

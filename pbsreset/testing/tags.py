@@ -59,7 +59,7 @@ def recorded(
     """Hold a record of the tag. None if jobs get no tag, since all may go or none can have one."""
     with opened(request) as installation:
         scheduler, site = installation.scheduler, installation.site
-        if request.guest:
+        if request.own_scope:
             installation.require(TagJobs)
     if not isinstance(scheduler, TagJobs) or may_remove_anything(request, site):
         yield None
@@ -80,7 +80,7 @@ def recorded(
 
 def may_remove_anything(request: Request, site: SiteFacts) -> bool:
     """Whether the user has named the server, or it was made for tests."""
-    return not request.guest and (request.server is not None or site.is_private)
+    return not request.own_scope and (request.server is not None or site.is_private)
 
 
 def left_by_killed_runs(request: Request) -> list[Path]:

@@ -132,7 +132,7 @@ class Inventory:
     def triggers(self) -> list[str]:
         """In a narrowed scope, only those that wait for one of its jobs."""
         request = self._request
-        if not self._cluster.site.privileged or request.guest:
+        if not self._cluster.site.privileged or request.own_scope:
             return []
         listed = _TRIGGER.findall(self._cluster.ask("strigger", "--get", "--noheader"))
         is_narrowed = request.spares_jobs or request.only

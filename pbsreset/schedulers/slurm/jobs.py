@@ -92,7 +92,7 @@ class SlurmJobs(ConfigurableScheduler):
         if history and self.restart.obstacle:
             history = 0
             goes_anyway = self.restart.only_edits_hinder and self._request.baseline is not None
-            if not (self._request.guest or goes_anyway):
+            if not (self._request.own_scope or goes_anyway):
                 self.context.warn(
                     f"finished jobs stay listed for MinJobAge, since {self.restart.obstacle}"
                 )
@@ -204,7 +204,7 @@ class SlurmJobs(ConfigurableScheduler):
             with self.restart.stopped(with_slurmds=True):
                 self.drop_jobs()
         # A test run that spares jobs keeps waiting, since a purge would drop those too.
-        elif self._has_waited_long() and not (self._request.guest or self._request.names_jobs):
+        elif self._has_waited_long() and not (self._request.own_scope or self._request.names_jobs):
             raise ResetFailed(str(self._delay()))
 
     def _has_waited_long(self) -> bool:
@@ -217,7 +217,7 @@ class SlurmJobs(ConfigurableScheduler):
     def delays(self) -> list[Problem]:
         """Why the jobs may not have gone, if the last look found some that are still ending."""
         # In the scope `own` every problem becomes a warning, so do not report an ordinary wait.
-        is_early = self._request.guest and not self._has_waited_long()
+        is_early = self._request.own_scope and not self._has_waited_long()
         is_held = self._cancelled_at and self._ending and self.cluster.scripts
         return [self._delay()] if is_held and not is_early else []
 
@@ -304,7 +304,7 @@ class DeferredActions:
 
     def _awaiting_power_down(self, nodes: Nodes) -> list[str]:
         # On a shared cluster the site asked for this action, so a test's jobs must not delay it.
-        if self._context.request.guest:
+        if self._context.request.own_scope:
             return []
         return [name for name in self._flagged(nodes, "POWER_DOWN") if runtime.is_busy(nodes[name])]
 

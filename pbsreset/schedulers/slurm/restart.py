@@ -34,7 +34,7 @@ class Restart:
     def obstacle(self) -> str | None:
         """Why slurmctld must not be restarted by this reset."""
         site, request = self._cluster.site, self._context.request
-        if request.spares_jobs or request.guest or not site.privileged:
+        if request.spares_jobs or request.own_scope or not site.privileged:
             return "Slurm can only forget all jobs at once"
         if site.failover or not site.server_is_here:
             return "slurmctld does not run on this host alone"
