@@ -13,11 +13,20 @@ from pbsreset.schedulers.htcondor.onhost.layout import MAIN_FILE
 from pbsreset.toolkit.configuration import kind_of, name_of, of_kind
 
 WITH_RUNTIME_SETTINGS = ("master", "collector", "negotiator", "schedd", "startd")
-# The settings that say where a pool is and who may use it. An import leaves them as they are.
+# The settings that lead to a daemon or a pool. Checked against HTCondor's param_info.in.
+_ADDRESS = (
+    r"(\w+\.)*(\w+_HOST|COLLECTOR_HOST_\w+|\w+_(ADDRESS|IP_ADDR|ADDRESS_FILE|DAEMON_AD_FILE)"
+    r"|(FULL_|NETWORK_)?HOSTNAME|HOST_ALIAS|DEFAULT_DOMAIN_NAME|(UID|FILESYSTEM|TRUST)_DOMAIN"
+    r"|(PRIVATE_)?NETWORK_(INTERFACE|NAME)|(MASTER|COLLECTOR|NEGOTIATOR|SCHEDD|STARTD)_NAME"
+    r"|\w+_PORT|(IN_|OUT_)?(LOW|HIGH)PORT|DAEMON_SOCKET_DIR|FLOCK_(TO|FROM|\w+_HOSTS)"
+    r"|(HAD|REPLICATION|MASTER_HA)_LIST|\w*HA_\w*LOCK_URL|JOB_ROUTER_SCHEDD\d_\w+"
+    r"|JOB_QUEUE_LOG|ACCOUNTANT_DATABASE_FILE)"
+)
+# Those, its paths, and who may use it. An import leaves them as they are.
 _LOCAL_SETTING = (
-    r"(\w+\.)*(RELEASE_DIR|LIBEXEC|LOCAL_DIR|LOG|SPOOL|EXECUTE|LOCK|RUN|PROCD_ADDRESS|\w+_CONFIG_"
-    r"(FILE|DIR)|CONDOR_(HOST|IDS)|COLLECTOR_HOST|NETWORK_INTERFACE|BIND_ALL_INTERFACES|SCHEDD_NAME"
-    r"|USE_SHARED_PORT|SCHEDD_CLUSTER_INITIAL_VALUE|(ALLOW|DENY|SEC)_\w+)\s*@?=|use\s+security\s*:"
+    rf"({_ADDRESS}|(\w+\.)*(RELEASE_DIR|S?BIN|LIB|LIBEXEC|LOCAL_DIR|LOG|SPOOL|EXECUTE|LOCK|RUN"
+    r"|\w+_CONFIG_(FILE|DIR)|CONDOR_IDS|BIND_ALL_INTERFACES|SCHEDD_CLUSTER_INITIAL_VALUE"
+    r"|(ALLOW|DENY|SEC)_\w+))\s*@?=|use\s+security\s*:"
     r"|[^#\n]*\bPBSRESET_(OWNER|CONFIG)\b"
 )
 # An `if` that holds one is local as a whole: without its condition the setting would always apply.
@@ -81,12 +90,30 @@ def _check(config: Config, present: Configuration, typed: Configuration) -> Conf
         if kind_of(section) == "file":
             if values != present.get(section):
                 _check_file(config, section, values.get("content", ""), section in present)
-            wanted[section] = values
+            wanted[section] = _without_foreign_addresses(values, present)
         elif kind_of(section) == "submitter":
             wanted[section] = _priorities(section, values)
         elif settings := _runtime_settings(section, values):
-            wanted.setdefault(section.lower(), {}).update(settings)
+            own = present.get(section.lower(), {})
+            settings = {key: settings[key] for key in settings if not re.fullmatch(_ADDRESS, key)}
+            settings |= {key: own[key] for key in own if re.fullmatch(_ADDRESS, key)}
+            if settings:
+                wanted.setdefault(section.lower(), {}).update(settings)
     return wanted
+
+
+def _without_foreign_addresses(values: dict[str, str], present: Configuration) -> dict[str, str]:
+    """A file that has no local lines here would otherwise take those of the import."""
+    if "content" not in values:
+        return values
+    texts = (present[section].get("content", "") for section in of_kind(present, "file"))
+    own = {statement.strip() for text in texts for statement in _statements(text)}
+    kept = [
+        statement
+        for statement in _statements(values["content"])
+        if statement.strip() in own or not re.match(rf"(?i)\s*{_ADDRESS}\s*@?=", statement)
+    ]
+    return values | {"content": "".join(kept)}
 
 
 def _check_file(config: Config, section: str, text: str, is_present: bool) -> None:

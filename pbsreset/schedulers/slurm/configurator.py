@@ -5,18 +5,16 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Mapping
+from functools import partial
 
-from pbsreset.plugin import Configuration, Mistake, Portability, Refused
-from pbsreset.schedulers.slurm import confinement, runtime
+from pbsreset.plugin import Configuration, Mistake, Portability, Refused, ResetFailed
+from pbsreset.schedulers.slurm import confinement, locations, runtime
 from pbsreset.schedulers.slurm.cluster import SlurmCluster
 from pbsreset.schedulers.slurm.onhost import edits, state
 from pbsreset.schedulers.slurm.onhost.conf import COMPANIONS, INCLUDE, lines_in
 from pbsreset.schedulers.slurm.restart import Restart
 from pbsreset.toolkit.configuration import hosts_of, of_kind
 from pbsreset.toolkit.configurator import Configurator
-
-# With the lines that continue it. A comment may follow the backslash.
-_LOGICAL_LINE = re.compile(r"(?=[\s\S])(?:[^#\n]*\\[ \t\r]*(?:#.*)?\n)*.*\n?")
 
 
 class SlurmConfigurator(Configurator[SlurmCluster]):
@@ -42,17 +40,17 @@ class SlurmConfigurator(Configurator[SlurmCluster]):
         return [key for key in super().differing(section, wanted, present) if key not in settled]
 
     def portability(self, present: Configuration) -> Portability:
-        local = rf"(?i)\s*({confinement.LOCAL_KEYS})\s*=|{re.escape(confinement.HIDE_JOBS)}"
+        local = f"(?i){locations.LOCAL_LINE}|{re.escape(confinement.HIDE_JOBS)}"
         return Portability(
-            local_lines={r".*\.conf": local},
+            local_lines={r"(?!.*\.(lua|yaml)$).*": local},
             kinds=(runtime.CONTROLLER, "node", "partition"),
-            check=self._check,
-            logical_lines=_LOGICAL_LINE.findall,
+            check=partial(self._check, present),
+            logical_lines=locations.LOGICAL_LINE.findall,
             main_file=os.path.basename(self.cluster.conf.path),
             is_only_included=lambda section: not _is_read_unasked(section),
         )
 
-    def _check(self, wanted: Configuration) -> Configuration:
+    def _check(self, present: Configuration, wanted: Configuration) -> Configuration:
         conf = self.cluster.conf
         main = f"file {self.context.hosts.here} {os.path.basename(conf.path)}"
         for line in map(str.strip, lines_in(wanted[main]["content"])):
@@ -64,12 +62,18 @@ class SlurmConfigurator(Configurator[SlurmCluster]):
         for kind in (runtime.CONTROLLER, "node"):
             if not of_kind(wanted, kind):
                 raise Mistake(f"there is no {kind} section; start from an export", kind)
-        return wanted
+        return locations.kept(conf, present, wanted)
 
     def write_files(
         self, wanted: Configuration, present: Configuration | None = None
     ) -> dict[str, list[str]]:
         """A file that is only read because a newer line includes it is somebody's, and stays."""
+        elsewhere = locations.controller_elsewhere(wanted, self.context.hosts.here)
+        if elsewhere and self.cluster.site.server_is_here:
+            raise ResetFailed(
+                f"this baseline would point Slurm's commands at the controller on {elsewhere}; "
+                "save or import it again"
+            )
         present = self.files(hosts_of(wanted), wanted) if present is None else present
         ours = {
             section: record

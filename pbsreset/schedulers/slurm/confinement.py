@@ -6,17 +6,12 @@ import os
 import re
 
 from pbsreset.plugin import Configuration, Mistake
+from pbsreset.schedulers.slurm.locations import LOCAL_KEYS
 from pbsreset.schedulers.slurm.onhost.conf import COMPANIONS, INCLUDE, Conf, lines_in, pairs_in
 from pbsreset.toolkit.configuration import of_kind
 
-LOCAL_KEYS = (
-    r"ClusterName|SlurmctldHost|ControlMachine|Auth(Info|Type)|CredType|FirstJobId"
-    r"|Slurm(ctld|d)?(Port|User|LogFile|PidFile|SpoolDir)|StateSaveLocation"
-)
-"""The settings that say where and as whom one installation runs."""
 HIDE_JOBS = "PrivateData=jobs # in a private Slurm, unless a baseline sets PrivateData\n"
 """Keeps each user's jobs from the others, in a private Slurm that takes jobs from all."""
-_OTHER_CONTROLLERS = r"Backup(Controller|Addr)|(Control|Slurmctld)Addr|FrontendName"
 _DATABASES = r"AccountingStorage(Type|ExternalHost)|JobCompType|AcctGatherProfileType"
 _PATHS = ("jobcomploc", "slurmschedlogfile", "plugstackconfig")
 _NODE_HOSTS = ("nodename", "nodehostname", "nodeaddr", "bcastaddr")
@@ -66,7 +61,7 @@ def _objection(own: Conf, pairs: list[tuple[str, str]], has_job_log: bool) -> st
             return "names another node"
         if key == "port" and pairs[0][0] == "nodename" and value != own["SlurmdPort"]:
             return "names another slurmd's port"
-        if re.fullmatch(f"{LOCAL_KEYS}|{_OTHER_CONTROLLERS}", key, re.I) and value != own[key]:
+        if re.fullmatch(LOCAL_KEYS, key, re.I) and value != own[key]:
             return "says where or as whom another Slurm runs"
         if key in _PATHS and not _is_inside(own, value):
             return _OUTSIDE

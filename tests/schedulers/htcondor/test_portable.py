@@ -17,6 +17,9 @@ LOCAL = [
     "if $(A)\n if $(B)\n  C = 1\n endif\n ALLOW_WRITE = daemon\nendif\n",
     "SCHEDD.DENY_WRITE = daemon\n",
     "use SECURITY : daemon\n",
+    "SCHEDD_HOST = daemon\n",
+    "network_hostname = daemon\n",
+    "FLOCK_TO = daemon\n",
 ]
 SHARED = ["A = 1 \\\n LOG = 2\n", "A @=end\nLOG = 2\n@end\n", "if $(A)\n B = 1\nendif\n"]
 
@@ -85,3 +88,12 @@ MISTAKES = {
 def test_a_mistake_is_named(text, message):
     with pytest.raises(BadLine, match=message):
         imported(text, **pool({MAIN: "LOG = /own\n"}))
+
+
+def test_a_new_file_cannot_lead_to_another_pool():
+    typed = "[file head config.d/new]\ncontent =\n| CONDOR_HOST = far\n| A = 1\n"
+    typed += "[runtime schedd]\nCOLLECTOR_HOST = far\n"
+
+    wanted = imported(HEAD + typed, **pool({}))
+
+    assert wanted["file head config.d/new"] == file("A = 1\n") and "runtime schedd" not in wanted

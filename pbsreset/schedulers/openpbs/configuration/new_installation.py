@@ -66,7 +66,10 @@ _LOCAL_LINES = {
     # All but the settings that say how PBS behaves, rather than where it is.
     r"pbs\.conf": r"(?i)(?!\s*(export\s+)?PBS_(LOG_HIGHRES_TIMESTAMP|LOCALLOG|SYSLOG\w*|"
     r"\w+_THREADS|USE_COMPRESSION|USE_MCAST|MAIL_HOST_NAME|REMOTE_VIEWER)\s*=)",
-    r"(.*/)?pbs_environment": "(TZ|PBS_CONF_FILE|PBS_BATCH_SERVICE_PORT)=",
+    r"(.*/)?pbs_environment": r"(TZ|PBS_(CONF_FILE|SERVER\w*|DEFAULT|\w+_PORT))=",
+    r"(.*/)?mom_priv[^/]*/config": r"(?i)\s*\$(momname|port)\s",
+    # A scheduler takes the jobs of a peer queue away from the server that has them.
+    r"(.*/)?sched_priv[^/]*/sched_config": r"\s*peer_queue\s*:",
 }
 
 
