@@ -26,7 +26,7 @@ from pbsreset.errors import PbsResetError, Refused, TimedOut
 from pbsreset.ptl import account
 from pbsreset.results import Status, counted
 from pbsreset.schedulers.openpbs.onhost import conf
-from pbsreset.toolkit.onhost import files
+from pbsreset.toolkit.onhost import files, procfs
 from pbsreset.transport.deadline import Deadline
 
 _BASELINE = "ptl-drop-in"
@@ -72,8 +72,8 @@ _FIELDS = (
 _PRIVILEGED_PORTS = range(512, 1024)
 # Enough for most tests.
 _FEWEST_FREE_PORTS = 128
-# The state of a closed connection in the kernel's table, which it leaves after a minute.
-_TIME_WAIT, _HOLD_SECONDS = "06", 65.0
+# A closed connection stays in TIME_WAIT, and keeps its port, for a minute.
+_HOLD_SECONDS = 65.0
 
 
 def remove(only: Literal["jobs", "reservations"], server: Any) -> bool:
@@ -330,12 +330,12 @@ def _refill(shared: dict[str, Any], content: dict[str, Any]) -> None:
     shared.update(content)
 
 
-def are_ports_short(table: str) -> bool:
-    """Whether too few are free by this text of /proc/net/tcp, and waiting would free enough."""
-    rows = [row.split() for row in table.splitlines()[1:]]
-    taken = [(int(row[1].partition(":")[2], 16), row[3]) for row in rows]
+def are_ports_short(taken: list[procfs.TcpSocket]) -> bool:
+    """Whether these sockets leave too few ports free, and waiting would free enough."""
     free = set(_PRIVILEGED_PORTS) - {port for port, _ in taken}
-    free_soon = set(_PRIVILEGED_PORTS) - {port for port, state in taken if state != _TIME_WAIT}
+    free_soon = set(_PRIVILEGED_PORTS) - {
+        port for port, state in taken if state != procfs.TCP_TIME_WAIT
+    }
     return len(free) < _FEWEST_FREE_PORTS <= len(free_soon)
 
 
@@ -347,7 +347,7 @@ def wait_for_free_ports() -> None:
     """
     with suppress(TimedOut):
         for waited in Deadline(_HOLD_SECONDS).poll("privileged ports"):
-            if not are_ports_short(Path("/proc/net/tcp").read_text()):
+            if not are_ports_short(procfs.tcp_sockets()):
                 account.current.port_seconds += waited
                 return
     account.current.port_seconds += _HOLD_SECONDS

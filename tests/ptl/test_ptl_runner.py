@@ -10,6 +10,7 @@ from pbsreset import Refused, UsageError
 from pbsreset.cli.ptl import ptl
 from pbsreset.ptl import arguments, folder, resets, results
 from pbsreset.ptl.account import Account
+from pbsreset.toolkit.onhost import procfs
 
 
 def finished(verdicts, drop_in=True, why="", not_run=()):
@@ -169,10 +170,11 @@ def test_a_file_that_is_not_results_is_named(tmp_path, content):
     [(0, 0, False), (384, 0, False), (385, 0, True), (1, 384, True), (100, 385, False)],
 )
 def test_a_test_waits_only_for_ports_that_will_become_free(closed, lasting, is_short):
-    states = ["06"] * closed + ["01"] * lasting
-    rows = [f"0: 0100007F:{512 + n:04X} 0100007F:3A99 {state} 0" for n, state in enumerate(states)]
-    rows += [f"0: 0100007F:{port:04X} 0100007F:3A99 06 0" for port in range(40000, 40600)]
-    assert resets.are_ports_short("\n".join(["sl local_address", *rows])) == is_short
+    established = 1
+    states = [procfs.TCP_TIME_WAIT] * closed + [established] * lasting
+    taken = [procfs.TcpSocket(512 + n, state) for n, state in enumerate(states)]
+    taken += [procfs.TcpSocket(port, procfs.TCP_TIME_WAIT) for port in range(40000, 40600)]
+    assert resets.are_ports_short(taken) == is_short
 
 
 def test_the_account_adds_up_and_groups_hand_overs_by_reason():

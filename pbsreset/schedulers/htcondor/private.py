@@ -51,7 +51,7 @@ PBSRESET_CONFIG = {folder}/condor_config
 QUEUE_SUPER_USERS = root, condor, $(PBSRESET_OWNER)
 STARTER_JOB_ENVIRONMENT = "CONDOR_CONFIG='$(PBSRESET_CONFIG)'"
 
-# Leave the machine as it is.
+# Do not affect the machine.
 ENABLE_KERNEL_TUNING = false
 BASE_CGROUP =
 MOUNT_UNDER_SCRATCH =

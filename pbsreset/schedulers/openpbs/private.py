@@ -59,7 +59,8 @@ class PrivateOpenPBS:
         found = {"PATH": machine.path_with(self._exec)}
         if not place.hosts:
             found["PBS_CONF_FILE"] = str(place.folder / "pbs.conf")
-            # qsub hands its job to a lingering qsub, which it picks by this and not by the file.
+            # qsub hands its job to a background qsub, which it selects by this variable and not by
+            # pbs.conf.
             found["PBS_BATCH_SERVICE_PORT"] = str(place.ports[0])
         return found
 

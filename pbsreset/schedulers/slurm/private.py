@@ -36,12 +36,13 @@ SlurmdLogFile={folder}/log/slurmd.log
 SlurmctldPidFile={folder}/slurmctld.pid
 SlurmdPidFile={folder}/slurmd.pid
 
-# Leave the machine as it is: no cgroups, no pinning, no mail.
+# Do not affect the machine: use no cgroups, no CPU pinning and no mail.
 ProctrackType=proctrack/linuxproc
 TaskPlugin=task/none
 MailProg=/bin/true
 
-# Believe the node's line, and count only CPUs, so that a job may ask for any memory.
+# Trust the node's configured size over its hardware, and schedule by CPUs alone, so that a job may
+# ask for any memory.
 SlurmdParameters=config_overrides
 SelectType=select/cons_tres
 SelectTypeParameters=CR_CPU
@@ -59,7 +60,7 @@ PartitionName=debug Nodes=ALL Default=YES
 # A terabyte: the node claims more memory than any test asks for.
 _MEGABYTES = 1 << 20
 _KEY_BYTES = 128
-# A socket's path holds 107 bytes. Each step's ends in its job and its own number.
+# A socket's path holds 107 bytes, and a step's socket ends in the job and step numbers.
 _LONGEST_SOCKET, _LONGEST_ENDING = 107, "_67108863.4294967291"
 _COMMANDS = (
     *("sacct", "sacctmgr", "salloc", "sattach", "sbatch", "sbcast", "scancel", "scontrol"),

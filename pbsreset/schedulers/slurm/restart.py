@@ -127,7 +127,7 @@ class Restart:
                     done.append(f"resumed node {name}, which was down ({node['Reason']})")
         self.is_complete = True
         if self.only_edits_hinder and done:
-            # Ask anew, since a new slurmctld has read the files.
+            # Query again, since the new slurmctld has read the files.
             self.only_edits_hinder = False
             del self.obstacle
         return done

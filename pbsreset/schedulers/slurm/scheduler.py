@@ -33,7 +33,7 @@ _LOG_NOISE = (
     r"|CPU frequency setting not|No \w+ state file |error: NOTE: Trying backup "
     r"|error: Could not open \w+ state file .*: No such file)"
 )
-# A repair or a cold route waits no longer for an ailing slurmctld.
+# How long a repair or a cold route waits for a slurmctld that may be broken.
 _ASKING_SECONDS = 1.0
 
 
@@ -137,7 +137,7 @@ class Slurm(SlurmJobs):
                 ) from None
 
     def stop(self) -> None:
-        # The old home may come back, and would then have the reboot without the job.
+        # Cancel pending reboots first. After a rollback they would run, since their jobs are gone.
         self._cancel_reboots_if_answered()
         self.restart.note_settings()
         super().stop()
