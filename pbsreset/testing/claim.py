@@ -10,9 +10,9 @@ from pathlib import Path
 import psutil
 
 from pbsreset.core.installation import readable_errors
-from pbsreset.core.store import check_trusted, make_private, state_directory
 from pbsreset.errors import Refused
 from pbsreset.plugin.model import SiteFacts
+from pbsreset.storage import check_trusted, make_private, state_directory
 from pbsreset.toolkit import locks
 from pbsreset.transport.deadline import Deadline
 
