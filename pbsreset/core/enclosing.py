@@ -15,9 +15,9 @@ from pathlib import Path
 from typing import Any
 
 from pbsreset.core.registry import SCHEDULER_VARIABLE
-from pbsreset.core.store import read_document
 from pbsreset.errors import Refused
 from pbsreset.plugin.model import ISOLATION_MARKER, Request, SiteFacts
+from pbsreset.storage import read_document
 from pbsreset.toolkit.onhost import files, private_tags, processes
 
 BASE_VARIABLE = "PBSRESET_PRIVATE_DIR"

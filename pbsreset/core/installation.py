@@ -6,8 +6,8 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
 
+from pbsreset.baselines.store import Baselines
 from pbsreset.core import enclosing, guards, lock, registry
-from pbsreset.core.baselines import Baselines
 from pbsreset.core.health import Health
 from pbsreset.core.job_processes import JobProcesses
 from pbsreset.core.journal import Journal

@@ -25,8 +25,8 @@ from pbsreset.core.enclosing import (
     base_folder,
     read_record,
 )
-from pbsreset.core.store import check_trusted
 from pbsreset.errors import Refused
+from pbsreset.storage import check_trusted
 from pbsreset.toolkit.onhost import private_tags
 
 

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import pbsreset
+from pbsreset.api import export_and_list_secrets
 from pbsreset.core import enclosing, registry
 from pbsreset.core.installation import OpenInstallation, opened
 from pbsreset.errors import Refused
@@ -150,6 +151,7 @@ def _baseline_file(folder: Path, scheduler: str, order: Mapping[str, Any]) -> Pa
     if order["baseline_file"]:
         return Path(order["baseline_file"])
     if order["baseline_name"]:
-        pbsreset.export_baseline(order["baseline_name"], folder / "baseline", scheduler=scheduler)
-        return folder / "baseline"
+        file = folder / "baseline"
+        export_and_list_secrets(order["baseline_name"], file, for_private=True, scheduler=scheduler)
+        return file
     return None

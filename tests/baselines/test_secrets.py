@@ -7,6 +7,7 @@ import sys
 import pytest
 
 import pbsreset
+from pbsreset.api import export_and_list_secrets
 from pbsreset.baselines import syntax
 from pbsreset.baselines.placeholders import Placeholders
 from pbsreset.baselines.translation import Translation
@@ -99,6 +100,17 @@ def test_a_hooks_script_and_a_file_in_a_closed_folder_are_secret(site, place):
     assert "added 1 line" in line and SECRET not in line
     pbsreset.export_baseline("saved", site.lab.scratch / "export", scheduler="openpbs")
     assert mode_of(site.lab.scratch / "export") == 0o600
+
+
+def test_a_private_schedulers_copy_stays_closed_without_the_sites_folder(site):
+    folder = site.home / "mom_priv"
+    site.append("mom_priv/epilogue", f"# {SECRET}\n", 0o755)
+    site.save()
+    site.lab.undo.callback(folder.chmod, mode_of(folder))
+    folder.chmod(0o700)
+    file = site.lab.scratch / "export"
+    export_and_list_secrets("saved", file, for_private=True, scheduler="openpbs")
+    assert "mom_priv/epilogue]\nmode = 0750\n" in file.read_text()
 
 
 def translation(is_confined=False, **described):

@@ -13,7 +13,7 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
-import pbsreset
+from pbsreset.api import export_and_list_secrets
 from pbsreset.core.enclosing import aimed_environment, read_record
 from pbsreset.core.installation import readable_errors
 from pbsreset.errors import Refused, UsageError
@@ -105,7 +105,8 @@ class IsolatedHost:
         if name := asked["baseline_name"]:
             # It is the machine's, and cannot be opened under another host name.
             asked["baseline_file"] = "/run/pbsreset-baseline"
-            pbsreset.export_baseline(name, self.path(asked["baseline_file"]), scheduler=scheduler)
+            file = self.path(asked["baseline_file"])
+            export_and_list_secrets(name, file, for_private=True, scheduler=scheduler)
         keepers = []
         # The first host goes last, so that it is closed first, while it can fetch the others' logs.
         for host in reversed(self.names):
