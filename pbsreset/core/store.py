@@ -1,3 +1,0 @@
-"""Moved to pbsreset.storage."""
-
-from pbsreset.storage import *  # noqa: F403
