@@ -52,6 +52,7 @@ class ProblemKind(str, Enum):
 
     DEAD = "dead"
     FROZEN = "frozen"
+    LOOPING = "looping"
     MISSING_HOME = "missing-home"
     FULL_DISK = "full-disk"
     CORE_FILE = "core-file"

@@ -20,8 +20,9 @@ from typing import Any, Literal
 
 from nose.plugins.base import Plugin
 from ptl.lib.pbs_testlib import PBSService, Server
-from ptl.utils.pbs_dshutils import DshUtils
+from ptl.utils.pbs_dshutils import DshUtils, TimeOut
 from ptl.utils.pbs_testsuite import PBSTestSuite
+from ptl.utils.pbs_testusers import PBS_ALL_USERS
 from ptl.utils.plugins import ptl_test_runner
 
 from pbsreset.errors import PbsResetError, Refused
@@ -59,6 +60,11 @@ def installed(revert_file: Path | None) -> Iterator[None]:
             (PBSTestSuite, "setUp", patches.set_up),
             (PBSTestSuite, "tearDown", patches.tear_down),
             (PBSService, "log_lines", patches.window.log_lines),
+            (
+                ptl_test_runner.PTLTestRunner,
+                "check_hardware_status_and_core_files",
+                _look_for_core_files,
+            ),
         ):
             exits.enter_context(_replaced(owner, name, _around(owner, name, method)))
         exits.enter_context(_replaced(ptl_test_runner, "DshUtils", _WithoutSudo))
@@ -66,12 +72,26 @@ def installed(revert_file: Path | None) -> Iterator[None]:
 
 
 class _WithoutSudo(DshUtils):  # type: ignore[misc]
-    """Lists folders directly: PTL starts sudo 25 times before each test to look for core files."""
+    """For PTL's search for core files before each test, which would start sudo for each folder."""
 
     def listdir(self, hostname: str | None = None, path: str | None = None, **named: Any) -> Any:
         if os.geteuid() == 0 and self.is_localhost(hostname):
             named |= {"sudo": False, "runas": None}
         return super().listdir(hostname, path, **named)
+
+
+def _look_for_core_files(own: Callable[..., None], runner: Any, test: Any) -> None:
+    """Search the users' homes with one command for each host, where PTL takes twenty."""
+    with _replaced(ptl_test_runner, "PBS_ALL_USERS", ()):
+        own(runner, test)
+    homes = sorted({user.home for user in PBS_ALL_USERS if user.home})
+    search = ["find", *homes, "-mindepth", "1", "-maxdepth", "1"]
+    hosts = {host for role in ("servers", "moms", "comms") for host in runner.param_dict[role]}
+    for host in sorted(hosts) if homes else ():
+        listing = DshUtils().run_cmd(host, search, sudo=True, logerr=False, level=logging.DEBUG)
+        for file in listing["out"]:
+            if os.path.basename(file).startswith("core"):
+                _log.warning("%s: core file found: %s", host, file)
 
 
 class _Patches:
@@ -122,6 +142,9 @@ class _Patches:
         """Whether pbsreset did it, and found all healthy."""
         try:
             return resets.remove(only, server)
+        except resets.SchedulerLooped as error:
+            # Give the verdict that PTL would, but without its ten minutes of waiting.
+            raise TimeOut(f"PTL's clean-up would wait for ever, so pbsreset {error}") from None
         except PbsResetError as error:
             reason = str(error)
         with self._handing_over(f"cleanup_{only}", reason):
@@ -194,7 +217,7 @@ class _Patches:
         if reason := _reason_to_hand_over(suite):
             with self._handing_over("the reverts", reason):
                 own(suite)
-            resets.mend_scheduler(suite.server)
+            resets.end_scheduler_loops(suite.server)
         else:
             self._set_up_from_baseline(own, suite)
         account.last_test = self._test
@@ -220,7 +243,7 @@ class _Patches:
                 patches.enter_context(_replaced(suite, name, method))
             own(suite)
         if not self._reverted:
-            resets.mend_scheduler(suite.server)
+            resets.end_scheduler_loops(suite.server)
             self._save_baseline(suite)
 
     def _save_baseline(self, suite: Any) -> None:

@@ -24,7 +24,7 @@ from pbsreset.core.installation import opened
 from pbsreset.core.options import Target, request_for
 from pbsreset.errors import PbsResetError, Refused, TimedOut
 from pbsreset.ptl import account
-from pbsreset.results import Status, counted
+from pbsreset.results import ProblemKind, Report, Status, counted
 from pbsreset.schedulers.openpbs.onhost import conf
 from pbsreset.toolkit.onhost import files, procfs
 from pbsreset.transport.deadline import Deadline
@@ -76,23 +76,42 @@ _FEWEST_FREE_PORTS = 128
 _HOLD_SECONDS = 65.0
 
 
+class SchedulerLooped(Exception):
+    """A clean-up has restarted a looping pbs_sched, for whose cycle PTL's would wait in vain."""
+
+
 def remove(only: Literal["jobs", "reservations"], server: Any) -> bool:
     """Returns whether all is healthy. With nothing to remove, it need not be."""
     status = _status(server)
-    if not status.workload or status.uninspected_hosts or _has(only, status):
+    if not status.workload or status.uninspected_hosts or _has(only, status) or _loops(status):
         _require_health(status)
-        _reset(server, _TIMEOUT_SECONDS, only=only)
+        schedulers = _scheduler_pids(server)
+        report = _reset(server, _TIMEOUT_SECONDS, only=only)
+        was_restarted = report.repaired and _scheduler_pids(server) != schedulers
+        # PTL waits only for a scheduler that it has to switch off.
+        if was_restarted and "True" in "".join(
+            _qmgr(server, "list sched @default scheduling")["out"]
+        ):
+            raise SchedulerLooped("; ".join(report.repaired))
     return status.ok
 
 
-def mend_scheduler(server: Any) -> None:
+def end_scheduler_loops(server: Any) -> None:
     """After PTL's own reverts, which start dead daemons but overlook a pbs_sched that loops."""
     with suppress(PbsResetError):
         status = _status(server)
-        is_broken = any(one.part.startswith("pbs_sched") for one in status.problems)
         # With its reverts off, a class may keep jobs from one test to the next.
-        if is_broken and not (status.workload is None or _has("jobs", status)):
+        if _loops(status) and not _has("jobs", status):
             _reset(server, _TIMEOUT_SECONDS, only="jobs")
+
+
+def _loops(status: Status) -> bool:
+    return any(problem.kind is ProblemKind.LOOPING for problem in status.problems)
+
+
+def _scheduler_pids(server: Any) -> set[str]:
+    locks = Path(server.pbs_conf["PBS_HOME"]).glob("sched_priv*/sched.lock")
+    return {files.text(str(lock)) for lock in locks}
 
 
 def _has(only: str, status: Status) -> bool:
@@ -209,7 +228,7 @@ def _rewrite_config(mom: Any, differences: list[Difference], parameters: dict[st
         mom.apply_config({**mom.dflt_config, **clients})
 
 
-def _reset(server: Any, seconds: float, **scope: Any) -> None:
+def _reset(server: Any, seconds: float, **scope: Any) -> Report:
     report = _call(api.reset, server, _STRATEGY, timeout=seconds, **scope)
     account.current.resets += 1
     account.current.repairs += [
@@ -217,6 +236,7 @@ def _reset(server: Any, seconds: float, **scope: Any) -> None:
     ]
     for line in (report, *report.drift, *report.repaired, *report.warnings):
         _log.info("pbsreset: %s", line)
+    return report
 
 
 def _status(server: Any) -> Status:
@@ -225,9 +245,10 @@ def _status(server: Any) -> Status:
 
 def _require_health(status: Status) -> None:
     """Refuse if a daemon is down: the test may have stopped it, and a reset would start it."""
-    if status.problems:
-        raise Refused(f"{status.problems[0].part}: {status.problems[0].message}")
-    if not status.ok:
+    for problem in status.problems:
+        if problem.kind is not ProblemKind.LOOPING:
+            raise Refused(f"{problem.part}: {problem.message}")
+    if status.uninspected_hosts or not (status.ok or status.problems):
         raise Refused(f"cannot look at {', '.join(status.uninspected_hosts) or 'a host'}")
 
 

@@ -10,7 +10,14 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 
-from pbsreset.plugin import Problem, ResetFailed, SchedulerContext, SchedulerError, TimedOut
+from pbsreset.plugin import (
+    Problem,
+    ProblemKind,
+    ResetFailed,
+    SchedulerContext,
+    SchedulerError,
+    TimedOut,
+)
 from pbsreset.schedulers.openpbs import looping
 from pbsreset.schedulers.openpbs.onhost import conf
 from pbsreset.schedulers.openpbs.onhost.layout import (
@@ -135,7 +142,8 @@ class PbsCluster(Cluster[PbsLayout]):
     def problems_seen_by_server(self) -> Iterator[Problem]:
         schedulers = self.server.status("sched", attributes=["scheduling", *looping.ATTRIBUTES])
         for daemon, job in self._looping_schedulers(schedulers).items():
-            yield Problem(daemon, f"loops on the deleted job {job}; a reset restarts it")
+            message = f"loops on the deleted job {job}; a reset restarts it"
+            yield Problem(daemon, message, kind=ProblemKind.LOOPING)
         for name, about in schedulers.items():
             if about.get("state") != "down":
                 continue
