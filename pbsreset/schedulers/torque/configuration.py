@@ -41,8 +41,10 @@ _UNSHOWN = [("gpus", "0"), ("state", "free")]
 _LOCAL_LINES = {
     "server_name": "",
     "pbs_environment": "PBS_DEFAULT=",
-    MOM_CONFIG: r"(?i)\s*\$pbsserver",
+    MOM_CONFIG: r"(?i)\s*\$(pbsserver|clienthost|mom_host|alias_server_name)",
+    r"torque\.cfg": r"(?i)\s*(SERVERHOST|QSUBHOST|TRQ_IFNAME|HOST_NAME_SUFFIX)\b",
 }
+_LOCAL_ATTRIBUTES = ("server_name", "lock_file")
 _USUAL_FILES = [*NEEDED_FILES, "torque.cfg", MOM_CONFIG, "mom_priv/prologue", "mom_priv/epilogue"]
 
 _NOT_CONFIGURATION = {
@@ -104,6 +106,10 @@ def _checked(typed: Configuration, present: Configuration) -> Configuration:
                 raise Mistake(f"{key} always has a value; set it instead", section, key)
         if kind_of(section) in ATTRIBUTES:
             wanted[section] = dict(_spelled(section, typed[section], present.get(section, {})))
+    wanted["server"] = {
+        **{key: value for key, value in wanted["server"].items() if key not in _LOCAL_ATTRIBUTES},
+        **{key: value for key, value in present["server"].items() if key in _LOCAL_ATTRIBUTES},
+    }
     for section in of_kind(wanted, "queue"):
         _check_queue(section, wanted[section])
     queues = list(map(name_of, of_kind(wanted, "queue")))

@@ -131,3 +131,12 @@ def test_a_baseline_that_was_stored_unchecked_does_no_harm(tmp_path):
     assert {file.name for file in tmp_path.iterdir()} == {"server_name", "pbs_environment"}
     with pytest.raises(Refused, match="import its file again"):
         configurator.drift(stored)
+
+
+def test_the_server_keeps_its_name_and_the_moms_their_server(imported):
+    mom = "[file far mom_priv/config]\ncontent = $clienthost other"
+
+    wanted = imported(f"[server]\nserver_name = other\n{mom}")
+
+    assert "server_name" not in wanted["server"]
+    assert wanted["file far mom_priv/config"]["content"] == "$pbsserver head\n"
