@@ -1,7 +1,7 @@
 """The process that looks after one private scheduler, and removes it when its owner has gone.
 
-It reads an order from standard input and answers when the scheduler is ready. Another line, the
-end of the input, a signal or the owner's death makes it remove the scheduler and answer again.
+It gets its order over a channel, and answers when the scheduler is ready. When the owner hangs up
+or dies, or a signal comes, it removes the scheduler and answers again.
 The daemons are its descendants, so it finds even those that no file names yet. All work is done
 in forks, since a scheduler's client library reads the environment only once.
 """
@@ -24,10 +24,11 @@ from pbsreset.core.installation import readable_errors
 from pbsreset.errors import PbsResetError
 from pbsreset.private import folders, removal, starting
 from pbsreset.toolkit.onhost import processes
+from pbsreset.transport import far_end
 
 _PR_SET_CHILD_SUBREAPER = 36
 _ENDING = (signal.SIGTERM, signal.SIGHUP)
-# The input stays open while a fork of the owner lives, so the owner is also looked at this often.
+# A fork that C code made of the owner holds the channel open, so the owner is also polled.
 _LOOK_SECONDS = 1.0
 
 Answer = dict[str, Any]
@@ -46,11 +47,12 @@ class _Watch:
 
     def pause(self) -> set[int]:
         """Sleep until something happens. Returns the pids that have ended."""
-        sources = [self._signals, *([0] if self.is_wanted else [])]
+        channel = far_end.owner.fileno()
+        sources = [self._signals, *([channel] if self.is_wanted else [])]
         ready = select.select(sources, [], [], _LOOK_SECONDS)[0]
         caught = os.read(self._signals, 1 << 16) if self._signals in ready else b""
         is_orphan = self._owner is not None and not processes.is_alive(self._owner)
-        if 0 in ready or is_orphan or set(caught) & set(_ENDING):
+        if channel in ready or is_orphan or set(caught) & set(_ENDING):
             self.is_wanted = False
         ended = set()
         with suppress(ChildProcessError):
@@ -92,7 +94,7 @@ def _answered(work: Callable[[], Answer]) -> Answer:
         return {"error": f"a bug in pbsreset or a plugin: {type(error).__name__}: {error}"}
 
 
-def _keep(order: dict[str, Any], tell: Callable[[Answer], None]) -> Answer:
+def _keep(order: dict[str, Any]) -> Answer:
     watch = _Watch(None if order.get("hosts") else order["owner"])
     warnings = []
     for old in folders.abandoned():
@@ -102,7 +104,7 @@ def _keep(order: dict[str, Any], tell: Callable[[Answer], None]) -> Answer:
     folder = folders.Folder.create("", order["owner"])
     started = watch.in_fork(partial(starting.start, folder, order), only_if_wanted=True)
     if "error" not in started:
-        tell({**started, "warnings": [*warnings, *started["warnings"]]})
+        far_end.owner.reply({**started, "warnings": [*warnings, *started["warnings"]]})
         while watch.is_wanted:
             watch.pause()
         removed = watch.in_fork(partial(removal.remove, folder, os.getpid()))
@@ -116,29 +118,13 @@ def _keep(order: dict[str, Any], tell: Callable[[Answer], None]) -> Answer:
     return {**started, "warnings": warnings + ([removed["error"]] if "error" in removed else [])}
 
 
-def main() -> None:
+def keep(order: dict[str, Any]) -> None:
+    """The one call that a keeper's process serves."""
     with suppress(PermissionError):
         os.setsid()
     ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, *map(ctypes.c_ulong, (1, 0, 0, 0)))
-    # Whatever else prints, such as a plugin, must not spoil the answers.
-    answers = os.dup(1)
-    os.dup2(2, 1)
-
-    def tell(answer: Answer) -> None:
-        with suppress(BrokenPipeError), open(answers, "w", closefd=False) as file:
-            print(json.dumps(answer), file=file)
-
-    # Unbuffered, or a second line could be read with the first, and select would not report it.
-    with open(0, "rb", buffering=0, closefd=False) as orders:
-        line = orders.readline()
-    if not line.endswith(b"\n"):
-        sys.exit(1)
-    order = json.loads(line)
     os.environ.clear()
     os.environ.update(order["environment"])
     os.umask(0o022)
-    tell(_answered(partial(_keep, order, tell)))
-
-
-if __name__ == "__main__":
-    main()
+    far_end.owner.reply(_answered(partial(_keep, order)))
+    sys.exit()

@@ -5,7 +5,6 @@ from __future__ import annotations
 import json
 import logging
 import os
-import subprocess
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
@@ -17,12 +16,15 @@ from pbsreset.core.options import request_for
 from pbsreset.errors import ResetFailed, UsageError
 from pbsreset.plugin.model import DEFAULT_TIMEOUT
 from pbsreset.private import clients
-from pbsreset.transport import signals
+from pbsreset.transport import far_end, signals
 from pbsreset.transport import sudo as sudo_
+from pbsreset.transport.channel import CallFailed, Channel, ChannelLost, own_python
 
 _log = logging.getLogger(__name__)
 
 MOST_CPUS = 1024
+# Named and not imported, since only the keeper's own process needs all that it imports.
+_KEEPER = "pbsreset.private.keeper"
 
 
 def order(
@@ -70,38 +72,30 @@ class Keeper:
 
     def __init__(self, asked: Mapping[str, Any], prefix: Sequence[str] = ()) -> None:
         self.started: dict[str, Any] = {}
-        self._process = subprocess.Popen(
-            [*prefix, *sudo_.python_command("pbsreset.private.keeper")],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            bufsize=0,
-            cwd="/",
-            start_new_session=True,
-        )
-        self._tell({**asked, "owner": os.getpid(), "environment": dict(os.environ)})
+        self._channel = Channel([*prefix, *own_python(_KEEPER)], json)
+        order = {**asked, "owner": os.getpid(), "environment": dict(os.environ)}
+        self._channel.send((far_end.call, (_KEEPER, "keep", [order])))
 
     def wait_until_ready(self) -> None:
         self.started = self._answer()
 
     def close(self) -> None:
-        with signals.postponed(), self._process:
-            self._tell({})
-            if self.started:
-                self._answer()
-
-    def _tell(self, message: Mapping[str, Any]) -> None:
-        assert self._process.stdin
-        with suppress(BrokenPipeError):
-            self._process.stdin.write(json.dumps(message).encode() + b"\n")
+        with signals.postponed():
+            self._channel.hang_up()
+            try:
+                if self.started:
+                    self._answer()
+            finally:
+                self._channel.close(seconds=None)
 
     def _answer(self) -> dict[str, Any]:
-        assert self._process.stdout
-        if not (line := self._process.stdout.readline()):
+        try:
+            answer: dict[str, Any] = self._channel.receive()
+        except (CallFailed, ChannelLost) as error:
             raise ResetFailed(
-                f"the private scheduler's keeper ended with code {self._process.wait()}; "
+                f"the private scheduler's keeper ended ({error}); "
                 "the next `pbsreset private` removes whatever it left"
-            )
-        answer: dict[str, Any] = json.loads(line)
+            ) from None
         for warning in answer.get("warnings", ()):
             _log.warning("%s", warning)
         if "error" in answer:
