@@ -2,6 +2,7 @@
 
 from pbsreset.errors import Refused, ResetFailed, SchedulerError, TimedOut, Unhealthy
 from pbsreset.plugin.context import SchedulerContext
+from pbsreset.plugin.guarding import TellAge
 from pbsreset.plugin.model import Configuration, Costs, EndState, Job, Settings, SiteFacts
 from pbsreset.plugin.portability import Mistake, Portability, Portable
 from pbsreset.plugin.private import Private, PrivatePlace, PrivateSetup
@@ -15,6 +16,7 @@ from pbsreset.plugin.scheduler import (
     Repair,
     Restore,
     Scheduler,
+    TagJobs,
 )
 from pbsreset.plugin.strategy import ObservedSituation, Plan, Step, StepContext, Strategy
 from pbsreset.results import Problem, ProblemKind, Workload
@@ -56,6 +58,8 @@ __all__ = [
     "Step",
     "StepContext",
     "Strategy",
+    "TagJobs",
+    "TellAge",
     "TimedOut",
     "Unhealthy",
     "Workload",
