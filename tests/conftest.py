@@ -10,7 +10,7 @@ pytest.register_assert_rewrite("tests.labs", "tests.faults.scene", "pbsreset.tes
 
 from pbsreset.testing import PrivateScheduler  # noqa: E402
 from pbsreset.testing.contract.running import ContractPlugin  # noqa: E402
-from tests.labs import CPUS  # noqa: E402
+from tests.labs import SHAPES  # noqa: E402
 from tests.labs.playground import Playground  # noqa: E402
 
 _MARKERS = [
@@ -116,7 +116,7 @@ def _real_schedulers_out_of_reach(request, tmp_path_factory):
 def _private_scheduler(request):
     real = request.config.getoption("--real")
     is_wanted = real and request.config.getoption("--private")
-    with PrivateScheduler(real, cpus=CPUS.get(real)) if is_wanted else nullcontext():
+    with PrivateScheduler(real, **SHAPES.get(real, {})) if is_wanted else nullcontext():
         yield
 
 

@@ -10,7 +10,7 @@ from pbsreset.plugin import SchedulerContext
 from pbsreset.plugin.model import Request
 from pbsreset.private import choice
 from pbsreset.testing import IsolatedHost
-from tests.labs import CPUS
+from tests.labs import SHAPES
 
 _DOCKERS_CAPABILITIES = (
     "-all,+chown,+dac_override,+fowner,+fsetid,+kill,+setgid,+setuid,+setpcap,+net_bind_service,"
@@ -47,7 +47,7 @@ def run(options, for_pytest):
         for name in host.names:
             host.run(["sh", "-c", _PREPARE, "sh", *above], on=name, check=True)
         if "--private" not in [*pytest, *for_pytest]:
-            host.start_scheduler(options.scheduler, cpus=CPUS.get(options.scheduler))
+            host.start_scheduler(options.scheduler, **SHAPES.get(options.scheduler, {}))
         host.environment["PBSRESET_TEST_HOSTS"] = ",".join(host.names[1:])
         return host.run([*pytest, *for_pytest]).returncode
 

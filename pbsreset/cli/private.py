@@ -9,9 +9,11 @@ from typing import Any
 
 from pbsreset.cli.commands import Output
 from pbsreset.errors import ResetFailed, UsageError
+from pbsreset.private import shape
 
 OPTIONS = {
-    *("words", "scheduler", "baseline", "cpus", "archive_dir", "timeout"),
+    *("words", "scheduler", "baseline", "archive_dir", "timeout"),
+    *shape.OPTIONS,
     *("isolate", "hosts", "share", "list", "sudo"),
 }
 
@@ -20,7 +22,13 @@ def add_options(parser: ArgumentParser, folder: Callable[[str], str]) -> None:
     add = parser.add_argument
     add("--scheduler", metavar="NAME", help="if several are installed; with --isolate also none")
     add("--baseline", metavar="NAME|FILE", type=folder, help="start from this, not the defaults")
-    add("--cpus", metavar="N", type=int, help="how many CPUs each node claims to have")
+    for name, option in shape.OPTIONS.items():
+        if option.kind is not bool:
+            add(f"--{name}", metavar=option.metavar, type=option.kind, help=option.meaning)
+        elif option.default:
+            add(f"--no-{name}", dest=name, action="store_false", help=f"without {option.meaning}")
+        else:
+            add(f"--{name}", action="store_true", help=option.meaning)
     add("--archive-dir", metavar="DIR", type=folder, help="keep its logs there")
     add("--timeout", metavar="SECONDS", type=float, help="for the start, not for the command")
     add("--sudo", action="store_true", help="start it through sudo -n; the command stays yours")

@@ -11,6 +11,8 @@ from typing import Protocol, runtime_checkable
 from pbsreset.plugin.context import SchedulerContext
 from pbsreset.toolkit.onhost.marks import Mark
 
+SERVER_PORTS, NODE_PORTS = 8, 2
+
 
 @dataclass(frozen=True)
 class PrivatePlace:
@@ -22,13 +24,13 @@ class PrivatePlace:
     Some variable of each job must hold a path in it. That tells its processes from others'.
     """
     ports: tuple[int, ...]
-    """Eight TCP ports in a row."""
+    """TCP ports in a row: eight, and then those of `ports_of_node`."""
     first_job_number: int
     """Numbers from here on are far from those of every other private scheduler."""
     templates: Path
     """A folder that outlives the run, for what makes the next start quicker."""
     cpus: int | None = None
-    """How many CPUs each node should claim. None means as many as it has."""
+    """How many CPUs each node should claim. None leaves that to the plugin."""
     hosts: tuple[str, ...] = ()
     """If not empty, these are isolated hosts, and the scheduler takes its standard files and ports.
 
@@ -38,6 +40,18 @@ class PrivatePlace:
     """The user who asked for it, and who must be able to manage it without sudo."""
     is_firewalled: bool = False
     """Whether other hosts are kept from its ports. If not, it must turn them away itself."""
+    nodes: Sequence[str] = ()
+    """The names of its nodes, all on this host. If empty, the host itself is the only one."""
+    gpus: int = 0
+    """How many fake GPUs each node has."""
+    partitions: Sequence[str] = ()
+    """The first is the default. If empty, the plugin chooses."""
+    accounting: bool = True
+    """Whether to have an accounting database, if its programs are installed."""
+
+    def ports_of_node(self, number: int) -> tuple[int, ...]:
+        """Two in a row for each of `nodes`, counted from 0."""
+        return self.ports[SERVER_PORTS + NODE_PORTS * number :][:NODE_PORTS]
 
     @property
     def is_execution_host(self) -> bool:
@@ -49,6 +63,9 @@ class PrivateSetup(Protocol):
     """Makes a scheduler from the installed programs. The core waits for it, and ends it.
 
     It may also have `shared_processes`: the names of those that the core leaves to `clean_up`.
+    And it may have `shape_options`: the fields of PrivatePlace that it heeds, out of `cpus`,
+    `nodes`, `gpus`, `partitions` and `accounting`. The core refuses all others, by default all
+    but `cpus`.
     """
 
     needs_root: bool
@@ -81,6 +98,14 @@ class LeadsClients(Protocol):
 
     def standard_files(self, place: PrivatePlace) -> Mapping[Path, Path]:
         """For each file that a command reads if none is named, the private one's own."""
+
+
+@runtime_checkable
+class ExplainsFailures(Protocol):
+    """For a PrivateSetup that LeadsClients, and may lack what some of the commands need."""
+
+    def failing_commands(self, place: PrivatePlace) -> Mapping[str, str]:
+        """For each of them, the line that its wrapper adds when it fails."""
 
 
 @runtime_checkable

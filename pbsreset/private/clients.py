@@ -25,15 +25,24 @@ _SLAVE = 1 << 19
 _WRAPPER = """\
 #!/bin/bash -p
 if [[ {unnamed} ]]; then export {settings}; fi
-exec {program} "$@"
+{run}
 """
+_RUN = 'exec {program} "$@"'
+_RUN_AND_EXPLAIN = '{program} "$@" && exit; code=$?; echo pbsreset: {line} >&2; exit $code'
 _libc = ctypes.CDLL(None, use_errno=True)
 
 
 def write_wrappers(
-    folder: Path, commands: Iterable[str], path: str, variables: Mapping[str, str]
+    folder: Path,
+    commands: Iterable[str],
+    path: str,
+    variables: Mapping[str, str],
+    explanations: Mapping[str, str],
 ) -> None:
-    """For each command on this PATH, a script that sets the variables and runs it."""
+    """For each command on this PATH, a script that sets the variables and runs it.
+
+    If a command with one of the `explanations` fails, its script prints that.
+    """
     quoted = {name: shlex.quote(value) for name, value in variables.items()}
     unnamed = " && ".join(f"( ! ${name} || ${name} == {value} )" for name, value in quoted.items())
     settings = " ".join(f"{name}={value}" for name, value in quoted.items())
@@ -43,7 +52,11 @@ def write_wrappers(
     for name in commands if variables else ():
         if found := shutil.which(name, path=os.pathsep.join(others)):
             program = shlex.quote(os.path.abspath(found))
-            script = _WRAPPER.format(unnamed=unnamed, settings=settings, program=program)
+            line = explanations.get(name, "")
+            run = (_RUN_AND_EXPLAIN if line else _RUN).format(
+                program=program, line=shlex.quote(line)
+            )
+            script = _WRAPPER.format(unnamed=unnamed, settings=settings, run=run)
             (folder / name).write_text(script, errors="surrogateescape")
             (folder / name).chmod(0o755)
 

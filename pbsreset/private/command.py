@@ -13,7 +13,7 @@ from typing import Any
 from pbsreset.errors import UsageError
 from pbsreset.plugin import SchedulerContext
 from pbsreset.plugin.model import Request
-from pbsreset.private import choice
+from pbsreset.private import choice, shape
 from pbsreset.private.owner import PrivateScheduler, order
 from pbsreset.toolkit.onhost import processes
 
@@ -64,7 +64,7 @@ def _wants_scheduler(options: Mapping[str, Any]) -> bool:
     name = options.get("scheduler")
     if name != NO_SCHEDULER and (name or choice.installed(SchedulerContext(Request()))[0]):
         return True
-    if given := sorted(options.keys() & {"baseline", "cpus", "archive_dir"}):
+    if given := sorted(options.keys() & {"baseline", "archive_dir", *shape.OPTIONS}):
         raise UsageError(f"--{given[0].replace('_', '-')} needs a scheduler, and there is none")
     if name is None:
         _log.warning("no scheduler is installed, so the isolated host has none")

@@ -15,14 +15,12 @@ from pbsreset.core.enclosing import aimed_environment, switch_environment
 from pbsreset.core.options import request_for
 from pbsreset.errors import ResetFailed, UsageError
 from pbsreset.plugin.model import DEFAULT_TIMEOUT
-from pbsreset.private import clients
+from pbsreset.private import clients, shape
 from pbsreset.transport import far_end, signals
 from pbsreset.transport import sudo as sudo_
 from pbsreset.transport.channel import CallFailed, Channel, ChannelLost, own_python
 
 _log = logging.getLogger(__name__)
-
-MOST_CPUS = 1024
 # Named and not imported, since only the keeper's own process needs all that it imports.
 _KEEPER = "pbsreset.private.keeper"
 
@@ -31,14 +29,13 @@ def order(
     scheduler: str | None = None,
     *,
     baseline: str | os.PathLike[str] | None = None,
-    cpus: int | None = None,
     archive_dir: str | os.PathLike[str] | None = None,
     timeout: float = DEFAULT_TIMEOUT,
+    **shape_options: Any,
 ) -> dict[str, Any]:
     """What a keeper is asked for. It has another current folder, so paths are made absolute."""
     request_for({"timeout": timeout})
-    if cpus is not None and not 1 <= cpus <= MOST_CPUS:
-        raise UsageError(f"--cpus must be from 1 to {MOST_CPUS}")
+    wanted = shape.checked(shape_options)
     name = file = None
     if baseline is not None and os.path.isfile(baseline):
         file = os.path.abspath(baseline)
@@ -53,7 +50,7 @@ def order(
         "scheduler": scheduler,
         "baseline_name": name,
         "baseline_file": file,
-        "cpus": cpus,
+        "shape": wanted,
         "archive_dir": None if archive_dir is None else os.path.abspath(archive_dir),
         "timeout": timeout,
         "for_user": [os.geteuid(), os.getegid()] if os.geteuid() else None,
@@ -129,13 +126,25 @@ class PrivateScheduler:
         *,
         baseline: str | os.PathLike[str] | None = None,
         cpus: int | None = None,
+        nodes: int | str | Sequence[str] | None = None,
+        gpus: int | None = None,
+        partitions: str | Sequence[str] | None = None,
+        accounting: bool = True,
         archive_dir: str | os.PathLike[str] | None = None,
         timeout: float = DEFAULT_TIMEOUT,
         sudo: bool = False,
         set_environment: bool = True,
     ) -> None:
         self._order = order(
-            scheduler, baseline=baseline, cpus=cpus, archive_dir=archive_dir, timeout=timeout
+            scheduler,
+            baseline=baseline,
+            archive_dir=archive_dir,
+            timeout=timeout,
+            cpus=cpus,
+            nodes=nodes,
+            gpus=gpus,
+            partitions=partitions,
+            accounting=accounting,
         )
         self._sudo = sudo
         self._sets_environment = set_environment

@@ -7,6 +7,7 @@ import socket
 
 from pbsreset.core.enclosing import base_folder
 from pbsreset.errors import Refused
+from pbsreset.plugin.private import NODE_PORTS, SERVER_PORTS
 from pbsreset.private import folders
 
 _BLOCK = 8
@@ -16,19 +17,20 @@ _FIRST, _END = 20000, 32768
 _FIRST_JOB, _JOBS_PER_BLOCK = 1_000_000, 40_000
 
 
-def reserve(folder: folders.Folder) -> tuple[int, ...]:
+def reserve(folder: folders.Folder, nodes: int) -> tuple[int, ...]:
     """The record holds them, so they stay reserved while a reset restarts the daemons."""
-    firsts = list(range(_FIRST, _END, _BLOCK))
+    count = SERVER_PORTS + NODE_PORTS * nodes
+    firsts = list(range(_FIRST, _END - count + 1, _BLOCK))
     # Other users' records cannot be seen, so chance keeps their starts apart from ours.
     random.SystemRandom().shuffle(firsts)
     with folders.exclusive(base_folder()):
         taken = {port for fields in folders.listing() for port in fields["ports"]}
         for first in firsts:
-            block = tuple(range(first, first + _BLOCK))
+            block = tuple(range(first, first + count))
             if taken.isdisjoint(block) and all(map(_is_free, block)):
                 folder.write(ports=block)
                 return block
-    raise Refused(f"no {_BLOCK} ports in a row are free between {_FIRST} and {_END}")
+    raise Refused(f"no {count} ports in a row are free between {_FIRST} and {_END}")
 
 
 def first_job_number(ports: tuple[int, ...]) -> int:

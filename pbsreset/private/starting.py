@@ -12,10 +12,10 @@ import pbsreset
 from pbsreset.api import export_and_list_secrets
 from pbsreset.core import enclosing, registry
 from pbsreset.core.installation import OpenInstallation, opened
-from pbsreset.errors import Refused
+from pbsreset.errors import Message, Option, Refused
 from pbsreset.plugin import PrivatePlace, PrivateSetup, SchedulerContext
 from pbsreset.plugin.model import ISOLATION_MARKER, Request
-from pbsreset.plugin.private import LeadsClients, SetsCpus
+from pbsreset.plugin.private import ExplainsFailures, LeadsClients, SetsCpus
 from pbsreset.private import choice, clients, firewall, folders, ports
 from pbsreset.toolkit.onhost.processes import user_name
 
@@ -34,10 +34,10 @@ def place_of(folder: Path, record: Mapping[str, Any]) -> PrivatePlace:
         ports=tuple(record["ports"]),
         first_job_number=ports.first_job_number(record["ports"]),
         templates=folders.part("templates"),
-        cpus=record["cpus"],
         hosts=tuple(record["standard_hosts"]),
         owner=user_name(record["for_user"][0] if record.get("for_user") else 0),
         is_firewalled=record.get("is_firewalled", False),
+        **record.get("shape", {}),
     )
 
 
@@ -67,6 +67,8 @@ def start(folder: folders.Folder, order: Mapping[str, Any]) -> dict[str, Any]:
         raise Refused("only on an isolated host may a scheduler take the standard places")
     if hosts[1:] and not setup.has_standard_places:
         raise Refused(f"a private {name} cannot have other execution hosts; drop --hosts")
+    for option in order["shape"].keys() - getattr(setup, "shape_options", ["cpus"]):
+        raise Refused(Message(f"a private {name} does not take ", Option(option)))
     baseline = _baseline_file(folder.path, name, order)
 
     place = _make_place(folder, order, hosts if setup.has_standard_places else [])
@@ -96,8 +98,8 @@ def start(folder: folders.Folder, order: Mapping[str, Any]) -> dict[str, Any]:
 def _make_place(
     folder: folders.Folder, order: Mapping[str, Any], standard_hosts: list[str]
 ) -> PrivatePlace:
-    block = ports.reserve(folder)
-    folder.write(cpus=order["cpus"], standard_hosts=standard_hosts, for_user=order["for_user"])
+    block = ports.reserve(folder, len(order["shape"].get("nodes", ())))
+    folder.write(shape=order["shape"], standard_hosts=standard_hosts, for_user=order["for_user"])
     # An isolated host needs no firewall, since it reaches only its fellows.
     if not order.get("hosts"):
         # Record it first, so that a start that is killed here leaves no rule behind.
@@ -121,7 +123,8 @@ def _aim(name: str, setup: PrivateSetup, place: PrivatePlace) -> dict[str, Any]:
         wrappers = place.folder.with_name(enclosing.COMMANDS_FOLDER)
         path = os.pathsep.join(os.get_exec_path({**os.environ, **environment}))
         commands = setup.commands if isinstance(setup, LeadsClients) else ()
-        clients.write_wrappers(wrappers, commands, path, enclosing.client_variables(aim))
+        failing = setup.failing_commands(place) if isinstance(setup, ExplainsFailures) else {}
+        clients.write_wrappers(wrappers, commands, path, enclosing.client_variables(aim), failing)
         environment["PATH"] = f"{wrappers}{os.pathsep}{path}"
     return aim
 
@@ -134,8 +137,8 @@ def _configure(
     if file:
         pbsreset.import_baseline(name, file, timeout=_left(context))
         pbsreset.reset(baseline=name, server=server, timeout=_left(context))
-    if order["cpus"] and isinstance(setup, SetsCpus):
-        setup.set_cpus(order["cpus"])
+    if "cpus" in order["shape"] and isinstance(setup, SetsCpus):
+        setup.set_cpus(order["shape"]["cpus"])
         if file:
             pbsreset.save_baseline(name, cold_copy=False, timeout=_left(context))
 

@@ -1,4 +1,4 @@
 """Drivers that load and inspect a scheduler with its own commands, never with pbsreset's code."""
 
-CPUS = {"htcondor": 110, "slurm": 110}
-"""What a private scheduler must claim from its start, if the lab cannot add any later."""
+SHAPES = {"htcondor": {"cpus": 110}, "slurm": {"cpus": 110, "accounting": False}}
+"""What a private scheduler must have from its start, if the lab cannot add it later."""

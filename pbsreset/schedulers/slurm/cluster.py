@@ -21,8 +21,15 @@ from pbsreset.plugin import (
 )
 from pbsreset.schedulers.slurm import runtime
 from pbsreset.schedulers.slurm.commands import Commands
+from pbsreset.schedulers.slurm.database import OwnDatabase
 from pbsreset.schedulers.slurm.onhost.conf import USUAL_FILES, Conf, Node, conf_file, expand
-from pbsreset.schedulers.slurm.onhost.layout import CONTROLLER, MUNGED, SLURMD, SlurmLayout
+from pbsreset.schedulers.slurm.onhost.layout import (
+    CONTROLLER,
+    MUNGED,
+    SLURMD,
+    SlurmLayout,
+    own_database,
+)
 from pbsreset.toolkit import machine
 from pbsreset.toolkit.cluster import Cluster
 from pbsreset.toolkit.onhost import processes, procfs
@@ -78,6 +85,11 @@ class SlurmCluster(Cluster[SlurmLayout]):
             # another cluster.
             server = address
         self.has_database = conf["AccountingStorageType"].endswith("slurmdbd")
+        folder = own_database(conf) if server_is_here else None
+        self.own_database = OwnDatabase(self, Path(folder)) if folder else None
+        """A private Slurm's, whose job history a reset empties."""
+        self.keeps_history = self.has_database and not self.own_database
+        """Whether it has a database whose job history is not ours to remove."""
         me = user_name(os.geteuid())
         self.site = SiteFacts(
             version=self.commands.version(),
@@ -88,7 +100,7 @@ class SlurmCluster(Cluster[SlurmLayout]):
             job_variable=SlurmLayout.job_variable,
             failover=len(conf.controllers) > 1,
             # With no estimate, auto never picks purge, whose jobs slurmdbd would list as running.
-            costs=replace(_COSTS, purge=0.0) if self.has_database else _COSTS,
+            costs=replace(_COSTS, purge=0.0) if self.keeps_history else _COSTS,
             wipe_keeps_files=True,
         )
 
@@ -130,6 +142,7 @@ class SlurmCluster(Cluster[SlurmLayout]):
         here, found = self.context.hosts.here, dict[str, list[str]]()
         for node in nodes:
             is_here = node.host in (here, here.partition(".")[0], "localhost")
+            is_here = is_here or node.address == "127.0.0.1"
             is_here = is_here or (
                 len(nodes) <= _MOST_LOOKUPS and machine.is_this_host(node.address)
             )
@@ -181,6 +194,10 @@ class SlurmCluster(Cluster[SlurmLayout]):
         has_controller = host == self.context.hosts.here and self.site.server_is_here
         sbin, nodes = f"{self.commands.prefix}/sbin", self._nodes_by_host.get(host, [])
         return self.conf.path, is_usual, sbin, has_controller, nodes
+
+    def revive(self) -> list[str]:
+        done = self.own_database.start() if self.own_database else []
+        return done + super().revive()
 
     def ping(self) -> None:
         self.commands.run("scontrol", "ping")

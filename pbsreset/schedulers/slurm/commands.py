@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import re
+from collections.abc import Mapping
 from pathlib import Path
 
 from pbsreset.plugin import Refused, SchedulerContext, SchedulerError
@@ -46,11 +47,20 @@ class Commands:
     def version(self) -> str:
         # Ask a daemon's program if there is one, since the others first read slurm.conf.
         program = self.prefix / "sbin/slurmctld"
-        program = program if program.exists() else Path(self.path("sinfo"))
-        key = program, program.stat().st_mtime
-        if key not in _versions:
-            said = self._context.query(program, "-V", environment=self.environment, check=False)
-            if not (found := re.search(r"\d+\.\d+\.\S+", said.out)):
-                raise Refused(f"{program} does not run: {said.err.strip()}")
-            _versions[key] = found[0]
-        return _versions[key]
+        return version_of(
+            program if program.exists() else Path(self.path("sinfo")),
+            self._context,
+            self.environment,
+        )
+
+
+def version_of(
+    program: Path, context: SchedulerContext, environment: Mapping[str, str | None] | None = None
+) -> str:
+    key = program, program.stat().st_mtime
+    if key not in _versions:
+        said = context.query(program, "-V", environment=environment, check=False)
+        if not (found := re.search(r"\d+\.\d+\.\S+", said.out)):
+            raise Refused(f"{program} does not run: {said.err.strip()}")
+        _versions[key] = found[0]
+    return _versions[key]

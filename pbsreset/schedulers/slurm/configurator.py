@@ -40,7 +40,7 @@ class SlurmConfigurator(Configurator[SlurmCluster]):
         return [key for key in super().differing(section, wanted, present) if key not in settled]
 
     def portability(self, present: Configuration) -> Portability:
-        local = f"(?i){locations.LOCAL_LINE}|{re.escape(confinement.HIDE_JOBS)}"
+        local = "(?i)" + "|".join([locations.LOCAL_LINE, *map(re.escape, confinement.OWN_LINES)])
         return Portability(
             local_lines={r"(?!.*\.(lua|yaml)$).*": local},
             kinds=(runtime.CONTROLLER, "node", "partition"),

@@ -12,6 +12,9 @@ from pbsreset.toolkit.configuration import of_kind
 
 HIDE_JOBS = "PrivateData=jobs # in a private Slurm, unless a baseline sets PrivateData\n"
 """Keeps each user's jobs from the others, in a private Slurm that takes jobs from all."""
+USE_OWN_DATABASE = "AccountingStorageType=accounting_storage/slurmdbd # a private Slurm's own\n"
+OWN_LINES = (HIDE_JOBS, USE_OWN_DATABASE)
+"""An export leaves these out, and an import keeps them."""
 _DATABASES = r"AccountingStorage(Type|ExternalHost)|JobCompType|AcctGatherProfileType"
 _PATHS = ("jobcomploc", "slurmschedlogfile", "plugstackconfig")
 _NODE_HOSTS = ("nodename", "nodehostname", "nodeaddr", "bcastaddr")
@@ -55,11 +58,19 @@ def with_own_private_data(wanted: Configuration, main: str) -> Configuration:
 
 def _objection(own: Conf, pairs: list[tuple[str, str]], has_job_log: bool) -> str | None:
     here = os.uname().nodename
-    local = (here.lower(), here.partition(".")[0].lower(), "localhost", "127.0.0.1", "default")
+    local: tuple[str, ...] = (
+        here.lower(),
+        here.partition(".")[0].lower(),
+        "localhost",
+        "127.0.0.1",
+        "default",
+    )
+    local += tuple(node.name.lower() for node in own.nodes())
+    ports = [own["SlurmdPort"], *(line.get("port") for line in own.node_lines)]
     for key, value in pairs:
         if key in _NODE_HOSTS and value.lower() not in local:
             return "names another node"
-        if key == "port" and pairs[0][0] == "nodename" and value != own["SlurmdPort"]:
+        if key == "port" and pairs[0][0] == "nodename" and value not in ports:
             return "names another slurmd's port"
         if re.fullmatch(LOCAL_KEYS, key, re.I) and value != own[key]:
             return "says where or as whom another Slurm runs"
@@ -67,6 +78,7 @@ def _objection(own: Conf, pairs: list[tuple[str, str]], has_job_log: bool) -> st
             return _OUTSIDE
         # Without JobCompLoc, jobcomp/filetxt writes under /var/log.
         stays = value.endswith("/none") or (value == "jobcomp/filetxt" and has_job_log)
+        stays = stays or (key == "accountingstoragetype" and value == own[key])
         if re.fullmatch(_DATABASES, key, re.I) and not stays:
             return "sends records of its jobs elsewhere"
     return None

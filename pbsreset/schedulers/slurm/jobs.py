@@ -88,7 +88,7 @@ class SlurmJobs(ConfigurableScheduler):
         listed = self.inventory.jobs()
         unfinished = [job for job in listed if not job.is_finished]
         self._ending = _ending(listed)
-        history = len(listed) - len(unfinished)
+        history = len(listed) - len(unfinished) if listed else self._accounted_jobs()
         if history and self.restart.obstacle:
             history = 0
             goes_anyway = self.restart.only_edits_hinder and self._request.baseline is not None
@@ -107,6 +107,14 @@ class SlurmJobs(ConfigurableScheduler):
             on_hosts=len(self._held()),
             obstacle=self._power_down_obstacle() if running else None,
         )
+
+    def _accounted_jobs(self) -> int:
+        """Those in a private Slurm's database, where they stay after slurmctld has dropped them."""
+        database = self.cluster.own_database
+        is_in_scope = self._privileged and not (
+            self._request.spares_jobs or self._request.own_scope
+        )
+        return database.count_jobs() if database and is_in_scope else 0
 
     def _power_down_obstacle(self) -> str | None:
         """For any other end state there is a cold route, which forgets the order with the rest."""
@@ -158,7 +166,7 @@ class SlurmJobs(ConfigurableScheduler):
             return
         self._discard_dead_steps()
         self.delete_reservations()
-        if listed and not self.restart.obstacle and not self._held():
+        if (listed or self._accounted_jobs()) and not self.restart.obstacle and not self._held():
             self.forget_history()
 
     def _deaf(self, unfinished: list[Listed]) -> dict[str, list[Mark]]:

@@ -85,7 +85,10 @@ class Restart:
     def forget_jobs(self) -> None:
         state.forget_jobs(self._cluster.here, self._context.fact(_NEXT_JOB, int) or 0)
         self._has_forgotten = True
-        if self._cluster.has_database:
+        if database := self._cluster.own_database:
+            state.forget(self._cluster.here, state.ACCOUNTING)
+            database.forget_jobs()
+        elif self._cluster.has_database:
             self._context.warn("slurmdbd's history and accounts remain")
 
     def note_settings(self) -> None:

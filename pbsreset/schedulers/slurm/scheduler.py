@@ -47,7 +47,7 @@ class Slurm(SlurmJobs):
 
     @staticmethod
     def private(context: SchedulerContext) -> PrivateSetup:
-        from pbsreset.schedulers.slurm.private import PrivateSlurm
+        from pbsreset.schedulers.slurm.private.setup import PrivateSlurm
 
         return PrivateSlurm(context)
 
@@ -117,7 +117,7 @@ class Slurm(SlurmJobs):
     def purge(self) -> None:
         self.drop_jobs()
         self._has_purged = True
-        if self.cluster.has_database:
+        if self.cluster.keeps_history:
             self.context.warn("slurmdbd never hears of these jobs' end; see: sacctmgr show runaway")
 
     def start(self) -> None:
@@ -146,7 +146,9 @@ class Slurm(SlurmJobs):
     def rebuild(self) -> None:
         self.restart.abandon_settings()
         self.cluster.everywhere(state.clear)
-        if self.cluster.has_database:
+        if self.cluster.own_database:
+            self.cluster.own_database.renew()
+        elif self.cluster.has_database:
             self.context.warn(
                 "slurmdbd's history and accounts remain, and job numbers start again, "
                 "so sacct may show an old job under a new job's number"

@@ -7,6 +7,8 @@ from __future__ import annotations
 
 import pytest
 
+from pbsreset.private import shape
+
 SWITCHES = {
     "pbsreset": "reset the batch scheduler around every test",
     "pbsreset_sudo": "reset through `sudo -n`, which grants root; the tests stay your own",
@@ -22,7 +24,7 @@ SETTINGS = {
     "pbsreset_server": "the server's name; lets a run remove older jobs, and reach other hosts",
     "pbsreset_remote_command": "how to reach other execution hosts (default: ssh)",
     "pbsreset_timeout": "the seconds allowed for each reset",
-    "pbsreset_private_cpus": "how many CPUs a private scheduler offers",
+    **{f"pbsreset_private_{name}": option.meaning for name, option in shape.OPTIONS.items()},
 }
 LAYER_FIXTURES = frozenset({"clean_pbs_module", "clean_pbs_class"})
 FIXTURES = LAYER_FIXTURES | {"clean_pbs"}

@@ -15,13 +15,16 @@ from pbsreset.core.options import Target
 from pbsreset.errors import Option, UsageError, as_flag
 from pbsreset.plugin.context import SchedulerContext
 from pbsreset.plugin.model import DEFAULT_TIMEOUT, Request
+from pbsreset.private import shape
 from pbsreset.testing.config import SessionConfig
 from pbsreset.testing.pytest.options import SETTINGS, SWITCHES, is_on, text_of
 
 _QUOTED = re.compile(r"""(["'])((?:(?!\1).)*)\1""")
 _COMMENT = re.compile(r"(^|\s+)[#;].*")
-# pbsreset_private_NAME sets PrivateScheduler's argument NAME. Each has a type, and words for it.
-_PRIVATE_SETTINGS = {"cpus": (int, "a whole number")}
+_TRUTHS = {
+    **dict.fromkeys(("true", "yes", "on", "1"), True),
+    **dict.fromkeys(("false", "no", "off", "0"), False),
+}
 
 
 @dataclass(frozen=True)
@@ -55,10 +58,7 @@ class Settings:
             "timeout": target["timeout"],
             "baseline": baseline,
             "sudo": sudo,
-            **{
-                name: _value(config, f"private_{name}", *kind)
-                for name, kind in _PRIVATE_SETTINGS.items()
-            },
+            **_shape(config),
         }
         return cls(
             target=target,
@@ -96,7 +96,7 @@ class Settings:
 
 def as_setting(option: Option) -> str:
     """An option that has no setting is one of the command's, and keeps its flag."""
-    is_private = option.name in _PRIVATE_SETTINGS
+    is_private = option.name in shape.OPTIONS
     name = f"pbsreset_{'private_' * is_private}{option.name}"
     if name not in SETTINGS and name not in SWITCHES:
         return as_flag(option)
@@ -117,6 +117,20 @@ def _choice(config: pytest.Config, name: str, *choices: str) -> str:
     if text.lower() not in choices:
         raise UsageError(f"pbsreset_{name} takes {' or '.join(choices)}, not {text!r}")
     return text.lower()
+
+
+def _shape(config: pytest.Config) -> dict[str, Any]:
+    """The arguments of PrivateScheduler that a setting pbsreset_private_NAME gives."""
+    given = {}
+    for name, option in shape.OPTIONS.items():
+        setting = f"private_{name}"
+        if option.kind is not bool:
+            given[name] = _value(config, setting, option.kind, "a whole number")
+        elif text := _text(config, setting):
+            if text.lower() not in _TRUTHS:
+                raise UsageError(f"pbsreset_{setting} takes true or false, not {text!r}")
+            given[name] = _TRUTHS[text.lower()]
+    return given
 
 
 def _value(config: pytest.Config, name: str, kind: type, described: str) -> Any:

@@ -12,6 +12,7 @@ from pbsreset.toolkit.onhost import (
     disk_space,
     files,
     home,
+    host_names,
     killing,
     logs,
     processes,
@@ -20,7 +21,7 @@ from pbsreset.toolkit.onhost import (
     service_managers,
 )
 from pbsreset.toolkit.onhost.census import Census
-from pbsreset.toolkit.onhost.layout import Layout
+from pbsreset.toolkit.onhost.layout import Daemon, Layout
 from pbsreset.toolkit.onhost.processes import Process
 from pbsreset.toolkit.onhost.restarting import Launch
 
@@ -131,7 +132,8 @@ def start(layout: Layout, names: Sequence[str], seconds: float) -> List[str]:
     # Give each command once, since one service may start several daemons.
     distinct = {tuple(plans[name].launch.command): name for name in names}.values()
     try:
-        _run_launches({name: plans[name].launch for name in distinct}, seconds)
+        launches = {name: _named(plans[name].launch, layout.daemon(name)) for name in distinct}
+        _run_launches(launches, seconds)
     except OSError as error:
         dead = Census(layout).problems()
         lines = [f"{name} log: {line}" for name in dead for line in log_tail(layout, name)]
@@ -145,6 +147,20 @@ def start(layout: Layout, names: Sequence[str], seconds: float) -> List[str]:
 
     processes.wait_for(lambda: not unsettled(), seconds, lambda: f"{unsettled()} to start")
     return [line for plan in plans.values() for line in plan.differences]
+
+
+def _named(launch: Launch, daemon: Daemon) -> Launch:
+    """The launch, with the daemon's own host name if it has one."""
+    if not (daemon.host_name and daemon.hosts_file):
+        return launch
+    set_host_name = host_names.setter(daemon.host_name, daemon.hosts_file)
+
+    def prepare() -> None:
+        if launch.prepare:
+            launch.prepare()
+        set_host_name()
+
+    return launch._replace(prepare=prepare)
 
 
 def start_stopped(layout: Layout, seconds: float) -> None:

@@ -53,6 +53,9 @@ class Daemon(NamedTuple):
     """Option letters that a restart leaves out: they clear state, or keep it in the foreground."""
     changes_user: bool = False
     """Whether it is started as the layout's user, and becomes another by itself."""
+    host_name: str = ""
+    hosts_file: str = ""
+    """With both, it runs in namespaces where the first is its name and the second /etc/hosts."""
 
 
 class Home(NamedTuple):

@@ -6,6 +6,7 @@ import re
 from typing import Dict, List, NamedTuple, Tuple
 
 from pbsreset.toolkit.onhost import files
+from pbsreset.toolkit.onhost.hostlists import expand as expand
 
 USUAL_FILES = (
     "/etc/slurm/slurm.conf",
@@ -44,8 +45,6 @@ COMPANIONS = [
     "topology.conf",
     "topology.yaml",
 ]
-# Several times as many as the largest clusters have.
-_MOST_NAMES = 200_000
 
 
 def conf_file() -> str:
@@ -171,20 +170,3 @@ def nodes_of(line: Dict[str, str]) -> List[Node]:
 def _one_each(listed: object, otherwise: List[str]) -> List[str]:
     names = expand(str(listed)) if listed else otherwise
     return names * len(otherwise) if len(names) == 1 else names
-
-
-def expand(hostlist: str) -> List[str]:
-    """In the order given: a[1-2],b stands for a1, a2 and b."""
-    names: List[str] = []
-    for entry in re.findall(r"(?:[^,\[\s]|\[[^\]]*\])+", hostlist):
-        made = [""]
-        for text, spans in re.findall(r"([^\[]*)(?:\[([^\]]*)\])?", entry):
-            numbers: List[str] = []
-            for first, last in re.findall(r"(\d{1,18})(?:-(\d{1,18}))?", spans):
-                span = range(int(first), int(last or first) + 1)
-                if len(names) + len(made) * (len(numbers) + len(span)) > _MOST_NAMES:
-                    raise OSError(f"{hostlist[:80]} names more than {_MOST_NAMES:,} nodes")
-                numbers += [str(number).zfill(len(first)) for number in span]
-            made = [head + text + number for head in made for number in numbers or [""]]
-        names += made
-    return names

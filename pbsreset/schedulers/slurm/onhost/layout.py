@@ -6,26 +6,42 @@ import re
 from typing import Dict, List, Optional
 
 from pbsreset.schedulers.slurm.onhost.conf import Conf
-from pbsreset.toolkit.onhost import files, processes
+from pbsreset.toolkit.onhost import files, private_tags, processes
 from pbsreset.toolkit.onhost.census import pid_in
 from pbsreset.toolkit.onhost.layout import Daemon, Home, Layout
 from pbsreset.toolkit.onhost.processes import Process
 
 CONTROLLER, SLURMD, MUNGED = "slurmctld", "slurmd", "munged"
+SLURMDBD, MARIADBD = "slurmdbd", "mariadbd"
 OWN_MUNGE_FOLDER = "munge"
 """Beside slurm.conf. Only a munged that has its socket there is Slurm's own, and ours to stop."""
+OWN_DATABASE_FOLDER = "database"
+"""Beside that folder in a private Slurm with accounting, whose slurmdbd and MariaDB are ours."""
+OWN_HOSTS_FILE = "hosts"
+"""Beside it too, if the daemons can have namespaces. It is the /etc/hosts of those that do."""
+# A small server that never waits for the disk. It still survives being killed.
+_MARIADB_OPTIONS = """
+    --skip-grant-tables --skip-networking --skip-name-resolve --performance-schema=0
+    --innodb-buffer-pool-size=16M --innodb-log-file-size=4M --innodb-log-buffer-size=2M
+    --innodb-data-file-path=ibdata1:4M:autoextend --innodb-autoextend-increment=2
+    --innodb-temp-data-file-path=ibtmp1:3M:autoextend --innodb-file-per-table=0
+    --innodb-flush-log-at-trx-commit=2 --innodb-flush-method=nosync --debug-no-sync
+    --innodb-doublewrite=0 --innodb-use-native-aio=0 --innodb-stats-persistent=0
+    --innodb-buffer-pool-load-at-startup=0 --innodb-buffer-pool-dump-at-shutdown=0
+    --loose-innodb-undo-tablespaces=0 --aria-pagecache-buffer-size=1M --key-buffer-size=64K
+"""
 _OF_A_STEP = re.compile(r"(?P<node>.+)_(?P<job>\d+)\.\d+(\.\d+|\.xml)?|job(?P<folder>\d{5,})")
 _SAVED_STATE = [
     *(f"{kind}_state*" for kind in ("assoc_mgr", "fed_mgr", "front_end", "job", "node", "part")),
     *("resv_state*", "trigger_state*", "assoc_usage*", "qos_usage*", "clustername", "hash.[0-9]"),
-    *("last_config_lite*", "last_tres*", "priority_last_decay_ran*"),
+    *("last_config_lite*", "last_tres*", "priority_last_decay_ran*", "dbd.messages"),
 ]
 
 
 class SlurmLayout(Layout):
     """Where one host has several nodes, each has a daemon named 'slurmd NODE'."""
 
-    process_names = (CONTROLLER, SLURMD, MUNGED)
+    process_names = (CONTROLLER, SLURMD, MUNGED, SLURMDBD, MARIADBD)
     job_supervisors = ("slurmstepd",)
     job_variable = "SLURM_JOB_ID"
     home_name = "Slurm's folder"
@@ -40,12 +56,16 @@ class SlurmLayout(Layout):
         self.state = conf["StateSaveLocation"] if has_controller else None
         self.spools = sorted({conf.for_node("SlurmdSpoolDir", node) for node in nodes})
         self.munge = os.path.join(conf.folder, OWN_MUNGE_FOLDER)
-        self.has_munged = f"socket={self.munge}/socket" in conf["AuthInfo"].split(",")
-        self._daemons = [MUNGED] * self.has_munged + [CONTROLLER] * has_controller
-        self._daemons += self._slurmds
-        self.programs = [self.daemon(name).command[0] for name in self._daemons]
+        self.has_munged = _has_munged(conf)
+        self.database = own_database(conf) if has_controller else None
+        hosts = os.path.join(conf.folder, OWN_HOSTS_FILE)
+        self._hosts_file = hosts if self.has_munged and os.path.exists(hosts) else ""
+        self._daemons = [MUNGED] * self.has_munged + [MARIADBD, SLURMDBD] * bool(self.database)
+        self._daemons += [CONTROLLER] * has_controller + list(self._slurmds)
+        daemons = [self.daemon(name) for name in self._daemons]
+        self.programs = [one.program or one.command[0] for one in daemons]
         # A daemon dumps core beside its log. Treat that folder as Slurm's only if its name says so.
-        beside_logs = {os.path.dirname(self.daemon(name).log) for name in self._daemons}
+        beside_logs = {os.path.dirname(one.log) for one in daemons} - {self.database or ""}
         beside_logs = {one for one in beside_logs if "slurm" in one and os.path.isdir(one)}
         folders = dict.fromkeys([*filter(None, [self.state]), *self.spools, *sorted(beside_logs)])
         self.homes = [
@@ -54,6 +74,8 @@ class SlurmLayout(Layout):
         ]
         if self.state:
             self.homes[0] = self.homes[0]._replace(set_aside=True, own_names=_SAVED_STATE)
+        if self.database:
+            self.homes.append(Home(self.database, set_aside=True, own_names=["data"]))
         self.user = None if conf["SlurmdUser"] == "root" else conf["SlurmdUser"]
         kept = os.environ.keys() & {"PATH", "LD_LIBRARY_PATH"}
         self.environment = {**{name: os.environ[name] for name in kept}, "SLURM_CONF": path}
@@ -70,6 +92,20 @@ class SlurmLayout(Layout):
             # Without --force it objects to a socket that other users cannot reach.
             command = [self._program(MUNGED), "--force", f"--log-file={log}", *options]
             return Daemon(command, log=log, pid_file=f"{self.munge}/pid")
+        if name == MARIADBD:
+            return self._mariadbd()
+        if name == SLURMDBD:
+            # It has no setting for the database's socket, but its client library reads this.
+            socket = f"MYSQL_UNIX_PORT={self.database}/socket"
+            return Daemon(
+                ["/usr/bin/env", socket, self._program(SLURMDBD)],
+                log=f"{conf.folder}/log/slurmdbd.log",
+                pid_file=f"{conf.folder}/slurmdbd.pid",
+                program=self._program(SLURMDBD),
+                changes_user=True,
+                host_name="localhost",
+                hosts_file=self._hosts_file,
+            )
         if name == CONTROLLER:
             # With -R it also takes back the partitions and nodes as scontrol had left them.
             return Daemon(
@@ -87,11 +123,33 @@ class SlurmLayout(Layout):
             pid_file=conf.for_node("SlurmdPidFile", node),
             options="bcd:Df:L:Mn:N:sv",
             one_time_options="bcD",
+            host_name="" if node == os.uname().nodename.partition(".")[0] else node,
+            hosts_file=self._hosts_file,
+        )
+
+    def _mariadbd(self) -> Daemon:
+        folder, server = self.database, self._program(MARIADBD)
+        places = {
+            "datadir": "data",
+            "socket": "socket",
+            "pid-file": "pid",
+            "log-error": "mariadbd.log",
+        }
+        options = [f"--{option}={folder}/{file}" for option, file in places.items()]
+        options += [f"--tmpdir={folder}", f"--user={self.conf['SlurmUser']}"]
+        # It cannot put itself in the background.
+        in_background = ["/bin/sh", "-c", '"$@" &', "sh"]
+        return Daemon(
+            [*in_background, server, "--no-defaults", *options, *_MARIADB_OPTIONS.split()],
+            log=f"{folder}/mariadbd.log",
+            pid_file=f"{folder}/pid",
+            stale_files=[f"{folder}/socket"],
+            program=server,
+            changes_user=True,
         )
 
     def _program(self, name: str) -> str:
-        places = [f"{folder}/{name}" for folder in (self._sbin, "/usr/sbin", "/usr/local/sbin")]
-        return next(filter(os.path.exists, places), places[0])
+        return program(self._sbin, name)
 
     def unreadable_name(self, process: Process) -> Optional[str]:
         name = process.name
@@ -101,8 +159,9 @@ class SlurmLayout(Layout):
 
     def identify(self, process: Process) -> Optional[str]:
         name, pid = self.unreadable_name(process), process.pid
-        if name is None or name == MUNGED:
-            return name if f"--socket={self.munge}/socket" in processes.arguments(pid) else None
+        if name is None or name in (MUNGED, MARIADBD):
+            folder = self.munge if name == MUNGED else self.database
+            return name if f"--socket={folder}/socket" in processes.arguments(pid) else None
         environment = processes.raw_environment(pid)
         named = processes.option(pid, "-f") or processes.variable(environment, "SLURM_CONF")
         if named and os.path.isabs(named):
@@ -157,6 +216,24 @@ class SlurmLayout(Layout):
             if os.path.isfile(one) and not os.path.islink(one)
         ]
         return {path: _prefix(os.path.dirname(path)) + os.path.basename(path) for path in found}
+
+
+def program(sbin: str, name: str) -> str:
+    """Where a daemon's program is, or else where it should be."""
+    folders = (sbin, "/usr/sbin", "/usr/local/sbin", "/usr/libexec")
+    places = [f"{folder}/{name}" for folder in folders]
+    return next(filter(os.path.exists, places), places[0])
+
+
+def _has_munged(conf: Conf) -> bool:
+    return f"socket={conf.folder}/{OWN_MUNGE_FOLDER}/socket" in conf["AuthInfo"].split(",")
+
+
+def own_database(conf: Conf) -> Optional[str]:
+    """The folder of a private Slurm's database. No other database is ever ours to touch."""
+    folder = os.path.join(conf.folder, OWN_DATABASE_FOLDER)
+    is_private = _has_munged(conf) and private_tags.tag_of(folder)
+    return folder if is_private and os.path.isdir(folder) else None
 
 
 def _prefix(folder: str) -> str:

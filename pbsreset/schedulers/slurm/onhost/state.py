@@ -1,7 +1,7 @@
 """Removes what Slurm's stopped daemons have saved.
 
 Only names that Slurm gives are touched, since the folders may be shared: StateSaveLocation is
-/var/spool unless it is set. Accounting records that wait for slurmdbd, and keys, stay.
+/var/spool unless it is set. Keys stay, and so do records that wait for a site's slurmdbd.
 """
 
 import os
@@ -16,6 +16,8 @@ from pbsreset.toolkit.onhost import daemon_control, files, paths
 
 SETTINGS = ["clustername", "node_state", "part_state", "front_end_state", "last_config_lite"]
 """Without these, slurmctld takes its nodes and partitions from slurm.conf."""
+ACCOUNTING = ["dbd.messages", "assoc_usage", "qos_usage"]
+"""The records that wait for slurmdbd, and the usage that slurmctld has summed up."""
 _THE_REST = [
     "job_state",
     "resv_state",
@@ -100,7 +102,7 @@ def clear(layout: SlurmLayout) -> None:
             account = pwd.getpwnam(layout.conf[key])
             os.makedirs(folder, 0o755)
             os.chown(folder, account.pw_uid, account.pw_gid)
-    forget(layout, SETTINGS + _THE_REST)
+    forget(layout, SETTINGS + _THE_REST + (ACCOUNTING if layout.database else []))
     if layout.state:
         _discard_job_folders(layout.state)
     clear_spools(layout)

@@ -2,66 +2,16 @@
 
 from __future__ import annotations
 
-import os
-import pwd
 import shlex
-import shutil
-import socket
 from pathlib import Path
 
 from pbsreset.plugin import PrivatePlace, Refused, SchedulerContext
 from pbsreset.schedulers.slurm import commands
 from pbsreset.schedulers.slurm.cluster import SlurmCluster
-from pbsreset.schedulers.slurm.confinement import HIDE_JOBS
 from pbsreset.schedulers.slurm.onhost.conf import USUAL_FILES
-from pbsreset.schedulers.slurm.onhost.layout import OWN_MUNGE_FOLDER
+from pbsreset.schedulers.slurm.private import accounting, settings
 from pbsreset.toolkit import machine
-from pbsreset.toolkit.onhost import files
 
-_SETTINGS = """\
-ClusterName=private{ports[0]}
-SlurmctldHost={host}(127.0.0.1)
-SlurmctldPort={ports[0]}
-SlurmdPort={ports[1]}
-SlurmUser={owner}
-SlurmdUser={user}
-AuthType=auth/munge
-CredType=cred/munge
-AuthInfo=socket={munge}/socket
-FirstJobId={first_job}
-StateSaveLocation={folder}/state
-SlurmdSpoolDir={folder}/spool
-SlurmctldLogFile={folder}/log/slurmctld.log
-SlurmdLogFile={folder}/log/slurmd.log
-SlurmctldPidFile={folder}/slurmctld.pid
-SlurmdPidFile={folder}/slurmd.pid
-
-# Do not affect the machine: use no cgroups, no CPU pinning and no mail.
-ProctrackType=proctrack/linuxproc
-TaskPlugin=task/none
-MailProg=/bin/true
-
-# Trust the node's configured size over its hardware, and schedule by CPUs alone, so that a job may
-# ask for any memory.
-SlurmdParameters=config_overrides
-SelectType=select/cons_tres
-SelectTypeParameters=CR_CPU
-ReturnToService=2
-
-# Start jobs without the pauses that a busy cluster needs.
-SchedulerParameters=batch_sched_delay=0,sched_min_interval=0,bf_interval=1
-
-# Reject a job that can never run, such as one for two nodes. It would otherwise wait for ever.
-EnforcePartLimits=ALL
-
-NodeName={host} NodeAddr=127.0.0.1 CPUs={cpus} RealMemory={megabytes}
-PartitionName=debug Nodes=ALL Default=YES
-"""
-# A terabyte: the node claims more memory than any test asks for.
-_MEGABYTES = 1 << 20
-_KEY_BYTES = 128
-# A socket's path holds 107 bytes, and a step's socket ends in the job and step numbers.
-_LONGEST_SOCKET, _LONGEST_ENDING = 107, "_67108863.4294967291"
 _COMMANDS = (
     *("sacct", "sacctmgr", "salloc", "sattach", "sbatch", "sbcast", "scancel", "scontrol"),
     *("scrontab", "sdiag", "sinfo", "sprio", "squeue", "sreport", "srun", "sshare", "sstat"),
@@ -100,6 +50,7 @@ class PrivateSlurm:
     has_standard_places = False
     variables = _VARIABLES
     commands = _COMMANDS
+    shape_options = ("cpus", "nodes", "gpus", "partitions", "accounting")
 
     def __init__(self, context: SchedulerContext) -> None:
         self._context = context
@@ -117,41 +68,19 @@ class PrivateSlurm:
         usual = dict.fromkeys([*USUAL_FILES, f"{self._prefix}/etc/slurm.conf"])
         return dict.fromkeys(map(Path, usual), place.folder / "slurm/slurm.conf")
 
+    def failing_commands(self, place: PrivatePlace) -> dict[str, str]:
+        obstacle = accounting.obstacle(place, self._prefix)
+        return dict.fromkeys(accounting.COMMANDS, obstacle) if obstacle else {}
+
     def start(self, place: PrivatePlace) -> None:
-        folder, host = place.folder / "slurm", socket.gethostname().partition(".")[0]
-        cpus, munge = place.cpus or os.cpu_count() or 1, folder / OWN_MUNGE_FOLDER
-        longest = os.fsencode(f"{folder}/spool/{host}{_LONGEST_ENDING}")
-        if len(longest) > _LONGEST_SOCKET or set(str(folder)) & set(' \t\n#%,"\\'):
-            raise Refused(
-                f"Slurm cannot use {folder}; name a short folder without spaces or punctuation "
-                "in PBSRESET_PRIVATE_DIR"
-            )
-        for made in (folder, folder / "state", folder / "spool", folder / "log", munge):
-            made.mkdir()
-            made.chmod(0o755)
-        # Only a slurmd of root's runs each job as its submitter. Any other's would run them all as
-        # its owner, so nobody else may reach munged for the credential that the ports ask for.
-        munge.chmod(0o700 if os.geteuid() else 0o755)
-        files.write(f"{munge}/key", os.urandom(_KEY_BYTES), 0o600)
-        settings = _SETTINGS.format(
-            ports=place.ports,
-            host=host,
-            user=pwd.getpwuid(os.geteuid()).pw_name,
-            owner=place.owner,
-            munge=munge,
-            first_job=place.first_job_number,
-            folder=folder,
-            cpus=cpus,
-            megabytes=_MEGABYTES,
-        )
-        if os.geteuid() == 0:
-            settings += HIDE_JOBS
-            shutil.chown(folder / "state", place.owner)
-        files.write(f"{folder}/slurm.conf", settings.encode(), 0o644)
+        settings.make_folder(place)
+        has_accounting = not accounting.obstacle(place, self._prefix)
+        lines = accounting.set_up(place) if has_accounting else ""
+        version = commands.version_of(self._prefix / "sbin/slurmctld", self._context)
+        settings.write(place, settings.configuration(place, version, lines))
         cluster = SlurmCluster(self._context)
-        # slurmd always loads a cgroup plugin. Before 24.05, only that of version 1 stays idle.
-        plugin = "disabled" if cluster.site.version >= "24.05" else "cgroup/v1"
-        files.write(f"{folder}/cgroup.conf", f"CgroupPlugin={plugin}\n".encode(), 0o644)
+        if cluster.own_database:
+            cluster.own_database.renew()
         cluster.revive()
 
     def submission(self, script: Path) -> tuple[list[str], str]:

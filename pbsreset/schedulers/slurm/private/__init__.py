@@ -1,0 +1,1 @@
+"""A private Slurm for any user: its configuration files, and its start."""

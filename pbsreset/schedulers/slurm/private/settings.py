@@ -1,0 +1,160 @@
+"""Writes a private Slurm's configuration files, and makes the folders that they name."""
+
+from __future__ import annotations
+
+import os
+import pwd
+import shutil
+import socket
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from pbsreset.plugin import PrivatePlace, Refused
+from pbsreset.schedulers.slurm.confinement import HIDE_JOBS
+from pbsreset.schedulers.slurm.onhost.layout import OWN_HOSTS_FILE, OWN_MUNGE_FOLDER
+from pbsreset.toolkit.onhost import files, host_names
+
+CLUSTER = "private"
+"""The same for all, since the database's template has tables that are named after it."""
+
+_SETTINGS = """\
+ClusterName={cluster}
+SlurmctldHost={host}(127.0.0.1)
+SlurmctldPort={ports[0]}
+SlurmdPort={ports[1]}
+SlurmUser={owner}
+SlurmdUser={user}
+AuthType=auth/munge
+CredType=cred/munge
+AuthInfo=socket={munge}/socket
+FirstJobId={first_job}
+StateSaveLocation={folder}/state
+SlurmdSpoolDir={folder}/spool{each_node}
+SlurmctldLogFile={folder}/log/slurmctld.log
+SlurmdLogFile={folder}/log/slurmd{each_node}.log
+SlurmctldPidFile={folder}/slurmctld.pid
+SlurmdPidFile={folder}/slurmd{each_node}.pid
+
+# Do not affect the machine: use no cgroups, no CPU pinning and no mail.
+ProctrackType=proctrack/linuxproc
+TaskPlugin=task/none
+MailProg=/bin/true
+
+# Trust the node's configured size over its hardware, and schedule by CPUs alone, so that a job may
+# ask for any memory.
+SlurmdParameters=config_overrides
+SelectType=select/cons_tres
+SelectTypeParameters=CR_CPU
+ReturnToService=2
+
+# Start jobs without the pauses that a busy cluster needs.
+SchedulerParameters=batch_sched_delay=0,sched_min_interval=0,bf_interval=1
+
+# Reject a job that can never run, such as one for too many nodes. It would otherwise wait for ever.
+EnforcePartLimits=ALL
+
+"""
+_CPUS = 8
+# A terabyte: a node claims more memory than any test asks for.
+_MEGABYTES = 1 << 20
+_KEY_BYTES = 128
+# A socket's path holds 107 bytes, and a step's socket ends in the job and step numbers.
+_LONGEST_SOCKET, _LONGEST_ENDING = 107, "_67108863.4294967291"
+
+
+def folder_of(place: PrivatePlace) -> Path:
+    return place.folder / "slurm"
+
+
+def make_folder(place: PrivatePlace) -> None:
+    """With all but the configuration files: subfolders, MUNGE's key, and the nodes' host names."""
+    folder, nodes = folder_of(place), _nodes(place)
+    munge = folder / OWN_MUNGE_FOLDER
+    spools = {
+        node: Path(f"{folder}/spool{_each_node(place)}".replace("%n", node)) for node in nodes
+    }
+    longest = max(len(os.fsencode(f"{spools[node]}/{node}{_LONGEST_ENDING}")) for node in nodes)
+    if longest > _LONGEST_SOCKET or set(str(folder)) & set(' \t\n#%,"\\'):
+        raise Refused(
+            f"Slurm cannot use {folder}; name a short folder without spaces or punctuation "
+            "in PBSRESET_PRIVATE_DIR" + (", or give the nodes shorter names" if place.nodes else "")
+        )
+    for made in (folder, folder / "state", folder / "log", munge, *spools.values()):
+        made.mkdir()
+        made.chmod(0o755)
+    # Only a slurmd of root's runs each job as its submitter. Any other's would run them all as
+    # its owner, so nobody else may reach munged for the credential that the ports ask for.
+    munge.chmod(0o700 if os.geteuid() else 0o755)
+    files.write(f"{munge}/key", os.urandom(_KEY_BYTES), 0o600)
+    if os.geteuid() == 0:
+        shutil.chown(folder / "state", place.owner)
+    if host_names.can_be_set():
+        # The nodes come first, in case the machine knows hosts of the same names.
+        hosts = "".join(f"127.0.0.1 {node}\n" for node in place.nodes) + files.text("/etc/hosts")
+        write(place, {OWN_HOSTS_FILE: hosts})
+
+
+def configuration(place: PrivatePlace, version: str, accounting: str) -> dict[str, str]:
+    """The text of each file. `accounting` is the lines of slurm.conf for that, if it has any."""
+    folder = folder_of(place)
+    main = _SETTINGS.format(
+        cluster=CLUSTER,
+        ports=place.ports,
+        host=_short_host_name(),
+        user=pwd.getpwuid(os.geteuid()).pw_name,
+        owner=place.owner,
+        munge=folder / OWN_MUNGE_FOLDER,
+        first_job=place.first_job_number,
+        folder=folder,
+        each_node=_each_node(place),
+    )
+    main += accounting + _nodes_and_partitions(place) + (HIDE_JOBS if os.geteuid() == 0 else "")
+    # slurmd always loads a cgroup plugin. Before 24.05, only that of version 1 stays idle.
+    plugin = "disabled" if version >= "24.05" else "cgroup/v1"
+    texts = {"slurm.conf": main, "cgroup.conf": f"CgroupPlugin={plugin}\n"}
+    if place.gpus:
+        texts["gres.conf"] = f"Name=gpu File={make_devices(place, 'gpu', place.gpus)}\n"
+    return texts
+
+
+def write(place: PrivatePlace, texts: Mapping[str, str]) -> None:
+    for name, text in texts.items():
+        files.write(str(folder_of(place) / name), os.fsencode(text), 0o644)
+
+
+def make_devices(place: PrivatePlace, name: str, count: int) -> str:
+    """Make fake devices, and return their `File=` for gres.conf.
+
+    Slurm sets CUDA_VISIBLE_DEVICES only for device files, so these are links to /dev/null.
+    """
+    folder = folder_of(place) / "devices"
+    folder.mkdir(exist_ok=True)
+    for number in range(count):
+        (folder / f"{name}{number}").symlink_to(os.devnull)
+    return f"{folder}/{name}[0-{count - 1}]"
+
+
+def _nodes_and_partitions(place: PrivatePlace) -> str:
+    lines = ["GresTypes=gpu"] if place.gpus else []
+    size = f"CPUs={place.cpus or _CPUS} RealMemory={_MEGABYTES}"
+    size += f" Gres=gpu:{place.gpus}" if place.gpus else ""
+    for number, node in enumerate(_nodes(place)):
+        port = f" Port={place.ports_of_node(number)[0]}" if number else ""
+        lines.append(f"NodeName={node} NodeAddr=127.0.0.1{port} {size}")
+    first, *others = place.partitions or ["debug"]
+    lines.append(f"PartitionName={first} Nodes=ALL Default=YES")
+    lines += [f"PartitionName={name} Nodes=ALL" for name in others]
+    return "".join(f"{line}\n" for line in lines)
+
+
+def _nodes(place: PrivatePlace) -> Sequence[str]:
+    return place.nodes or [_short_host_name()]
+
+
+def _each_node(place: PrivatePlace) -> str:
+    """What a path ends in, so that several slurmds do not share it."""
+    return "-%n" if place.nodes[1:] else ""
+
+
+def _short_host_name() -> str:
+    return socket.gethostname().partition(".")[0]
