@@ -54,7 +54,7 @@ class Archive:
         self._write_manifest()
         write(str(self.path / "configuration.txt"), text.encode(errors="surrogateescape"), 0o600)
 
-    def add_logs(self, files: dict[str, dict[str, str]]) -> None:
+    def move_in(self, files: dict[str, dict[str, str]]) -> None:
         self._add(files, keep_originals=False)
         self._write_manifest(is_complete=not self._context.hosts.uninspected)
 

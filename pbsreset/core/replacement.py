@@ -143,5 +143,5 @@ class Replacement:
         """Archive the new home's logs separately: they have the same names as the old home's."""
         if any(logs.values()):
             archive = Archive(self._context, self._scheduler.site)
-            archive.add_logs(logs)
+            archive.move_in(logs)
             self._context.warn(f"the logs of the home that was given up are in {archive.path}")

@@ -110,7 +110,7 @@ class Route:
             self._kill_processes,
             repeat_until_empty,
             self._archive_configuration,
-            self.archive.add_logs,
+            self.archive.move_in,
         )
 
     def staged_steps(self) -> StagedSteps:
@@ -236,7 +236,7 @@ class Route:
         self._begin_replacement()
         if site_files := self._site_files_to_archive():
             with self._installation.replacement.on_all_hosts():
-                self.archive.add_logs(site_files)
+                self.archive.move_in(site_files)
             context.warn(f"moved the site's own files to the archive: {_some_of(site_files)}")
 
     def _begin_replacement(self) -> None:

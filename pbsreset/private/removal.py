@@ -116,7 +116,7 @@ def _keep_logs(root: Path, place: PrivatePlace, failure: str | None) -> Path:
         if isinstance(installation.scheduler, Rebuild):
             installation.context.hosts.include(place.hosts[1:])
             archive = Archive(installation.context, installation.site)
-            archive.add_logs(installation.scheduler.log_files())
+            archive.move_in(installation.scheduler.log_files())
     _hand_over(target, read_record(folder))
     return target
 

@@ -75,7 +75,7 @@ def test_a_new_manifest_has_every_field_of_format_1(tmp_path):
     )
     facts = {"version": "1", "server": "s", "job_variable": "J", "home": tmp_path / "home"}
     archive = Archive(session, SiteFacts(server_is_here=True, privileged=True, **facts))
-    archive.add_logs({session.hosts.here: {str(log): "logs/today"}})
+    archive.move_in({session.hosts.here: {str(log): "logs/today"}})
     written = json.loads((archive.path / "manifest.json").read_text())
     assert {key: type(written[key]) for key in MANIFEST} == {
         key: type(value) for key, value in MANIFEST.items()
