@@ -23,9 +23,10 @@ def own_file(cluster, lab, monkeypatch):
 
 
 @pytest.mark.long
-def test_a_restore_keeps_the_sites_own_file_on_another_host(cluster, lab, own_file):
-    lab.reset(*RESTORE, *cluster.named)
-    assert own_file() == "ours\n"
+def test_a_named_restore_archives_the_sites_own_file_on_another_host(cluster, lab, own_file):
+    archive = lab.reset(*RESTORE, *cluster.named)["archive"]
+    kept = f"{archive}/{cluster.sister}/mom_priv/health-check.sh"
+    assert own_file() == "" and cluster.sh(cluster.sister, f"cat {kept}") == "ours\n"
     cluster.assert_each_host_runs_a_job()
 
 

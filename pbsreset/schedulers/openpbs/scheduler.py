@@ -64,7 +64,6 @@ def _read_site() -> SiteFacts:
 
 
 class OpenPBS(PbsJobs):
-    copy_holds_the_home = True
     own_programs = strays.OWN_PROGRAMS
     log_noise = LOG_NOISE
 

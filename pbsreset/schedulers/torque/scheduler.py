@@ -20,7 +20,7 @@ from pbsreset.schedulers.pbs_family.server import tag_variables
 from pbsreset.schedulers.torque import home
 from pbsreset.schedulers.torque.daemons import TorqueCluster, find_programs
 from pbsreset.schedulers.torque.jobs import TorqueCanary, TorqueJobs
-from pbsreset.schedulers.torque.onhost.layout import reinstall
+from pbsreset.schedulers.torque.onhost.layout import reinstall, site_files_set_aside
 from pbsreset.toolkit.configuration import of_kind
 from pbsreset.toolkit.machine import is_this_host
 from pbsreset.toolkit.onhost import daemon_control, files
@@ -106,8 +106,9 @@ class Torque(TorqueJobs):
         if not layout.is_private:
             daemon_control.start(layout, ["trqauthd"], left())
         create = [*layout.daemon("pbs_server").command, "-f", "-t", "create"]
-        daemon_control.launch({"pbs_server": create}, layout.environment, left())
-        cluster.await_server()
+        with site_files_set_aside(layout):
+            daemon_control.launch({"pbs_server": create}, layout.environment, left())
+            cluster.await_server()
         cluster.server.create("queue", "batch", _QUEUE)
         access = Access.of(layout.home)
         cluster.server.assign("server", access.enforced(_SERVER) if access else _SERVER)

@@ -2,9 +2,9 @@
 
 import os
 import re
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from fnmatch import fnmatchcase
-from typing import Dict, List, Optional, Set
+from typing import Dict, Iterator, List, Optional, Set
 
 from pbsreset.schedulers.torque.onhost import jobs
 from pbsreset.toolkit.onhost import file_records, files, home, logs, processes
@@ -265,3 +265,22 @@ def reinstall(layout: TorqueLayout) -> int:
     for name, text in texts.items():
         files.write(f"{layout.home}/{name}", os.fsencode(text), 0o644)
     return os.cpu_count() or 1
+
+
+@contextmanager
+def site_files_set_aside(layout: TorqueLayout) -> Iterator[None]:
+    """Keep the site's files in a subfolder, since `-t create` deletes each file in server_priv.
+
+    After a failure they stay there, as the server may yet begin to delete. The old home has them
+    in their place, and the next rebuild takes them out.
+    """
+    folder = os.path.join(os.path.normpath(layout.home), "server_priv")
+    aside = os.path.join(folder, "set-aside-by-pbsreset")
+    os.makedirs(aside, mode=0o700, exist_ok=True)
+    for path in list(home.site_entries(layout.homes[0])):
+        if os.path.dirname(path) == folder and not os.path.isdir(path):
+            os.rename(path, os.path.join(aside, os.path.basename(path)))
+    yield
+    for name in files.names(aside):
+        os.rename(os.path.join(aside, name), os.path.join(folder, name))
+    os.rmdir(aside)
