@@ -12,7 +12,11 @@ from pbsreset.plugin import ResetFailed
 
 class Setup:
     needs_root = has_standard_places = False
-    variables = ("TOY_HOME", "TOY_SERVER")
+    variables = ("TOY_HOME", "TOY_SERVER", "TOY_JOB_")
+    commands = ("toystat",)
+
+    def standard_files(self, place):
+        return {}
 
     def environment(self, place):
         # With TOY_ASTRAY it plays a plugin that finds the machine's scheduler by mistake.

@@ -6,16 +6,17 @@ import random
 import subprocess
 import sys
 import time
-from contextlib import closing, suppress
+from contextlib import ExitStack, closing, suppress
 from pathlib import Path
 
 import psutil
 import pytest
 
+from pbsreset.core.enclosing import switch_environment
 from pbsreset.private import folders
 from pbsreset.testing import PrivateScheduler
 from pbsreset.testing.contract.hiding import finished_jobs_orphan, is_named
-from pbsreset.testing.contract.lab import wait_until
+from pbsreset.testing.contract.lab import is_alive, wait_until
 
 pytestmark = pytest.mark.real()
 PBSRESET = [sys.executable, "-m", "pbsreset"]
@@ -73,13 +74,15 @@ def test_the_demo_resets_a_private_one_and_leaves_the_machines_alone(lab):
 def test_an_orphan_of_a_private_one_is_no_suspect_of_the_machines(lab):
     lab.start()
     machines = dict(os.environ)
-    with PrivateScheduler(lab.scheduler), closing(type(lab)()) as other:
+    with ExitStack() as stack:
+        private = stack.enter_context(PrivateScheduler(lab.scheduler, set_environment=False))
+        stack.callback(switch_environment(private.environment))
+        other = stack.enter_context(closing(type(lab)()))
         other.open()
         orphan = finished_jobs_orphan(other, "env -i")
-        as_under_tox = other.reset("--dry-run", environment={"PBSRESET_PRIVATE": ""})
-        assert is_named(orphan, as_under_tox["suspects"])
         report = json.loads(subprocess.check_output(lab.command("--json"), env=machines))
         assert report["jobs_removed"] == 1 and not is_named(orphan, report["suspects"])
+        assert is_alive(orphan)
 
 
 @pytest.mark.needs("baselines")

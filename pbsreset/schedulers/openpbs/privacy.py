@@ -12,7 +12,8 @@ from pathlib import Path
 
 from pbsreset.plugin import Configuration, Portability
 from pbsreset.schedulers.openpbs.cluster import PbsCluster
-from pbsreset.schedulers.pbs_family.private import Access
+from pbsreset.schedulers.pbs_family.private import Access, require_local_node
+from pbsreset.toolkit.configuration import of_kind
 
 # Unlike the rest of Access, a baseline may change this.
 _HIDE_JOBS = {"query_other_jobs": "False"}
@@ -57,6 +58,9 @@ def portability(usual: Portability, cluster: PbsCluster) -> Portability:
     def check(typed: Configuration) -> Configuration:
         wanted = usual.check(typed)
         wanted["server"] = access.enforced(wanted["server"])
+        for section in of_kind(wanted, "node"):
+            for host in filter(None, wanted[section].get("Mom", "").split(",")):
+                require_local_node(section, host)
         if wanted.get(_CGROUPS_HOOK, {}).get("enabled") == "true":
             # It would take the cgroups of the machine's jobs for orphans, and kill those jobs.
             wanted[_CGROUPS_HOOK] = wanted[_CGROUPS_HOOK] | {"enabled": "false"}

@@ -7,7 +7,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple
 
-from pbsreset.plugin import PrivatePlace
+from pbsreset.plugin import Mistake, PrivatePlace
+from pbsreset.toolkit import machine
 from pbsreset.toolkit.onhost import private_tags
 
 VARIABLES = (
@@ -31,6 +32,12 @@ COMMANDS = (
     "pbsnodes",
 )
 _FILE, _FORMAT = "access.json", 1
+
+
+def require_local_node(section: str, host: str) -> None:
+    """A private server with a node elsewhere would have its resets kill processes there."""
+    if not machine.is_this_host(host):
+        raise Mistake(f"a private scheduler has no other host, such as {host}", section)
 
 
 class Access(NamedTuple):

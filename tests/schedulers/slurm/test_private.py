@@ -2,6 +2,7 @@
 
 import getpass
 import os
+import re
 import subprocess
 import sys
 
@@ -32,14 +33,37 @@ def private(*words):
     return [sys.executable, "-m", "pbsreset", "private", "--scheduler", "slurm", *words]
 
 
-def test_an_orphan_with_no_tie_is_reported_by_one_that_was_never_restarted(lab):
+def test_an_orphan_with_no_tie_is_killed_by_an_ordinary_users_reset(lab):
     job = lab.script(f"setsid -w env -i sh -c '{lab.sleep} &' {DETACHED}; : > begun; sleep 600")
     script = f"""sbatch -Q -o /dev/null --wrap 'sh {job}'; until [ -e begun ]; do sleep 0.1; done
-        {sys.executable} -m pbsreset --json"""
+        {sys.executable} -m pbsreset --json; ! pgrep -f '^{lab.sleep}'"""
 
-    (suspect,) = lab.run(*private("--", "sh", "-ec", script)).json["suspects"]
+    assert lab.run(*private("--", "sh", "-ec", script), user=lab.user).json["suspects"] == []
 
-    assert "(sleep) is an orphan" in suspect
+
+def test_it_keeps_a_suites_own_variables(lab):
+    names = ["SLURM_TEST_PARTITION", "SLURM_PARTITION", "SBATCH_ACCOUNT", "SLURM_JOB_ID"]
+    environment = {name: name for name in names}
+
+    outcome = lab.run(*private("--", "printenv", *names), environment=environment, check=False)
+
+    assert outcome.out == "SLURM_TEST_PARTITION\n"
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="only root's takes jobs from several users")
+@pytest.mark.parametrize(
+    ("setting", "hidden"), [("MinJobAge=77", "jobs"), ("PrivateData=nodes", "nodes")]
+)
+def test_it_hides_jobs_unless_the_baseline_says_otherwise(lab, setting, hidden):
+    file = lab.scratch / "exported"
+    lab.run(*lab.command("baseline", "save", "theirs"))
+    lab.undo.callback(lab.run, *lab.command("baseline", "delete", "theirs"))
+    lab.run(*lab.command("baseline", "export", "theirs", str(file)))
+    file.write_text(re.sub(r"(.*)MailProg.*\n", rf"\g<0>\1{setting}\n", file.read_text()))
+
+    said = lab.run(*private("--baseline", str(file), "--", "scontrol", "show", "config")).out
+
+    assert re.findall(r"PrivateData += (.*)", said) == [hidden]
 
 
 def test_it_has_the_cpus_asked_for_and_leaves_nothing(lab):
