@@ -56,6 +56,8 @@ class ProblemKind(str, Enum):
     MISSING_HOME = "missing-home"
     FULL_DISK = "full-disk"
     CORE_FILE = "core-file"
+    NO_NODE = "no-node"
+    """No job can run, or none on this node, although every daemon is up."""
     OTHER = "other"
 
 

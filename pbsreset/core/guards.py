@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import os
-import pwd
 import time
 from collections.abc import Mapping, Sequence
 
@@ -13,6 +11,7 @@ from pbsreset.plugin.guarding import DormantHosts, TellAge
 from pbsreset.plugin.model import Request, SiteFacts
 from pbsreset.plugin.scheduler import Scheduler
 from pbsreset.results import Workload
+from pbsreset.toolkit.machine import own_name
 
 _OLD_SECONDS = 3600
 
@@ -20,7 +19,7 @@ _OLD_SECONDS = 3600
 def check_privilege(site: SiteFacts, request: Request) -> None:
     if site.privileged:
         return
-    me = pwd.getpwuid(os.geteuid()).pw_name
+    me = own_name()
     if request.user != me:
         raise Refused(
             f"this needs root, or --sudo; to remove only your own jobs, run: pbsreset --user {me}"

@@ -18,7 +18,7 @@ from pbsreset.plugin.guarding import Disarm
 from pbsreset.plugin.model import Request
 from pbsreset.plugin.recovery import FULL_DISK, CutOutput
 from pbsreset.plugin.scheduler import CAPABILITIES, Configure, Scheduler, require
-from pbsreset.results import Problem, Workload
+from pbsreset.results import Problem, ProblemKind, Workload
 from pbsreset.transport import remote, signals
 
 # A first look gets this long, and at most a third of the time left, so that a server that hangs
@@ -103,7 +103,9 @@ class OpenInstallation:
         except ResetFailed:
             return False
         lasting = (one for one in problems if not one.passing and one.happened_at is None)
-        return any(not has_full_disk([problem]) for problem in lasting)
+        return any(
+            not has_full_disk([one]) and one.kind is not ProblemKind.NO_NODE for one in lasting
+        )
 
     def make_room(self, if_full: bool = False) -> bool:
         """Kill the jobs' processes and cut their output. Whether there was any to cut."""

@@ -7,6 +7,7 @@ import os
 from pbsreset.core import registry
 from pbsreset.errors import Message, Option, Refused, UsageError
 from pbsreset.plugin import Private, PrivateSetup, SchedulerContext
+from pbsreset.toolkit import machine
 
 
 def setup_of(name: str, context: SchedulerContext) -> PrivateSetup:
@@ -18,6 +19,7 @@ def setup_of(name: str, context: SchedulerContext) -> PrivateSetup:
 
 def _startable(name: str, context: SchedulerContext) -> PrivateSetup:
     setup = setup_of(name, context)
+    machine.own_name()  # Refuses a user who has none.
     if setup.needs_root and os.geteuid():
         raise Refused(Message(f"a private {name} needs root to start; ", Option("sudo", True)))
     return setup

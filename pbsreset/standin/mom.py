@@ -97,7 +97,7 @@ class Mom:
     def _start(self, name: str, job: Attributes) -> None:
         # PBS minds only a tmpdir of another owner, which a stand-in without root cannot have.
         (tmpdir := TMPDIR / f"pbs.{name}").mkdir(0o700)
-        user, cookie = pwd.getpwnam(job["euser"]), os.urandom(16).hex().upper()
+        user, cookie = _account(job["euser"]), os.urandom(16).hex().upper()
         script, output = _JOBS / f"{name}.SC", HOME / "spool" / f"{name}.OU"
         script.write_bytes(os.fsencode(job["_script"]))
         (HOME / "aux" / name).write_text(HOST + "\n")
@@ -156,3 +156,10 @@ def printjob(words: list[str]) -> None:
         print(f"jobid:\t{file.stem}\nfile base:\t{file.stem}\nunion type mom:\n\tuid\t{job['uid']}")
         print(f"\ntask file {file.with_suffix('.TK')}/00000001\n")
         print(f"\tstatus:\t\t1\tTI_STATE_RUNNING\n\tsid:\t\t{job['sid']}")
+
+
+def _account(user: str) -> pwd.struct_passwd:
+    """The server knows a user who has no entry in /etc/passwd by number."""
+    if user == str(os.geteuid()):
+        return pwd.struct_passwd((user, "x", os.geteuid(), os.getegid(), "", "/", "/bin/sh"))
+    return pwd.getpwnam(user)

@@ -1,7 +1,6 @@
 """pbs_habitat, which furnishes an empty home, and the init script."""
 
 import os
-import pwd
 import signal
 import sys
 from contextlib import suppress
@@ -48,7 +47,7 @@ def habitat(words: list[str]) -> None:
             (HOME / folder).chmod(mode)
     for name, text in _FILES.items():
         (HOME / name).write_text(text)
-    (HOME / "server_priv/db_user").write_text(pwd.getpwuid(os.geteuid()).pw_name)
+    (HOME / "server_priv/db_user").write_text(processes.user_name(os.geteuid()))
     tables = datastore.Tables()
     for name, kind in BUILT_IN_RESOURCES.items():
         objects.manage(tables, "create", "resource", name, [("type", "=", kind)])

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import os
-import pwd
 import shlex
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,6 +9,7 @@ from pathlib import Path
 from pbsreset.core.options import Target, request_for
 from pbsreset.errors import Message, Option, UsageError, as_flag
 from pbsreset.plugin.model import Request
+from pbsreset.toolkit.machine import own_name
 
 
 @dataclass(frozen=True)
@@ -52,7 +51,7 @@ class SessionConfig:
             strategy=self.strategy,
             in_test_run=True,
             own_scope=self.is_own,
-            user=pwd.getpwuid(os.geteuid()).pw_name if self.is_own else None,
+            user=own_name() if self.is_own else None,
         )
 
     def command(self, *words: str) -> str:

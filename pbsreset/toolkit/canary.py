@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import pwd
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
 
 from pbsreset.plugin import SchedulerContext, TimedOut, Unhealthy
 from pbsreset.toolkit.machine import ordinary_user
@@ -13,6 +13,8 @@ from pbsreset.transport.commands import Result
 
 PROOF = 42
 """The job's exit status. None of a scheduler's own failures gives this one."""
+_SCRIPT = f"#!/bin/sh\nexit {PROOF}\n"
+_MOST_REJECTIONS_SHOWN = 5
 
 
 class CanaryJob(ABC):
@@ -57,6 +59,21 @@ class CanaryJob(ABC):
         if check and result.code:
             raise self._failure(f"was not accepted: {result.err.strip()}")
         return result
+
+    def submit_with_any(
+        self,
+        choices: Iterable[Sequence[str]],
+        words: list[str],
+        environment: Mapping[str, str | None],
+    ) -> Result:
+        """Submit the script with each list of options in turn, until a job's id is printed."""
+        rejections = []
+        for options in choices:
+            result = self.command([*words, *options], _SCRIPT, environment, check=False)
+            if result.out.strip():
+                return result
+            rejections.append(f"with {' '.join(options) or 'no options'}: {result.err.strip()}")
+        raise self._failure("\n  ".join(["was not accepted", *rejections[:_MOST_REJECTIONS_SHOWN]]))
 
     def run(self) -> None:
         deadline = self.context.deadline

@@ -6,7 +6,7 @@ import ipaddress
 import os
 import pwd
 import socket
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from contextlib import suppress
 from pathlib import Path
 
@@ -37,22 +37,36 @@ def is_this_host(name: str) -> bool:
     return any(one.address in theirs for card in psutil.net_if_addrs().values() for one in card)
 
 
-def ordinary_user() -> str:
+def own_name() -> str:
+    """The name of this process's user. A container may run under a number that has none."""
+    try:
+        return pwd.getpwuid(os.geteuid()).pw_name
+    except KeyError:
+        raise Refused(
+            f"user {os.geteuid()} has no entry in /etc/passwd, and a scheduler knows its users "
+            "by name; add one, or run as a user who has one"
+        ) from None
+
+
+def ordinary_user(preferred: Container[str] = ()) -> str:
     """Who runs a canary job: ourselves, or for root someone with a home and a login shell."""
     if os.geteuid() != 0:
-        return pwd.getpwuid(os.geteuid()).pw_name
+        return own_name()
     accounts = {account.pw_name: account for account in pwd.getpwall() if account.pw_uid}
     if chosen := os.environ.get("PBSRESET_CANARY_USER"):
         with suppress(KeyError):
             if pwd.getpwnam(chosen).pw_uid:
                 return chosen
         raise Unhealthy(f"PBSRESET_CANARY_USER names {chosen!r}, who is no ordinary user here")
-    if os.environ.get("SUDO_USER") in accounts:
-        return os.environ["SUDO_USER"]
-    for name, account in sorted(accounts.items(), key=lambda item: item[1].pw_uid):
+    caller = os.environ.get("SUDO_USER")
+    for account in sorted(
+        accounts.values(),
+        key=lambda one: (one.pw_name not in preferred, one.pw_name != caller, one.pw_uid),
+    ):
         can_log_in = not account.pw_shell.endswith(("nologin", "false"))
-        if account.pw_uid >= _FIRST_ORDINARY_UID and can_log_in and os.path.isdir(account.pw_dir):
-            return name
+        is_person = account.pw_uid >= _FIRST_ORDINARY_UID and can_log_in
+        if account.pw_name == caller or (is_person and os.path.isdir(account.pw_dir)):
+            return account.pw_name
     raise Unhealthy("no ordinary user can run the canary job; name one in PBSRESET_CANARY_USER")
 
 

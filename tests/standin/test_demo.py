@@ -70,3 +70,24 @@ def test_demo_does_not_take_the_word_of_the_reset(tmp_path, monkeypatch):
     with pytest.raises(pbsreset.ResetFailed, match="the reset left"):
         demo.run()
     assert (list(tmp_path.iterdir()), dict(os.environ)) == ([], environment)
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="needs root")
+def test_a_user_with_no_name_gets_the_stand_in():
+    """As under `docker run --user 54321`."""
+    nameless = {"user": 54321, "group": 54321, "extra_groups": [], "cwd": "/", "text": True}
+    try:
+        subprocess.run([sys.executable, "-c", "import pbsreset"], check=True, **nameless)
+    except (OSError, subprocess.CalledProcessError):
+        pytest.skip("other users cannot run this Python")
+
+    done = subprocess.run(
+        [sys.executable, "-m", "pbsreset", "demo"],
+        env={"PATH": os.defpath},
+        capture_output=True,
+        timeout=120,
+        **nameless,
+    )
+
+    assert (done.returncode, done.stderr) == (0, "")
+    assert "removed 12 jobs, killed 5 processes" in done.stdout

@@ -13,6 +13,7 @@ from pbsreset.plugin import (
     Costs,
     Job,
     Problem,
+    ProblemKind,
     Refused,
     ResetFailed,
     SchedulerContext,
@@ -222,6 +223,11 @@ class Pool(Cluster[CondorLayout]):
         for host in sorted(set(self.context.hosts.others) - self.foreign_hosts):
             if host not in {machine for _, machine in ads}:
                 yield self.passing(f"master on {host}", "is not known to the collector", "master")
+        # A startd of our own was looked for above. Jobs may also run in other pools.
+        may_have_none = config["COLLECTOR_HOST"] and "STARTD" not in config.daemons
+        if may_have_none and "Machine" not in dict(ads) and not self.dormant_hosts():
+            message = "the collector knows of none, so no job can run; start a condor_startd"
+            yield Problem("slots", message, passing=True, kind=ProblemKind.NO_NODE)
 
     def after_start(self) -> None:
         """Wait for the negotiator's answer, which settings are read from next."""

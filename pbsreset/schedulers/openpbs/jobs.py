@@ -396,7 +396,8 @@ class PbsCanary(CanaryJob):
     def submit(self) -> None:
         settings = conf.load()
         qsub = [f"{settings.exec_dir}/bin/qsub", "-N", self.name, *_OPTIONS]
-        self._ended = self.command(qsub, f"exit {PROOF}\n", settings.client_environment(), False)
+        queues = self._server.queue_options()
+        self._ended = self.submit_with_any(queues, qsub, settings.client_environment())
 
     def outcome(self) -> object:
         return PROOF if self._ended.code == PROOF else self._ended.err.strip() or self._ended.code

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import os
+import re
 from collections.abc import Iterable, Mapping, Sequence
 
+from pbsreset.plugin import Problem, ProblemKind
 from pbsreset.toolkit.configuration import name_of
 from pbsreset.toolkit.worker import Rejected, Worker
 
@@ -32,6 +34,11 @@ _UNUSABLE = {"down", "state-unknown", "unknown", "stale", "unresolvable", "initi
 _UNUSABLE |= {"mom-list-not-sent"}
 
 DESTINATIONS = "route_destinations"
+NO_NODE = Problem(
+    "nodes",
+    "there is none, so no job can run; run: qmgr -c 'create node HOST', or return to a baseline",
+    kind=ProblemKind.NO_NODE,
+)
 
 
 def tag_variables(tag: str, environment: Mapping[str, str]) -> dict[str, str]:
@@ -99,7 +106,29 @@ class Server(Worker):
         return dict(self.request(f"delete {kind}s", "delete_each", kind, names, extend))
 
     def why_no_job_starts(self) -> str | None:
-        return None if self.attribute("scheduling") == "True" else "scheduling is off"
+        if self.attribute("scheduling") != "True":
+            return "scheduling is off"
+        nodes = self.status("node", attributes=["state"]).values()
+        if all("offline" in node_states(node) for node in nodes):
+            return "every node is offline"
+        return None if self.queue_options() else "no queue is both enabled and started"
+
+    def queue_options(self) -> list[list[str]]:
+        """The options of qsub for each queue that takes and starts jobs, the default one first."""
+        queues = self.status("queue", attributes=["queue_type", "enabled", "started"])
+        working = {
+            name: queue.get("queue_type")
+            for name, queue in sorted(queues.items())
+            if queue.get("enabled") == queue.get("started") == "True"
+        }
+        default = self.attribute("default_queue")
+        # A routing queue may lead to another server, and a reservation's queue is its owner's.
+        others = [
+            ["-q", name]
+            for name, kind in working.items()
+            if kind == "Execution" and name != default and not re.fullmatch(r"[RSM]\d+", name)
+        ]
+        return [[], *others] if default in working else others
 
 
 def leads_nowhere(queue: Mapping[str, str]) -> bool:

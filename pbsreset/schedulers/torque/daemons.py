@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from pbsreset.plugin import Problem, Refused, ResetFailed, SchedulerContext, SiteFacts
-from pbsreset.schedulers.pbs_family.server import Server, is_retired, is_unusable
+from pbsreset.schedulers.pbs_family.server import NO_NODE, Server, is_retired, is_unusable
 from pbsreset.schedulers.torque.onhost.layout import LAUNCHERS, TorqueLayout, is_torques
 from pbsreset.toolkit import machine
 from pbsreset.toolkit.cluster import Cluster
@@ -26,6 +26,8 @@ _LIBRARY = "libtorque.so.2"
 _NO_SUCH_JOB, _NO_NODES = 15001, 15066
 _SERVER_PORT = 15001
 _MOM_SECONDS = 5.0
+# Several times as many as the largest clusters have.
+_MOST_NODES = 200_000
 
 
 @dataclass(frozen=True)
@@ -102,9 +104,11 @@ def parse_nodes(text: str) -> list[str]:
     """The host names in server_priv/nodes, where node[1-3] stands for three."""
     names = []
     for word in re.findall(r"^[ \t]*(\w[\w.\[\]-]*)", text.removeprefix("\ufeff"), re.M):
-        if span := re.fullmatch(r"(.*)\[(\d+)-(\d+)\](.*)", word):
+        if span := re.fullmatch(r"(.{0,255})\[(\d{1,18})-(\d{1,18})\](.{0,255})", word):
             head, first, last, tail = span.groups()
             numbers = range(int(first), int(last) + 1)
+            if len(names) + len(numbers) > _MOST_NODES:
+                raise Refused(f"server_priv/nodes names more than {_MOST_NODES:,} nodes")
             names += [f"{head}{number:0{len(first)}}{tail}" for number in numbers]
         else:
             names.append(word)
@@ -163,7 +167,10 @@ class TorqueCluster(Cluster[TorqueLayout]):
         self.server.close()
 
     def problems_seen_by_server(self) -> Iterator[Problem]:
-        for name, node in self.server.status("node", attributes=["state", "note"]).items():
+        nodes = self.server.status("node", attributes=["state", "note"])
+        if not nodes:
+            yield NO_NODE
+        for name, node in nodes.items():
             if is_unusable(node):
                 message = f"{node['state']} ({node.get('note', 'its pbs_mom has not reported')})"
                 daemon = "pbs_mom" if self.nodes.get(name) else "pbs_server"

@@ -14,7 +14,7 @@ from pbsreset.plugin import Job, Mark, ResetFailed, SchedulerError, Settings, Wo
 from pbsreset.schedulers.pbs_family.server import STATE_WORDS
 from pbsreset.schedulers.torque.daemons import TorqueCluster
 from pbsreset.schedulers.torque.onhost import jobs
-from pbsreset.toolkit.canary import PROOF, CanaryJob
+from pbsreset.toolkit.canary import CanaryJob
 from pbsreset.toolkit.onhost import daemon_control, logs
 from pbsreset.toolkit.onhost.processes import user_name
 from pbsreset.toolkit.scheduler import ConfigurableScheduler
@@ -240,7 +240,8 @@ class TorqueCanary(CanaryJob):
 
     def submit(self) -> None:
         qsub = [self._programs.program("bin/qsub"), "-N", self.name, *_OPTIONS]
-        self._job = self.command(qsub, f"exit {PROOF}\n", self._programs.environment).out.strip()
+        queues = self._server.queue_options()
+        self._job = self.submit_with_any(queues, qsub, self._programs.environment).out.strip()
 
     def outcome(self) -> object:
         wanted = ["job_state", "exit_status", "comment"]

@@ -14,11 +14,24 @@ from pbsreset.toolkit.onhost.processes import Process
 _LOCK = struct.Struct("hhqqi4x")
 # A file's time lags the clock, and on some file systems has whole seconds.
 _SLACK_SECONDS = 1.0
+# A daemon forks twice on its way into the background.
+_MOST_SCANS = 3
 
 
 class Census:
     def __init__(self, layout: Layout) -> None:
         self._layout = layout
+        for _ in range(_MOST_SCANS):
+            if self._scan():
+                break
+        self.expected = layout.expected(self.everyone)
+
+    def _scan(self) -> bool:
+        """False if a process ended before it could be identified.
+
+        That may have been a daemon that forked into the background, whose child this scan missed.
+        """
+        layout, is_complete = self._layout, True
         self.everyone = processes.table()
         self._members: Dict[str, List[Process]] = {}
         self._unidentified: Dict[Process, str] = {}
@@ -30,7 +43,9 @@ class Census:
             if name and not processes.in_container(process.pid):
                 self._members.setdefault(name, []).append(process)
                 self._name_of[process.pid] = name
-        self.expected = layout.expected(self.everyone)
+            elif not name and not processes.arguments(process.pid):
+                is_complete = False
+        return is_complete
 
     def _identify_unreadable(self, process: Process) -> Optional[str]:
         """Identify an unreadable process by the daemon's pid file, or by its parent."""
