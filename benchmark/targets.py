@@ -24,6 +24,8 @@ _FASTER = [
     (("ptl-smoke", "pbsreset"), ("ptl-smoke", "ptl"), 8),
     (("ptl-classes", "pbsreset"), ("ptl-classes", "ptl"), 12),
     (("ptl-classes-whole", "pbsreset-jobs-12"), ("ptl-classes-whole", "ptl"), 10),
+    (("ptl-nine", "pbsreset-jobs-12"), ("ptl-nine", "ptl"), 12),
+    (("ptl-one-test", "pbsreset"), ("ptl-one-test", "ptl"), 5),
 ]
 _MOST_MEGABYTES = 150
 _MOST_CONNECTIONS = 6

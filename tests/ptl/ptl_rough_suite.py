@@ -6,7 +6,7 @@ import time
 from pathlib import Path
 from unittest import SkipTest
 
-from ptl.lib.pbs_testlib import JOB, SERVER, Job
+from ptl.lib.pbs_testlib import JOB, NODE, SERVER, Job
 from ptl.utils.pbs_testsuite import PBSTestSuite, requirements
 from ptl.utils.pbs_testusers import TEST_USER
 
@@ -63,6 +63,69 @@ class TestUnready(PBSTestSuite):
 
     def test_never_runs(self):
         self.fail()
+
+
+class TestOneHost(PBSTestSuite):
+    def test_1_has_one_node(self):
+        self.assertEqual([node["id"] for node in self.server.status(NODE)], ["ptlhost"])
+
+
+def runs_a_job_on(test, hosts):
+    test.assertEqual(sorted(node["id"] for node in test.server.status(NODE)), hosts)
+    wanted = {"Resource_List.select": str(len(hosts)), "Resource_List.place": "scatter"}
+    test.server.expect(JOB, {"job_state": "R"}, id=test.server.submit(Job(TEST_USER, wanted)))
+
+
+@requirements(num_moms=3)
+class TestThreeMoms(PBSTestSuite):
+    def test_1_runs_a_job_on_all(self):
+        runs_a_job_on(self, ["ptlhost", "ptlhost1", "ptlhost2"])
+
+    def test_2_does_so_again(self):
+        self.test_1_runs_a_job_on_all()
+
+
+@requirements(no_mom_on_server=True)
+class TestMomElsewhere(PBSTestSuite):
+    def test_1_runs_a_job_there(self):
+        runs_a_job_on(self, ["ptlhost1"])
+
+    def test_2_does_so_again(self):
+        self.test_1_runs_a_job_there()
+
+
+class TestLooping(PBSTestSuite):
+    def test_1_leaves_the_scheduler_looping(self):
+        hook = {"event": "execjob_preresume", "enabled": "True"}
+        self.server.create_import_hook("no_resuming", hook, "import pbs\npbs.event().reject('no')")
+        job = self.server.submit(Job(TEST_USER))
+        self.server.expect(JOB, {"job_state": "R", "substate": 42}, id=job)
+        self.server.sigjob(job, "suspend")
+        self.server.sigjob(job, "resume")
+        self.scheduler.log_match(f"{job};Failed to run")
+
+    def test_2_runs_a_job(self):
+        runs_a_job_on(self, ["ptlhost"])
+
+
+class TestLong(PBSTestSuite):
+    def test_1(self):
+        time.sleep(15)
+
+    def test_2(self):
+        time.sleep(15)
+
+    def test_3(self):
+        time.sleep(15)
+
+    def test_4(self):
+        time.sleep(15)
+
+
+class TestLongWithFixture(TestLong):
+    @classmethod
+    def setUpClass(cls):
+        super().setUpClass()
 
 
 class Quick(PBSTestSuite):

@@ -1,42 +1,18 @@
 """`pbsreset ptl` with a real PTL, on isolated hosts."""
 
 import json
-import shutil
+import os
+import re
 import signal
 import subprocess
-import sys
 from pathlib import Path
 
 import pytest
 
-from pbsreset import Refused
 from pbsreset.ptl import results
-from pbsreset.ptl.installation import Ptl
+from tests.ptl.real_runs import COMMAND, SUITE, place, run, verdicts  # noqa: F401
 
 pytestmark = pytest.mark.isolation
-
-COMMAND = [sys.executable, "-m", "pbsreset", "ptl", "--json"]
-SUITE = ["--", "-f", "pbs_rough.py"]
-
-
-@pytest.fixture(autouse=True)
-def place(tmp_path, monkeypatch):
-    try:
-        Ptl()
-    except Refused as reason:
-        pytest.skip(str(reason))
-    shutil.copy(Path(__file__).with_name("ptl_rough_suite.py"), tmp_path / "pbs_rough.py")
-    monkeypatch.chdir(tmp_path)
-
-
-def run(*words):
-    done = subprocess.run([*COMMAND, *words], capture_output=True, text=True, timeout=900)
-    return done.returncode, json.loads(done.stdout)
-
-
-def verdicts():
-    saved = results.read(Path("ptl-results/ptl_test_results.json"))
-    return {f"{suite}.{test[:6]}": verdict for (suite, test), verdict in saved.verdicts.items()}
 
 
 def test_a_failure_leaves_its_logs_and_nothing_else():
@@ -97,8 +73,9 @@ def test_what_cannot_be_loaded_or_torn_down_fails_and_is_run_again():
         "from pbs_rough import Quick\nQuick.needs_mending()\n"
         "class TestLate(Quick):\n    def test_1(self): pass\n"
     )
-    others = "TestPlain,TestRough,TestHot,TestLater,TestUnready,TestDemanding,TestSkipped"
-    words = ["-f", "pbs_rough.py,pbs_late.py", "--exclude", f"{others},TestSlow,TestMany"]
+    classes = re.findall(r"^class (Test\w+)", Path("pbs_rough.py").read_text(), re.MULTILINE)
+    others = set(classes) - {"TestUnmade", "TestUntidy"}
+    words = ["-f", "pbs_rough.py,pbs_late.py", "--exclude", ",".join(others)]
     code, said = run("--jobs", "1", "--no-drop-in", "--timeout", "99", "--", *words)
     failures = [f"{late}.load", "TestUnmade.load", "TestUntidy.tearDownClass"]
     assert (code, said["failures"]) == (1, failures)
@@ -171,3 +148,40 @@ def test_ctrl_c_keeps_the_results_so_far_and_leaves_no_host():
     # Look only for this run's hosts, since the list is the whole machine's.
     listed = json.loads(subprocess.check_output([*COMMAND[:3], "private", "--list", "--json"]))
     assert running.pid not in [one["owner"] for one in listed["private"]]
+
+
+@pytest.mark.long
+def test_each_class_gets_the_hosts_that_it_asks_for():
+    code, said = run("--jobs", "2", *SUITE, "-t", "TestOneHost,TestThreeMoms,TestMomElsewhere")
+    assert (code, said["counts"]["succeeded"]) == (0, 5), said
+
+
+@pytest.mark.long
+def test_a_scheduler_that_loops_fails_the_guilty_test_and_no_other():
+    code, said = run("--jobs", "1", *SUITE, "-t", "TestLooping")
+    assert (code, list(verdicts().values())) == (1, ["TIMEDOUT", "PASS"]), said
+    assert "pbs_sched" in next(iter(said["causes"].values()))["message"]
+
+
+@pytest.mark.long
+def test_a_long_class_is_spread_unless_it_sets_itself_up():
+    for suite, hosts in {"TestLong": 2, "TestLongWithFixture": 1}.items():
+        code, said = run("--jobs", "2", *SUITE, "-t", suite)
+        logs = [log.read_text() for log in Path("ptl-results/hosts").iterdir()]
+        counts = [log.count(" test name: ") for log in logs if " test name: " in log]
+        assert (code, len(counts), sum(counts)) == (0, hosts, 4), said
+
+
+@pytest.mark.long
+def test_the_tasks_of_a_job_array_run_each_test_once_and_merge():
+    words = [*SUITE, "-t", "TestDemanding,TestMixed,TestMany.test_0"]
+    for task in "12":
+        job = {"PBS_JOBID": f"7[{task}].head", "PBS_SERVER": "head", "PBS_ARRAY_INDEX": task}
+        run("--hosts", "1", "--shard", f"{task}/2", *words, env={**os.environ, **job})
+    first, second = verdicts("ptl-results-1"), verdicts("ptl-results-2")
+    assert sorted(map(len, (first, second))) == [2, 3]
+    code, said = run("--merge", "ptl-results-1", "ptl-results-2")
+    assert (code, said["failures"], said["not_run"]) == (1, ["TestMany.test_0"], [])
+    assert verdicts() == first | second and len(verdicts()) == 5
+    run("--failed")
+    assert verdicts() == {"TestMany.test_0": "FAIL"}

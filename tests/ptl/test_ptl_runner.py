@@ -1,7 +1,9 @@
 """The parts of `pbsreset ptl` that need no PTL and no host."""
 
 import json
+import shutil
 import time
+from pathlib import Path
 from xml.etree import ElementTree
 
 import pytest
@@ -148,6 +150,62 @@ def test_failed_keeps_what_narrower_arguments_leave_out(tmp_path):
 def test_failed_runs_all_tests_behind_a_step_that_failed(tmp_path, step):
     saved(tmp_path, {step: "ERROR", "B.a": "PASS"})
     assert run_failed(tmp_path, ["A.a", "A.b", "B.a"]) == ["A.a", "A.b"]
+
+
+def test_a_folder_of_version_1_0_opens_whole(tmp_path):
+    old = shutil.copytree(Path(__file__).with_name("results-1"), tmp_path / "old")
+    times = folder.Folder(old).times
+    assert (len(times), times["TestUnready.setUpClass"]) == (7, 10.744086)
+    new = saved(tmp_path / "new", {"TestMany.test_0": "PASS"}, drop_in=False)
+    assert ptl(compare=[new, str(old)]).fields["differing"] == {
+        "TestMany.test_0": (["PASS"], ["FAIL"])
+    }
+    owed = ["TestMany.test_0", "TestUnready.test_never_runs", "TestUntidy.test_1_passes"]
+    assert run_failed(old, ["TestDemanding.test_1_passes", *owed]) == owed
+    assert folder.Folder(old).times.keys() > times.keys()
+
+
+def shard(path, verdicts, others, arguments=("-t", "A")):
+    run = finished(verdicts, why="why")
+    place = {"name": "1/2", "own": run.chosen, "others": [name.split(".") for name in others]}
+    run.run |= {"arguments": list(arguments), "timeout": None, "shard": place}
+    with folder.opened(path) as kept:
+        kept.write(run)
+        for test in run.failures:
+            kept.logs_of(test).mkdir(parents=True)
+            (kept.logs_of(test) / "ptl.log").write_text("its log")
+    return str(path)
+
+
+def test_merged_shards_are_one_run_with_its_logs_and_times(tmp_path):
+    shards = [
+        shard(tmp_path / "1", {"A.a": "PASS"}, ["A.b", "B.a"]),
+        shard(tmp_path / "2", {"A.b": "FAIL", "B.a": "SKIP"}, ["A.a"]),
+    ]
+    whole = tmp_path / "whole"
+    fields, _ = ptl(merge=shards, results=str(whole))
+    assert (fields["counts"]["run"], fields["failures"], fields["error"]) == (3, ["A.b"], None)
+    assert (whole / "failed/A.b/ptl.log").read_text() == "its log"
+    assert ElementTree.parse(whole / folder.JUNIT).getroot().get("tests") == "3"
+    assert sorted(folder.Folder(whole).times) == ["A.a", "A.b", "B.a"]
+    assert run_failed(whole, ["A.a", "A.b", "B.a"]) == ["A.b"]
+
+
+def test_a_merge_that_lacks_a_shard_fails(tmp_path):
+    shards = [shard(tmp_path / "1", {"A.a": "PASS"}, ["A.b"])]
+    fields, _ = ptl(merge=shards, results=str(tmp_path / "whole"))
+    assert (fields["ok"], fields["not_run"]) == (False, ["A.b"])
+
+
+def test_only_shards_of_one_run_merge_and_never_over_one_of_them(tmp_path):
+    first, whole = shard(tmp_path / "1", {"A.a": "PASS"}, []), str(tmp_path / "whole")
+    for other, place, named in (
+        (shard(tmp_path / "2", {"B.a": "PASS"}, [], ["-t", "B"]), whole, "other arguments"),
+        (saved(tmp_path / "3", {"A.b": "PASS"}), whole, "not from a run with --shard"),
+        (first, first, "would replace"),
+    ):
+        with pytest.raises(UsageError, match=named):
+            ptl(merge=[first, other], results=place)
 
 
 def test_runs_with_no_test_in_common_do_not_agree(tmp_path):
