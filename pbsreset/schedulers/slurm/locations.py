@@ -28,7 +28,7 @@ LOGICAL_LINE = re.compile(r"(?=[\s\S])(?:[^#\n]*\\[ \t\r]*(?:#.*)?\n)*.*\n?")
 """With the lines that continue it. A comment may follow the backslash."""
 
 _PLACE_KEYS = ("NodeHostname", "NodeAddr", "BcastAddr", "Port")
-_PLACE = re.compile(rf"""(?i)\s+({"|".join(_PLACE_KEYS)})\s*=\s*("[^"]*"|\S*)""")
+_PLACE = re.compile(rf"""(?i)(?<!\s)\s+({"|".join(_PLACE_KEYS)})\s*=\s*("[^"]*"|\S*)""")
 _USUAL_SLURMD_PORT = "6818"
 
 Places = dict[str, dict[str, str]]

@@ -102,7 +102,7 @@ def find_programs(context: SchedulerContext, home: str) -> Programs:
 
 def parse_nodes(text: str) -> list[str]:
     """The host names in server_priv/nodes, where node[1-3] stands for three."""
-    names = []
+    names: list[str] = []
     for word in re.findall(r"^[ \t]*(\w[\w.\[\]-]*)", text.removeprefix("\ufeff"), re.M):
         if span := re.fullmatch(r"(.{0,255})\[(\d{1,18})-(\d{1,18})\](.{0,255})", word):
             head, first, last, tail = span.groups()

@@ -70,6 +70,30 @@ def test_host_lists_keep_their_order_and_have_a_limit():
         expand("a[1-999]b[1-999999999999]")
 
 
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("NodeName=n[1-999999999]", "more than 200,000 nodes"),
+        ("NodeName=n[1-150000]\n" * 1000, "more than 200,000 nodes"),
+        ("NodeName=n NodeAddr=a[1-999]b[1-999]", "more than 200,000 nodes"),
+        (f"NodeName={'n' * 100_000}[1-100000]", "over 255 characters"),
+        ("Include 0", "nested 50 deep"),
+    ],
+    ids=["range", "lines", "addresses", "name", "includes"],
+)
+def test_a_file_past_a_limit_is_refused_as_it_is_read(tmp_path, text, cause):
+    for number in range(60):
+        (tmp_path / str(number)).write_text(f"Include {number + 1}\n")
+    with pytest.raises(OSError, match=cause):
+        conf_of(tmp_path, text)
+
+
+@pytest.mark.parametrize("filler", ["a", "[", " ", "\\", 'a="'])
+def test_a_line_of_a_million_characters_hides_no_setting(tmp_path, filler):
+    conf = conf_of(tmp_path, f"NodeName=n {filler * 1_000_000}x\nClusterName=lab\n")
+    assert (conf["ClusterName"], conf.nodes()) == ("lab", [Node("n", "n", "n")])
+
+
 @SEEDED
 @given(st.text("ab =[]@,", min_size=1), st.text("ab =,", min_size=1))
 def test_a_nodes_texts_are_not_taken_for_its_fields(reason, comment):

@@ -6,7 +6,7 @@ import re
 from typing import Dict, List, NamedTuple, Tuple
 
 from pbsreset.toolkit.onhost import files
-from pbsreset.toolkit.onhost.hostlists import expand as expand
+from pbsreset.toolkit.onhost.hostlists import check_size, expand as expand
 
 USUAL_FILES = (
     "/etc/slurm/slurm.conf",
@@ -14,7 +14,7 @@ USUAL_FILES = (
     "/usr/local/etc/slurm.conf",
     "/run/slurm/conf/slurm.conf",
 )
-_PAIR = re.compile(r'(\w+)\s*=\s*(?:"([^"]*)"|(\S*))')
+_PAIR = re.compile(r'\b(\w+)\s*=\s*(?:"([^"]*)"|(\S*))')
 INCLUDE = re.compile(r"\s*include\s+(\S+)", re.I)
 # A line that begins with one of these describes an object, and sets nothing for the cluster.
 _OBJECTS = ("nodename", "partitionname", "downnodes", "nodeset", "frontendname")
@@ -45,6 +45,7 @@ COMPANIONS = [
     "topology.conf",
     "topology.yaml",
 ]
+_DEEPEST_INCLUDE, _MOST_FILES = 50, 5000
 
 
 def conf_file() -> str:
@@ -71,6 +72,9 @@ class Conf:
         if not os.path.isfile(path):
             raise OSError(f"there is no {path}; name Slurm's configuration in SLURM_CONF")
         self._take_in(path)
+        # Count the nodes now, so that too many are refused before anything has changed.
+        for key in ("nodename", "nodehostname", "nodeaddr"):
+            check_size(",".join(line.get(key, "") for line in self.node_lines))
 
     def __getitem__(self, key: str) -> str:
         return self._values.get(key.lower()) or _DEFAULTS.get(key.lower(), "")
@@ -127,12 +131,17 @@ class Conf:
         path = next(filter(os.path.exists, places), places[0])
         return sorted(glob.glob(path)) if "*" in path else [os.path.normpath(path)]
 
-    def _take_in(self, path: str) -> None:
+    def _take_in(self, path: str, depth: int = 0) -> None:
+        if depth > _DEEPEST_INCLUDE or len(self.parts) >= _MOST_FILES:
+            raise OSError(
+                f"cannot read {path}: includes may be nested {_DEEPEST_INCLUDE} deep, "
+                f"and name {_MOST_FILES:,} files"
+            )
         self.parts.append(path)
         for line in _lines(path):
             for included in self._included(line, path):
                 if included not in self.parts:
-                    self._take_in(included)
+                    self._take_in(included, depth + 1)
             pairs = pairs_in(line)
             if pairs and pairs[0][0] == "nodename":
                 self.node_lines.append(dict(pairs))
