@@ -15,6 +15,7 @@ from pbsreset.toolkit.onhost import (
     host_names,
     killing,
     logs,
+    prerequisites,
     processes,
     procfs,
     restarting,
@@ -106,6 +107,11 @@ def revive(layout: Layout, seconds: float, only: Optional[Sequence[str]] = None)
     # Do not start a daemon whose parent is being started, since the parent will.
     names = sorted(name for name in starting if layout.daemon(name).parent not in starting)
     differences = []
+    for name in names:
+        main = census.main(name)
+        dependence = main and prerequisites.keeps_container_alive(main, census)
+        if dependence:
+            raise OSError(f"will not restart {name} to start {', '.join(dead)}: {dependence}")
     if names:
         orphans = [name for name in census.names() if layout.daemon(name).parent in names]
         _ask_to_end(census, {name: layout.daemon(name).orphan_signal for name in orphans})

@@ -91,6 +91,8 @@ def closed_folder(users: Dict[str, str]) -> Optional[str]:
         try:
             pwd.getpwnam(user)
         except KeyError:
+            if user.isdecimal():
+                continue
             return f"there is no user {user}, who is to use {path}"
         for folder in reversed([*Path(path).parents, *Path(os.path.realpath(path)).parents]):
             if folder.is_dir() and not _may_enter(user, folder):

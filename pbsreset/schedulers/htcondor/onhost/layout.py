@@ -206,6 +206,11 @@ class CondorLayout(Layout):
     def other_logs(self) -> Dict[str, str]:
         return log_files(self.config)
 
+    def users_of_folders(self) -> Dict[str, str]:
+        """Root's daemons open their logs and the queue as the owner of those folders."""
+        folders = [home.path for home in self.homes if os.path.isdir(home.path)]
+        return {path: processes.user_name(os.stat(path).st_uid) for path in folders}
+
     def configuration_files(self) -> List[str]:
         """The main file, whatever its name, is 'condor_config'. Those beside it are relative."""
         self._sources = sources(self.environment)

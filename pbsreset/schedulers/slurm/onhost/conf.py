@@ -6,7 +6,8 @@ import re
 from typing import Dict, List, NamedTuple, Tuple
 
 from pbsreset.toolkit.onhost import files
-from pbsreset.toolkit.onhost.hostlists import check_size, expand as expand
+from pbsreset.toolkit.onhost.hostlists import check_size
+from pbsreset.toolkit.onhost.hostlists import expand as expand
 
 USUAL_FILES = (
     "/etc/slurm/slurm.conf",
