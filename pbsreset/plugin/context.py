@@ -121,3 +121,10 @@ class SchedulerContext:
         words = [os.fspath(argument) for argument in arguments]
         with self.awaiting_answer():
             return commands.query(words, self.deadline, environment or {}, check)
+
+    def query_all(
+        self, queries: list[list[str]], environment: Mapping[str, str | None] | None = None
+    ) -> list[commands.Result]:
+        """Several of `query`, side by side. Raises if any of them fails."""
+        with self.awaiting_answer():
+            return commands.query_all(queries, self.deadline, environment or {}, True)

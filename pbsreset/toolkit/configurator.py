@@ -45,6 +45,10 @@ class Configurator(ABC, Generic[C]):
         """The keys whose values differ."""
         return differences.differing_keys(section, wanted, present)
 
+    def expected(self, wanted: Configuration, present: Configuration) -> Configuration:
+        """The baseline as it applies now, with what may come and go by itself as it is present."""
+        return wanted
+
     def portability(self, present: Configuration) -> Portability:
         """What makes exported baselines short, portable and checked."""
         return Portability()
@@ -62,7 +66,7 @@ class Configurator(ABC, Generic[C]):
 
     def drift(self, wanted: Configuration) -> list[Difference]:
         present = self.read(wanted)
-        found = differences.between(self._within_reach(wanted), present, self.differing)
+        found = differences.between(self._applicable(wanted, present), present, self.differing)
         edited = {one.section for one in found if one.kind == "file" and one.key == "content"}
         closed = self.in_closed_folders(edited)
         closed |= secrecy.closed_files(wanted) | secrecy.closed_files(present)
@@ -84,10 +88,11 @@ class Configurator(ABC, Generic[C]):
 
     def configure(self, wanted: Configuration) -> None:
         present = self.read(wanted)
-        self.converge(self._within_reach(wanted), present)
+        self.converge(self._applicable(wanted, present), present)
 
-    def _within_reach(self, wanted: Configuration) -> Configuration:
-        return configuration.on_hosts(wanted, self.context.hosts.reachable())
+    def _applicable(self, wanted: Configuration, present: Configuration) -> Configuration:
+        reached = configuration.on_hosts(wanted, self.context.hosts.reachable())
+        return self.expected(reached, present)
 
     def write_files(
         self, wanted: Configuration, present: Configuration | None = None

@@ -11,7 +11,7 @@ import signal
 import subprocess
 import warnings
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 
 from pbsreset.errors import Refused, SchedulerError
@@ -103,27 +103,43 @@ def query(
 
     sh copies the whole caller and starts threads, which takes longer than such a program runs.
     """
+    return query_all([words], deadline, environment, check)[0]
+
+
+def query_all(
+    queries: list[list[str]], deadline: Deadline, environment: Mapping[str, str | None], check: bool
+) -> list[Result]:
+    """Like `query`, for several that run side by side."""
     # With SIGCHLD ignored the kernel discards exit codes, and subprocess would report success.
     if signal.getsignal(signal.SIGCHLD) == signal.SIG_IGN:
         raise Refused("this process ignores SIGCHLD; call pbsreset from its main thread")
-    with subprocess.Popen(
-        [_executable(words, deadline, None), *words[1:]],
-        stdin=subprocess.DEVNULL,
-        stdout=subprocess.PIPE,
-        stderr=subprocess.PIPE,
-        env=_merged_environment(environment),
-        cwd="/",
-        start_new_session=True,
-    ) as running:
-        try:
-            out, err = running.communicate(timeout=deadline.remaining())
-        except BaseException as error:
-            with suppress(ProcessLookupError):
-                os.killpg(running.pid, signal.SIGKILL)
-            if isinstance(error, subprocess.TimeoutExpired):
+    with ExitStack() as stack:
+        started, results = [], []
+        for words in queries:
+            running = subprocess.Popen(
+                [_executable(words, deadline, None), *words[1:]],
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.PIPE,
+                env=_merged_environment(environment),
+                cwd="/",
+                start_new_session=True,
+            )
+            started.append(stack.enter_context(running))
+            stack.callback(_kill_unless_ended, running)
+        for words, running in zip(queries, started):
+            try:
+                out, err = running.communicate(timeout=deadline.remaining())
+            except subprocess.TimeoutExpired:
                 raise deadline.expired(_abbreviated(words)) from None
-            raise
-    return _result(words, running.returncode, out, err, check)
+            results.append(_result(words, running.returncode, out, err, check))
+    return results
+
+
+def _kill_unless_ended(running: subprocess.Popen[bytes]) -> None:
+    if running.returncode is None:
+        with suppress(ProcessLookupError):
+            os.killpg(running.pid, signal.SIGKILL)
 
 
 def _executable(words: list[str], deadline: Deadline, user: str | None) -> str:

@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import os
-import re
-from collections.abc import Iterator, Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from pbsreset.plugin import (
     Costs,
@@ -22,7 +21,8 @@ from pbsreset.plugin import (
 from pbsreset.schedulers.slurm import runtime
 from pbsreset.schedulers.slurm.commands import Commands
 from pbsreset.schedulers.slurm.database import OwnDatabase
-from pbsreset.schedulers.slurm.onhost.conf import USUAL_FILES, Conf, Node, conf_file, expand
+from pbsreset.schedulers.slurm.onhost import registration
+from pbsreset.schedulers.slurm.onhost.conf import USUAL_FILES, Conf, Node, conf_file
 from pbsreset.schedulers.slurm.onhost.layout import (
     CONTROLLER,
     MUNGED,
@@ -30,11 +30,15 @@ from pbsreset.schedulers.slurm.onhost.layout import (
     SlurmLayout,
     own_database,
 )
+from pbsreset.schedulers.slurm.unlisted import UnlistedNodes
 from pbsreset.toolkit import machine
 from pbsreset.toolkit.cluster import Cluster
 from pbsreset.toolkit.onhost import processes, procfs
 from pbsreset.toolkit.onhost.census import Census, pid_in
 from pbsreset.toolkit.onhost.processes import user_name
+
+if TYPE_CHECKING:
+    from pbsreset.schedulers.slurm.accounts.slurmdbd import Slurmdbd
 
 _COSTS = Costs(
     cancel_running=0.04,
@@ -49,7 +53,6 @@ _COSTS = Costs(
 # A cluster with more nodes is no test bed, and looking up all their names would take minutes.
 _MOST_LOOKUPS = 64
 _SCRIPTS = ("Epilog", "EpilogSlurmctld", "Prolog", "PrologSlurmctld")
-_WITHOUT_SLURMD = {"FUTURE", "POWERED_DOWN", "POWERING_DOWN", "NOT_RESPONDING", "UNKNOWN"}
 
 
 class SlurmCluster(Cluster[SlurmLayout]):
@@ -73,23 +76,16 @@ class SlurmCluster(Cluster[SlurmLayout]):
         self.powered_down: set[str] = set()
         """The nodes that this run has seen powered down on request."""
         self._unused_nodes: dict[str, runtime.Values] | None = None
-        self._beyond_the_file: list[Node] = []
-        """The nodes that are awake, and that slurm.conf does not give a lasting host."""
-        self._unfixed: set[str] = set()
-        """The cloud and dynamic nodes, whose slurmds a change to slurm.conf does not end."""
-        self._dormant: list[Node] = []
+        self.unlisted = UnlistedNodes(self, context)
         server, address = conf.controller
         server_is_here = machine.is_this_host(address)
         if not server_is_here and machine.is_this_host(server):
             # Judge by the address. Otherwise --server with this host's name would allow resetting
             # another cluster.
             server = address
-        self.has_database = conf["AccountingStorageType"].endswith("slurmdbd")
         folder = own_database(conf) if server_is_here else None
         self.own_database = OwnDatabase(self, Path(folder)) if folder else None
         """A private Slurm's, whose job history a reset empties."""
-        self.keeps_history = self.has_database and not self.own_database
-        """Whether it has a database whose job history is not ours to remove."""
         me = user_name(os.geteuid())
         self.site = SiteFacts(
             version=self.commands.version(),
@@ -99,10 +95,25 @@ class SlurmCluster(Cluster[SlurmLayout]):
             privileged=os.geteuid() == 0 or me == conf["SlurmUser"] == conf["SlurmdUser"],
             job_variable=SlurmLayout.job_variable,
             failover=len(conf.controllers) > 1,
-            # With no estimate, auto never picks purge, whose jobs slurmdbd would list as running.
+            # With no estimate, auto never picks purge, which slurmdbd makes as slow as a cancel.
             costs=replace(_COSTS, purge=0.0) if self.keeps_history else _COSTS,
             wipe_keeps_files=True,
         )
+
+    @property
+    def has_database(self) -> bool:
+        return self.conf["AccountingStorageType"].endswith("slurmdbd")
+
+    @property
+    def keeps_history(self) -> bool:
+        """Whether it has a database whose job history is not ours to remove."""
+        return self.has_database and not self.own_database
+
+    @cached_property
+    def slurmdbd(self) -> Slurmdbd:
+        from pbsreset.schedulers.slurm.accounts.slurmdbd import Slurmdbd
+
+        return Slurmdbd(self)
 
     @property
     def scripts(self) -> list[str]:
@@ -128,15 +139,15 @@ class SlurmCluster(Cluster[SlurmLayout]):
         return {name: node for name, node in listed.items() if "FUTURE" not in runtime.flags(node)}
 
     def _all_nodes(self) -> dict[str, runtime.Values]:
-        return runtime.parse_nodes(self.scontrol("--future", "show", "node"))
+        self.unlisted.listed = runtime.parse_nodes(self.scontrol("--future", "show", "node"))
+        return self.unlisted.listed
 
     @cached_property
     def _nodes_by_host(self) -> dict[str, list[str]]:
         in_file = self.conf.nodes()
         names = {node.name for node in in_file}
-        return self._by_host(
-            in_file + [one for one in self._beyond_the_file if one.name not in names]
-        )
+        unlisted = [one.node for name, one in self.unlisted.awake.items() if name not in names]
+        return self._by_host(in_file + unlisted)
 
     def _by_host(self, nodes: list[Node]) -> dict[str, list[str]]:
         here, found = self.context.hosts.here, dict[str, list[str]]()
@@ -152,58 +163,63 @@ class SlurmCluster(Cluster[SlurmLayout]):
     def read_conf_again(self) -> None:
         self.conf = Conf(self.conf.path)
         self.commands = Commands(self.context, self.conf)
-        self._beyond_the_file = [one for one in self._beyond_the_file if one.name in self._unfixed]
+        self.unlisted.drop_those_cut_from_the_file()
         vars(self).pop("_nodes_by_host", None)
 
     def other_hosts(self) -> list[str]:
         self._unused_nodes = None
-        self._dormant = self.conf.nodes(on_demand=True)
-        with suppress(ResetFailed):
+        try:
             self._unused_nodes = self._all_nodes()
-            self._take_in(self._unused_nodes)
+            self.unlisted.take_in_listed()
+        except ResetFailed:
+            self.unlisted.take_in_saved()
+        vars(self).pop("_nodes_by_host", None)
         return sorted(self._nodes_by_host.keys() - {self.context.hosts.here})
 
-    def _take_in(self, listed: dict[str, runtime.Values]) -> None:
-        """Add the nodes that only slurmctld can place: cloud, dynamic, or cut from the file."""
-        in_file, self._beyond_the_file = {node.name for node in self.conf.nodes()}, []
-        for name in sorted(listed.keys() - in_file):
-            about = listed[name]
-            host = about.get("NodeHostName", name)
-            is_awake = runtime.is_busy(about) or not runtime.flags(about) & _WITHOUT_SLURMD
-            is_awake = is_awake and "POWERING_UP" not in runtime.flags(about)
-            group = self._beyond_the_file if is_awake else self._dormant
-            group.append(Node(name, host, about.get("NodeAddr", host)))
-            if re.search("CLOUD|DYNAMIC", about["State"]):
-                self._unfixed.add(name)
-        vars(self).pop("_nodes_by_host", None)
-
     def dormant_hosts(self) -> list[str]:
-        awake = {node.name for node in self._beyond_the_file}
-        nodes = [node for node in self._dormant if node.name not in awake]
-        # slurmctld hides a dynamic cloud node that is powered down, except in its partitions.
-        if self.conf["MaxNodeCount"]:
-            known = {node.name for node in [*self.conf.nodes(), *nodes]} | awake
-            with suppress(ResetFailed):
-                members = [one.get("Nodes", "") for one in runtime.partitions(self).values()]
-                names = {name for listed in members for name in expand(listed)} - {"(null)"}
-                nodes += [Node(name, name, name) for name in names - known]
-        return sorted(self._by_host(nodes).keys() - {self.context.hosts.here})
+        return sorted(self._by_host(self.unlisted.dormant()).keys() - {self.context.hosts.here})
+
+    def check_restart(self, names: Sequence[str] | None = None) -> None:
+        if names is None and self.conf["MaxNodeCount"]:
+            self.unlisted.take_in_running(self.everywhere(registration.running))
+            vars(self).pop("_nodes_by_host", None)
+        super().check_restart(names)
+
+    def stop_on(
+        self, names: Mapping[str, Sequence[str] | None], signals: Mapping[str, int] | None = None
+    ) -> None:
+        for host, chosen in names.items():
+            if chosen is None or any(name.startswith(SLURMD) for name in chosen):
+                self.unlisted.note_stopped(self._nodes_by_host.get(host, []))
+        super().stop_on(names, signals)
 
     def layout_arguments(self, host: str) -> Sequence[object]:
         is_usual = self.conf.path in (*USUAL_FILES, f"{self.commands.prefix}/etc/slurm.conf")
         has_controller = host == self.context.hosts.here and self.site.server_is_here
         sbin, nodes = f"{self.commands.prefix}/sbin", self._nodes_by_host.get(host, [])
-        return self.conf.path, is_usual, sbin, has_controller, nodes
+        options = {name: one.options for name, one in self.unlisted.awake.items() if name in nodes}
+        return self.conf.path, is_usual, sbin, has_controller, nodes, options
 
     def revive(self) -> list[str]:
         done = self.own_database.start() if self.own_database else []
-        return done + super().revive()
+        done += self.slurmdbd.repair() if self.keeps_history else []
+        done += super().revive()
+        self.unlisted.await_registration()
+        return done
+
+    def health(self) -> list[Problem]:
+        # An ordinary user can do nothing about slurmdbd, and may not be able to reach it.
+        is_asked = self.keeps_history and self.site.privileged
+        return [*(self.slurmdbd.problems() if is_asked else ()), *super().health()]
 
     def ping(self) -> None:
         self.commands.run("scontrol", "ping")
 
     def problems_seen_by_server(self) -> Iterator[Problem]:
-        for name, node in self.nodes().items():
+        nodes = self.nodes()
+        for name in self.unlisted.missing(nodes):
+            yield self.passing(f"node {name}", "its slurmd has not registered again", CONTROLLER)
+        for name, node in nodes.items():
             if runtime.is_lost(node) or runtime.is_unheard(node):
                 why = node.get("Reason", "its slurmd has not reported")
                 daemon = SLURMD if self.here.nodes == [name] else CONTROLLER

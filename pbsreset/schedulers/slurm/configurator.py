@@ -9,26 +9,93 @@ from functools import partial
 
 from pbsreset.plugin import Configuration, Mistake, Portability, Refused, ResetFailed
 from pbsreset.schedulers.slurm import confinement, locations, runtime
+from pbsreset.schedulers.slurm.accounts import sections
 from pbsreset.schedulers.slurm.cluster import SlurmCluster
 from pbsreset.schedulers.slurm.onhost import edits, state
-from pbsreset.schedulers.slurm.onhost.conf import COMPANIONS, INCLUDE, lines_in
+from pbsreset.schedulers.slurm.onhost.conf import COMPANIONS, INCLUDE, lines_in, pairs_in
 from pbsreset.schedulers.slurm.restart import Restart
-from pbsreset.toolkit.configuration import hosts_of, of_kind
+from pbsreset.toolkit.configuration import files_of, hosts_of, of_kind
 from pbsreset.toolkit.configurator import Configurator
+
+_NAMES_THE_DATABASE = re.compile(r"clustername|accountingstorage(type|host|port)")
+_UNANSWERED = "slurmdbd"
+"""A section that stands for the accounts, if they could not be read."""
 
 
 class SlurmConfigurator(Configurator[SlurmCluster]):
     def __init__(self, cluster: SlurmCluster, restart: Restart) -> None:
         super().__init__(cluster)
         self._restart, self._restarts = restart, False
+        self._has_settled_accounts = False
+        """Whether they were read after the jobs had gone, so that none can change them again."""
 
     def objects(self) -> Configuration:
         found = runtime.read(self.cluster)
+        found[runtime.CONTROLLER] |= self.cluster.unlisted.created()
         # Count a file that was edited, even back to what it was, if a restart can settle that.
         # It would otherwise keep every later reset from forgetting finished jobs.
         if edits.unread(self.cluster.here) and self._can_restart():
             found[runtime.CONTROLLER][runtime.FILES] = runtime.CHANGED
         return found
+
+    def read(self, wanted: Configuration | None = None) -> Configuration:
+        found, cluster = super().read(wanted), self.cluster
+        if not cluster.has_database:
+            return found
+        if wanted is None:
+            return found | cluster.slurmdbd.read()
+        # Until the files are back, sacctmgr would reach another database or another cluster's rows.
+        cluster.slurmdbd.is_the_baselines = self._database(wanted) == self._database(found)
+        if not _accounts(wanted):
+            self.context.warn("this baseline has no accounts, so slurmdbd's stay; save it again")
+        elif cluster.slurmdbd.is_the_baselines:
+            try:
+                found |= cluster.slurmdbd.read(afresh=not self._has_settled_accounts)
+            except ResetFailed as error:
+                return found | {_UNANSWERED: {"state": str(error)}}
+        return found
+
+    def _database(self, configuration: Configuration) -> dict[str, str]:
+        files = files_of(configuration, self.context.hosts.here).values()
+        lines = (line for record in files for line in lines_in(record.get("content", "")))
+        pairs = (pair for line in lines for pair in pairs_in(line))
+        return {key: value.lower() for key, value in pairs if _NAMES_THE_DATABASE.fullmatch(key)}
+
+    def expected(self, wanted: Configuration, present: Configuration) -> Configuration:
+        accounts = _accounts(wanted)
+        rest = {name: one for name, one in wanted.items() if name not in accounts}
+        if _UNANSWERED in present:
+            rest[_UNANSWERED] = {"state": "answering"}
+        accounts = self.cluster.slurmdbd.expected(accounts, present) if _accounts(present) else {}
+        return self.cluster.unlisted.expected(rest, present) | accounts
+
+    def configure(self, wanted: Configuration) -> None:
+        """A partition may name a QOS, so those are added first and deleted last."""
+        cluster, accounts = self.cluster, _accounts(wanted)
+        self._has_settled_accounts = False
+        present = self.read(wanted)
+        if _UNANSWERED in present:
+            raise ResetFailed(f"cannot read slurmdbd's accounts: {present[_UNANSWERED]['state']}")
+        if _accounts(present) and any(one not in present for one in of_kind(wanted, sections.QOS)):
+            cluster.slurmdbd.put_back(accounts, with_removals=False)
+        due = self._applicable(wanted, present)
+        self.converge(_without_accounts(due), _without_accounts(present))
+        if accounts and cluster.has_database:
+            if not _accounts(present):
+                cluster.slurmdbd.read()
+            for complaint in cluster.slurmdbd.put_back(accounts, with_removals=True):
+                self.context.warn(complaint)
+            self._has_settled_accounts = True
+
+    def provide_qos(self, wanted: Configuration) -> None:
+        """Before a slurmctld starts on restored files. It ends if they name a QOS that is gone."""
+        cluster = self.cluster
+        texts = (wanted[section].get("content", "") for section in of_kind(wanted, "file"))
+        if cluster.has_database and _accounts(wanted) and re.search("(?i)qos *=", "".join(texts)):
+            if cluster.own_database:
+                cluster.own_database.start()
+            cluster.slurmdbd.read()
+            cluster.slurmdbd.put_back(_accounts(wanted), with_removals=False)
 
     def differing(
         self, section: str, wanted: Mapping[str, str], present: Mapping[str, str]
@@ -43,7 +110,7 @@ class SlurmConfigurator(Configurator[SlurmCluster]):
         local = "(?i)" + "|".join([locations.LOCAL_LINE, *map(re.escape, confinement.OWN_LINES)])
         return Portability(
             local_lines={r"(?!.*\.(lua|yaml)$).*": local},
-            kinds=(runtime.CONTROLLER, "node", "partition"),
+            kinds=(runtime.CONTROLLER, "node", "partition", *sections.KINDS),
             check=partial(self._check, present),
             logical_lines=locations.LOGICAL_LINE.findall,
             main_file=os.path.basename(self.cluster.conf.path),
@@ -62,7 +129,19 @@ class SlurmConfigurator(Configurator[SlurmCluster]):
         for kind in (runtime.CONTROLLER, "node"):
             if not of_kind(wanted, kind):
                 raise Mistake(f"there is no {kind} section; start from an export", kind)
-        return locations.kept(conf, present, wanted)
+        accounts = self._imported_accounts(present, _accounts(wanted))
+        return locations.kept(conf, present, _without_accounts(wanted)) | accounts
+
+    def _imported_accounts(self, present: Configuration, given: Configuration) -> Configuration:
+        """A file with none leaves a site's accounts alone. A private Slurm saves its own."""
+        if not self.cluster.own_database:
+            return sections.checked(given, present) if given else {}
+        if not given:
+            return _accounts(present)
+        # The owner must still be able to submit jobs.
+        owner = f"{sections.USER} {self.cluster.conf['SlurmUser']}"
+        own = {owner: present[owner]} if owner in present and owner not in given else {}
+        return sections.checked(given | own, present)
 
     def write_files(
         self, wanted: Configuration, present: Configuration | None = None
@@ -83,6 +162,7 @@ class SlurmConfigurator(Configurator[SlurmCluster]):
         return super().write_files(wanted, ours)
 
     def converge(self, wanted: Configuration, present: Configuration) -> None:
+        self.cluster.unlisted.delete_added(wanted, present)
         is_current = present[runtime.CONTROLLER][runtime.FILES] == runtime.IN_FORCE
         if is_current and not self._has_stale_files(wanted, present):
             runtime.put_back(self.cluster, wanted, present)
@@ -90,7 +170,8 @@ class SlurmConfigurator(Configurator[SlurmCluster]):
                 return
         # Start again from the files, which is also the only way to unset some values.
         self._reload(wanted, present)
-        for complaint in runtime.put_back(self.cluster, wanted, self.objects()):
+        present = self.objects()
+        for complaint in runtime.put_back(self.cluster, self.expected(wanted, present), present):
             self.context.warn(complaint)
 
     def _has_stale_files(self, wanted: Configuration, present: Configuration) -> bool:
@@ -99,6 +180,7 @@ class SlurmConfigurator(Configurator[SlurmCluster]):
 
     def _has_stale_objects(self, wanted: Configuration) -> bool:
         present = self.objects()
+        wanted = self.expected(wanted, present)
         names = [name for name in {**wanted, **present} if not name.startswith("file ")]
         return any(self.differing(n, wanted.get(n, {}), present.get(n, {})) for n in names)
 
@@ -118,13 +200,14 @@ class SlurmConfigurator(Configurator[SlurmCluster]):
                     self.context.warn("finished jobs stay listed until the next reset")
 
     def _restart_with(self, wanted: Configuration, present: Configuration) -> None:
+        keeps_nodes = self.cluster.unlisted.need_node_state()
         with self._restart.stopped(with_slurmds=True):
             self._restart.abandon_settings()
             self.write_files(wanted, present)
             self.cluster.read_conf_again()
             if not self.context.request.spares_jobs:
                 self._restart.forget_jobs()
-            state.forget(self.cluster.here, state.SETTINGS)
+            state.forget_settings(self.cluster.here, keeps_nodes)
 
     def go_back(self, wanted: Configuration, earlier: Configuration) -> None:
         if self._restarts:
@@ -143,6 +226,15 @@ class SlurmConfigurator(Configurator[SlurmCluster]):
         except Refused:
             return False
         return True
+
+
+def _accounts(configuration: Configuration) -> Configuration:
+    return {section: configuration[section] for section in of_kind(configuration, *sections.KINDS)}
+
+
+def _without_accounts(configuration: Configuration) -> Configuration:
+    accounts = _accounts(configuration)
+    return {name: one for name, one in configuration.items() if name not in accounts}
 
 
 def _is_read_unasked(section: str) -> bool:

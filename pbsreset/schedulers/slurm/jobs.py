@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import re
 import time
 from collections import Counter
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 
 from pbsreset.plugin import EndState, Mark, Problem, ResetFailed, Settings, Workload
 from pbsreset.schedulers.slurm import runtime
@@ -28,6 +30,8 @@ _IDS_AT_ONCE = 5000
 _PAUSED = {"UP": "DOWN", "DRAIN": "INACTIVE"}
 # How long a forced removal waits for a Prolog or Epilog that it may not kill.
 _SCRIPT_SECONDS = 10.0
+# How long a route that drops the jobs spends on having slurmdbd record their end.
+_RECORDING_SECONDS = 10.0
 
 Nodes = Mapping[str, runtime.Values]
 
@@ -125,8 +129,15 @@ class SlurmJobs(ConfigurableScheduler):
 
     def _held(self) -> list[str]:
         found = self.cluster.everywhere(jobs.held) if self._privileged else {}
-        held = [job for ids in found.values() for job in ids]
+        held = [job for ids in found.values() for job in ids] + self.buffered()
         return [job for job in held if job in self.inventory.seen or not self._request.spares_jobs]
+
+    def buffered(self) -> list[str]:
+        """The jobs whose burst buffer has not been torn down yet."""
+        if not (self._privileged and self.cluster.conf["BurstBufferType"]):
+            return []
+        listed = self.cluster.scontrol("show", "burstbuffer")
+        return re.findall(r"^ +JobID=(?:\d+_\d+\()?(\d+)", listed, re.M)
 
     def job_marks(self) -> dict[str, list[Mark]]:
         found = self.cluster.everywhere(jobs.marks, self._privileged, self.inventory.lives())
@@ -208,7 +219,7 @@ class SlurmJobs(ConfigurableScheduler):
         if not any(found.values()):
             return
         if not self._obstacle_to_dropping():
-            self.clear_triggers()
+            self.record_ends()
             with self.restart.stopped(with_slurmds=True):
                 self.drop_jobs()
         # A test run that spares jobs keeps waiting, since a purge would drop those too.
@@ -240,8 +251,27 @@ class SlurmJobs(ConfigurableScheduler):
         waits = f"still completing, and Slurm may be waiting for {causes}"
         return Problem(f"job {self._ending[0]}", f"{waits}; {advice}", passing=True)
 
+    def record_ends(self) -> None:
+        """Before the jobs are dropped. A site's slurmdbd would list them as running for ever."""
+        self.clear_triggers()
+        if not self.cluster.keeps_history:
+            return
+        below = int(runtime.controller(self.cluster)["NEXT_JOB_ID"])
+        if unfinished := [job for job in self.inventory.jobs() if not job.is_finished]:
+            # With no slurmd, no Epilog runs, and no job starts in the place of another.
+            self.context.remember({STOPPED: {"slurmd": "running"}})
+            self.restart.stop_slurmds()
+        # What this misses is ended after the restart, as a runaway job.
+        with suppress(ResetFailed), self.context.deadline.limited(_RECORDING_SECONDS):
+            waiting = {job.whole for job in unfinished if job.is_waiting}
+            self._scancel(waiting)
+            self._scancel({job.whole for job in unfinished} - waiting)
+            self.cluster.slurmdbd.await_records()
+            self.restart.ends_recorded_below = below
+
     def drop_jobs(self) -> None:
         """With slurmctld and every slurmd stopped."""
+        self.restart.note_dropped_jobs()
         self.restart.forget_jobs()
         self.cluster.everywhere(state.clear_spools)
 
@@ -257,10 +287,12 @@ class SlurmJobs(ConfigurableScheduler):
     def _scancel(self, wholes: set[str]) -> None:
         """The newest go first, since they may depend on older ones."""
         ids = sorted(wholes, key=int, reverse=True)
+        # Otherwise a burst buffer is staged out, and its job stays for ever if that fails.
+        scancel = ["scancel", *(["--hurry"] if self.cluster.conf["BurstBufferType"] else [])]
         for start in range(0, len(ids), _IDS_AT_ONCE):
             # Ignore scancel's exit code: it fails for a job that has just ended. The next listing
             # shows the result.
-            self.cluster.ask("scancel", *ids[start : start + _IDS_AT_ONCE], check=False)
+            self.cluster.ask(*scancel, *ids[start : start + _IDS_AT_ONCE], check=False)
 
 
 def _ending(listed: list[Listed]) -> list[str]:

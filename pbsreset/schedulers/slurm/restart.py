@@ -14,6 +14,7 @@ from pbsreset.schedulers.slurm.onhost import edits, jobs, layout, state
 from pbsreset.schedulers.slurm.onhost.layout import CONTROLLER
 
 _SETTINGS, _NEXT_JOB = "settings before the restart", "next job"
+_RUNAWAYS = "slurmdbd has missed the end of jobs"
 # A restarted slurmd reports at once. One that has not by then is left to the health check.
 _REPORT_SECONDS = 10.0
 # A cold route waits no longer for a slurmctld that runs but does not answer.
@@ -27,6 +28,8 @@ class Restart:
         self.is_complete = False
         """Whether this run has started the daemons, and not stopped them since."""
         self._of_old_home: Configuration | None = None
+        self.ends_recorded_below = 0
+        """slurmdbd has heard of the end of every job with a lower number."""
         self.only_edits_hinder = False
         """Whether the obstacle is one that a return to a baseline removes."""
 
@@ -72,11 +75,11 @@ class Restart:
         self.is_complete = False
         if with_slurmds:
             # End them first: slurmctld waits for their answers as it stops, unless they are gone.
-            self._stop_slurmds()
+            self.stop_slurmds()
         # On SIGTERM it saves its state, which may otherwise be five seconds old.
         cluster.stop([CONTROLLER], {CONTROLLER: signal.SIGTERM})
 
-    def _stop_slurmds(self) -> None:
+    def stop_slurmds(self) -> None:
         self._has_stopped_slurmds = True
         self._cluster.stop_on(self._cluster.everywhere(layout.slurmds))
         if self._cluster.scripts:
@@ -89,7 +92,14 @@ class Restart:
             state.forget(self._cluster.here, state.ACCOUNTING)
             database.forget_jobs()
         elif self._cluster.has_database:
-            self._context.warn("slurmdbd's history and accounts remain")
+            self._context.warn("slurmdbd's job history remains")
+
+    def note_dropped_jobs(self) -> None:
+        """Before the stopped slurmctld loses jobs that may not have ended."""
+        if self._cluster.keeps_history:
+            recorded = self.ends_recorded_below
+            if not recorded or state.next_job(self._cluster.here) > recorded:
+                self._context.keep_fact(_RUNAWAYS, True)
 
     def note_settings(self) -> None:
         """Journal the settings before a cold route's first stop.
@@ -116,7 +126,8 @@ class Restart:
         cluster.commands.require_files()
         if cluster.site.server_is_here and not (self._has_forgotten or cluster.has_controller()):
             held = [job for found in cluster.everywhere(jobs.held).values() for job in found]
-            state.skip_lost_numbers(cluster.here, held)
+            if state.skip_lost_numbers(cluster.here, held) and cluster.keeps_history:
+                self._context.keep_fact(_RUNAWAYS, True)
         done = cluster.revive()
         if self._has_forgotten and self._has_stopped_slurmds:
             self._await_free_nodes()
@@ -128,6 +139,9 @@ class Restart:
                 if runtime.is_lost(node):
                     cluster.scontrol("update", f"nodename={name}", "State=RESUME")
                     done.append(f"resumed node {name}, which was down ({node['Reason']})")
+        if self._context.fact(_RUNAWAYS) and cluster.keeps_history:
+            cluster.slurmdbd.end_runaways()
+            self._context.keep_fact(_RUNAWAYS, None)
         self.is_complete = True
         if self.only_edits_hinder and done:
             # Query again, since the new slurmctld has read the files.

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import signal
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -21,6 +22,7 @@ from pbsreset.schedulers.slurm.cluster import SlurmCluster
 from pbsreset.schedulers.slurm.inventory import tag_variables
 from pbsreset.schedulers.slurm.jobs import STOPPED, SlurmCanary, SlurmJobs
 from pbsreset.schedulers.slurm.onhost import ages, jobs, state
+from pbsreset.schedulers.slurm.onhost.layout import CONTROLLER
 
 if TYPE_CHECKING:
     from pbsreset.schedulers.slurm.configurator import SlurmConfigurator
@@ -35,11 +37,15 @@ _LOG_NOISE = (
 )
 # How long a repair or a cold route waits for a slurmctld that may be broken.
 _ASKING_SECONDS = 1.0
+# How long a cold route lets a slurmctld that has answered take to end the jobs.
+_ENDING_SECONDS = 15.0
+_KEEPS_NODES = "node_state stays"
 
 
 class Slurm(SlurmJobs):
     own_programs = jobs.OWN_PROGRAMS
     log_noise = _LOG_NOISE
+    configurator: SlurmConfigurator
     _has_purged = False
 
     def __init__(self, context: SchedulerContext) -> None:
@@ -110,23 +116,27 @@ class Slurm(SlurmJobs):
     def stop_for_purge(self) -> None:
         if obstacle := self.restart.obstacle:
             raise ResetFailed(f"will not purge: {obstacle}")
-        self.clear_triggers()
+        self.record_ends()
         self.context.remember({STOPPED: {"slurmctld": "running"}})
         self.restart.stop(with_slurmds=True)
 
     def purge(self) -> None:
         self.drop_jobs()
         self._has_purged = True
-        if self.cluster.keeps_history:
-            self.context.warn("slurmdbd never hears of these jobs' end; see: sacctmgr show runaway")
 
     def start(self) -> None:
         super().start()
         if self._has_purged:
             self.delete_reservations()
+        # slurmctld tears down the burst buffers of the jobs that it no longer has.
+        for _ in self.context.deadline.poll("burst buffers to be torn down"):
+            if not self.buffered():
+                break
 
     def check_rebuild(self, kept: Sequence[str]) -> None:
         super().check_rebuild(kept)
+        if self.cluster.keeps_history and (obstacle := self.cluster.slurmdbd.obstacle()):
+            raise Refused(f"a slurmctld with no state needs slurmdbd to start: {obstacle}")
         if self.context.request.baseline is None:
             try:
                 # Have Slurm parse the files, with a command that needs no slurmctld.
@@ -140,19 +150,36 @@ class Slurm(SlurmJobs):
         # Cancel pending reboots first. After a rollback they would run, since their jobs are gone.
         self._cancel_reboots_if_answered()
         self.restart.note_settings()
+        with self.context.deadline.limited(_ASKING_SECONDS):
+            if self.context.request.baseline and self.cluster.unlisted.need_node_state():
+                self.context.keep_fact(_KEEPS_NODES, True)
+        cluster = self.cluster
+        if cluster.keeps_history:
+            cluster.slurmdbd.repair()
+        if (cluster.keeps_history or cluster.conf["BurstBufferType"]) and cluster.unlisted.listed:
+            with suppress(ResetFailed), self.context.deadline.limited(_ENDING_SECONDS):
+                self.record_ends()
+            self.restart.stop_slurmds()
+            # On SIGTERM it saves the next job's number, and which burst buffers there are.
+            cluster.stop([CONTROLLER], {CONTROLLER: signal.SIGTERM})
         super().stop()
         self.cluster.everywhere(jobs.kill_scripts, self.context.deadline.remaining())
 
     def rebuild(self) -> None:
         self.restart.abandon_settings()
-        self.cluster.everywhere(state.clear)
+        self.restart.note_dropped_jobs()
+        first_job = 0
+        if self.cluster.keeps_history:
+            # sacct would show an old job in the place of a new one that had its number.
+            highest = self.cluster.slurmdbd.highest_job()
+            first_job = max(highest + 1, state.next_job(self.cluster.here))
+        self.cluster.everywhere(state.clear, bool(self.context.fact(_KEEPS_NODES)))
         if self.cluster.own_database:
             self.cluster.own_database.renew()
-        elif self.cluster.has_database:
-            self.context.warn(
-                "slurmdbd's history and accounts remain, and job numbers start again, "
-                "so sacct may show an old job under a new job's number"
-            )
+        elif first_job:
+            state.number_jobs_from(self.cluster.here, first_job, self.site.version)
+            kept = "job history" if self.context.request.baseline else "job history and accounts"
+            self.context.warn(f"slurmdbd keeps its {kept}, so job numbers go on")
 
     def bring_back_old_home(self, token: str) -> None:
         super().bring_back_old_home(token)
@@ -168,3 +195,4 @@ class Slurm(SlurmJobs):
             # The first stop has missed the slurmd of any node whose line, or include, was gone.
             self.cluster.stop()
         self.rebuild()
+        self.configurator.provide_qos(wanted)

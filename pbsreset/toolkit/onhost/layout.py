@@ -53,6 +53,8 @@ class Daemon(NamedTuple):
     """Option letters that a restart leaves out: they clear state, or keep it in the foreground."""
     changes_user: bool = False
     """Whether it is started as the layout's user, and becomes another by itself."""
+    long_options: Sequence[str] = ()
+    """Like `options`, such as "conf=" for --conf with a value."""
     host_name: str = ""
     hosts_file: str = ""
     """With both, it runs in namespaces where the first is its name and the second /etc/hosts."""
@@ -150,7 +152,7 @@ class Layout:
 
         daemon = self.daemon(name)
         try:
-            pairs, _ = getopt.gnu_getopt(list(options), daemon.options)
+            pairs, _ = getopt.gnu_getopt(list(options), daemon.options, list(daemon.long_options))
         except getopt.GetoptError as error:
             if not daemon.options:
                 return []
@@ -158,7 +160,8 @@ class Layout:
         words = []
         for flag, value in pairs:
             if flag[1] not in daemon.one_time_options and flag not in daemon.command:
-                words += [flag, value] if flag[1] + ":" in daemon.options else [flag]
+                has_value = flag[1] + ":" in daemon.options or flag[2:] + "=" in daemon.long_options
+                words += [flag, value] if has_value else [flag]
         return words
 
     def environment_again(self, earlier: Dict[str, str]) -> Dict[str, str]:

@@ -3,7 +3,7 @@
 import glob
 import os
 import re
-from typing import Dict, List, Optional
+from typing import Dict, List, Optional, Sequence
 
 from pbsreset.schedulers.slurm.onhost.conf import Conf
 from pbsreset.toolkit.onhost import files, private_tags, processes
@@ -31,6 +31,12 @@ _MARIADB_OPTIONS = """
     --loose-innodb-undo-tablespaces=0 --aria-pagecache-buffer-size=1M --key-buffer-size=64K
 """
 _OF_A_STEP = re.compile(r"(?P<node>.+)_(?P<job>\d+)\.\d+(\.\d+|\.xml)?|job(?P<folder>\d{5,})")
+# Those of 22.05 to 26.05, but for -F, whose value is optional, and --systemd, which is a unit's.
+_SLURMD_OPTIONS = "bcd:Df:L:Mn:N:svZ"
+_SLURMD_LONG_OPTIONS = [
+    *("authinfo=", "ca-cert-file=", "conf=", "conf-server=", "extra=", "instance-id="),
+    *("instance-type=", "parameters="),
+]
 _SAVED_STATE = [
     *(f"{kind}_state*" for kind in ("assoc_mgr", "fed_mgr", "front_end", "job", "node", "part")),
     *("resv_state*", "trigger_state*", "assoc_usage*", "qos_usage*", "clustername", "hash.[0-9]"),
@@ -47,9 +53,19 @@ class SlurmLayout(Layout):
     home_name = "Slurm's folder"
 
     def __init__(
-        self, path: str, is_usual: bool, sbin: str, has_controller: bool, nodes: List[str]
+        self,
+        path: str,
+        is_usual: bool,
+        sbin: str,
+        has_controller: bool,
+        nodes: List[str],
+        registrations: Optional[Dict[str, List[str]]] = None,
     ) -> None:
-        """`is_usual` says whether programs that are given no file read this one."""
+        """`is_usual` says whether programs that are given no file read this one.
+
+        `registrations` has, for each dynamic node, options with which a slurmd becomes that node.
+        """
+        self._registrations = registrations or {}
         conf = self.conf = Conf(path)
         self._is_usual, self._sbin, self.nodes = is_usual, sbin, nodes
         self._slurmds = {f"{SLURMD} {node}" if nodes[1:] else SLURMD: node for node in nodes}
@@ -117,11 +133,15 @@ class SlurmLayout(Layout):
                 changes_user=True,
             )
         node = self._slurmds.get(name, "")
+        registration = self._registrations.get(node, [])
+        # With -F, slurmctld gives the name.
+        naming = [] if "-F" in registration else ["-N", node]
         return Daemon(
-            [self._program(SLURMD), "-N", node],
+            [self._program(SLURMD), *naming, *([] if name in self.startups else registration)],
             log=conf.for_node("SlurmdLogFile", node),
             pid_file=conf.for_node("SlurmdPidFile", node),
-            options="bcd:Df:L:Mn:N:sv",
+            options=_SLURMD_OPTIONS,
+            long_options=_SLURMD_LONG_OPTIONS,
             one_time_options="bcD",
             host_name="" if node == os.uname().nodename.partition(".")[0] else node,
             hosts_file=self._hosts_file,
@@ -148,13 +168,17 @@ class SlurmLayout(Layout):
             changes_user=True,
         )
 
+    def options_again(self, name: str, options: Sequence[str]) -> List[str]:
+        future = [word for word in options if name.startswith(SLURMD) and word.startswith("-F")]
+        return future + super().options_again(name, [one for one in options if one not in future])
+
     def _program(self, name: str) -> str:
         return program(self._sbin, name)
 
     def unreadable_name(self, process: Process) -> Optional[str]:
         name = process.name
         if name == SLURMD and self.nodes[1:]:
-            name += f" {processes.option(process.pid, '-N')}"
+            name += " " + options_of(process).get("-N", os.uname().nodename)
         return name if name in self._daemons else None
 
     def identify(self, process: Process) -> Optional[str]:
@@ -162,14 +186,15 @@ class SlurmLayout(Layout):
         if name is None or name in (MUNGED, MARIADBD):
             folder = self.munge if name == MUNGED else self.database
             return name if f"--socket={folder}/socket" in processes.arguments(pid) else None
-        environment = processes.raw_environment(pid)
+        return name if self.uses_our_file(process, self.daemon(name).pid_file) else None
+
+    def uses_our_file(self, daemon: Process, pid_file: str) -> bool:
+        pid, environment = daemon.pid, processes.raw_environment(daemon.pid)
         named = processes.option(pid, "-f") or processes.variable(environment, "SLURM_CONF")
         if named and os.path.isabs(named):
-            is_ours = self.is_our_file(named)
-        else:
-            is_ours = pid_in(self.daemon(name).pid_file) == pid
-            is_ours = is_ours or (not named and self._is_usual and not processes.is_unreadable(pid))
-        return name if is_ours else None
+            return self.is_our_file(named)
+        is_by_default = not named and self._is_usual and not processes.is_unreadable(pid)
+        return is_by_default or pid_in(pid_file) == pid
 
     def is_chosen_by(self, environment: Dict[str, str]) -> bool:
         return self.is_our_file(environment.get("SLURM_CONF"))
@@ -234,6 +259,18 @@ def own_database(conf: Conf) -> Optional[str]:
     folder = os.path.join(conf.folder, OWN_DATABASE_FOLDER)
     is_private = _has_munged(conf) and private_tags.tag_of(folder)
     return folder if is_private and os.path.isdir(folder) else None
+
+
+def options_of(slurmd: Process) -> Dict[str, str]:
+    """Empty if they cannot be understood."""
+    import getopt  # Imported late: a host with one node that slurm.conf lists does not need it.
+
+    words = [word for word in processes.arguments(slurmd.pid)[1:] if not word.startswith("-F")]
+    try:
+        pairs, _ = getopt.gnu_getopt(words, _SLURMD_OPTIONS, [*_SLURMD_LONG_OPTIONS, "systemd"])
+    except getopt.GetoptError:
+        return {}
+    return dict(pairs)
 
 
 def _prefix(folder: str) -> str:

@@ -14,8 +14,7 @@ from typing import Iterable, List
 from pbsreset.schedulers.slurm.onhost.layout import SlurmLayout
 from pbsreset.toolkit.onhost import daemon_control, files, paths
 
-SETTINGS = ["clustername", "node_state", "part_state", "front_end_state", "last_config_lite"]
-"""Without these, slurmctld takes its nodes and partitions from slurm.conf."""
+_SETTINGS = ["clustername", "part_state", "front_end_state", "last_config_lite"]
 ACCOUNTING = ["dbd.messages", "assoc_usage", "qos_usage"]
 """The records that wait for slurmdbd, and the usage that slurmctld has summed up."""
 _THE_REST = [
@@ -39,6 +38,8 @@ _SHELL_SECONDS = 30.0
 # since 21.08 the time of the last backfill. One record for each job follows.
 _HEAD = struct.Struct(">I17sHQI")
 _LABEL, _BACKFILL_BYTES, _PROTOCOL_OF_21_08 = b"PROTOCOL_VERSION\0", 8, 37 << 8
+# Each release has the next protocol, and also reads the state of the two before it.
+_RELEASES = ["21.08", "22.05", "23.02", "23.11", "24.05", "24.11", "25.05", "25.11", "26.05"]
 
 
 def can_forget_jobs(layout: SlurmLayout) -> bool:
@@ -58,14 +59,34 @@ def forget_jobs(layout: SlurmLayout, next_job: int) -> None:
         _discard_job_folders(layout.state)
 
 
-def skip_lost_numbers(layout: SlurmLayout, on_hosts: List[str]) -> None:
-    """A slurmctld that died has not saved its newest jobs, and would use their numbers again."""
+def skip_lost_numbers(layout: SlurmLayout, on_hosts: List[str]) -> bool:
+    """A slurmctld that died has not saved its newest jobs, and would use their numbers again.
+
+    Returns whether there were any.
+    """
     folders = files.matching(layout.state or "", [f"{_JOB_FOLDERS}/job.[0-9]*"])
     known = [*on_hosts, *(folder.rpartition(".")[2] for folder in folders)]
     highest = max(map(int, filter(str.isdecimal, known)), default=0)
     content = _job_state(layout, -1) if highest and can_forget_jobs(layout) else b""
     if content and _HEAD.unpack_from(content)[-1] <= highest:
         _write_job_state(layout, content, highest + 1)
+        return True
+    return False
+
+
+def next_job(layout: SlurmLayout) -> int:
+    """As slurmctld has saved it. 0 if that is not known."""
+    head = _job_state(layout, _HEAD.size) if can_forget_jobs(layout) else b""
+    return int(_HEAD.unpack(head)[-1]) if head else 0
+
+
+def number_jobs_from(layout: SlurmLayout, number: int, release: str) -> None:
+    """Give a slurmctld that has no state a job_state with no job, and this next number."""
+    later = sum(one <= release for one in _RELEASES) - 1
+    head = _HEAD.pack(len(_LABEL), _LABEL, _PROTOCOL_OF_21_08 + (later << 8), 0, number)
+    account = pwd.getpwnam(layout.conf["SlurmUser"])
+    content = head + bytes(_BACKFILL_BYTES if later >= 0 else 0)
+    files.write(f"{layout.state}/job_state", content, 0o600, (account.pw_uid, account.pw_gid))
 
 
 def _job_state(layout: SlurmLayout, most_bytes: int) -> bytes:
@@ -87,6 +108,11 @@ def forget(layout: SlurmLayout, names: Iterable[str]) -> None:
         files.remove(*(f"{layout.state}/{name}{end}" for name in names for end in ends))
 
 
+def forget_settings(layout: SlurmLayout, keeps_nodes: bool) -> None:
+    """slurmctld then takes its partitions from slurm.conf, and perhaps its nodes."""
+    forget(layout, _SETTINGS + ([] if keeps_nodes else ["node_state"]))
+
+
 def clear_spools(layout: SlurmLayout) -> None:
     for spool in layout.spools:
         files.remove(
@@ -94,7 +120,7 @@ def clear_spools(layout: SlurmLayout) -> None:
         )
 
 
-def clear(layout: SlurmLayout) -> None:
+def clear(layout: SlurmLayout, keeps_nodes: bool = False) -> None:
     """Leave the state of a Slurm that has never run."""
     owners = {**dict.fromkeys(layout.spools, "SlurmdUser"), layout.state or "": "SlurmUser"}
     for folder, key in owners.items():
@@ -102,7 +128,8 @@ def clear(layout: SlurmLayout) -> None:
             account = pwd.getpwnam(layout.conf[key])
             os.makedirs(folder, 0o755)
             os.chown(folder, account.pw_uid, account.pw_gid)
-    forget(layout, SETTINGS + _THE_REST + (ACCOUNTING if layout.database else []))
+    forget_settings(layout, keeps_nodes)
+    forget(layout, _THE_REST + (ACCOUNTING if layout.database else []))
     if layout.state:
         _discard_job_folders(layout.state)
     clear_spools(layout)

@@ -1,0 +1,1 @@
+"""What slurmdbd holds for this cluster: associations, accounts, users and QOS."""

@@ -1,0 +1,241 @@
+"""The nodes that only slurmctld can place: dynamic, cloud, future, or cut from slurm.conf.
+
+A restart of slurmctld that drops node_state forgets them. Their slurmds are restarted with it, and
+so register again.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Collection, Mapping
+from contextlib import suppress
+from typing import NamedTuple
+
+from pbsreset.plugin import Configuration, ResetFailed, SchedulerContext, TimedOut
+from pbsreset.schedulers.slurm import runtime
+from pbsreset.schedulers.slurm.onhost import registration
+from pbsreset.schedulers.slurm.onhost.conf import Node, expand
+from pbsreset.toolkit.configuration import name_of, of_kind
+
+CREATED = "CreatedNodes"
+"""The controller's key for the nodes of `scontrol create node` that are not up."""
+_NONE = "none"
+_STOPPED_FACT = "stopped nodes that slurm.conf does not list"
+_WITHOUT_SLURMD = {"FUTURE", "POWERED_DOWN", "POWERING_DOWN", "NOT_RESPONDING", "UNKNOWN"}
+# A restarted slurmd registers at once. One that has not by then is left to the health check.
+_REGISTER_SECONDS = 10.0
+# For each key of `scontrol show node` that a slurmd must register with, its name in a node's line.
+_SHAPE = {
+    "CPUTot": "CPUs",
+    "Sockets": "Sockets",
+    "CoresPerSocket": "CoresPerSocket",
+    "ThreadsPerCore": "ThreadsPerCore",
+    "RealMemory": "RealMemory",
+    "AvailableFeatures": "Feature",
+    "Gres": "Gres",
+    "Port": "Port",
+}
+# What a test may have set on a node that came up by itself.
+_SET_BY_HAND = ("Reason", "Comment", "Extra")
+
+
+class Awake(NamedTuple):
+    node: Node
+    options: list[str]
+    """What its slurmd is started with if nothing is known of an earlier one."""
+    is_unfixed: bool
+    """Whether it is a cloud or dynamic node, whose slurmd a change to slurm.conf does not end."""
+
+
+class UnlistedNodes:
+    def __init__(self, cluster: runtime.Controller, context: SchedulerContext) -> None:
+        self._cluster, self._context = cluster, context
+        self._seen: dict[str, Awake] = {}
+        self._found_on_hosts: dict[str, Awake] = {}
+        self._dormant: list[Node] = []
+        self.listed: dict[str, runtime.Values] = {}
+        """The last answer of slurmctld, with all its nodes. Empty if it did not answer."""
+
+    @property
+    def awake(self) -> dict[str, Awake]:
+        """Those that have a slurmd, or had one until a reset stopped it."""
+        return self._found_on_hosts | self._seen | self._stopped()
+
+    def _stopped(self) -> dict[str, Awake]:
+        return self._context.fact(_STOPPED_FACT, dict[str, Awake]) or {}
+
+    def take_in_listed(self) -> None:
+        conf, here, listed = self._cluster.conf, self._context.hosts.here, self.listed
+        self._seen, self._dormant = {}, conf.nodes(on_demand=True)
+        for name in sorted(listed.keys() - {node.name for node in conf.nodes()}):
+            about, flags = listed[name], runtime.flags(listed[name])
+            host = about.get("NodeHostName", name)
+            node = Node(name, host, about.get("NodeAddr", host))
+            silent = flags & _WITHOUT_SLURMD
+            # A dynamic node of this host cannot have left, so its slurmd has died.
+            has_died = _is_registered(about) and host == here and silent == {"NOT_RESPONDING"}
+            if (runtime.is_busy(about) or has_died or not silent) and "POWERING_UP" not in flags:
+                self._seen[name] = Awake(node, _options(about), _is_unfixed(about))
+            else:
+                self._dormant.append(node)
+
+    def take_in_saved(self) -> None:
+        """For when slurmctld does not answer."""
+        conf = self._cluster.conf
+        self.listed, self._dormant = {}, conf.nodes(on_demand=True)
+        if not (conf["MaxNodeCount"] or self._dormant):
+            return
+        fixed, on_demand = {node.name for node in conf.nodes()}, {n.name: n for n in self._dormant}
+        for node in registration.saved(conf["StateSaveLocation"]):
+            line = on_demand.get(node.name)
+            # An address that slurm.conf gives says nothing of whether the node is up.
+            if node.name not in fixed and (line is None or line.address != node.address):
+                self._seen.setdefault(node.name, Awake(node, [] if line else ["-Z"], True))
+
+    def take_in_running(self, by_host: Mapping[str, list[str]]) -> None:
+        """Add the nodes of the slurmds that were found, which slurmctld may have deleted."""
+        self._found_on_hosts |= {
+            name: Awake(Node(name, host, host), ["-Z"], True)
+            for host, names in by_host.items()
+            for name in names
+        }
+
+    def drop_those_cut_from_the_file(self) -> None:
+        self._seen = {name: one for name, one in self._seen.items() if one.is_unfixed}
+
+    def dormant(self) -> list[Node]:
+        nodes = [node for node in self._dormant if node.name not in self.awake]
+        return nodes + [Node(name, name, name) for name in self._hidden()]
+
+    def _hidden(self) -> list[str]:
+        """slurmctld hides a dynamic cloud node that is powered down, except in its partitions."""
+        conf, names = self._cluster.conf, set[str]()
+        if conf["MaxNodeCount"]:
+            with suppress(ResetFailed):
+                for partition in runtime.partitions(self._cluster).values():
+                    names |= _names(partition.get("Nodes", ""))
+        known = {node.name for node in [*conf.nodes(), *self._dormant]} | self.awake.keys()
+        return sorted(names - known - self.listed.keys())
+
+    def created(self) -> runtime.Values:
+        """The controller's value for CREATED, where nodes can be created at all."""
+        conf = self._cluster.conf
+        if not conf["MaxNodeCount"]:
+            return {}
+        on_demand = {node.name for node in conf.nodes(on_demand=True)}
+        made = [name for name, about in self.listed.items() if _is_created(about)]
+        return {CREATED: ",".join(sorted({*made, *self._hidden()} - on_demand)) or _NONE}
+
+    def need_node_state(self) -> bool:
+        """Whether restarting the slurmds would not bring all of them back as they are."""
+        if not self.listed:
+            return False
+        context, unfixed = self._context, [one for one in self.awake.values() if one.is_unfixed]
+        return (
+            bool(unfixed and context.request.spares_jobs)
+            or any(one.node.host in context.hosts.uninspected for one in unfixed)
+            or any("POWERING_UP" in runtime.flags(about) for about in self.listed.values())
+            or self.created().get(CREATED, _NONE) != _NONE
+        )
+
+    def note_stopped(self, names: Collection[str]) -> None:
+        """Journal them before their slurmds stop, since nothing else may know them afterwards."""
+        stopped = {
+            name: one for name, one in self.awake.items() if one.is_unfixed and name in names
+        }
+        if stopped.keys() - self._stopped().keys():
+            rows = {
+                name: [list(one.node), one.options, True]
+                for name, one in (self._stopped() | stopped).items()
+            }
+            self._context.keep_fact(_STOPPED_FACT, rows)
+
+    def missing(self, nodes: Mapping[str, runtime.Values]) -> list[str]:
+        """Those whose slurmd a reset has restarted, and that slurmctld does not show as up."""
+        return [
+            name
+            for name, one in self._stopped().items()
+            if one.node.host not in self._context.hosts.uninspected
+            and (name not in nodes or runtime.is_powered_down(nodes[name]))
+        ]
+
+    def await_registration(self) -> None:
+        """Also give each cloud node the address that its ResumeProgram had given it."""
+        if not (stopped := self._stopped()):
+            return
+        deadline, nodes = self._context.deadline, dict[str, runtime.Values]()
+        with suppress(TimedOut), deadline.limited(_REGISTER_SECONDS):
+            for _ in deadline.poll("the nodes to register"):
+                if not self.missing(nodes := self._cluster.nodes()):
+                    break
+        for name in stopped.keys() & nodes.keys():
+            _, host, address = stopped[name].node
+            if "CLOUD" in runtime.flags(nodes[name]) and nodes[name].get("NodeAddr") != address:
+                place = f"NodeAddr={address}", f"NodeHostName={host}"
+                self._cluster.scontrol("update", f"nodename={name}", *place)
+
+    def expected(self, wanted: Configuration, present: Configuration) -> Configuration:
+        """The baseline, with the nodes that have come and gone by themselves since it was saved.
+
+        A cloud node is powered up and down on demand, and a slurmd that has registered itself is
+        not shown to be a test's.
+        """
+        wanted = {section: dict(values) for section, values in wanted.items()}
+        controller, now = wanted.get(runtime.CONTROLLER, {}), present[runtime.CONTROLLER]
+        created, saved = _names(now.get(CREATED, "")), _names(controller.get(CREATED, ""))
+        saved |= created & set(map(name_of, of_kind(wanted, "node")))
+        if CREATED in now and CREATED in controller:
+            controller[CREATED] = ",".join(sorted(saved)) or _NONE
+        elif CREATED in now:
+            controller[CREATED], saved = now[CREATED], created
+        on_demand = saved & created | {node.name for node in self._cluster.conf.nodes(True)}
+        newcomers = set()
+        for name in on_demand | {one for one in self.listed if _is_registered(self.listed[one])}:
+            section = f"node {name}"
+            if section in present and section not in wanted:
+                values = {k: one for k, one in present[section].items() if k not in _SET_BY_HAND}
+                wanted[section] = values | {"State": runtime.UP}
+                newcomers.add(name)
+            elif section not in present and name in on_demand:
+                wanted.pop(section, None)
+        for section in of_kind(wanted, "partition") if newcomers else ():
+            members = present.get(section, {}).get("Nodes", "")
+            if _names(members) - newcomers == _names(wanted[section].get("Nodes", "")) - newcomers:
+                wanted[section] |= {"Nodes": members} if members else {}
+        return wanted
+
+    def delete_added(self, wanted: Configuration, present: Configuration) -> None:
+        """Delete the nodes that were created since the baseline, and that are not up."""
+        was, now = (_names(one[runtime.CONTROLLER].get(CREATED, "")) for one in (wanted, present))
+        for name in sorted(now - was) if CREATED in wanted[runtime.CONTROLLER] else ():
+            if f"node {name}" not in present:
+                self._cluster.scontrol("delete", f"nodename={name}")
+
+
+def _names(hostlist: str) -> set[str]:
+    return set(expand(hostlist)) - {_NONE, "(null)"}
+
+
+def _is_unfixed(node: Mapping[str, str]) -> bool:
+    return bool(re.search("CLOUD|DYNAMIC", node["State"]))
+
+
+def _is_dynamic(node: Mapping[str, str]) -> bool:
+    return bool(runtime.flags(node) & {"DYNAMIC", "DYNAMIC_NORM"})
+
+
+def _is_created(node: Mapping[str, str]) -> bool:
+    return _is_dynamic(node) and bool(runtime.flags(node) & {"FUTURE", "CLOUD"})
+
+
+def _is_registered(node: Mapping[str, str]) -> bool:
+    return _is_dynamic(node) and not _is_created(node)
+
+
+def _options(node: Mapping[str, str]) -> list[str]:
+    if "DYNAMIC_FUTURE" in runtime.flags(node):
+        return ["-F"]
+    # Slurm adds the sockets to which a GRES is bound, in brackets.
+    values = {key: re.sub(r"\(.*?\)", "", node.get(shown, "")) for shown, key in _SHAPE.items()}
+    line = " ".join(f"{key}={value}" for key, value in values.items() if value)
+    return ["-Z", "--conf", line] if _is_dynamic(node) else []
