@@ -9,6 +9,8 @@ from enum import Enum
 from pathlib import Path
 from typing import Literal, Optional
 
+from pbsreset.toolkit.onhost import private_tags
+
 Configuration = dict[str, dict[str, str]]
 """Section (an object or a file), then key, then value."""
 
@@ -17,8 +19,7 @@ Settings = dict[str, dict[str, Optional[str]]]
 
 DEFAULT_TIMEOUT = 300.0
 
-ISOLATION_MARKER = "/run/pbsreset-isolated"
-"""This file exists on an isolated host, and only there."""
+ISOLATION_MARKER = private_tags.ISOLATION_MARKER
 _IN_PRIVATE_FOLDER = re.compile(r"/running/pbsreset-private-[0-9a-f]{8}/")
 
 

@@ -177,7 +177,12 @@ class Cluster(ABC, Generic[L]):
     def start_dead(self, hosts: Sequence[str], only: Sequence[str] | None = None) -> list[str]:
         """Like `revive`, but without waiting for the server."""
         arguments = self.context.deadline.allowance(self.start_seconds), only
-        found = self.each(daemon_control.revive, dict.fromkeys(hosts, arguments))
+        return self.report_revivals(
+            self.each(daemon_control.revive, dict.fromkeys(hosts, arguments))
+        )
+
+    def report_revivals(self, found: Mapping[str, daemon_control.Revival]) -> list[str]:
+        """Warn of what differs after a restart on these hosts, and say what was done."""
         for host in found:
             for difference in found[host].differences:
                 self.context.warn(f"restarted on {host}, {difference}")
@@ -185,13 +190,12 @@ class Cluster(ABC, Generic[L]):
 
     def revive(self) -> list[str]:
         """Wake frozen daemons, start dead ones, wait for the server, and say what was done."""
-        hosts, done = self.context.hosts, list[str]()
-        first = [([hosts.here], self.server_daemons)] if self.server_starts_first else []
         try:
-            for where, only in [*first, (hosts.reachable(), None)]:
-                if lines := self.start_dead(where, only):
-                    done += lines
-                    self.await_server()
+            done = self.start_server() if self.server_starts_first else []
+            rest = self.start_dead(self.context.hosts.reachable())
+            if rest and not done:
+                self.await_server()
+            done += rest
             if is_starting := not done and self._server_is_starting():
                 self.await_server()
             if done or is_starting:
@@ -199,6 +203,12 @@ class Cluster(ABC, Generic[L]):
         except (OSError, ResetFailed) as error:
             causes = filter(None, [self.start_obstacle(), str(error)])
             raise ResetFailed("\n  ".join(causes)) from None
+        return done
+
+    def start_server(self) -> list[str]:
+        """The first part of `revive`, if `server_starts_first`."""
+        if done := self.start_dead([self.context.hosts.here], self.server_daemons):
+            self.await_server()
         return done
 
     def _server_is_starting(self) -> bool:

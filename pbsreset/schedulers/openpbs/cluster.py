@@ -26,11 +26,13 @@ from pbsreset.schedulers.openpbs.onhost.layout import (
     running_moms,
     start_further_moms,
 )
+from pbsreset.schedulers.openpbs.onhost.start_order import mom_starts_early, start_and_hold_mom
 from pbsreset.schedulers.openpbs.server import Server
 from pbsreset.schedulers.pbs_family.server import Objects, is_retired, is_unusable, node_states
 from pbsreset.toolkit import machine
 from pbsreset.toolkit.cluster import Cluster
 from pbsreset.toolkit.onhost import daemon_control
+from pbsreset.toolkit.onhost.census import Census
 
 STOPPED = "stopped daemons"
 """The journal's section for daemons that a live route has stopped."""
@@ -43,6 +45,8 @@ _STALE_SECONDS = 4.0
 class PbsCluster(Cluster[PbsLayout]):
     layout = PbsLayout
     server_daemons = ("pbs_server", "datastore")
+    # A pbs_sched that finds no server waits two seconds before it tries again.
+    server_starts_first = True
 
     def __init__(self, context: SchedulerContext) -> None:
         super().__init__(context)
@@ -114,6 +118,29 @@ class PbsCluster(Cluster[PbsLayout]):
             asked = {host: (ports[host], seconds) for host in ports}
             for host, names in self.each(start_further_moms, asked).items():
                 done += [f"started {name}, which was not running on {host}" for name in names]
+        return done
+
+    def start_server(self) -> list[str]:
+        """Also start pbs_comm before it, and beside it the MoMs that gain by that."""
+        if not any(map(Census(self.here).is_dead, self.server_daemons)):
+            return []
+        here, deadline = self.context.hosts.here, self.context.deadline
+        done = self.start_dead([here], ["pbs_comm"])
+        early = [host for host, does in self.everywhere(mom_starts_early).items() if does]
+        try:
+            # This host comes last, since its call lasts until the server has its datastore.
+            seconds = deadline.allowance(self.start_seconds)
+            others = {host: (seconds, []) for host in early if host != here}
+            done += self.report_revivals(self.each(start_and_hold_mom, others))
+            if here in early:
+                beside = {here: (seconds, self.server_daemons)}
+                done += self.report_revivals(self.each(start_and_hold_mom, beside))
+            else:
+                done += self.start_dead([here], self.server_daemons)
+            self.await_server()
+        finally:
+            with deadline.tidying():
+                self.each(daemon_control.send, dict.fromkeys(early, (["pbs_mom"], signal.SIGCONT)))
         return done
 
     def _looping_schedulers(self, schedulers: Objects) -> dict[str, str]:

@@ -12,6 +12,8 @@ from typing import Optional
 
 from pbsreset.toolkit.onhost import procfs
 
+ISOLATION_MARKER = "/run/pbsreset-isolated"
+"""This file exists on an isolated host, and only there. It names the folder of its scheduler."""
 PREFIX = "pbsreset-private-"
 """Eight hexadecimal digits follow it in the name of such a folder."""
 _NAME = re.compile(PREFIX.encode() + b"([0-9a-f]{8})")

@@ -5,7 +5,7 @@ import signal
 from typing import Dict, Iterable, List, Optional
 
 from pbsreset.schedulers.openpbs.onhost import conf, further_moms, jobs
-from pbsreset.toolkit.onhost import daemon_control, files, processes, procfs
+from pbsreset.toolkit.onhost import daemon_control, files, processes, procfs, short_pauses
 from pbsreset.toolkit.onhost.census import vouches_for
 from pbsreset.toolkit.onhost.layout import Daemon, Home, Layout
 from pbsreset.toolkit.onhost.processes import Process, user_name
@@ -93,6 +93,9 @@ class PbsLayout(Layout):
         if self.mom_home != self.home:
             self.homes += [_MOM_HOME._replace(path=self.mom_home, archive_prefix="mom_home/")]
         self.environment = {**settings.client_environment(), _STARTED_FOR: self.home}
+        self.short_pauses = short_pauses.library_for(
+            settings.path, settings.path == "/etc/pbs.conf"
+        )
         self._enabled = [f"pbs_{name}" for name in _LOCKS if settings.starts(name.upper())]
         programs = ["libexec/pbs_habitat", *(f"sbin/{name}" for name in self._enabled)]
         self.programs = [f"{settings.exec_dir}/{program}" for program in programs]
@@ -132,8 +135,10 @@ class PbsLayout(Layout):
         options = ["-I", instance] if instance else ["-p"] if has_jobs else []
         # Remove the datastore's locks: their pids may have been reused, and would block the start.
         locks = ["postmaster.pid", "pbs_dblock"] if kind == "server" else []
+        library = self.short_pauses if kind in ("server", "mom") else None
+        preloading = short_pauses.prefix(library, self.startups.get(name))
         return Daemon(
-            [*self._selection(name), *self._command(name), *options],
+            [*self._selection(name), *preloading, *self._command(name), *options],
             program=f"{self.conf.exec_dir}/sbin/{program}",
             options=_OPTIONS[kind],
             one_time_options=_ONE_TIME[kind],

@@ -1,0 +1,33 @@
+"""Starts a private scheduler's daemons with the library that shortens their pauses.
+
+The library is in the private scheduler's folder, unless that is to run at its stock speed. So
+every restart finds it, and no other installation has one.
+"""
+
+import os
+import re
+from contextlib import suppress
+from typing import List, Optional
+
+from pbsreset.toolkit.onhost import files, paths, private_tags
+from pbsreset.toolkit.onhost.layout import Startup
+
+FILE = "short-pauses.so"
+
+
+def library_for(conf_file: str, is_standard: bool = False) -> Optional[str]:
+    """For the installation with this file. On an isolated host the standard one is private too."""
+    above = re.match(f".*/{private_tags.PREFIX}[0-9a-f]{{8}}(?=/)", conf_file)
+    folder = above.group() if above else is_standard and files.text(private_tags.ISOLATION_MARKER)
+    with suppress(OSError):
+        if folder and paths.is_ours(os.lstat(f"{folder}/{FILE}").st_uid):
+            return f"{folder}/{FILE}"
+    return None
+
+
+def prefix(library: Optional[str], before: Optional[Startup]) -> List[str]:
+    """What to put before a daemon's command. The library takes itself out of the environment."""
+    if not library:
+        return []
+    others = ((before and before.environment) or {}).get("LD_PRELOAD")
+    return ["/usr/bin/env", "LD_PRELOAD=" + ":".join(filter(None, [library, others]))]
