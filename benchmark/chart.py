@@ -1,11 +1,13 @@
-"""Time against job count, for each route and for auto."""
+"""The charts: the README's gains, and time against job count for each route."""
 
+from collections.abc import Sequence
 from pathlib import Path
 
 import matplotlib
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
 
+from benchmark import table
 from benchmark.targets import Records, rungs
 
 # Colours that stay apart for colour-blind readers, and a marker each for those who print.
@@ -54,6 +56,31 @@ def draw(records: Records, file: Path) -> None:
         panel.spines[["top", "right"]].set_visible(False)
     panels[0].set_ylabel("Seconds until clean and healthy")
     figure.legend(*panels[0].get_legend_handles_labels(), loc="outside lower center", ncols=4)
+    _save(figure, file)
+
+
+def draw_gains(rows: Sequence[tuple[str, str, float, float]], file: Path) -> None:
+    """Each row is a title, a rival, our seconds and the rival's. Each has a scale of its own."""
+    if not rows:
+        raise ValueError("there are no results to draw yet")
+    figure = Figure(figsize=(8, 0.5 + 0.78 * len(rows)), layout="constrained", facecolor="white")
+    figure.suptitle("Time taken, with each pair to its own scale (shorter is better)", fontsize=11)
+    for panel, (title, rival, ours, theirs) in zip(
+        figure.subplots(len(rows), squeeze=False).flat, rows
+    ):
+        bars = panel.barh([1, 0], [ours, theirs], height=0.8, color=["#0072B2", "#b4b4b4"])
+        labels = [
+            f"{table.figure(ours)} s  pbsreset, {theirs / ours:.1f} times as fast",
+            f"{table.figure(theirs)} s  {rival}",
+        ]
+        panel.bar_label(bars, labels, padding=4, fontsize=9)
+        panel.set_title(title, loc="left", fontsize=10, fontweight="bold", pad=3)
+        panel.set_xlim(0, 1.7 * max(ours, theirs))
+        panel.set_axis_off()
+    _save(figure, file)
+
+
+def _save(figure: Figure, file: Path) -> None:
     # The same results give the same file, and its text stays text.
     with matplotlib.rc_context({"svg.hashsalt": "pbsreset", "svg.fonttype": "none"}):
         figure.savefig(file, dpi=130, metadata={"Date": None, "Creator": None})

@@ -34,7 +34,7 @@ _TARGETS: dict[str, list[tuple[str, str, float]]] = {
     "slurm-idle": [(_OURS, _BY_HAND, 1 / 1.5)],
     "slurm-private": [(_OURS, _BY_HAND, 1 / 1.25)],
 }
-_FEW, _MANY, _HELD = 100, 500, 10_000
+_FEW, MANY, _HELD = 100, 500, 10_000
 _IDLE_REPEATS = 15
 
 
@@ -55,8 +55,8 @@ def _rival(name: str, act: Callable[[], object]) -> Contender:
     return Contender(name, once, most_runs=1)
 
 
-def _removals(slurm: HandMadeSlurm, scale: float) -> Iterator[Case]:
-    few, many, held = (max(1, round(count * scale)) for count in (_FEW, _MANY, _HELD))
+def removals(slurm: HandMadeSlurm, scale: float) -> Iterator[Case]:
+    few, many, held = (max(1, round(count * scale)) for count in (_FEW, MANY, _HELD))
 
     def scancel(*options: str) -> None:
         shell.run("scancel", *options, "--user", slurm.user, check=False)
@@ -168,9 +168,9 @@ def measure(options: argparse.Namespace) -> bool:
     sitting, all_met = datetime.now(timezone.utc).isoformat(timespec="seconds"), True
     if options.results:
         results.read(options.results)
-    with closing(HandMadeSlurm(max(1, round(_MANY * options.scale)))) as slurm:
+    with closing(HandMadeSlurm(max(1, round(MANY * options.scale)))) as slurm:
         for case in [
-            *_removals(slurm, options.scale),
+            *removals(slurm, options.scale),
             _nothing_to_do(slurm),
             _private_start(slurm),
         ]:

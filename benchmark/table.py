@@ -9,11 +9,15 @@ _ANSWERS = {True: "yes", False: "**no**", None: "not measured"}
 
 
 def markdown(records: Records) -> str:
-    targets = _table(
+    targets = laid_out(
         ["Case", "Contender", "Measure", "Result", "Target", "Met"],
         (_verdict_row(verdict, records) for verdict in verdicts(records)),
     )
-    figures = _table(
+    return f"{targets}\n\n{figures(records)}"
+
+
+def figures(records: Records) -> str:
+    times = laid_out(
         ["Case", "Contender", "Timed as", "Median (s)", "Range (s)", "Runs", "Ratio", "Notes"],
         (row for record in records.values() for row in _figure_rows(record)),
     )
@@ -22,7 +26,7 @@ def markdown(records: Records) -> str:
         for record in records.values()
     )
     legend = "The ratio is a contender's median over pbsreset's."
-    return "\n\n".join([targets, figures, legend, *(f"Measured with: {m}." for m in machines)])
+    return "\n\n".join([times, legend, *(f"Measured with: {m}." for m in machines)])
 
 
 def figure(value: float) -> str:
@@ -30,7 +34,7 @@ def figure(value: float) -> str:
     return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
 
 
-def _table(heads: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+def laid_out(heads: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
     def line(cells: Sequence[str]) -> str:
         return "| " + " | ".join(" ".join(c.replace("|", r"\|").split()) for c in cells) + " |"
 
