@@ -21,13 +21,18 @@ from pbsreset.results import Report, counted
 from pbsreset.toolkit.configuration import hosts_of
 
 Confirm = Callable[[str], bool]
+Witness = Callable[[OpenInstallation, ObservedSituation], None]
+"""Called just before a reset that has work to do changes anything, with what it has seen."""
 
 INTERRUPTED = "interrupted; run pbsreset again to finish"
 _MOST_DIFFERENCES_SHOWN = 20
 
 
 def reset(
-    request: Request, confirm: Confirm | None, progress: Callable[[str], None] | None
+    request: Request,
+    confirm: Confirm | None,
+    progress: Callable[[str], None] | None,
+    witness: Witness | None = None,
 ) -> Report:
     began = time.monotonic()
     report = Report(end_state=request.end_state, dry_run=request.dry_run)
@@ -56,6 +61,8 @@ def reset(
                         installation.guard.will_ask = False
                         # Leave the wait for the answer out of the reported time.
                         began += time.monotonic() - asked_at
+                    if witness and any(route.steps() for route in routes):
+                        witness(installation, routes[-1].situation)
                     for route in routes:
                         Runner(installation, route).run()
     except PbsResetError as error:

@@ -15,6 +15,7 @@ from pbsreset.core.journal import Journal
 from pbsreset.errors import Message, Option, PbsResetError, Refused, ResetFailed
 from pbsreset.plugin.model import Job, Request, job_number
 from pbsreset.plugin.scheduler import ListJobs
+from pbsreset.plugin.strategy import ObservedSituation
 from pbsreset.results import Report, Workload, counted
 from pbsreset.testing import job_lines, tags, watcher
 from pbsreset.testing.config import SessionConfig
@@ -85,6 +86,10 @@ def _find(installation: OpenInstallation) -> Found:
     installation.find_hosts()
     listed = list(installation.scheduler.list_jobs())
     installation.processes.survey()
+    return Found(listed, _surveyed_processes(installation))
+
+
+def _surveyed_processes(installation: OpenInstallation) -> dict[str, list[job_lines.Process]]:
     processes: dict[str, list[job_lines.Process]] = {}
     for host, marks in installation.processes.marks().items():
         elsewhere = None if host == installation.context.hosts.here else host
@@ -92,7 +97,7 @@ def _find(installation: OpenInstallation) -> Found:
             for pid, _started in mark.processes:
                 found = processes.setdefault(job_number(mark.job), [])
                 found.append(job_lines.Process(pid, elsewhere))
-    return Found(listed, processes)
+    return processes
 
 
 def _has_inherited(process: job_lines.Process, wanted: Collection[str]) -> bool:
@@ -163,18 +168,17 @@ def remove_all(request: Request, name_them: bool) -> Outcome:
     """Reset everything that the request does not spare."""
     named = None
 
-    def list_first(_consequences: str) -> bool:
+    def name_jobs(installation: OpenInstallation, seen: ObservedSituation) -> None:
         nonlocal named
-        with suppress(PbsResetError), opened(request) as installation:
-            workload = installation.workload_if_known()
-            can_list = ListJobs in installation.capabilities
-            if can_list and workload and workload.total <= _MOST_JOBS_NAMED:
-                named = _find(installation).lines()
+        scheduler, workload = installation.scheduler, seen.workload
+        if isinstance(scheduler, ListJobs) and workload and workload.total <= _MOST_JOBS_NAMED:
+            with suppress(PbsResetError, OSError), installation.impatient():
+                # Finished jobs are not named.
+                listed = scheduler.list_jobs() if workload.total > workload.history else []
+                named = Found(list(listed), _surveyed_processes(installation)).lines()
                 named += [counted(workload.triggers, "trigger")] * bool(workload.triggers)
-        return True
 
-    # List the jobs when the reset asks for confirmation, which it does only if it has work to do.
-    report = engine.reset(request, list_first if name_them else None, None)
+    report = engine.reset(request, None, None, name_jobs if name_them else None)
     return Outcome(report, job_lines.counts(report) if named is None else named)
 
 
