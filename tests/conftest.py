@@ -48,6 +48,9 @@ def pytest_addoption(parser):
         action="store_true",
         help="with --real: start a private one for each process, in place of this host's",
     )
+    parser.addoption(
+        "--stock-timing", action="store_true", help="do not shorten the real scheduler's pauses"
+    )
     parser.addoption("--isolation", action="store_true", help="also test isolated hosts, as root")
     parser.addoption(
         "--brief", action="store_true", help="run one case of each test that needs a scheduler"
@@ -116,7 +119,8 @@ def _real_schedulers_out_of_reach(request, tmp_path_factory):
 def _private_scheduler(request):
     real = request.config.getoption("--real")
     is_wanted = real and request.config.getoption("--private")
-    with PrivateScheduler(real, **SHAPES.get(real, {})) if is_wanted else nullcontext():
+    options = {**SHAPES.get(real, {}), "stock_timing": request.config.getoption("--stock-timing")}
+    with PrivateScheduler(real, **options) if is_wanted else nullcontext():
         yield
 
 

@@ -47,7 +47,8 @@ def run(options, for_pytest):
         for name in host.names:
             host.run(["sh", "-c", _PREPARE, "sh", *above], on=name, check=True)
         if "--private" not in [*pytest, *for_pytest]:
-            host.start_scheduler(options.scheduler, **SHAPES.get(options.scheduler, {}))
+            shape, is_stock = SHAPES.get(options.scheduler, {}), "--stock-timing" in for_pytest
+            host.start_scheduler(options.scheduler, stock_timing=is_stock, **shape)
         host.environment["PBSRESET_TEST_HOSTS"] = ",".join(host.names[1:])
         return host.run([*pytest, *for_pytest]).returncode
 

@@ -12,7 +12,7 @@ from pbsreset.errors import ResetFailed, UsageError
 from pbsreset.private import shape
 
 OPTIONS = {
-    *("words", "scheduler", "baseline", "archive_dir", "timeout"),
+    *("words", "scheduler", "baseline", "archive_dir", "timeout", "stock_timing"),
     *shape.OPTIONS,
     *("isolate", "hosts", "share", "list", "sudo"),
 }
@@ -29,6 +29,7 @@ def add_options(parser: ArgumentParser, folder: Callable[[str], str]) -> None:
             add(f"--no-{name}", dest=name, action="store_false", help=f"without {option.meaning}")
         else:
             add(f"--{name}", action="store_true", help=option.meaning)
+    add("--stock-timing", action="store_true", help="do not shorten the daemons' pauses")
     add("--archive-dir", metavar="DIR", type=folder, help="keep its logs there")
     add("--timeout", metavar="SECONDS", type=float, help="for the start, not for the command")
     add("--sudo", action="store_true", help="start it through sudo -n; the command stays yours")

@@ -117,6 +117,17 @@ class SetsCpus(Protocol):
 
 
 @runtime_checkable
+class HasKnownPauses(Protocol):
+    """For a PrivateSetup whose daemons' pauses pbsreset's preloaded library can shorten."""
+
+    known_releases: tuple[str, ...]
+    """How the versions begin that it has been tried on. Any other runs at its stock speed."""
+
+    def release(self) -> str:
+        """The installed version."""
+
+
+@runtime_checkable
 class Demonstrable(Protocol):
     """`pbsreset demo` can show a scheduler whose PrivateSetup also has this."""
 

@@ -31,6 +31,7 @@ def order(
     baseline: str | os.PathLike[str] | None = None,
     archive_dir: str | os.PathLike[str] | None = None,
     timeout: float = DEFAULT_TIMEOUT,
+    stock_timing: bool = False,
     **shape_options: Any,
 ) -> dict[str, Any]:
     """What a keeper is asked for. It has another current folder, so paths are made absolute."""
@@ -53,6 +54,7 @@ def order(
         "shape": wanted,
         "archive_dir": None if archive_dir is None else os.path.abspath(archive_dir),
         "timeout": timeout,
+        "stock_timing": stock_timing,
         "for_user": [os.geteuid(), os.getegid()] if os.geteuid() else None,
     }
 
@@ -75,6 +77,7 @@ class Keeper:
 
     def wait_until_ready(self) -> None:
         self.started = self._answer()
+        _log.debug("%s", self.started["timing"])
 
     def close(self) -> None:
         with signals.postponed():
@@ -112,7 +115,7 @@ class PrivateScheduler:
 
     Within the block, this process and all that it starts reach that scheduler, unless
     `set_environment` is false. `baseline` is a name or an exported file. With `sudo`, only the
-    scheduler runs as root.
+    scheduler runs as root. With `stock_timing`, its daemons' pauses are not shortened.
     """
 
     scheduler: str
@@ -130,6 +133,7 @@ class PrivateScheduler:
         gpus: int | None = None,
         partitions: str | Sequence[str] | None = None,
         accounting: bool = True,
+        stock_timing: bool = False,
         archive_dir: str | os.PathLike[str] | None = None,
         timeout: float = DEFAULT_TIMEOUT,
         sudo: bool = False,
@@ -140,6 +144,7 @@ class PrivateScheduler:
             baseline=baseline,
             archive_dir=archive_dir,
             timeout=timeout,
+            stock_timing=stock_timing,
             cpus=cpus,
             nodes=nodes,
             gpus=gpus,

@@ -1,8 +1,6 @@
 /* Preloaded into four daemons of a private scheduler, to shorten their polling and start-up
  * pauses. It changes no time-out, no limit and no clock. Each function passes every call on as it
  * is, except the one that its comment describes.
- *
- * It does nothing in any other program, so a wrapper script hands it on to its daemon.
  */
 #undef _FORTIFY_SOURCE /* Its headers define read() themselves. */
 #define _GNU_SOURCE
@@ -46,24 +44,20 @@ static bool begins_with(const char *text, const char *start)
     return strncmp(text, start, strlen(start)) == 0;
 }
 
-/* Take this library out of LD_PRELOAD, so that no job, hook or script inherits it. Do so in
- * place, since a restart copies a daemon's environment from /proc. */
+/* Take this library out of LD_PRELOAD, so that no job, hook or script inherits it. /proc goes on
+ * showing it, and a restart takes the daemon's environment from there. */
 static void leave_environment(void)
 {
     Dl_info self;
-    char *list = getenv("LD_PRELOAD"), *ours;
+    char *list = getenv("LD_PRELOAD"), *ours, *others;
     if (!list || !dladdr(&program, &self) || !(ours = strstr(list, self.dli_fname)))
         return;
-    char *entry = list - strlen(PRELOAD), *end = strchr(list, 0);
     char *rest = ours + strlen(self.dli_fname);
-    preload_entry = strdup(entry);
-    rest += *rest == ':';
-    memmove(ours, rest, end - rest);
-    memset(ours + (end - rest), 0, rest - ours);
-    if (!*list) {
-        unsetenv("LD_PRELOAD");
-        memset(entry, 0, strlen(PRELOAD));
-    }
+    if (asprintf(&others, "%.*s%s", (int)(ours - list), list, rest + (*rest == ':')) < 0)
+        return;
+    preload_entry = strdup(list - strlen(PRELOAD));
+    *others ? setenv("LD_PRELOAD", others, 1) : unsetenv("LD_PRELOAD");
+    free(others);
 }
 
 __attribute__((constructor)) static void begin(void)
@@ -74,7 +68,8 @@ __attribute__((constructor)) static void begin(void)
               : begins_with(name, "pbs_server.bin") ? PBS_SERVER
               : begins_with(name, "pbs_mom")        ? PBS_MOM
                                                     : OTHER;
-    if (program != OTHER)
+    /* A daemon may be started through a script, which has to hand this library on. */
+    if (strcmp(name, "env") && strcmp(name, "sh") && strcmp(name, "bash"))
         leave_environment();
     /* slurmctld reads this setting in its first scheduling cycle, and until then takes it as 3. */
     if (program == SLURMCTLD && &batch_sched_delay)

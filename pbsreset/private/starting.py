@@ -16,7 +16,7 @@ from pbsreset.errors import Message, Option, Refused
 from pbsreset.plugin import PrivatePlace, PrivateSetup, SchedulerContext
 from pbsreset.plugin.model import ISOLATION_MARKER, Request
 from pbsreset.plugin.private import ExplainsFailures, LeadsClients, SetsCpus
-from pbsreset.private import choice, clients, firewall, folders, ports
+from pbsreset.private import choice, clients, firewall, folders, ports, timing
 from pbsreset.toolkit.onhost.processes import user_name
 
 HELPER_VARIABLE = "PBSRESET_KEEPER"
@@ -79,6 +79,7 @@ def start(folder: folders.Folder, order: Mapping[str, Any]) -> dict[str, Any]:
         Path(ISOLATION_MARKER).write_text(str(folder.path))
     aim_at(aim)
     os.environ[HELPER_VARIABLE] = str(folder.path)
+    speed = timing.choose(folder.path, name, setup, order["stock_timing"])
     setup.start(place)
     if not place.is_execution_host:
         with opened_private(place, _left(context)):
@@ -91,6 +92,7 @@ def start(folder: folders.Folder, order: Mapping[str, Any]) -> dict[str, Any]:
         **aim,
         "standard_files": links,
         "folder": str(place.folder),
+        "timing": speed,
         "warnings": context.warnings,
     }
 

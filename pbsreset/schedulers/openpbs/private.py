@@ -42,6 +42,7 @@ class PrivateOpenPBS:
     needs_root = True
     has_standard_places = True
     variables = VARIABLES
+    known_releases: tuple[str, ...] = ("23.06.",)
     commands: Sequence[str] = (
         *COMMANDS,
         *("pbs_ralter", "pbs_rdel", "pbs_release_nodes", "pbs_rstat", "pbs_rsub", "pbsfs"),
@@ -54,6 +55,9 @@ class PrivateOpenPBS:
         with suppress(OSError):
             named.append(conf.load().exec_dir)
         self._exec = machine.prefix_of("OpenPBS", "sbin/pbs_server.bin", named, ["/opt/pbs"])
+
+    def release(self) -> str:
+        return conf.version_in(str(self._exec))
 
     def environment(self, place: PrivatePlace) -> dict[str, str]:
         found = {"PATH": machine.path_with(self._exec)}

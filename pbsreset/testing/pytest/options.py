@@ -14,6 +14,7 @@ SWITCHES = {
     "pbsreset_sudo": "reset through `sudo -n`, which grants root; the tests stay your own",
     "pbsreset_server_only": "reset through the server, and do not inspect other hosts",
     "pbsreset_private": "give each pytest process a scheduler of its own",
+    "pbsreset_stock_timing": "do not shorten the pauses of a private scheduler's daemons",
 }
 SETTINGS = {
     "pbsreset_scope": "all (default), or own: only the jobs that the tests submit",

@@ -58,6 +58,7 @@ class Settings:
             "timeout": target["timeout"],
             "baseline": baseline,
             "sudo": sudo,
+            "stock_timing": is_on(config, "pbsreset_stock_timing"),
             **_shape(config),
         }
         return cls(

@@ -1,7 +1,7 @@
 """Starts a private scheduler's daemons with the library that shortens their pauses.
 
 The library is in the private scheduler's folder, unless that is to run at its stock speed. So
-every restart finds it, and no other installation has one.
+a repair finds it too, and no other installation has one.
 """
 
 import os
@@ -26,8 +26,12 @@ def library_for(conf_file: str, is_standard: bool = False) -> Optional[str]:
 
 
 def prefix(library: Optional[str], before: Optional[Startup]) -> List[str]:
-    """What to put before a daemon's command. The library takes itself out of the environment."""
-    if not library:
-        return []
-    others = ((before and before.environment) or {}).get("LD_PRELOAD")
-    return ["/usr/bin/env", "LD_PRELOAD=" + ":".join(filter(None, [library, others]))]
+    """What to put before a daemon's command, unless it gets its earlier environment again."""
+    is_new = before is None or before.environment is None
+    return ["/usr/bin/env", f"LD_PRELOAD={library}"] if library and is_new else []
+
+
+def will_have(library: Optional[str], before: Optional[Startup]) -> bool:
+    """A daemon that somebody has started without the library is restarted without it."""
+    earlier = ((before and before.environment) or {}).get("LD_PRELOAD", "")
+    return bool(prefix(library, before) or (library and library in earlier))

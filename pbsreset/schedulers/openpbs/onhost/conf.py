@@ -134,7 +134,11 @@ def _unquoted(raw: str) -> Optional[str]:
 
 
 def version(settings: Conf) -> str:
+    return version_in(settings.exec_dir)
+
+
+def version_in(exec_dir: str) -> str:
     """Read from a script's text, which is quicker than starting a command."""
-    script = files.text(f"{settings.exec_dir}/libexec/pbs_habitat")
+    script = files.text(f"{exec_dir}/libexec/pbs_habitat")
     found = re.search(r"^PBS_VERSION=['\"]?([\w.+-]+)", script, re.MULTILINE)
     return found.group(1) if found else "unknown"

@@ -11,7 +11,7 @@ from contextlib import suppress
 from typing import Sequence
 
 from pbsreset.schedulers.openpbs.onhost.layout import PbsLayout
-from pbsreset.toolkit.onhost import daemon_control, processes, procfs
+from pbsreset.toolkit.onhost import daemon_control, processes, procfs, short_pauses
 from pbsreset.toolkit.onhost.census import Census, lock_holder
 from pbsreset.toolkit.onhost.daemon_control import Revival
 
@@ -21,7 +21,8 @@ _HOLD_WITHIN_SECONDS = 1.7
 
 def mom_starts_early(layout: PbsLayout) -> bool:
     """With short pauses its first greeting counts, so it is best started after the server."""
-    return not layout.short_pauses and Census(layout).is_dead("pbs_mom")
+    is_quick = short_pauses.will_have(layout.short_pauses, layout.startups.get("pbs_mom"))
+    return not is_quick and Census(layout).is_dead("pbs_mom")
 
 
 def start_and_hold_mom(layout: PbsLayout, seconds: float, others: Sequence[str]) -> Revival:

@@ -51,6 +51,7 @@ class PrivateSlurm:
     variables = _VARIABLES
     commands = _COMMANDS
     shape_options = ("cpus", "nodes", "gpus", "partitions", "accounting")
+    known_releases: tuple[str, ...] = ("22.05.", "24.11.")
 
     def __init__(self, context: SchedulerContext) -> None:
         self._context = context
@@ -59,6 +60,9 @@ class PrivateSlurm:
             if not (self._prefix / program).exists():
                 raise Refused(f"a private Slurm also needs {self._prefix / program}")
         machine.prefix_of("MUNGE", "sbin/munged", [str(self._prefix)], ["/usr", "/usr/local"])
+
+    def release(self) -> str:
+        return commands.version_of(self._prefix / "sbin/slurmctld", self._context)
 
     def environment(self, place: PrivatePlace) -> dict[str, str]:
         conf = place.folder / "slurm/slurm.conf"
@@ -76,8 +80,7 @@ class PrivateSlurm:
         settings.make_folder(place)
         has_accounting = not accounting.obstacle(place, self._prefix)
         lines = accounting.set_up(place) if has_accounting else ""
-        version = commands.version_of(self._prefix / "sbin/slurmctld", self._context)
-        settings.write(place, settings.configuration(place, version, lines))
+        settings.write(place, settings.configuration(place, self.release(), lines))
         cluster = SlurmCluster(self._context)
         if cluster.own_database:
             cluster.own_database.renew()
