@@ -17,6 +17,7 @@ _MARKERS = [
     "openpbs: needs OpenPBS or its stand-in",
     "real(*names): needs --real, with one of these schedulers if any are named",
     "isolation: needs --isolation",
+    "systemd: needs --systemd",
     "standin: skipped under --real",
 ]
 # --brief runs a test's first case with fast-kill in its name, or else its first case.
@@ -51,6 +52,10 @@ def pytest_addoption(parser):
     parser.addoption(
         "--stock-timing", action="store_true", help="do not shorten the real scheduler's pauses"
     )
+    parser.addoption("--systemd", action="store_true", help="this is the guest of --guest")
+    parser.addoption(
+        "--through-sudo", action="store_true", help="with --systemd: reset as a user, with --sudo"
+    )
     parser.addoption("--isolation", action="store_true", help="also test isolated hosts, as root")
     parser.addoption(
         "--brief", action="store_true", help="run one case of each test that needs a scheduler"
@@ -58,12 +63,18 @@ def pytest_addoption(parser):
     parser.addoption("--long", action="store_true", help="also run the tests that take minutes")
 
 
+def _make_lab(config):
+    real = config.getoption("--real")
+    if config.getoption("--systemd") and real in ("slurm", "htcondor"):
+        return import_module("tests.labs.systemd").LABS[real](config.getoption("--through-sudo"))
+    return import_module(f"tests.labs.{real or 'standin'}").LAB()
+
+
 def pytest_configure(config):
     is_shared = config.getoption("--real") and not config.getoption("--private")
     if is_shared and config.getoption("numprocesses", None):
         raise pytest.UsageError("tests cannot share one real scheduler; drop -n, or add --private")
-    module = f"tests.labs.{config.getoption('--real') or 'standin'}"
-    plugin = ContractPlugin(lambda: import_module(module).LAB(), config.getoption("--long"))
+    plugin = ContractPlugin(lambda: _make_lab(config), config.getoption("--long"))
     config.pluginmanager.register(plugin)
     for marker in _MARKERS:
         config.addinivalue_line("markers", marker)
@@ -75,6 +86,8 @@ def _reason_to_skip(item):
         return "needs --long"
     if item.get_closest_marker("isolation") and not item.config.getoption("--isolation"):
         return "needs --isolation"
+    if item.get_closest_marker("systemd") and not item.config.getoption("--systemd"):
+        return "needs --guest"
     if item.get_closest_marker("standin") and real:
         return "runs only without --real"
     if item.get_closest_marker("openpbs") and real not in (None, "openpbs"):

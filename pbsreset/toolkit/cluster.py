@@ -159,13 +159,14 @@ class Cluster(ABC, Generic[L]):
     ) -> None:
         """Journal how each host's daemons run, then kill them."""
         self._startups.keep(self._observe(names, ResetFailed))
-        seconds = self.context.deadline.remaining()
-        self.each(daemon_control.stop, {host: (names[host], seconds, signals) for host in names})
+        how = self.context.deadline.remaining(), signals, self.context.request.spares_jobs
+        self.each(daemon_control.stop, {host: (names[host], *how) for host in names})
 
     def _observe(
         self, names: Mapping[str, Sequence[str] | None], failure: type[Exception]
     ) -> dict[str, dict[str, Startup]]:
-        found = self.each(restarting.observe, {host: [names[host]] for host in names})
+        sparing = self.context.request.spares_jobs
+        found = self.each(restarting.observe, {host: (names[host], sparing) for host in names})
         if lines := [f"on {host}, {line}" for host in found for line in found[host].objections]:
             heading = (
                 "will not stop daemons that would not come back as they are "

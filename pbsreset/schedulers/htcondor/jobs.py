@@ -21,7 +21,7 @@ from pbsreset.schedulers.htcondor.daemons import (
     parse_ads,
 )
 from pbsreset.schedulers.htcondor.onhost import jobs
-from pbsreset.schedulers.htcondor.onhost.layout import SHADOW, STARTER
+from pbsreset.schedulers.htcondor.onhost.layout import SHADOW, STARTER, remove_slot_cgroups
 from pbsreset.toolkit.canary import PROOF, CanaryJob
 from pbsreset.toolkit.onhost import processes
 from pbsreset.toolkit.onhost.census import Census
@@ -189,6 +189,8 @@ class CondorJobs(ConfigurableScheduler):
             # Remove whatever DAGMan submitted in its last moments, such as a FINAL node.
             self.cluster.act("condor_rm", "true", *_REASON)
         self._await(scratch_folders, os.path.lexists)
+        if scratch_folders:
+            remove_slot_cgroups(self.cluster.here)
 
     def _may_kill_helpers(self) -> bool:
         """Only if all may go: a shadow does not say whose job it has, and waits for its starter."""

@@ -31,8 +31,10 @@ FEATURES = {
     "two_users": "two ordinary users",
     "wipe": "wipes",
 }
+# On a slow machine, such as an emulated one, every limit of the tests is this many times as long.
+TIME_FACTOR = int(os.environ.get("PBSRESET_TEST_TIME_FACTOR", "1"))
 # Whatever goes wrong, nothing that a test starts outlives this.
-LIFETIME_SECONDS = 600
+LIFETIME_SECONDS = 600 * TIME_FACTOR
 
 
 class Job(NamedTuple):
@@ -54,6 +56,7 @@ class Outcome(NamedTuple):
 
 def wait_until(condition, what, seconds=60):
     """Return the first true value of `condition()`."""
+    seconds *= TIME_FACTOR
     deadline, pause = time.monotonic() + seconds, 0.02
     while not (value := condition()):
         assert time.monotonic() < deadline, f"waited {seconds} s for {what}"
@@ -171,7 +174,7 @@ class Lab(ABC):
                 *words, user=user, environment=environment, stdout=out, stderr=err
             ) as process:
                 try:
-                    process.communicate(stdin.encode(), timeout=seconds)
+                    process.communicate(stdin.encode(), timeout=seconds * TIME_FACTOR)
                 finally:
                     process.kill()
             out.seek(0), err.seek(0)
@@ -196,7 +199,8 @@ class Lab(ABC):
 
     def pbsreset(self, *arguments, **options):
         # A reset that hangs should fail soon, and in its own words.
-        limit = [] if "--timeout" in arguments else ["--timeout", str(self.patience_seconds)]
+        seconds = self.patience_seconds * TIME_FACTOR
+        limit = [] if "--timeout" in arguments else ["--timeout", str(seconds)]
         return self.run(*self.command(*arguments, *limit), check=False, **options)
 
     def reset(self, *arguments, **options):

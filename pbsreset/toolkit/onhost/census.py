@@ -6,7 +6,7 @@ import struct
 from contextlib import suppress
 from typing import Dict, List, Optional
 
-from pbsreset.toolkit.onhost import paths, processes, procfs
+from pbsreset.toolkit.onhost import paths, processes, procfs, systemd
 from pbsreset.toolkit.onhost.layout import Layout
 from pbsreset.toolkit.onhost.processes import Process
 
@@ -115,7 +115,7 @@ class Census:
         if os.geteuid() != 0:
             home = self._layout.homes[0].path if self._layout.homes else ""
             is_own = os.path.exists(home) and os.stat(home).st_uid == os.geteuid()
-            return is_own or not procfs.hides_other_users()
+            return is_own or not (procfs.hides_other_users() or self._may_be_in_a_unit(name))
         pid_file = self._layout.daemon(name).pid_file
         if lock_holder(pid_file) == 0:
             raise OSError(
@@ -123,6 +123,16 @@ class Census:
                 "run pbsreset in its container, or on its host"
             )
         return True
+
+    def _may_be_in_a_unit(self, name: str) -> bool:
+        """Under systemd a daemon may write no pid file, by which alone a user could tell it."""
+        return any(
+            self._layout.unreadable_name(process) == name
+            and processes.is_unreadable(process.pid)
+            and systemd.unit_of(process.pid)
+            for process in self.everyone.values()
+            if process.name in self._layout.process_names
+        )
 
 
 def pid_in(path: str) -> Optional[int]:

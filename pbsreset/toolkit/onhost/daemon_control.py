@@ -135,23 +135,30 @@ def start(layout: Layout, names: Sequence[str], seconds: float) -> List[str]:
     files.remove(*(path for name in names for path in layout.daemon(name).stale_files))
     before = Census(layout)
     plans = {name: restarting.plan(layout, before, name) for name in names}
-    # Give each command once, since one service may start several daemons.
-    distinct = {tuple(plans[name].launch.command): name for name in names}.values()
+    managed = {name: plan.service for name, plan in plans.items() if plan.service}
+    launches = {
+        name: _named(plan.launch, layout.daemon(name))
+        for name, plan in plans.items()
+        if plan.launch
+    }
+
+    def unsettled() -> List[str]:
+        census = Census(layout)
+        late = [name for name in names if not census.main(name)]
+        # A manager may answer before the daemon has begun. Wait for it unless it has given up.
+        for name in managed.keys() & late:
+            if service_managers.is_up(managed[name]) is False and not Census(layout).main(name):
+                raise OSError(f"{managed[name]} ended while starting")
+        return [name for name in late if census.members(name) or name in managed]
+
     try:
-        launches = {name: _named(plans[name].launch, layout.daemon(name)) for name in distinct}
+        service_managers.start(list(managed.values()), seconds)
         _run_launches(launches, seconds)
+        processes.wait_for(lambda: not unsettled(), seconds, lambda: f"{unsettled()} to start")
     except OSError as error:
         dead = Census(layout).problems()
         lines = [f"{name} log: {line}" for name in dead for line in log_tail(layout, name)]
         raise OSError("\n    ".join([f"could not start the daemons: {error}", *lines])) from None
-
-    def unsettled() -> List[str]:
-        census = Census(layout)
-        # A manager's command may return before the daemon has begun.
-        begun = [name for name in names if census.members(name) or plans[name].is_managed]
-        return [name for name in begun if not census.main(name)]
-
-    processes.wait_for(lambda: not unsettled(), seconds, lambda: f"{unsettled()} to start")
     return [line for plan in plans.values() for line in plan.differences]
 
 
@@ -181,14 +188,17 @@ def stop(
     names: Optional[Sequence[str]],
     seconds: float,
     signals: Optional[Dict[str, int]] = None,
+    sparing: bool = False,
 ) -> None:
     """Kill these daemons, or all, with those that they started. Jobs' processes are left.
 
     Call it through Cluster.stop, which first journals how they run. `signals` replace their own.
+    A unit of systemd may take the jobs' processes along, unless we are `sparing` some.
     """
-    services = restarting.services(layout, names)
+    services = restarting.services(layout, names, sparing)
     if services:
-        # Suspend them first, or the manager's SIGTERM would begin a graceful shutdown.
+        # Suspend them first, or the manager's signal would begin a graceful shutdown. systemd wakes
+        # them after its signal, so they get as far with that as they can until the kill below.
         owned = [name for name, one in layout.startups.items() if one.service in services]
         send(layout, owned, signal.SIGSTOP)
     with service_managers.stopping(services, seconds):

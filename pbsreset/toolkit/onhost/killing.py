@@ -5,7 +5,7 @@ import signal
 from contextlib import suppress
 from typing import Dict, Iterable, List, Set, Tuple
 
-from pbsreset.toolkit.onhost import processes
+from pbsreset.toolkit.onhost import cgroups, processes
 from pbsreset.toolkit.onhost.marks import Mark, Ties, own_lineage
 from pbsreset.toolkit.onhost.processes import Process
 
@@ -19,6 +19,7 @@ def kill_jobs(marks: List[Mark], seconds: float) -> int:
     ties, spared = Ties(marks), own_lineage()
     killed: Set[Tuple[int, int]] = set()
     left: Dict[int, Process] = {}
+    its_cgroups = [path for mark in ties.marks for path in mark.cgroups]
 
     def none_left() -> bool:
         # Freeze all before killing any: a death would orphan children not yet seen.
@@ -34,6 +35,7 @@ def kill_jobs(marks: List[Mark], seconds: float) -> int:
         for process in left.values():
             if processes.send(process, signal.SIGKILL):
                 killed.add((process.pid, process.started))
+        cgroups.thaw(its_cgroups if left else ())
         with suppress(TimeoutError):
             processes.wait_for(lambda: not any(map(processes.is_alive, left.values())), 1, names)
         return not left

@@ -6,7 +6,7 @@ from typing import Any, Collection, Dict, List, Mapping, NamedTuple, Optional, S
 
 from pbsreset.toolkit.onhost.attributes import Identity, ProcessAttributes
 from pbsreset.toolkit.onhost.processes import Process
-from pbsreset.toolkit.onhost.service_managers import Service
+from pbsreset.toolkit.onhost.service_managers import Invocation, Service
 
 
 class Startup(NamedTuple):
@@ -171,6 +171,10 @@ class Layout:
     def is_chosen_by(self, environment: Dict[str, str]) -> bool:
         """Whether a daemon with this environment would be this installation's."""
         return True
+
+    def is_started_by(self, name: str, invocation: Invocation) -> bool:
+        """Whether a service that runs a dead daemon's program would start this very daemon."""
+        return self.is_chosen_by(invocation.environment)
 
     def configuration_files(self) -> List[str]:
         """The names of the files that a baseline covers. They need not exist."""

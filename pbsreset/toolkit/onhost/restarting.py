@@ -2,13 +2,21 @@
 
 import os
 import resource
-from typing import Any, Callable, Dict, List, Mapping, NamedTuple, Optional, Sequence
+from typing import Any, Callable, Dict, Iterable, List, Mapping, NamedTuple, Optional, Sequence
 
-from pbsreset.toolkit.onhost import attributes, private_tags, processes, procfs, service_managers
+from pbsreset.toolkit.onhost import (
+    attributes,
+    cgroups,
+    private_tags,
+    processes,
+    procfs,
+    service_managers,
+    systemd,
+)
 from pbsreset.toolkit.onhost.census import Census
 from pbsreset.toolkit.onhost.layout import Layout, Startup, startup_from_json
 from pbsreset.toolkit.onhost.processes import Process
-from pbsreset.toolkit.onhost.service_managers import Service
+from pbsreset.toolkit.onhost.service_managers import Invocation, Service
 
 # What systemd gives a service. Its own limit is so high that a daemon may never finish starting.
 _OPEN_FILES_UNDER_SYSTEMD = (1024, 524288)
@@ -29,14 +37,19 @@ class Launch(NamedTuple):
 
 
 class Start(NamedTuple):
-    launch: Launch
-    is_managed: bool
+    """Either a launch or a service."""
+
+    launch: Optional[Launch]
+    service: Optional[Service]
     differences: List[str]
     """How it will differ from before."""
 
 
-def observe(layout: Layout, names: Optional[Sequence[str]]) -> Observation:
-    """Record how these daemons, or all, run. Skip those that another daemon starts."""
+def observe(layout: Layout, names: Optional[Sequence[str]], sparing: bool = False) -> Observation:
+    """Record how these daemons, or all, run. Skip those that another daemon starts.
+
+    `sparing` says that some jobs must outlive the restart.
+    """
     census, found = Census(layout), Observation({}, [])
     for name in _independent(layout, census):
         main = census.main(name)
@@ -54,7 +67,41 @@ def observe(layout: Layout, names: Optional[Sequence[str]]) -> Observation:
                 found.objections.append(f"{name} is the container's first process; use an init")
             elif not seen.service:
                 found.objections.extend(_shortfalls(name, seen))
+    stopped = _with_only(found.startups, names)
+    for name, seen in found.startups.items():
+        # Only an init script's unit can stay up without one of its daemons.
+        may_matter = (names is None or name in names) and (sparing or seen.service not in stopped)
+        unit = service_managers.unit(seen.service) if may_matter else None
+        if unit and (seen.service not in stopped or _is_kept_up_by_jobs(layout, unit)):
+            found.objections.extend(_shortfalls(name, seen))
+        elif unit and _would_end_jobs(layout, unit):
+            found.objections.append(
+                f"{name}: a stop of {unit.name} would end the jobs that are to stay; "
+                "reset all jobs, or wait for those to end"
+            )
     return found
+
+
+def _init_scripts(layout: Layout) -> List[str]:
+    """Those that start all daemons. One that has a daemon's name starts only that."""
+    return [name for name in layout.start_scripts if name not in layout.process_names]
+
+
+def _any_job_among(layout: Layout, pids: Iterable[int]) -> bool:
+    environments = map(processes.raw_environment, pids)
+    return any(processes.variable(one, layout.job_variable) is not None for one in environments)
+
+
+def _is_kept_up_by_jobs(layout: Layout, unit: systemd.Unit) -> bool:
+    """An init script's unit has no main process, and is active for as long as it has any."""
+    return unit.runs(_init_scripts(layout)) and _any_job_among(layout, cgroups.members(unit.cgroup))
+
+
+def _would_end_jobs(layout: Layout, unit: systemd.Unit) -> bool:
+    if unit.runs(_init_scripts(layout)):
+        # The script starts its daemons as at boot, and they give up the jobs that they find.
+        return _any_job_among(layout, procfs.pids())
+    return unit.kills_all and _any_job_among(layout, cgroups.members(unit.cgroup))
 
 
 def recall(layout: Layout, startups: Mapping[str, Sequence[Any]]) -> Layout:
@@ -63,26 +110,33 @@ def recall(layout: Layout, startups: Mapping[str, Sequence[Any]]) -> Layout:
     return layout
 
 
-def services(layout: Layout, names: Optional[Sequence[str]]) -> List[Service]:
-    """The services to stop with these daemons, except any that also runs other daemons."""
-    owned = {name: one.service for name, one in layout.startups.items() if one.service}
-    staying = [owned[name] for name in owned if names is not None and name not in names]
-    return list({str(one): one for one in owned.values() if one not in staying}.values())
+def services(layout: Layout, names: Optional[Sequence[str]], sparing: bool) -> List[Service]:
+    """The services to stop with these daemons."""
+    found = []
+    for service in _with_only(layout.startups, names):
+        unit = service_managers.unit(service) if sparing else None
+        if not (unit and _is_kept_up_by_jobs(layout, unit)):
+            found.append(service)
+    return found
+
+
+def _with_only(startups: Mapping[str, Startup], names: Optional[Sequence[str]]) -> List[Service]:
+    """The services of these daemons, except any that also runs other daemons."""
+    owned = {name: one.service for name, one in startups.items() if one.service}
+    staying = [str(owned[name]) for name in owned if names is not None and name not in names]
+    return list({str(one): one for one in owned.values() if str(one) not in staying}.values())
 
 
 def plan(layout: Layout, census: Census, name: str) -> Start:
     daemon, before = layout.daemon(name), layout.startups.get(name)
     as_user = processes.switch_to(layout.user)
     if daemon.parent:
-        return Start(Launch(daemon.command, layout.environment, as_user), False, [])
+        return Start(Launch(daemon.command, layout.environment, as_user), None, [])
     model = before or _sibling(layout, census)
     service = before.service if before else _service_of_dead(layout, census, name, model)
-    if service and service_managers.state(service):
-        command, as_owner = (
-            service_managers.start_command(service),
-            processes.switch_to(service.user),
-        )
-        return Start(Launch(command, service_managers.command_environment(), as_owner), True, [])
+    joined = _cgroups_to_join(layout, service)
+    if service and not joined and service_managers.is_up(service) is not None:
+        return Start(None, service, [])
     differences = _shortfalls(name, model) if model else []
     inherited = model and model.environment
     if before and inherited is None:
@@ -97,6 +151,7 @@ def plan(layout: Layout, census: Census, name: str) -> Start:
     )
 
     def prepare() -> None:
+        cgroups.enter(joined)
         set_attributes()
         if as_user and not identity:
             as_user()
@@ -105,7 +160,19 @@ def plan(layout: Layout, census: Census, name: str) -> Start:
     # Start it in the same folder as before, since an option may hold a relative path.
     folder = environment.get("PWD", "/")
     folder = folder if os.path.isdir(folder) and os.access(folder, os.X_OK) else "/"
-    return Start(Launch(command, environment, prepare, folder), False, differences)
+    return Start(Launch(command, environment, prepare, folder), None, differences)
+
+
+def _cgroups_to_join(layout: Layout, service: Optional[Service]) -> List[str]:
+    """Those of an init script's unit that still has processes, in which we start the daemon.
+
+    Such a unit ignores a start, and its restart would end the other daemons and the jobs. Its
+    reload would start the daemon without its options, such as the one to keep running jobs.
+    """
+    unit = service_managers.unit(service) if _init_scripts(layout) else None
+    if unit and unit.runs(_init_scripts(layout)) and unit.is_up() and cgroups.members(unit.cgroup):
+        return cgroups.folders([unit.cgroup])
+    return []
 
 
 def _independent(layout: Layout, census: Census) -> List[str]:
@@ -146,20 +213,22 @@ def _sibling(layout: Layout, census: Census) -> Optional[Startup]:
 def _service_of_dead(
     layout: Layout, census: Census, name: str, sibling: Optional[Startup]
 ) -> Optional[Service]:
-    daemon = layout.daemon(name)
-    unit = sibling and sibling.service
-    if unit and service_managers.runs_script(unit, layout.start_scripts):
-        return unit
+    def is_ours(invocation: Invocation) -> bool:
+        return layout.is_started_by(name, invocation)
+
+    daemon, by_hand = layout.daemon(name), bool(sibling and not sibling.service)
     program = daemon.program or daemon.command[0]
-    return service_managers.service_of_dead(program, census.everyone, layout.is_chosen_by)
+    return service_managers.program_of_dead(
+        program, census.everyone, is_ours
+    ) or service_managers.unit_of_dead(program, _init_scripts(layout), is_ours, by_hand)
 
 
 def _default_attributes(layout: Layout) -> attributes.ProcessAttributes:
     """With no daemon to copy, use the attributes of process 1, as a boot script would."""
-    first, process = attributes.read(1) or attributes.read(os.getpid()), processes.read(1)
+    first = attributes.read(1) or attributes.read(os.getpid())
     assert first
     limits = list(first.limits)
-    if process and process.name == service_managers.SYSTEMD:
+    if systemd.is_init():
         limits[resource.RLIMIT_NOFILE] = ("max open files", *_OPEN_FILES_UNDER_SYSTEMD)
     tag = private_tags.tag_of(layout.homes[0].path) if layout.homes else None
     name, _, most = limits[procfs.RLIMIT_LOCKS]

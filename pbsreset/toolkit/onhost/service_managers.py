@@ -1,168 +1,101 @@
 """Finds the service of supervisord or systemd that owns a daemon, and starts or stops it."""
 
 import os
-import re
-import shlex
-import subprocess
-from contextlib import ExitStack, contextmanager, suppress
-from typing import (
-    Callable,
-    Collection,
-    Dict,
-    Iterable,
-    Iterator,
-    List,
-    Match,
-    NamedTuple,
-    Optional,
-    Tuple,
-)
+from contextlib import contextmanager, suppress
+from typing import Callable, Collection, Dict, Iterable, Iterator, List, NamedTuple, Optional
 
-from pbsreset.toolkit.onhost import processes, procfs
+from pbsreset.toolkit.onhost import processes, supervisord, systemd
 from pbsreset.toolkit.onhost.processes import Process
-
-SUPERVISORD, SYSTEMD = "supervisord", "systemd"
-
-_ANSWER_SECONDS = 20
-_PATH = "/usr/local/bin:/usr/bin:/bin"
-_PROGRAM_STATE = re.compile(r"^(\S+) +([A-Z]{5,})\b(?: +pid (\d+))?", re.M)
-# States, in supervisord's words and then in systemd's.
-_UP = ("STARTING", "RUNNING", "BACKOFF", "active", "activating", "reloading")
-_ENDING = ("STOPPING", "deactivating")
-
-# Where supervisord looks when it is given no file, in its order.
-_USUAL_FILES = [
-    "{programs}/../etc/supervisord.conf",
-    "{programs}/../supervisord.conf",
-    "{folder}/supervisord.conf",
-    "{folder}/etc/supervisord.conf",
-    "/etc/supervisord.conf",
-    "/etc/supervisor/supervisord.conf",
-]
-_FILE_OPTION = re.compile(r"\0(?:-[ns]*c\0?|--conf\w*[\0=])([^\0]+)")
-# The start of a cgroup's path, up to the first service. Its groups: that start, and the unit.
-_UNIT = re.compile(r"((?:/[^/]+\.slice)*/([^/]+\.service))(/|$)")
 
 
 class Service(NamedTuple):
     manager: str
     control: List[str]
-    """The manager's command, to which a verb and the name are added."""
+    """For supervisord, its last word is the configuration file."""
     user: Optional[str] = None
-    """Who runs that command, so that root never runs another user's program or file."""
+    """Who runs that supervisord."""
     name: str = ""
 
     def __str__(self) -> str:
         return f"{self.name} of {self.manager}"
 
 
-def command_environment() -> Dict[str, str]:
-    """For the managers' commands. It is the caller's, since supervisord's file may refer to it."""
-    return {**os.environ, "PATH": os.environ.get("PATH") or _PATH}
+class Invocation(NamedTuple):
+    """How a service would run a daemon's program."""
+
+    arguments: List[str]
+    environment: Dict[str, str]
+    user: str
+    """Empty for the manager's own."""
+
+    def option(self, flag: str) -> Optional[str]:
+        """The value of a one-letter option, such as -f."""
+        for word, following in zip(self.arguments, [*self.arguments[1:], ""]):
+            if word.startswith(flag):
+                return word[len(flag) :] or following
+        return None
 
 
-def _send(service: Service, words: List[str]) -> "subprocess.Popen[bytes]":
-    return subprocess.Popen(
-        [*service.control, *words],
-        stdin=subprocess.DEVNULL,
-        stdout=subprocess.PIPE,
-        stderr=subprocess.STDOUT,
-        cwd="/",
-        env=command_environment(),
-        preexec_fn=processes.switch_to(service.user),
-    )
+def _supervisord(service: Service) -> supervisord.Supervisord:
+    return supervisord.Supervisord(service.control[-1], service.user)
 
 
-def ask(service: Service, *words: str) -> str:
-    with _send(service, list(words)) as child:
-        try:
-            return os.fsdecode(child.communicate(timeout=_ANSWER_SECONDS)[0]).strip()
-        except subprocess.TimeoutExpired:
-            child.kill()
-            raise TimeoutError(f"timed out waiting for {service.manager} to answer") from None
+def _units(services: Iterable[Service]) -> List[str]:
+    return sorted({one.name for one in services if one.manager == systemd.NAME})
 
 
-def supervisord_programs(service: Service) -> List[Tuple[str, str, str]]:
-    """The name, state and pid of each program of a supervisord."""
-    said = ask(service, "status")
-    found = _PROGRAM_STATE.findall(said)
-    if not found:
-        raise OSError(said[-200:])
-    return found
+def _programs(services: Iterable[Service]) -> List[Service]:
+    return list({str(one): one for one in services if one.manager == supervisord.NAME}.values())
 
 
-def state(service: Service) -> Optional[str]:
-    """None if the manager cannot be asked, or does not know it."""
+def unit(service: Optional[Service]) -> Optional[systemd.Unit]:
+    """None unless it is one that systemd has now."""
+    names = _units([service]) if service and systemd.is_init() else []
+    return next(iter(systemd.show(names)), None)
+
+
+def is_up(service: Service) -> Optional[bool]:
+    """Whether it runs or is starting. None if the manager cannot be asked, or does not know it."""
     try:
-        if service.manager == SYSTEMD:
-            said = ask(service, "is-active", service.name)
-            return said if said.isalpha() else None
-        return next(
-            (now for name, now, _ in supervisord_programs(service) if name == service.name), None
-        )
+        if service.manager == supervisord.NAME:
+            return _supervisord(service).state(service.name) in supervisord.UP
+        found = unit(service)
+        return found.is_up() if found else None
     except OSError:
         return None
 
 
-def start_command(service: Service) -> List[str]:
-    # A unit that has lost one of several daemons is still active, and would ignore a start.
-    is_active = service.manager == SYSTEMD and state(service) in _UP
-    return [*service.control, "reload-or-restart" if is_active else "start", service.name]
+def start(services: Collection[Service], seconds: float) -> None:
+    """It may return before their daemons have begun."""
+    for program in _programs(services):
+        _supervisord(program).order_start(program.name)
+    if _units(services):
+        systemd.start(_units(services), seconds)
 
 
 @contextmanager
-def stopping(services: Iterable[Service], seconds: float) -> Iterator[None]:
+def stopping(services: Collection[Service], seconds: float) -> Iterator[None]:
     """Within the block the managers expect these to end, and so do not start them again."""
-    services = list(services)
+    known = [one for one in services if is_up(one) is not None]
+    units, programs = _units(known), _programs(known)
+    for program in programs:
+        _supervisord(program).order_stop(program.name)
+    if units:
+        systemd.order_stop(units)
+    yield
+    systemd.await_stop(units, seconds)
 
-    def await_none_in(states: Collection[str]) -> None:
-        def late() -> List[str]:
-            return [str(one) for one in services if state(one) in states]
+    def late() -> List[str]:
+        return [str(one) for one in programs if _supervisord(one).state(one.name) == "STOPPING"]
 
-        processes.wait_for(lambda: not late(), seconds, lambda: f"{', '.join(late())} to stop")
-
-    with ExitStack() as stack:
-        for service in services:
-            # Do not wait for the command, which returns only once the daemon has ended.
-            order = stack.enter_context(_send(service, ["stop", service.name]))
-            stack.callback(order.kill)
-        await_none_in(_UP)
-        yield
-        for unit in (one for one in services if one.manager == SYSTEMD):
-            # Kill the unit's remaining processes now. systemd would too, but only after a timeout.
-            ask(unit, "kill", "--signal=KILL", unit.name)
-        await_none_in((*_UP, *_ENDING))
+    processes.wait_for(lambda: not late(), seconds, lambda: f"{', '.join(late())} to stop")
 
 
 def service_of_running(
     daemon: Process, everyone: Dict[int, Process], scripts: Collection[str]
 ) -> Optional[Service]:
     """A unit may start it through one of `scripts`. OSError if its manager does not answer."""
-    return _supervisord_service(daemon, everyone) or _systemd_service(daemon, scripts)
-
-
-def service_of_dead(
-    program: str, everyone: Dict[int, Process], is_ours: Callable[[Dict[str, str]], bool]
-) -> Optional[Service]:
-    """A program of a running supervisord that runs this file. `is_ours` judges its environment."""
-    for supervisord in filter(_supervisord_words, everyone.values()):
-        if processes.owner(supervisord.pid) != os.geteuid() or processes.in_container(
-            supervisord.pid
-        ):
-            continue
-        service, inherited = _service_for(supervisord), processes.environment(supervisord.pid) or {}
-        with suppress(OSError, ValueError):
-            for name, runs, added in _configured_programs(service.control[-1]):
-                is_it = runs == os.path.basename(program) or _same_file(runs, program)
-                if is_it and is_ours({**inherited, **added}):
-                    for listed, _, _ in supervisord_programs(service):
-                        if listed.rpartition(":")[2] == name:
-                            return service._replace(name=listed)
-    return None
-
-
-def _same_file(one: str, other: str) -> bool:
-    return os.path.realpath(one) == os.path.realpath(other)
+    return _program_of_running(daemon, everyone) or _unit_of_running(daemon, scripts)
 
 
 def _ancestry(pid: int, everyone: Dict[int, Process]) -> List[Process]:
@@ -173,107 +106,84 @@ def _ancestry(pid: int, everyone: Dict[int, Process]) -> List[Process]:
     return found
 
 
-def _supervisord_words(process: Process) -> List[str]:
-    """Its command line, from its own name on. Empty if it is no supervisord."""
-    may_be = process.name.startswith((SUPERVISORD, "python"))
-    words = processes.arguments(process.pid) if may_be else []
-    # The name comes after the interpreter and at most one option of that.
-    named = [at for at, word in enumerate(words[:3]) if os.path.basename(word) == SUPERVISORD]
-    return words[named[0] :] if named else []
+def _service_under(boss: Process) -> Service:
+    owner = processes.user_name(processes.owner(boss.pid))
+    return Service(supervisord.NAME, [supervisord.file_of(boss)], owner)
 
 
-def _supervisord_service(daemon: Process, everyone: Dict[int, Process]) -> Optional[Service]:
+def _program_of_running(daemon: Process, everyone: Dict[int, Process]) -> Optional[Service]:
     lineage = _ancestry(daemon.pid, everyone)
-    supervisord = next(filter(_supervisord_words, lineage[1:]), None)
-    if supervisord is None:
+    boss = next(filter(supervisord.words_of, lineage[1:]), None)
+    if boss is None:
         return None
-    chain = lineage[: lineage.index(supervisord)]
+    chain = lineage[: lineage.index(boss)]
     # supervisord's programs stay in its session; any other descendant was adopted or started from
     # a login. Also skip a program that pbsreset itself runs under, such as a CI agent: stopping
     # that would end much more than the daemon.
-    has_left = any(one.session != supervisord.session for one in chain[1:] or chain)
+    has_left = any(one.session != boss.session for one in chain[1:] or chain)
     if has_left or chain[-1] in _ancestry(os.getpid(), everyone):
         return None
-    service = _service_for(supervisord)
+    service = _service_under(boss)
     try:
-        listed = supervisord_programs(service)
+        listed = _supervisord(service).statuses()
     except OSError as error:
         raise OSError(
-            f"it belongs to supervisord (pid {supervisord.pid}), which supervisorctl cannot reach "
+            f"it belongs to supervisord (pid {boss.pid}), which cannot be reached "
             f"({error}); {service.control[-1]} needs the sections [unix_http_server], "
             "[supervisorctl] and [rpcinterface:supervisor]"
         ) from None
-    for name, state, pid in listed:
-        # Ask for the pid of a program that is starting, since the list leaves it out.
-        pid = ask(service, "pid", name) if state == "STARTING" else pid
-        if pid == str(chain[-1].pid):
-            return service._replace(name=name)
+    names = [name for name, status in listed.items() if status.pid == chain[-1].pid]
+    return service._replace(name=names[0]) if names else None
+
+
+def _unit_of_running(daemon: Process, scripts: Collection[str]) -> Optional[Service]:
+    name = systemd.unit_of(daemon.pid)
+    for found in systemd.show([name] if name else []):
+        # Check that the unit starts this daemon. One started by hand is in, say, sshd's unit.
+        if found.main_pid == daemon.pid or found.runs([daemon.name, *scripts]):
+            return Service(systemd.NAME, [], name=found.name)
     return None
 
 
-def _service_for(supervisord: Process) -> Service:
-    """The supervisorctl command for this supervisord. Its last word is the configuration file."""
-    words = _supervisord_words(supervisord) or [SUPERVISORD]
-    began_in = processes.variable(processes.raw_environment(supervisord.pid), "PWD")
-    folder = began_in or processes.link(supervisord.pid, "cwd") or "/"
-    programs = os.path.join(folder, os.path.dirname(words[0]))
-    given = [os.path.join(folder, name) for name in _FILE_OPTION.findall("\0".join(words))]
-    usual = [name.format(programs=programs, folder=folder) for name in _USUAL_FILES]
-    file = next(filter(os.path.exists, given + usual), usual[-1])
-    command = os.path.join(programs, "supervisorctl")
-    command = command if os.access(command, os.X_OK) else "supervisorctl"
-    return Service(
-        SUPERVISORD, [command, "-c", file], processes.user_name(processes.owner(supervisord.pid))
-    )
+def program_of_dead(
+    program: str, everyone: Dict[int, Process], is_ours: Callable[[Invocation], bool]
+) -> Optional[Service]:
+    """A program of a running supervisord that runs this file."""
+    for boss in filter(supervisord.words_of, everyone.values()):
+        if processes.owner(boss.pid) != os.geteuid() or processes.in_container(boss.pid):
+            continue
+        service, inherited = _service_under(boss), processes.environment(boss.pid) or {}
+        with suppress(OSError):
+            for name, (runs, *arguments), added, user in _supervisord(service).programs():
+                is_it = runs == os.path.basename(program) or _same_file(runs, program)
+                if is_it and is_ours(Invocation(arguments, {**inherited, **added}, user)):
+                    for listed in _supervisord(service).statuses():
+                        if listed.rpartition(":")[2] == name:
+                            return service._replace(name=listed)
+    return None
 
 
-def _configured_programs(file: str) -> Iterator[Tuple[str, str, Dict[str, str]]]:
-    """Each program's name, the file that it runs, and the variables that it is given."""
-    import configparser  # Imported late: few hosts have a supervisord.
-    import glob
+def unit_of_dead(
+    program: str, scripts: Collection[str], is_ours: Callable[[Invocation], bool], by_hand: bool
+) -> Optional[Service]:
+    """A unit that would run this file, or one of the `scripts` that start all daemons.
 
-    parser = configparser.RawConfigParser(strict=False, inline_comment_prefixes=(";", "#"))
-    here = os.path.dirname(file)
-    try:
-        parser.read(file, "utf-8")
-        for pattern in parser.get("include", "files", fallback="").split():
-            found = glob.glob(os.path.join(here, pattern.replace("%(here)s", here)))
-            parser.read(sorted(found), "utf-8")
-    except configparser.Error as error:
-        raise ValueError(error) from None
-    for section in parser.sections():
-        kind, _, name = section.partition(":")
-        command = shlex.split(parser.get(section, "command", fallback=""))
-        if kind == "program" and command:
-            lists = (parser.get(one, "environment", fallback="") for one in (SUPERVISORD, section))
-            pairs = re.findall(r"""(\w+)\s*=\s*("[^"]*"|'[^']*'|[^,\s]*)""", ",".join(lists))
-            yield name, command[0], {key: value.strip("\"'") for key, value in pairs}
-
-
-def _enclosing_unit(pid: int) -> Optional[Match[str]]:
-    """Look in the hierarchy that systemd manages: a named one in version 1, or version 2's."""
-    paths = procfs.cgroup_paths(pid)
-    return _UNIT.match(paths.get("name=systemd", "")) or _UNIT.match(paths.get("", ""))
+    `by_hand` says that another of the daemons runs with no manager.
+    """
+    names = [os.path.basename(program), *scripts]
+    found = []
+    for one in systemd.units_that_mention(names) if os.geteuid() == 0 else ():
+        is_in_use = one.is_enabled or one.state != "inactive"
+        if one.runs(scripts):
+            # A stop of that unit would also end the daemons that are outside it.
+            is_it = one.is_up() or not by_hand
+        else:
+            is_free = not processes.read(one.main_pid)
+            is_it = _same_file(one.program, program) and is_free and (is_in_use or not by_hand)
+        if is_it and is_ours(Invocation(one.arguments, one.environment, one.user)):
+            found.append((not is_in_use, one.name))
+    return Service(systemd.NAME, [], name=min(found)[1]) if found else None
 
 
-def _systemd_service(daemon: Process, scripts: Collection[str]) -> Optional[Service]:
-    found, ours = _enclosing_unit(daemon.pid), _enclosing_unit(os.getpid())
-    if not found or (ours and ours.group(1) == found.group(1)):
-        return None
-    service = Service(SYSTEMD, ["systemctl", "--no-ask-password"], name=found.group(2))
-    try:
-        is_main = ask(service, "show", "--property=MainPID", service.name)
-    except FileNotFoundError:
-        # Without systemctl we are in a container, and the unit is the outer machine's.
-        return None
-    # Check that the unit starts this daemon. One started by hand is in, say, sshd's unit.
-    is_its_own = is_main == f"MainPID={daemon.pid}" or runs_script(service, [daemon.name, *scripts])
-    return service if is_its_own else None
-
-
-def runs_script(service: Service, names: Collection[str]) -> bool:
-    """Whether it is a unit that starts a program of one of these names."""
-    if service.manager != SYSTEMD:
-        return False
-    said = ask(service, "show", "--property=ExecStart", service.name)
-    return any(os.path.basename(path) in names for path in re.findall(r"\bpath=(\S+)", said))
+def _same_file(one: str, other: str) -> bool:
+    return os.path.realpath(one) == os.path.realpath(other)

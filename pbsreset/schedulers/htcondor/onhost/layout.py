@@ -1,5 +1,6 @@
 """HTCondor's daemons, folders and configuration files on one host."""
 
+import glob
 import os
 import re
 import signal
@@ -9,7 +10,7 @@ from typing import Dict, List, Optional, Sequence, Union
 
 from pbsreset.schedulers.htcondor.onhost import jobs
 from pbsreset.schedulers.htcondor.onhost.config import DUMP, Config, ask, sources
-from pbsreset.toolkit.onhost import file_records, files, paths, processes
+from pbsreset.toolkit.onhost import cgroups, file_records, files, paths, processes
 from pbsreset.toolkit.onhost.census import predates
 from pbsreset.toolkit.onhost.file_records import Record
 from pbsreset.toolkit.onhost.layout import Daemon, Home, Layout
@@ -28,6 +29,7 @@ _ROTATED = r"(\.(old|\d+|\d{8}T\d{6}|slot[\d_]*|testing|boinc|leaving-for-.*))*"
 
 SHADOW, STARTER = "condor_shadow", "condor_starter"
 MAIN_FILE = "condor_config"
+_USUAL_FILE = "/etc/condor/condor_config"
 _HELPERS = ("procd", "shared_port", "gridmanager")
 _LONGEST_PROCESS_NAME = 15
 # The options -foreground and -terminal, which may be cut short.
@@ -164,7 +166,8 @@ class CondorLayout(Layout):
         return [word for word in options if not _IN_THE_FOREGROUND.fullmatch(word)]
 
     def is_chosen_by(self, environment: Dict[str, str]) -> bool:
-        return environment.get("CONDOR_CONFIG") == self.environment.get("CONDOR_CONFIG")
+        named = (one.get("CONDOR_CONFIG", _USUAL_FILE) for one in (environment, self.environment))
+        return len(set(map(os.path.realpath, named))) == 1
 
     def identify(self, process: Process) -> Optional[str]:
         pid = process.pid
@@ -235,6 +238,16 @@ def objection(layout: CondorLayout, kept: List[str], is_head: bool) -> Optional[
 
 def clear(layout: CondorLayout) -> None:
     _clear_spool(layout.config)
+    remove_slot_cgroups(layout)
+
+
+def remove_slot_cgroups(layout: CondorLayout) -> None:
+    """Remove those that killed starters have left. No job may be starting."""
+    # A starter names one after its EXECUTE and its slot, and puts it beside or below its own.
+    folders = layout.config.execute if layout.config["BASE_CGROUP"] else []
+    names = [glob.escape(f"condor{folder.replace('/', '_')}_slot") + "*" for folder in folders]
+    places = ["/*" * depth for depth in range(1, 5)]
+    cgroups.remove_empty(cgroups.matching(f"{place}/{name}" for place in places for name in names))
 
 
 def replace_configuration_files(layout: CondorLayout, wanted: Dict[str, Record]) -> List[str]:

@@ -8,7 +8,7 @@ from typing import Dict, List, Optional, Sequence
 
 from pbsreset.schedulers.openpbs.onhost import conf, further_moms
 from pbsreset.schedulers.pbs_family.onhost import strays
-from pbsreset.toolkit.onhost import files, killing, processes
+from pbsreset.toolkit.onhost import cgroups, files, killing, processes
 from pbsreset.toolkit.onhost.marks import Mark
 from pbsreset.toolkit.onhost.processes import user_name
 
@@ -127,6 +127,9 @@ def _discard(settings: conf.Conf, home: str) -> None:
     # Kill first: these files are the only evidence for a job begun in the MoM's last moments.
     killing.kill_jobs(strays.added_to(recorded, home, _LOGGED, processes.table()), _KILL_SECONDS)
     ids = {mark.job for mark in recorded}
+    # Remove the cgroups that the hook pbs_cgroups has made for them.
+    made = cgroups.matching(["/*.service/jobid/*"]) if ids else ()
+    cgroups.remove_empty(path for path in made if os.path.basename(path) in ids)
     users_homes = [os.path.expanduser("~" + user) for user in {mark.user for mark in recorded}]
     for root in filter(None, [options.get("$jobdir_root"), *users_homes]):
         sandboxes = files.matching(root, ["pbs.*.???"])

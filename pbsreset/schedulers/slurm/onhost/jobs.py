@@ -5,9 +5,10 @@ import re
 import signal
 from typing import Dict, Iterator, List, Optional, Sequence, Set, Tuple
 
+from pbsreset.schedulers.slurm.onhost import job_cgroups
 from pbsreset.schedulers.slurm.onhost.conf import expand
 from pbsreset.schedulers.slurm.onhost.layout import CONTROLLER, SLURMD, SlurmLayout
-from pbsreset.toolkit.onhost import files, killing, orphans, processes, procfs
+from pbsreset.toolkit.onhost import cgroups, files, killing, orphans, processes, procfs
 from pbsreset.toolkit.onhost.census import Census
 from pbsreset.toolkit.onhost.marks import Mark
 from pbsreset.toolkit.onhost.processes import Process, user_name
@@ -43,8 +44,18 @@ def marks(layout: SlurmLayout, with_stepds: bool, lives: Sequence[Life] = ()) ->
             found.append(Mark(job, user, [], since, _identities([stepd]), own))
         else:
             found.append(Mark(job, user, [], [], _identities(tasks)))
+    found += _by_cgroup(layout, set(stepds.values())) if with_stepds else ()
     found += _by_time(layout, everyone, lives)
     return found + list(_by_variables(layout, everyone, {one.pid for one in stepds}))
+
+
+def _by_cgroup(layout: SlurmLayout, with_stepd: Set[str]) -> Iterator[Mark]:
+    """The jobs whose slurmstepd has died, which leaves their processes in their cgroups."""
+    lost = set(held(layout)) - with_stepd
+    for job, paths in job_cgroups.by_job(layout).items() if lost else ():
+        owners = [processes.owner(pid) for path in paths for pid in cgroups.members(path)]
+        if job in lost and owners:
+            yield Mark(job, user_name(max(filter(None, owners), default=0)), cgroups=paths)
 
 
 def _identities(found: List[Process]) -> List[Tuple[int, int]]:
@@ -165,7 +176,11 @@ def held(layout: SlurmLayout) -> List[str]:
 
 def discard_dead(layout: SlurmLayout) -> None:
     """Remove what each killed slurmstepd would have removed. slurmd leaves it for ten minutes."""
-    dead = set(held(layout)) - _served(layout, _listening(layout))
+    # List the cgroups first: a step that starts meanwhile has its socket before its cgroup.
+    its_cgroups, known = job_cgroups.by_job(layout), set(held(layout))
+    served = _served(layout, _listening(layout))
+    job_cgroups.remove(its_cgroups, served)
+    dead = known - served
     for spool in layout.spools:
         names = [name for name in files.names(spool) if layout.job_of_file(name) in dead]
         files.remove(*(f"{spool}/{name}" for name in names))

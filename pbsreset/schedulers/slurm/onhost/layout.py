@@ -10,6 +10,7 @@ from pbsreset.toolkit.onhost import files, private_tags, processes
 from pbsreset.toolkit.onhost.census import pid_in
 from pbsreset.toolkit.onhost.layout import Daemon, Home, Layout
 from pbsreset.toolkit.onhost.processes import Process
+from pbsreset.toolkit.onhost.service_managers import Invocation
 
 CONTROLLER, SLURMD, MUNGED = "slurmctld", "slurmd", "munged"
 SLURMDBD, MARIADBD = "slurmdbd", "mariadbd"
@@ -198,6 +199,18 @@ class SlurmLayout(Layout):
 
     def is_chosen_by(self, environment: Dict[str, str]) -> bool:
         return self.is_our_file(environment.get("SLURM_CONF"))
+
+    def is_started_by(self, name: str, invocation: Invocation) -> bool:
+        program = name.partition(" ")[0]
+        if program not in (CONTROLLER, SLURMD):
+            # The machine's munged, slurmdbd or database is not that of a private Slurm.
+            return any(self.conf.folder in word for word in invocation.arguments)
+        user = self.conf["SlurmUser" if name == CONTROLLER else "SlurmdUser"]
+        return (
+            self.is_our_file(invocation.option("-f") or invocation.environment.get("SLURM_CONF"))
+            and invocation.user in ("", "root", user)
+            and name in (program, f"{SLURMD} {invocation.option('-N')}")
+        )
 
     def environment_again(self, earlier: Dict[str, str]) -> Dict[str, str]:
         # Since 23.11 a reconfigured daemon is handed its sockets through such variables.

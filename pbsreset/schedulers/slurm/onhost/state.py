@@ -11,6 +11,7 @@ import tempfile
 from contextlib import suppress
 from typing import Iterable, List
 
+from pbsreset.schedulers.slurm.onhost import job_cgroups
 from pbsreset.schedulers.slurm.onhost.layout import SlurmLayout
 from pbsreset.toolkit.onhost import daemon_control, files, paths
 
@@ -114,6 +115,7 @@ def forget_settings(layout: SlurmLayout, keeps_nodes: bool) -> None:
 
 
 def clear_spools(layout: SlurmLayout) -> None:
+    job_cgroups.remove(job_cgroups.by_job(layout))
     for spool in layout.spools:
         files.remove(
             *(f"{spool}/{name}" for name in files.names(spool) if layout.job_of_file(name))

@@ -7,11 +7,12 @@ from fnmatch import fnmatchcase
 from typing import Dict, Iterator, List, Optional, Set
 
 from pbsreset.schedulers.torque.onhost import jobs
-from pbsreset.toolkit.onhost import file_records, files, home, logs, processes
+from pbsreset.toolkit.onhost import cgroups, file_records, files, home, logs, processes
 from pbsreset.toolkit.onhost.census import pid_in
 from pbsreset.toolkit.onhost.home import site_files
 from pbsreset.toolkit.onhost.layout import Daemon, Home, Layout
 from pbsreset.toolkit.onhost.processes import Process
+from pbsreset.toolkit.onhost.service_managers import Invocation
 
 MOM_CONFIG, SCHEDULER_LOCK = "mom_priv/config", "sched_priv/sched.lock"
 LAUNCHERS, NODE_PORTS, OWN_SCHEDULER = ".launchers", "node_ports", "copy/pbs_sched"
@@ -183,8 +184,14 @@ class TorqueLayout(Layout):
         is_possible = self._has_our_home(process.pid) and processes.owner(process.pid) == 0
         return name if is_possible else None
 
+    def is_started_by(self, name: str, invocation: Invocation) -> bool:
+        return self._is_our_home(invocation.option("-d"))
+
     def _has_our_home(self, pid: int) -> bool:
-        home = processes.option(pid, "-d") or ("/" if self.is_private else self.home)
+        return self._is_our_home(processes.option(pid, "-d"))
+
+    def _is_our_home(self, given: Optional[str]) -> bool:
+        home = given or ("/" if self.is_private else self.home)
         return os.path.realpath(home) == os.path.realpath(self.home)
 
     def mom_ports(self) -> Dict[str, str]:
@@ -240,9 +247,11 @@ class TorqueLayout(Layout):
         return re.findall(rf"^[ \t]*\${name}[ \t]+(\S+)", config, re.M | re.I)
 
     def discard_jobs(self) -> None:
-        # Remove each job's $TMPDIR: numbers start again, and a new job must not find old files.
+        # Remove each job's cgroups and $TMPDIR: numbers start again, and a new job would get them.
+        ids = [mark.job for mark in jobs.recorded(self.home).values()]
+        cgroups.remove_empty(f"/torque/{job}" for job in ids)
         for folder in filter(os.path.isabs, self.mom_options("tmpdir")):
-            files.remove(*(f"{folder}/{mark.job}" for mark in jobs.recorded(self.home).values()))
+            files.remove(*(f"{folder}/{job}" for job in ids))
 
 
 def scheduler_files(layout: TorqueLayout) -> Dict[str, str]:
