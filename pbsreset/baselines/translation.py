@@ -16,9 +16,19 @@ from pbsreset.baselines.syntax import BadLine, Entry, Section
 from pbsreset.plugin.model import Configuration
 from pbsreset.plugin.portability import Mistake, Portability
 from pbsreset.spelling import hint
-from pbsreset.toolkit.configuration import host_of, hosts_of, kind_of, of_kind, on_hosts, title_of
+from pbsreset.toolkit.configuration import (
+    TEXT_KEYS,
+    host_of,
+    hosts_of,
+    kind_of,
+    of_kind,
+    on_hosts,
+    title_of,
+)
 
 _FILE_KEYS = ("content", "mode", "owner", "link")
+_PATH = re.compile(r"[\w.~ -]*[/\\][\w./\\ -]*|[\w. -]+\.(py|json|cf|ini|ya?ml|txt)", re.IGNORECASE)
+_LONGEST_PATH = 4096
 
 
 class Translation:
@@ -28,16 +38,21 @@ class Translation:
         placeholders: Placeholders,
         present: Configuration,
         is_confined: bool = False,
+        text_at: Callable[[str], str | None] = lambda path: None,
     ) -> None:
-        """`is_confined` is for a private scheduler, which must not write the machine's files."""
+        """`is_confined` is for a private scheduler, which must not write the machine's files.
+
+        `text_at` reads a file that the baseline file names. It gives None if there is none.
+        """
+        self._text_at, self._given_anyway = text_at, portability.installed
         self._is_confined = is_confined
         self._portability, self._placeholders, self._present = portability, placeholders, present
         self._local = _LocalLines(portability, present)
 
     def _installed(self, section: str) -> dict[str, str]:
         """The values that a section has unless the baseline file gives others."""
-        if section in self._portability.installed:
-            return self._local.without(section, self._portability.installed[section])
+        if section in self._given_anyway:
+            return self._local.without(section, self._given_anyway[section])
         blank = {}
         if kind_of(section) == "file":
             blank["mode"] = "0755" if section.endswith("/") else "0644"
@@ -45,7 +60,8 @@ class Translation:
         return blank | dict(self._portability.new_section(section))
 
     def to_sections(self, configuration: Configuration) -> list[Section]:
-        sections, installed = [], self._portability.installed
+        installed = self._portability.installed | self._portability.implied(configuration)
+        sections, self._given_anyway = [], installed
         for name, values in configuration.items():
             entries = dict(self._entries(name, self._local.without(name, values)))
             if entries or name not in installed:
@@ -77,7 +93,7 @@ class Translation:
                 continue
             if value is None:
                 yield key, Entry(None)
-            elif "\n" in value:
+            elif "\n" in value or _may_be_a_path(key, value):
                 # In a script, a word that equals the host's name is more likely a command.
                 is_settings = key == "content" and not value.startswith("#!")
                 lines = [
@@ -110,16 +126,27 @@ class Translation:
                     raise ValueError(f"[{name}] is already on line {given[name].line}; keep one")
                 self._check_name(name, hosts, section.absent)
             given[name] = section
-            if section.absent:
-                wanted.pop(name, None)
-            elif host_of(name) not in unseen:
-                wanted[name] = self._values(name, section)
+        # Take the files first, since other sections may follow from them.
+        files = {name: one for name, one in given.items() if kind_of(name) == "file"}
+        self._take(files, wanted, unseen)
+        implied = self._portability.implied(wanted)
+        self._given_anyway, wanted = self._portability.installed | implied, implied | wanted
+        self._take({name: one for name, one in given.items() if name not in files}, wanted, unseen)
         try:
             wanted = on_hosts(wanted, self._hosts_described(wanted, given, hosts))
             return self._portability.check(self._local.added_to(wanted))
         except Mistake as mistake:
             may_quote = is_public and mistake.section not in secrecy.closed_files(wanted)
             raise _bad_line(mistake, given.get(mistake.section, Section("")), may_quote) from None
+
+    def _take(
+        self, given: dict[str, Section], wanted: Configuration, unseen: Collection[str]
+    ) -> None:
+        for name, section in given.items():
+            if section.absent:
+                wanted.pop(name, None)
+            elif host_of(name) not in unseen:
+                wanted[name] = self._values(name, section)
 
     def _hosts_described(
         self, wanted: Configuration, given: dict[str, Section], hosts: list[str]
@@ -186,7 +213,7 @@ class Translation:
                             lines.append(one._replace(text=fill(one.text)))
                     values[key] = text_edits.applied(lines, values.get(key, ""))
                 else:
-                    values[key] = fill(value)
+                    values[key] = self._text_or_file(key, fill(value))
                 if is_file:
                     values[key] = _file_value(key, values[key])
         if is_file and not name.endswith("/"):
@@ -195,6 +222,21 @@ class Translation:
             # Make it a plain file: a reset would write through the link, to the site's own file.
             values.pop("link", None)
         return values
+
+    def _text_or_file(self, key: str, value: str) -> str:
+        """A text of one line is a path if that file exists, or if it can be nothing else."""
+        if not _may_be_a_path(key, value):
+            return value
+        text = self._text_at(value)
+        if text is None and _PATH.fullmatch(value):
+            raise ValueError(f"there is no file {value:.200}; a path starts at this file's folder")
+        return value if text is None else text
+
+
+def _may_be_a_path(key: str, value: str) -> bool:
+    # A file's whole content may be a name or an absolute path, so its source must begin with a dot.
+    is_source = value.startswith(("./", "../")) if key == "content" else key in TEXT_KEYS
+    return is_source and 0 < len(value) < _LONGEST_PATH and value.isprintable()
 
 
 class _LocalLines:

@@ -7,6 +7,7 @@ import re
 import socket
 import stat
 import tempfile
+from functools import partial
 from pathlib import Path
 
 from pbsreset.baselines import secrecy, syntax
@@ -82,7 +83,7 @@ def import_(installation: OpenInstallation, name: str, file: Path) -> bool:
         with inspection.configurable(installation) as scheduler:
             others = _matched(named, installation.find_hosts())
             hosts = installation.find_hosts(also=list(others.values()))
-            translation = _translation(installation, scheduler, others)
+            translation = _translation(installation, scheduler, others, file.parent)
             here, unseen = installation.context.hosts.here, installation.context.hosts.uninspected
             is_public = bool(file.stat().st_mode & stat.S_IROTH)
             wanted = translation.to_configuration(sections, [here, *hosts], unseen, is_public)
@@ -107,6 +108,16 @@ def _content(file: Path) -> bytes:
     if len(content) > _LARGEST_BYTES:
         raise Refused(f"{file} is over {_LARGEST_MB} MB, the most that a baseline file may have")
     return content
+
+
+def _text_at(folder: Path, path: str) -> str | None:
+    file = folder / os.path.expanduser(path)
+    if not os.path.lexists(file):
+        return None
+    try:
+        return _content(file).decode(errors="surrogateescape")
+    except Refused as refusal:
+        raise ValueError(str(refusal)) from None
 
 
 def _other_hosts(head: Section, scheduler: str) -> dict[str, Entry]:
@@ -137,7 +148,10 @@ def _matched(named: dict[str, Entry], present: list[str]) -> dict[str, str]:
 
 
 def _translation(
-    installation: OpenInstallation, scheduler: Configure, others: dict[str, str]
+    installation: OpenInstallation,
+    scheduler: Configure,
+    others: dict[str, str],
+    folder: Path = Path(),
 ) -> Translation:
     site, here = installation.site, installation.context.hosts.here
     present = scheduler.configuration()
@@ -153,4 +167,6 @@ def _translation(
         | dict(portability.places),
     )
     shares_the_machine = site.is_private and not os.path.exists(ISOLATION_MARKER)
-    return Translation(portability, placeholders, present, shares_the_machine)
+    return Translation(
+        portability, placeholders, present, shares_the_machine, partial(_text_at, folder)
+    )

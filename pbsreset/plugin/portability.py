@@ -47,6 +47,9 @@ class Portability:
     Its local lines are then added to the main file."""
     in_closed_folders: Callable[[Collection[str]], set[str]] = lambda sections: set()
     """Those of these files' sections that other users cannot reach, whatever the file's mode."""
+    implied: Callable[[Configuration], Configuration] = lambda configuration: {}
+    """The sections that follow from a configuration's files. A baseline file holds only what
+    differs from them, so that an edit to a file's text takes effect."""
 
 
 @runtime_checkable

@@ -60,6 +60,22 @@ def test_an_export_leads_back_from_any_state_and_its_import_changes_nothing(site
     assert site.shown()["qmgr"] == expected["qmgr"]
 
 
+def test_a_hooks_script_may_be_given_by_its_path(site):
+    script = "import pbs\r\n# {{host}}\npbs.event().accept()"
+    (site.lab.scratch / "my hooks").mkdir()
+    (site.lab.scratch / "my hooks/check.py").write_bytes(script.encode())
+    typed = (
+        exported(site).read_text() + "[hook git]\nevent = queuejob\nscript = my hooks/check.py\n"
+    )
+
+    with pytest.raises(Refused, match=r"line \d+: there is no file my hooks/chek\.py"):
+        run_import(site, typed.replace("check.py", "chek.py"))
+    run_import(site, typed)
+    site.reset()
+
+    assert (site.home / "server_priv/hooks/git.PY").read_bytes() == script.encode()
+
+
 def test_a_dash_is_not_taken_for_a_files_name(site):
     site.save("original")
     outcome = site.lab.pbsreset("baseline", "export", "original", "-")

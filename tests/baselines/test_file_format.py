@@ -208,3 +208,20 @@ def test_a_mistake_is_named_by_line(text, message):
 def test_a_plugins_place_may_be_named_in_capitals():
     placeholders = Placeholders({"host": "head"}, {}, {"SPOOL": "/var/site"})
     assert placeholders.fill(placeholders.hide("/var/site", "path")) == "/var/site"
+
+
+@pytest.mark.parametrize(
+    ("section", "key", "text"),
+    [
+        ("hook h", "script", "a/b.py"),
+        ("hook h", "script", "pass"),
+        ("file head f", "content", "./x"),
+    ],
+)
+def test_a_text_that_looks_like_a_path_comes_back_as_it_was(section, key, text):
+    assert imported(exported({section: {key: text}}))[section][key] == text
+
+
+def test_a_script_of_one_line_is_still_taken_as_typed():
+    wanted = imported("format = 1\n[hook h]\nscript = import pbs; pbs.logmsg(1, 'a/b')")
+    assert wanted["hook h"]["script"] == "import pbs; pbs.logmsg(1, 'a/b')"

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from functools import partial
 
 from pbsreset.plugin import Configuration, Mistake, Portability, Refused, ResetFailed
-from pbsreset.schedulers.slurm import confinement, locations, runtime
+from pbsreset.schedulers.slurm import confinement, definitions, locations, runtime
 from pbsreset.schedulers.slurm.accounts import sections
 from pbsreset.schedulers.slurm.cluster import SlurmCluster
 from pbsreset.schedulers.slurm.onhost import edits, state
@@ -104,7 +104,12 @@ class SlurmConfigurator(Configurator[SlurmCluster]):
         settled = [runtime.FILES] if present.get(runtime.FILES) == runtime.IN_FORCE else []
         # Nor is a node that has been powered up since.
         settled += [] if runtime.POWER in present else [runtime.POWER]
-        return [key for key in super().differing(section, wanted, present) if key not in settled]
+        return [
+            key
+            for key in super().differing(section, wanted, present)
+            if key not in settled
+            and not runtime.means_the_same(key, wanted.get(key), present.get(key))
+        ]
 
     def portability(self, present: Configuration) -> Portability:
         local = "(?i)" + "|".join([locations.LOCAL_LINE, *map(re.escape, confinement.OWN_LINES)])
@@ -112,23 +117,39 @@ class SlurmConfigurator(Configurator[SlurmCluster]):
             local_lines={r"(?!.*\.(lua|yaml)$).*": local},
             kinds=(runtime.CONTROLLER, "node", "partition", *sections.KINDS),
             check=partial(self._check, present),
+            implied=self._implied,
             logical_lines=locations.LOGICAL_LINE.findall,
-            main_file=os.path.basename(self.cluster.conf.path),
+            main_file=self._main_file,
             is_only_included=lambda section: not _is_read_unasked(section),
         )
 
+    def _implied(self, configuration: Configuration) -> Configuration:
+        records, main = files_of(configuration, self.context.hosts.here), self._main_file
+        texts = {name: record.get("content", "") for name, record in records.items()}
+        lines = definitions.inlined(main, texts.get(main, ""), definitions.among(texts))
+        defined = definitions.Definitions(lines)
+        return definitions.implied(defined, self.cluster.site.version, configuration)
+
+    @property
+    def _main_file(self) -> str:
+        return os.path.basename(self.cluster.conf.path)
+
     def _check(self, present: Configuration, wanted: Configuration) -> Configuration:
         conf = self.cluster.conf
-        main = f"file {self.context.hosts.here} {os.path.basename(conf.path)}"
+        main = f"file {self.context.hosts.here} {self._main_file}"
         for line in map(str.strip, lines_in(wanted[main]["content"])):
             if line and "=" not in line and not INCLUDE.match(line):
                 raise Mistake("is not KEY=VALUE", main, "content", line)
         # Only a private Slurm has a munged of its own.
         if self.cluster.here.has_munged:
             wanted = confinement.with_own_private_data(confinement.check(conf, wanted), main)
-        for kind in (runtime.CONTROLLER, "node"):
-            if not of_kind(wanted, kind):
-                raise Mistake(f"there is no {kind} section; start from an export", kind)
+        if not of_kind(wanted, "node"):
+            raise Mistake("there is no node; start from an export", main)
+        from_files = self._implied(wanted)
+        wanted = {
+            section: definitions.as_shown(section, values, from_files.get(section, {}))
+            for section, values in wanted.items()
+        }
         accounts = self._imported_accounts(present, _accounts(wanted))
         return locations.kept(conf, present, _without_accounts(wanted)) | accounts
 

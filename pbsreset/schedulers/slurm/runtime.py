@@ -10,7 +10,7 @@ from datetime import datetime
 from typing import Protocol
 
 from pbsreset.plugin import Configuration, SchedulerError
-from pbsreset.schedulers.slurm.onhost.conf import Conf
+from pbsreset.schedulers.slurm.onhost.conf import Conf, expand
 from pbsreset.toolkit.configuration import kind_of, name_of, of_kind
 
 CONTROLLER, FILES, IN_FORCE = "controller", "slurm.conf", "in force"
@@ -37,6 +37,18 @@ _SPOILT = re.compile(
 )
 # A partition has one default and one limit for memory. Each is shown as per CPU or as per node.
 _MEMORY = re.compile(r"(Def|Max)MemPer(CPU|Node)")
+# Only some releases show these, or only with certain plugins. Each has its value when not set.
+_NOT_ALWAYS_SHOWN = {
+    **dict.fromkeys(["Exclusive", "ExclusiveUser", "ExclusiveTopo", "PowerDownOnIdle"], "NO"),
+    **dict.fromkeys(["ResumeTimeout", "SuspendTimeout", "SuspendTime"], "GLOBAL"),
+    "MaxCPUsPerSocket": "UNLIMITED",
+    "FairShareDampeningFactor": "1",
+}
+# Neither the order nor the letter case of their words matters.
+_WORD_LISTS = (
+    *("AllowAccounts", "AllowQos", "DenyAccounts", "DenyQos", "DebugFlags", "JobDefaults"),
+    *("PreemptMode", "QoS", "SelectTypeParameters"),
+)
 _FREE_TEXT = re.compile(r"^   (Reason|Comment|Extra)=(.*?)(?=\n   \w+=|\Z)", re.M | re.S)
 
 Values = dict[str, str]
@@ -170,7 +182,30 @@ def _changes(wanted: Values, present: Values) -> Values:
     values = {
         key: wanted.get(key, "") for key in {**wanted, **present} if key not in (FILES, POWER)
     }
-    return {key: value for key, value in values.items() if value != present.get(key, "")}
+    return {
+        key: value
+        for key, value in values.items()
+        if not means_the_same(key, value or None, present.get(key))
+    }
+
+
+def means_the_same(key: str, wanted: str | None, present: str | None) -> bool:
+    """An imported value is spelled as in slurm.conf, or as another release of Slurm shows it."""
+    if wanted == present or (key == "NodeSets" and wanted is None):
+        return True
+    if wanted is None or present is None:
+        return key in _NOT_ALWAYS_SHOWN and (wanted or present) == _NOT_ALWAYS_SHOWN[key]
+    if key == "Nodes":
+        return set(expand(wanted)) == set(expand(present))
+    if key == "Gres":
+        return _gres(wanted) == _gres(present)
+    is_word_list = key in _WORD_LISTS
+    return is_word_list and set(wanted.lower().split(",")) == set(present.lower().split(","))
+
+
+def _gres(listed: str) -> set[str]:
+    """Without the sockets that slurmd adds, and with no count of 1."""
+    return {one.removesuffix(":1") for one in re.sub(r"\(S:[^)]*\)", "", listed).split(",")}
 
 
 def _naming(section: str) -> str:

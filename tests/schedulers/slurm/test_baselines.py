@@ -1,5 +1,6 @@
 """Baselines undo changes to files and by scontrol, live and cold."""
 
+import re
 import sys
 
 import pytest
@@ -118,6 +119,38 @@ def exported(lab):
     return file
 
 
+_EDITED = """\
+GresTypes=widget
+SlurmctldDebug=4
+PartitionName=DEFAULT DefaultTime=5 Priority=3
+PartitionName=long Nodes={{host}} MaxTime=1-2 DefMemPerCPU=1 DenyQos=Low Shared=force Hidden=1
+PartitionName=gpu Nodes=ALL MaxTime=90:30 DefMemPerGPU=5 DefCpuPerGPU=1 MaxNodes=infinite
+"""
+
+
+def test_edits_to_the_lines_of_an_exported_slurm_conf_take_effect(lab):
+    lab.scontrol("update", "partitionname=debug", "MinNodes=1")
+    file = exported(lab)
+    text = file.read_text().replace("PartitionName=debug ", "PartitionName=debug MaxTime=30 ")
+    text = text.replace("NodeName={{host}} ", "NodeName={{host}} Gres=widget:2 Feature=fast ")
+    added = "".join(f"    | {line}\n" for line in _EDITED.splitlines())
+    file.write_text(re.sub(r".*PartitionName=parked.*\n", lambda line: added, text))
+    lab.write("slurm.conf", lab.conf.read_text())
+
+    lab.reset("baseline", "import", "edited", file)
+    lab.reset("--baseline", "edited")
+
+    assert lab.slurm("sinfo", "-aho", "%R %l %G %f").splitlines() == [
+        "debug 30:00 widget:2 fast",
+        "long 1-02:00:00 widget:2 fast",
+        "gpu 1:31:00 widget:2 fast",
+    ]
+    assert "MinNodes=1" in lab.slurm("scontrol", "show", "partition", "debug")
+    lab.scontrol("update", "partitionname=long", "MaxTime=5")
+    (difference,) = lab.pbsreset("baseline", "diff", "edited").out.splitlines()
+    assert "long" in difference and "MaxTime" in difference
+
+
 def test_a_continued_line_is_exported_as_one_and_a_faulty_file_is_refused(lab):
     lab.write("slurm.conf", lab.conf.read_text().replace("FirstJobId=", "FirstJobId=\\ # own\n+"))
     lab.configure("MinJobAge=\\\n4343")
@@ -130,7 +163,7 @@ def test_a_continued_line_is_exported_as_one_and_a_faulty_file_is_refused(lab):
     mistakes = {
         text.replace("MinJobAge=\\", "MinJobAge=1"): "'4343' is not KEY=VALUE",
         "format = 1\n[file {{host}} gres.conf]\n": "there is no [file {{host}} slurm.conf]",
-        "format = 1\n[file {{host}} slurm.conf]\n": "there is no controller section",
+        "format = 1\n[file {{host}} slurm.conf]\n": "there is no node",
     }
     for typed, message in mistakes.items():
         file.write_text(typed)
