@@ -75,7 +75,7 @@ def _alone(tests: list[str], folder: Path, rounds: int) -> list[float]:
     (folder / "hosts").mkdir(parents=True)
     with IsolatedHost(share=[folder]) as host:
         ptl.add_users(host)
-        host.start_scheduler("openpbs", timeout=START_SECONDS)
+        host.start_scheduler("openpbs", timeout=START_SECONDS, stock_timing=True)
 
         def run(chosen: list[str]) -> float:
             words = [sys.executable, str(ptl.benchpress), "-t", ",".join(chosen)]

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 OPTIONS = {
     *("words", "jobs", "hosts", "failed", "results", "drop_in", "timeout", "keep", "shard"),
-    *("compare", "merge"),
+    *("stock_timing", "compare", "merge"),
 }
 # What the summary shows of a failure's message. Its log has all of it.
 _MOST_LINES, _LONGEST_LINE = 20, 300
@@ -36,6 +36,7 @@ def add_options(parser: ArgumentParser, folder: Callable[[str], str]) -> None:
     add("--shard", metavar="K/N", help="run only part K of N, into ptl-results-K")
     add("--merge", metavar="RESULTS", nargs="+", type=folder, help="join the shards' results")
     add("--no-drop-in", dest="drop_in", action="store_false", help="leave every revert to PTL")
+    add("--stock-timing", action="store_true", help="do not shorten the daemons' start-up pauses")
     add("--compare", metavar="RESULTS", nargs="+", type=folder, help="compare runs' verdicts")
     add("words", metavar="-- ARGUMENTS", nargs=REMAINDER, help="pbs_benchpress's, such as -t NAME")
 

@@ -111,7 +111,13 @@ class Agent(Plugin):  # type: ignore[misc]
     def afterImport(self, file: str, module: str) -> None:  # noqa: N802
         """Log why an import failed. If -t names a class in it, PTL only calls that unknown."""
         if error := sys.exc_info()[1]:
-            logging.error("cannot load %s: %r", file, error)
+            if isinstance(error, SyntaxError):
+                place, why = f"{error.filename}:{error.lineno}", error.msg
+            else:
+                frames = traceback.extract_tb(error.__traceback__)
+                lines = [f":{frame.lineno}" for frame in frames if frame.filename == file]
+                place, why = file + "".join(lines[-1:]), str(error)
+            logging.error("cannot load %s: %s: %s", place, type(error).__name__, why)
 
     def wantClass(self, cls: type) -> None:  # noqa: N802
         """Note its file now: a later import may replace its module with one of the same name."""
@@ -263,7 +269,8 @@ def _cause(error: BaseException, trace: Any, owner: Any = None) -> dict[str, Any
         frame.f_globals.get("__name__") in modules for frame, _ in traceback.walk_tb(trace)
     ]
     own = [frame for frame, is_own in zip(frames, in_modules) if is_own]
-    shown = own[:1] + own[1:][-_INNER_FRAMES:] or frames[-1:]
+    not_ours = [frame for frame in frames if Path(frame.filename).parent != Path(__file__).parent]
+    shown = own[:1] + own[1:][-_INNER_FRAMES:] or not_ours[-1:]
     places = []
     # A syntax error names its own place.
     for frame in [] if isinstance(error, SyntaxError) else shown:

@@ -54,6 +54,7 @@ class RunConfig:
     drop_in: bool = False
     timeout: float | None = None
     keep: bool = False
+    stock_timing: bool = False
 
 
 class Benchpress:
@@ -164,7 +165,7 @@ def with_pbs(config: RunConfig, layout: HostLayout) -> Iterator[Benchpress]:
     with ExitStack() as processes, IsolatedHost(hosts=layout.count - 1, name=HOST_NAME) as host:
         config.ptl.add_users(host)
         benchpress = Benchpress(config, host, layout, processes)
-        host.start_scheduler("openpbs", timeout=START_SECONDS)
+        host.start_scheduler("openpbs", timeout=START_SECONDS, stock_timing=config.stock_timing)
         yield benchpress
 
 

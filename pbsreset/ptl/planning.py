@@ -57,6 +57,8 @@ class TestClass:
     """The effective @requirements of each test that has any, be it chosen or not."""
     is_divisible: bool
     """Whether its tests may run on different hosts."""
+    waits: Mapping[str, float] = field(default_factory=dict)
+    """The seconds that a test's text says it waits. They count until it has a time."""
 
     def layout_for(self, test: str) -> HostLayout:
         """It is the same however few of the class's tests are chosen, so a failure repeats."""
@@ -115,7 +117,7 @@ class Queue:
         layout: HostLayout | None = None,
     ) -> None:
         """`layout` is for all tests, in place of what they ask for."""
-        self._times, self._usual = times, _usual_seconds(times)
+        self._classes, self._times, self._usual = classes, times, _usual_seconds(times)
         groups: dict[tuple[str, HostLayout], Group] = {}
         for suite, test in chosen:
             key = suite, layout or classes[suite].layout_for(test)
@@ -158,10 +160,14 @@ class Queue:
         return group, group.waiting.popleft()
 
     def _estimates(self, group: Group) -> list[float]:
-        """For each waiting test. One that has never run is taken to be like its class's others."""
+        """For each waiting test. A new one is taken to be no quicker than its class's others."""
         elapsed = [time.monotonic() - began for began in group.running.values()]
         unknown = max([statistics.mean(group.durations or [self._usual]), *elapsed])
-        return [self._times.get(f"{group.suite}.{test}", unknown) for test in group.waiting]
+        waits = self._classes[group.suite].waits
+        return [
+            self._times.get(f"{group.suite}.{test}", max(unknown, self._usual + waits.get(test, 0)))
+            for test in group.waiting
+        ]
 
 
 def _is_open(group: Group) -> bool:
@@ -185,13 +191,16 @@ def parse_shard(text: str) -> tuple[int, int]:
 def shards(
     chosen: Iterable[Test], classes: Mapping[str, TestClass], times: Mapping[str, float], count: int
 ) -> list[set[Test]]:
-    """Parts of about equal time. They depend only on the tests' names and times."""
+    """Parts of about equal time. They depend only on the tests and their times."""
     usual, by_class = _usual_seconds(times), dict[str, list[Test]]()
     for test in sorted(chosen):
         by_class.setdefault(test[0], []).append(test)
 
     def seconds_of(tests: Sequence[Test]) -> float:
-        return sum(times.get(".".join(test), usual) for test in tests)
+        return sum(
+            times.get(f"{suite}.{test}", usual + classes[suite].waits.get(test, 0))
+            for suite, test in tests
+        )
 
     largest = _LARGEST_PART * sum(map(seconds_of, by_class.values())) / count
     pieces = []

@@ -22,6 +22,8 @@ OWN_RESULTS = "/run/ptl-results.json"
 """On an isolated host, where pbs_benchpress writes."""
 FORMAT = 1
 """Of what pbsreset adds to PTL's format, under additional_data."""
+KEPT_OPTIONS = ("hosts", "drop_in", "timeout", "stock_timing")
+"""The options that bear on verdicts, and so are saved with the results."""
 FAILURES = ("FAIL", "ERROR", "TIMEDOUT")
 NOT_RUN = "not run"
 SET_UP, TEAR_DOWN, LOAD = "setUpClass", "tearDownClass", "load"
@@ -210,6 +212,7 @@ class Saved:
     """They choose all tests with a verdict, and the postponed ones."""
     hosts: int | None
     timeout: float | None = None
+    stock_timing: bool = False
     postponed: frozenset[Test] = frozenset()
     """What failed or did not run before this run, whose arguments left it out."""
     shard: dict[str, Any] | None = None
@@ -257,6 +260,7 @@ def read(path: Path) -> Saved:
             arguments=list(map(str, later.get("arguments", ours.get("arguments", ())))),
             hosts=int(ours.get("hosts") or 0) or None,
             timeout=float(ours.get("timeout") or 0) or None,
+            stock_timing=bool(ours.get("stock_timing")),
             postponed=frozenset((str(suite), str(test)) for suite, test in later.get("tests", ())),
             shard=ours.get("shard"),
         )
@@ -270,7 +274,7 @@ def merged(paths: Sequence[Path]) -> Results:
         with _reading(path) as (document, ours):
             if "shard" not in ours:
                 raise UsageError(f"{path} is not from a run with --shard")
-            asked = {key: ours[key] for key in ("arguments", "hosts", "drop_in", "timeout")}
+            asked = {key: ours.get(key) for key in ("arguments", *KEPT_OPTIONS)}
             began, ended = (
                 datetime.fromisoformat(document["result"][key]) for key in ("start", "end")
             )

@@ -37,6 +37,7 @@ class Options:
     failed: bool = False
     drop_in: bool = True
     timeout: float | None = None
+    stock_timing: bool = False
     keep: bool = False
     shard: str | None = None
 
@@ -90,6 +91,7 @@ def run(words: Sequence[str], options: Options, listener: Listener) -> Outcome:
             hosts=options.hosts or earlier.hosts,
             drop_in=options.drop_in and earlier.drop_in,
             timeout=options.timeout or earlier.timeout,
+            stock_timing=options.stock_timing or earlier.stock_timing,
         )
     elif not words:
         raise UsageError("choose the tests after --, as in: pbsreset ptl -- -t SmokeTest")
@@ -144,7 +146,16 @@ def _configured(
         os.chdir(stack.enter_context(tempfile.TemporaryDirectory(prefix="pbsreset-ptl-")))
         stack.callback(os.chdir, here)
         config = RunConfig(
-            ptl, parsed, found, here, reading, options.drop_in, options.timeout, options.keep
+            ptl,
+            parsed,
+            found,
+            here,
+            reading,
+            drop_in=options.drop_in,
+            timeout=options.timeout,
+            keep=options.keep,
+            # A run without the drop-in is the one to compare with, so it gets no short cut at all.
+            stock_timing=options.stock_timing or not options.drop_in,
         )
         yield config, lambda: os.write(writing, b".")
 
@@ -160,11 +171,14 @@ def _load(
             loaded = process.receive(START_SECONDS)
     except BenchpressLost:
         raise _usage_error(log.read_text(errors="replace")) from None
-    classes = {suite: TestClass(**fields) for suite, fields in loaded["classes"].items()}
+    classes = {
+        suite: TestClass(**fields, waits=sources.written_waits(fields["file"], suite))
+        for suite, fields in loaded["classes"].items()
+    }
     if not config.arguments.reverts_between_tests:
         classes = {suite: replace(one, is_divisible=False) for suite, one in classes.items()}
     chosen = [(suite, test) for suite, one in classes.items() for test in one.tests]
-    asked = {"hosts": options.hosts, "drop_in": options.drop_in, "timeout": options.timeout}
+    asked = {name: getattr(options, name) for name in results.KEPT_OPTIONS}
     found = Results(chosen, {"arguments": list(words), **asked})
     for name, failure in loaded["unloadable"].items():
         case = results.own_case(failure["status"], failure["why"], time.time())

@@ -1,4 +1,4 @@
-"""Decides which files pbs_benchpress loads tests from.
+"""Decides which files pbs_benchpress loads tests from, and reads what their text tells.
 
 By itself it imports the current folder and then all installed tests. That takes seconds, and the
 installed package `tests` then replaces the developer's own of that name.
@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import os
 import re
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -18,6 +19,10 @@ from pbsreset.ptl.arguments import Arguments
 _TEST_NAME = re.compile(r"^\w*Test|pbs_|^test_")
 _SOURCE_FOLDERS = ("lib", "src")
 _CLASS = re.compile(rb"^class\s+(\w+)", re.MULTILINE)
+# A class, a function, or a wait: time.sleep(SECONDS), or PTL's expect(offset=SECONDS).
+_LANDMARK = re.compile(
+    rb"^class\s+(\w+)|^(?: {0,4}|\t)def\s+(\w+)|\b(?:sleep\(|offset ?= ?)(\d{1,6})\b", re.MULTILINE
+)
 
 
 class Sources:
@@ -64,6 +69,18 @@ def tree_around(path: Path) -> Path | None:
 def origins(files: Iterable[str]) -> list[str]:
     """The trees that these files are in, and the files that are in none."""
     return sorted({str(tree_around(Path(file)) or file) for file in set(files)})
+
+
+def written_waits(file: str, suite: str) -> Counter[str]:
+    """The seconds that each method of this class waits, as far as its text shows them."""
+    waits, owner, method = Counter[str](), "", ""
+    with suppress(OSError):
+        for new_class, new_method, seconds in _LANDMARK.findall(Path(file).read_bytes()):
+            if not seconds:
+                owner, method = new_class.decode() or owner, new_method.decode()
+            elif owner == suite:
+                waits[method] += int(seconds)
+    return waits
 
 
 def _tree_for(here: Path) -> Path | None:

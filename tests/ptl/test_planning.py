@@ -63,6 +63,14 @@ def test_the_longest_test_begins_first():
     assert (group.suite, test) == ("B", "y")
 
 
+def test_a_test_without_a_time_counts_as_long_as_it_says_it_waits():
+    classes = {"A": TestClass("file.py", list("wxyz"), {}, True, {"y": 60, "z": 900})}
+    queue = Queue(members(classes), classes, {"A.z": 3})
+    queue.put_long_tests_first()
+    assert queue.join(None)[1] == "y"
+    assert {("A", "y")} in planning.shards(members(classes), classes, {"A.z": 3}, 2)
+
+
 @pytest.mark.parametrize("seed", range(25))
 def test_shards_hold_each_test_once_and_take_about_as_long(seed):
     chance = random.Random(seed)

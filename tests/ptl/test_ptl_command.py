@@ -38,11 +38,13 @@ def test_an_unknown_class_is_named_before_any_result_is_replaced():
         (["-i"], "-t"),
         (["--eval-tags", "1 / 0"], "--eval-tags raises ZeroDivisionError"),
         (["-p", "mom_on_server=perhaps"], "perhaps"),
-        (["-f", "pbs_broken.py", "-t", "TestInIt"], "no_such_module"),
+        (["-f", "pbs_broken.py", "-t", "TestInIt"], "pbs_broken.py:1: ModuleNotFoundError"),
+        (["-f", "pbs_typo.py", "-t", "TestInIt"], "pbs_typo.py:2: SyntaxError"),
     ],
 )
 def test_a_mistake_that_only_ptl_finds_is_named(words, named):
     Path("pbs_broken.py").write_text("import no_such_module")
+    Path("pbs_typo.py").write_text("import os\nclass TestInIt(")
     code, said = run(*SUITE, *words)
     assert code == 2 and named in said["error"] and 'File "' not in said["error"], said
 

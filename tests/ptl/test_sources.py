@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from pbsreset.ptl import arguments
-from pbsreset.ptl.sources import Sources
+from pbsreset.ptl.sources import Sources, written_waits
 
 
 def write(file, text):
@@ -49,6 +49,17 @@ def test_a_class_comes_from_the_tree_that_the_developer_is_in(tmp_path, here, tr
 def test_a_file_in_no_tree_comes_before_the_installed_tests_and_imports_them(tmp_path):
     assert found(tmp_path, "loose", "-t", "TestMine") == ["installed", "loose/mine.py"]
     assert found(tmp_path, "edited", "-t", "TestA") == ["installed", "edited/pbs_a.py"]
+
+
+def test_the_waits_in_a_tests_text_add_up(tmp_path):
+    write(
+        tmp_path / "pbs_w.py",
+        "class TestA(Base):\r\n    def test_x(self):\r\n        def inner(): time.sleep(5)\r\n"
+        "        self.server.expect(JOB, wanted, offset=30, interval=2)\r\n"
+        "    def test_y(self):\r\n        job.set_sleep_time(1000)\r\n"
+        "class TestB(Base):\r\n    def test_y(self):\r\n        time.sleep(7)\r\n",
+    )
+    assert written_waits(str(tmp_path / "pbs_w.py"), "TestA") == {"test_x": 35}
 
 
 def test_a_named_file_imports_its_own_tree(tmp_path):
