@@ -27,6 +27,14 @@ HOST_NAME = "ptlhost"
 _AGENT = "pbsreset.ptl.agent=Agent"
 _DROP_IN = "pbsreset.ptl.agent=DropInOnNewHost"
 
+# What the launcher imports ahead: PTL, and the parts of pbsreset that the first reset would load.
+_TO_LOAD = ("pbsreset.ptl.agent",)
+_TO_RUN = (
+    *_TO_LOAD,
+    *("ptl.utils.plugins.ptl_test_db", "ptl.utils.plugins.ptl_test_data"),
+    *("pbsreset.core.baseline_files", "pbsreset.schedulers.openpbs.scheduler", "stevedore"),
+)
+
 
 class BenchpressLost(PbsResetError):
     """pbs_benchpress has ended, or is silent for too long."""
@@ -61,7 +69,12 @@ class Benchpress:
     """At first it is only the launcher, which waits for `begin`."""
 
     def __init__(
-        self, config: RunConfig, host: IsolatedHost, layout: HostLayout, processes: ExitStack
+        self,
+        config: RunConfig,
+        host: IsolatedHost,
+        layout: HostLayout,
+        processes: ExitStack,
+        modules: Sequence[str],
     ) -> None:
         """The process ends with its host, so `processes` must be closed after that."""
         self._config, self.host, self.layout = config, host, layout
@@ -70,7 +83,7 @@ class Benchpress:
         self._lines = processes.enter_context(self._channel.makefile("rb"))
         with theirs:
             self._process = subprocess.Popen(
-                host.command([sys.executable, "-m", "pbsreset.ptl.launcher"]),
+                host.command([sys.executable, "-m", "pbsreset.ptl.launcher", *modules]),
                 env={**self._environment(), CHANNEL_VARIABLE: str(theirs.fileno())},
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.DEVNULL,
@@ -156,7 +169,7 @@ class Benchpress:
 def without_pbs(config: RunConfig) -> Iterator[Benchpress]:
     """To load or list tests."""
     with ExitStack() as processes, IsolatedHost(name=HOST_NAME) as host:
-        yield Benchpress(config, host, HostLayout(), processes)
+        yield Benchpress(config, host, HostLayout(), processes, _TO_LOAD)
 
 
 @contextmanager
@@ -164,7 +177,7 @@ def with_pbs(config: RunConfig, layout: HostLayout) -> Iterator[Benchpress]:
     """To run tests, so with PTL's users too."""
     with ExitStack() as processes, IsolatedHost(hosts=layout.count - 1, name=HOST_NAME) as host:
         config.ptl.add_users(host)
-        benchpress = Benchpress(config, host, layout, processes)
+        benchpress = Benchpress(config, host, layout, processes, _TO_RUN)
         host.start_scheduler("openpbs", timeout=START_SECONDS, stock_timing=config.stock_timing)
         yield benchpress
 

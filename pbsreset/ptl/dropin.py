@@ -156,7 +156,12 @@ class _Patches:
         # PTL would go on reverting through the first class's scheduler object, not this one's.
         cls.schedulers.clear()
         with ExitStack() as exits:
-            init_comms = cls.init_comms
+            init_servers, init_comms = cls.init_servers, cls.init_comms
+
+            def init_servers_that_are_up() -> None:
+                # PTL would ask with a second qstat, which sleeps 200 ms so soon after the first.
+                with _replaced(Server, "isUp", lambda *_: True):
+                    init_servers()
 
             def after_the_objects_are_made() -> None:
                 init_comms()
@@ -169,6 +174,8 @@ class _Patches:
 
             if not overrides(cls, "init_comms"):
                 exits.enter_context(_replaced(cls, "init_comms", after_the_objects_are_made))
+            if self._server_is_new and not overrides(cls, "setUpClass"):
+                exits.enter_context(_replaced(cls, "init_servers", init_servers_that_are_up))
             own(cls)
         is_first, self._server_is_new = self._server_is_new, False
         if is_first and self._revert_file and not _reason_to_hand_over(cls):

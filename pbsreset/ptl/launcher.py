@@ -1,6 +1,6 @@
 """Becomes pbs_benchpress on an isolated host, once the runner says with which arguments.
 
-Importing PTL takes a second, which this spends while PBS is still starting.
+It first imports the modules that its own arguments name, while PBS is still starting.
 """
 
 from __future__ import annotations
@@ -29,7 +29,8 @@ def _import_as_tests(tree: str) -> None:
 def main() -> None:
     # Leave any error to pbs_benchpress's own import, when there is a log to write it to.
     with suppress(Exception):
-        importlib.import_module("pbsreset.ptl.agent")
+        for module in sys.argv[1:]:
+            importlib.import_module(module)
     descriptor = os.environ[CHANNEL_VARIABLE]
     channel = socket.socket(fileno=int(descriptor))
     for standard, stream in enumerate(socket.recv_fds(channel, 1, 2)[1], 1):
