@@ -39,7 +39,7 @@ import pytest
 from pbsreset.testing.contract.lab import is_alive, wait_until
 
 @pytest.fixture(scope="module")
-def job():
+def job(clean_pbs_module):
     subprocess.run(["sbatch", "-o", "/dev/null", "--wrap", {script!r}], check=True)
     file = Path("job.pid")
     return int(wait_until(lambda: file.exists() and file.read_text(), "the job"))
@@ -103,13 +103,18 @@ def test_restarts_do_not_meet_the_limit_on_starts(lab):
 
 @slurm
 def test_a_dead_and_a_stopped_daemon_come_back_in_their_units(lab):
+    lab.scontrol("create", "partitionname=made", "nodes=ALL")
+    lab.change_configuration()
+    before, unit = lab.configuration(), systemctl("cat", "slurmctld")
     lab.start()
-    lab.kill("slurmctld")
-    systemctl("stop", "slurmd")
+    systemctl("stop", "slurmctld")
+    lab.kill("slurmd")
 
     assert len(lab.reset()["repaired"]) >= 2
 
     lab.assert_empty()
+    assert (lab.configuration(), systemctl("cat", "slurmctld")) == (before, unit)
+    assert " -R" not in systemctl("show", "--property=ExecStart", "slurmctld")
     lab.assert_runs_a_job()
 
 

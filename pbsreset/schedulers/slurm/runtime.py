@@ -237,9 +237,12 @@ def _orders(section: str, wanted: Values, present: Values) -> Iterator[list[str]
         # Unsetting one form would also clear the other. What is shown as UNLIMITED is set as 0.
         if value := changes.pop(key):
             changes[key] = value.replace("UNLIMITED", "0")
-    if "TRESBillingWeights" in changes and "Nodes" in wanted:
-        # slurmctld works out a partition's billing only when it is given its nodes.
-        changes["Nodes"] = "ALL" if wanted.get("NodeSets") == "ALL" else wanted["Nodes"]
+    # NodeSets cannot be set: it shows which sets Nodes was given. And slurmctld works out a
+    # partition's billing only when it is given its nodes.
+    if changes.keys() & {"Nodes", "NodeSets", "TRESBillingWeights"}:
+        changes.pop("NodeSets", None)
+        members = [wanted[key] for key in ("NodeSets", "Nodes") if key in wanted]
+        changes["Nodes"] = "ALL" if "ALL" in members else ",".join(members)
     if changes:
         yield [*update, *(f"{key}={value}" for key, value in changes.items())]
 

@@ -20,6 +20,7 @@ from pbsreset.toolkit.onhost import (
     procfs,
     restarting,
     service_managers,
+    systemd,
 )
 from pbsreset.toolkit.onhost.census import Census
 from pbsreset.toolkit.onhost.layout import Daemon, Layout
@@ -152,7 +153,10 @@ def start(layout: Layout, names: Sequence[str], seconds: float) -> List[str]:
         return [name for name in late if census.members(name) or name in managed]
 
     try:
-        service_managers.start(list(managed.values()), seconds)
+        with ExitStack() as stack:
+            for name in (name for name in managed if plans[name].options):
+                stack.enter_context(systemd.with_options(managed[name].name, plans[name].options))
+            service_managers.start(list(managed.values()), seconds)
         _run_launches(launches, seconds)
         processes.wait_for(lambda: not unsettled(), seconds, lambda: f"{unsettled()} to start")
     except OSError as error:

@@ -51,6 +51,9 @@ class Daemon(NamedTuple):
     """All that it takes, as for getopt. Those that it ran with are added to `command`."""
     one_time_options: str = ""
     """Option letters that a restart leaves out: they clear state, or keep it in the foreground."""
+    recovery_options: Sequence[str] = ()
+    """Those in `command` that make it take up its saved settings. Its unit of systemd gets them
+    too if it was found dead, when no journal has those settings."""
     changes_user: bool = False
     """Whether it is started as the layout's user, and becomes another by itself."""
     long_options: Sequence[str] = ()

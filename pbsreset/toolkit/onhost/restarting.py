@@ -43,6 +43,8 @@ class Start(NamedTuple):
     service: Optional[Service]
     differences: List[str]
     """How it will differ from before."""
+    options: Sequence[str] = ()
+    """What a unit is to add to its command, for this start only."""
 
 
 def observe(layout: Layout, names: Optional[Sequence[str]], sparing: bool = False) -> Observation:
@@ -136,7 +138,8 @@ def plan(layout: Layout, census: Census, name: str) -> Start:
     service = before.service if before else _service_of_dead(layout, census, name, model)
     joined = _cgroups_to_join(layout, service)
     if service and not joined and service_managers.is_up(service) is not None:
-        return Start(None, service, [])
+        needs_recovery = not before and service.manager == systemd.NAME
+        return Start(None, service, [], daemon.recovery_options if needs_recovery else ())
     differences = _shortfalls(name, model) if model else []
     inherited = model and model.environment
     if before and inherited is None:

@@ -5,8 +5,8 @@ import os
 import re
 import shlex
 import subprocess
-from contextlib import suppress
-from typing import Collection, Dict, List, NamedTuple, Optional, Sequence
+from contextlib import contextmanager, suppress
+from typing import Collection, Dict, Iterator, List, NamedTuple, Optional, Sequence
 
 from pbsreset.toolkit.onhost import processes, procfs
 
@@ -178,3 +178,25 @@ def start(names: Sequence[str], seconds: float) -> None:
     # A unit ignores a start while it counts as up, as it does until its own RestartSec is over.
     verb = "restart" if any(unit.is_up() for unit in show(names)) else "start"
     _ask(verb, "--", *names, seconds=seconds)
+
+
+@contextmanager
+def with_options(name: str, options: Sequence[str]) -> Iterator[None]:
+    """Within the block, the unit starts its program with these options too."""
+    commands = re.findall(r"^\s*ExecStart\s*=(.+)", _ask("cat", name).replace("\\\n", " "), re.M)
+    folder = f"/run/systemd/system/{name}.d"
+    file = f"{folder}/zz-pbsreset.conf"
+    os.makedirs(folder, 0o755, exist_ok=True)
+    try:
+        with open(file, "w") as drop_in:
+            drop_in.write(f"[Service]\nExecStart=\nExecStart={commands[-1]} {' '.join(options)}\n")
+        _ask("daemon-reload")
+    finally:
+        # Remove it as soon as systemd has read it, so that a reset that is killed leaves no file.
+        with suppress(OSError):
+            os.remove(file)
+            os.rmdir(folder)
+    try:
+        yield
+    finally:
+        _ask("daemon-reload")
