@@ -6,6 +6,7 @@ import os
 import pwd
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
+from functools import partial
 
 from pbsreset.plugin import SchedulerContext, TimedOut, Unhealthy
 from pbsreset.toolkit.machine import ordinary_user
@@ -65,13 +66,20 @@ class CanaryJob(ABC):
         choices: Iterable[Sequence[str]],
         words: list[str],
         environment: Mapping[str, str | None],
+        trial: str | None = None,
     ) -> Result:
-        """Submit the script with each list of options in turn, until a job's id is printed."""
+        """Submit the script with each list of options in turn, until a job's id is printed.
+
+        `trial` is an option with which the command only tells whether such a job could run.
+        """
+        send = partial(self.command, stdin=_SCRIPT, environment=environment, check=False)
         rejections = []
         for options in choices:
-            result = self.command([*words, *options], _SCRIPT, environment, check=False)
-            if result.out.strip():
-                return result
+            result = send([*words, *options, trial]) if trial else None
+            if not (result and result.code):
+                result = send([*words, *options])
+                if result.out.strip():
+                    return result
             rejections.append(f"with {' '.join(options) or 'no options'}: {result.err.strip()}")
         raise self._failure("\n  ".join(["was not accepted", *rejections[:_MOST_REJECTIONS_SHOWN]]))
 

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING
 from pbsreset.plugin import (
     Costs,
     Problem,
+    ProblemKind,
     Refused,
     ResetFailed,
     SchedulerContext,
@@ -224,6 +225,31 @@ class SlurmCluster(Cluster[SlurmLayout]):
                 why = node.get("Reason", "its slurmd has not reported")
                 daemon = SLURMD if self.here.nodes == [name] else CONTROLLER
                 yield self.passing(f"node {name}", f"{node['State']} ({why})", daemon)
+        # One user's reset on a shared cluster leaves such nodes to the site, while any other works.
+        is_any_up = runtime.UP in map(runtime.use_of, nodes.values())
+        for name, node in () if is_any_up and self.context.request.user else nodes.items():
+            if _is_rejected(node):
+                advice = "make its line in slurm.conf match `slurmd -C`, and restart the daemons"
+            elif runtime.is_spoilt(node):
+                advice = "Slurm took it out of use, and a reset of all jobs undrains it"
+            else:
+                continue
+            message = f"{node['State']} ({node.get('Reason')}); {advice}"
+            yield Problem(f"node {name}", message, kind=ProblemKind.NO_NODE)
+        # slurmctld may not list the cloud nodes that it can power up.
+        if not (nodes or self.conf["ResumeProgram"]):
+            message = "there is none, so no job can run; start a slurmd, or add one to slurm.conf"
+            yield Problem("nodes", message, passing=True, kind=ProblemKind.NO_NODE)
+
+    def undrain_nodes(self) -> list[str]:
+        """Those that Slurm itself has drained, as after a failed Epilog. Says what was done."""
+        done = []
+        for name, node in () if self.context.request.user else self.nodes().items():
+            if runtime.is_spoilt(node) and not _is_rejected(node):
+                change = "State=UNDRAIN" if runtime.use_of(node) == "DRAIN" else "State=RESUME"
+                self.scontrol("update", f"nodename={name}", change)
+                done.append(f"undrained node {name}, which Slurm had drained ({node['Reason']})")
+        return done
 
     def has_controller(self) -> bool:
         """Whether slurmctld lives on this host, even if frozen."""
@@ -235,3 +261,8 @@ class SlurmCluster(Cluster[SlurmLayout]):
         if is_dead and port.isdecimal() and procfs.is_listened_on(int(port)):
             return f"another program has slurmctld's port, {port}"
         return None
+
+
+def _is_rejected(node: runtime.Values) -> bool:
+    """Whether its slurmd has reported less than slurm.conf says, and nobody has set it down."""
+    return "INVALID_REG" in runtime.flags(node) and "DOWN" not in runtime.flags(node)

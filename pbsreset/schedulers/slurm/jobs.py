@@ -1,4 +1,4 @@
-"""Slurm's jobs: removes them and the node actions that wait for them, and runs the canary."""
+"""Slurm's jobs: removes them and the node actions that wait for them."""
 
 from __future__ import annotations
 
@@ -11,11 +11,10 @@ from contextlib import suppress
 from pbsreset.plugin import EndState, Mark, Problem, ResetFailed, Settings, Workload
 from pbsreset.schedulers.slurm import runtime
 from pbsreset.schedulers.slurm.cluster import SlurmCluster
-from pbsreset.schedulers.slurm.inventory import Inventory, Listed, exit_status
+from pbsreset.schedulers.slurm.inventory import Inventory, Listed
 from pbsreset.schedulers.slurm.onhost import jobs, state
 from pbsreset.schedulers.slurm.onhost.conf import expand
 from pbsreset.schedulers.slurm.restart import Restart
-from pbsreset.toolkit.canary import PROOF, CanaryJob
 from pbsreset.toolkit.configuration import kind_of, name_of
 from pbsreset.toolkit.onhost import killing
 from pbsreset.toolkit.onhost.processes import user_name
@@ -37,8 +36,6 @@ Nodes = Mapping[str, runtime.Values]
 
 # The reason that `scontrol update State=POWER_DOWN_ASAP` gives the drain that it adds.
 _DRAINED_FOR_POWER = "POWER_DOWN_ASAP"
-
-_OPTIONS = ["--parsable", "--output=/dev/null", "--chdir=/", "--time=1", "--no-requeue"]
 
 
 class SlurmJobs(ConfigurableScheduler):
@@ -321,7 +318,8 @@ class DeferredActions:
             if nodes[name].get("Reason") == _DRAINED_FOR_POWER:
                 self._cluster.scontrol("update", f"nodename={name}", "State=UNDRAIN")
         with self._restart.stopped(with_slurmds=False):
-            state.forget(self._cluster.here, ["node_state"])
+            # Since 25.05, with slurmdbd, a missing state file is fatal if clustername exists.
+            state.forget(self._cluster.here, ["clustername", "node_state"])
         self._context.warn(
             f"cancelled the pending power-down of {', '.join(waiting)}, "
             "which this reset would set off"
@@ -356,41 +354,3 @@ class DeferredActions:
         running = [job for job in self._listing.jobs() if not job.is_finished]
         used = {name for job in running for name in expand(job.nodes)}
         return [name for name in found if name in used]
-
-
-class SlurmCanary(CanaryJob):
-    def __init__(self, cluster: SlurmCluster) -> None:
-        # A slurmd that is not root's can only run its own user's jobs.
-        super().__init__(cluster.context, cluster.here.user)
-        self._cluster, self._reason = cluster, ""
-
-    def obstacle(self) -> str | None:
-        states = [one["State"] for one in runtime.partitions(self._cluster).values()]
-        if runtime.UP not in states:
-            return "no partition is up"
-        uses = map(runtime.use_of, self._cluster.nodes().values())
-        return None if runtime.UP in uses else "every node is drained or down"
-
-    def submit(self) -> None:
-        commands = self._cluster.commands
-        sbatch = [commands.path("sbatch"), *_OPTIONS, f"--job-name={self.name}"]
-        self.command(sbatch, f"#!/bin/sh\nexit {PROOF}\n", commands.environment)
-
-    def _listed(self, *options: str) -> list[str]:
-        form = "--Format=State:|,exit_code:|,Reason:"
-        wanted = ["--all", "--local", "--noheader", f"--name={self.name}", form, *options]
-        return self._cluster.ask("squeue", *wanted).strip().split("|", 2)
-
-    def outcome(self) -> object:
-        if (active := self._listed())[0]:
-            self._reason = active[2]
-            return None
-        state, *rest = self._listed("--states=all")
-        return exit_status(rest[0]) if state == "FAILED" else state or "it has gone"
-
-    def why_waiting(self) -> str:
-        return self._reason
-
-    def remove(self, waited: float) -> bool:
-        self._cluster.ask("scancel", f"--name={self.name}", check=False)
-        return not self._listed()[0]

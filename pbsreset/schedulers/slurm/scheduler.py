@@ -20,11 +20,12 @@ from pbsreset.plugin import (
 )
 from pbsreset.schedulers.slurm.cluster import SlurmCluster
 from pbsreset.schedulers.slurm.inventory import tag_variables
-from pbsreset.schedulers.slurm.jobs import STOPPED, SlurmCanary, SlurmJobs
+from pbsreset.schedulers.slurm.jobs import STOPPED, SlurmJobs
 from pbsreset.schedulers.slurm.onhost import ages, jobs, state
 from pbsreset.schedulers.slurm.onhost.layout import CONTROLLER
 
 if TYPE_CHECKING:
+    from pbsreset.schedulers.slurm.canary import SlurmCanary
     from pbsreset.schedulers.slurm.configurator import SlurmConfigurator
 
 # What the daemons say at every start and stop, and at each change to a partition.
@@ -89,6 +90,8 @@ class Slurm(SlurmJobs):
             self.deferred.cancel_reboots(self.cluster.nodes())
 
     def canary(self) -> SlurmCanary:
+        from pbsreset.schedulers.slurm.canary import SlurmCanary
+
         return SlurmCanary(self.cluster)
 
     def run_canary(self) -> None:
@@ -105,7 +108,7 @@ class Slurm(SlurmJobs):
     def repair(self) -> Sequence[str]:
         # A reboot also waits for a dead slurmd.
         self._cancel_reboots_if_answered()
-        return self.restart.start()
+        return [*self.restart.start(), *self.cluster.undrain_nodes()]
 
     def check_purge(self) -> None:
         # Ask a dead or frozen slurmctld later, once the route has brought it back.

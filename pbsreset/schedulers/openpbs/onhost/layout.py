@@ -265,6 +265,15 @@ class PbsLayout(Layout):
             return "-D" in processes.arguments(process.pid)
         return process.pid == process.session
 
+    def users_of_folders(self) -> Dict[str, str]:
+        # A home that is missing has no user on record, and gets the usual one.
+        user = files.text(f"{self.home}/server_priv/db_user").strip()
+        is_local = "datastore" in self.expected({})
+        return {f"{self.home}/datastore": user} if user and is_local else {}
+
+    def munge_socket(self) -> Optional[str]:
+        return "" if self.conf.values.get("PBS_AUTH_METHOD", "").lower() == "munge" else None
+
     def objection(self) -> Optional[str]:
         if self.conf.values.get("PBS_DATA_SERVICE_HOST"):
             return "the datastore is on another host (PBS_DATA_SERVICE_HOST)"
