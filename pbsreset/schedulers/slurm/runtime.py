@@ -29,11 +29,12 @@ _NODE_KEYS = ("Weight", "AvailableFeatures", "ActiveFeatures", "Gres", "Reason",
 _DERIVED = ("PartitionName", "TotalCPUs", "TotalNodes", "TRES")
 _UNSET = ("(null)", "N/A")
 # The reasons for which Slurm itself takes a node out of use: one whose slurmd was gone, and one on
-# which a job ended badly.
+# which a job ended badly or that once had less than slurm.conf says.
 _LOST = ("Not responding", "Node unexpectedly rebooted")
 _SPOILT = re.compile(
     r"Kill task failed( \(JobId=.*\))?|(Epi|Pro)log error|Duplicate jobid"
-    r"|batch job complete failure"
+    r"|batch job complete failure|Prolog/Epilog failure|SlurmdSpoolDir is full"
+    r"|Low (socket\*core|CPUs|RealMemory|TmpDisk).*|gres/\S+ count (too low|reported lower).*"
 )
 # A partition has one default and one limit for memory. Each is shown as per CPU or as per node.
 _MEMORY = re.compile(r"(Def|Max)MemPer(CPU|Node)")
@@ -124,6 +125,10 @@ def read(cluster: Controller, settings: Values | None = None) -> Configuration:
     listed, in_file = partitions(cluster), {node.name: node for node in cluster.conf.nodes()}
     for name, node in cluster.nodes().items():
         values = found[f"node {name}"] = {"State": use_of(node), **_set(node, _NODE_KEYS)}
+        if is_spoilt(node):
+            # That is a fault to repair, and no setting to save.
+            values["State"] = UP
+            del values["Reason"]
         if line := in_file.get(name):
             # Leave out the addresses that slurm.conf gives, which would tie a baseline to its host.
             given = {"NodeAddr": line.address, "NodeHostName": line.host}
