@@ -57,7 +57,7 @@ class Rows(NamedTuple):
     ours: Configuration
     """This cluster's associations, and every account, user and QOS."""
     used_elsewhere: set[str]
-    """The sections that another cluster's associations name."""
+    """The accounts, users and QOS that another cluster's associations name."""
     other_clusters: set[str]
 
 
@@ -109,7 +109,8 @@ def parse(answers: Mapping[str, str], cluster: str) -> Rows:
             section = association(*names[1:]) if is_association else f"{kind} {names[0]}"
             if is_association and names[0] != cluster:
                 found.other_clusters.add(names[0])
-                found.used_elsewhere.update(named_by(section, values))
+                named = named_by(section, values)
+                found.used_elsewhere.update(one for one in named if kind_of(one) != ASSOCIATION)
             elif all(_NAME.fullmatch(name) for name in names if name) and names[0]:
                 found.ours[section] = _normal(section, values, must_fit=False)
     # sacctmgr also lists the coordinators of the accounts above.
