@@ -8,7 +8,7 @@ import time
 from types import SimpleNamespace
 
 from pbsreset.__main__ import main
-from pbsreset.core import guards
+from pbsreset.core import enclosing, guards
 from pbsreset.plugin import SiteFacts
 
 
@@ -24,4 +24,6 @@ if __name__ == "__main__":
     seconds = 60 * int(sys.argv.pop(1))
     guards.time = SimpleNamespace(time=lambda: time.time() + seconds)
     SiteFacts.is_private = False
+    # It would find that what the environment names is not the private scheduler.
+    enclosing.Enclosing.check = lambda *_: None
     sys.exit(main())
