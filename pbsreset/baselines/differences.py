@@ -14,6 +14,9 @@ from pbsreset.toolkit.configuration import TEXT_KEYS, host_of, hosts_of, kind_of
 Differing = Callable[[str, Mapping[str, str], Mapping[str, str]], list[str]]
 """Given a section, and its earlier and present values, names the keys that differ."""
 
+REWRITTEN = "rewritten"
+"""A key that marks a file which is as in the baseline, but which a daemon has yet to read again."""
+
 _MOST_LINES_SHOWN = 3
 _LONGEST_VALUE_SHOWN = 70
 
@@ -141,6 +144,8 @@ def _in_words(difference: Difference) -> str:
         return f"{title}: removed"
     if difference.kind == "daemons":
         return f"{key} on {difference.host}: {'stopped' if difference.now is None else 'started'}"
+    if key == REWRITTEN:
+        return f"{title}: rewritten, so a daemon may still act on another version"
     if key in TEXT_KEYS:
         part = "" if difference.kind == "file" else f" {key}"
         return f"{title}{part}: {_changed_lines(difference)}"

@@ -112,6 +112,10 @@ class Baselines:
             str(described.get("sha256")),
         )
 
+    def saved_at(self, name: str) -> float:
+        """By the clock that files' times follow, which is finer than the document's `saved`."""
+        return self._existing(name).stat().st_mtime
+
     def defaults(self, other_hosts: list[str]) -> Baseline | None:
         """The recorded defaults. Unusable ones are no error: the next wipe records them anew."""
         try:

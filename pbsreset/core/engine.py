@@ -138,6 +138,7 @@ def _look(installation: OpenInstallation, request: Request) -> ObservedSituation
     if workload:
         installation.guard.check_age(workload)
     if baseline and workload and isinstance(scheduler, Configure):
+        installation.context.baseline_saved_at = installation.baselines.saved_at(baseline.name)
         drift += map(str, scheduler.drift(baseline.configuration))
     installation.processes.survey()
     if job := installation.processes.own_job:

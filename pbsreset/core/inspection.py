@@ -125,6 +125,7 @@ def diff_baseline(installation: OpenInstallation, name: str) -> list[object]:
     with configurable(installation) as scheduler:
         baseline = installation.baselines.load(name)
         installation.find_hosts(also=baseline.other_hosts)
+        installation.context.baseline_saved_at = installation.baselines.saved_at(name)
         drift = scheduler.drift(baseline.configuration)
         installation.require_all_hosts()
         hosts = installation.context.hosts.reachable()

@@ -11,9 +11,10 @@ from pathlib import Path
 from typing import Any
 
 from pbsreset import errors
+from pbsreset.baselines.naming import name_or_file
 from pbsreset.core.enclosing import aimed_environment, switch_environment
 from pbsreset.core.options import request_for
-from pbsreset.errors import ResetFailed, UsageError
+from pbsreset.errors import ResetFailed
 from pbsreset.plugin.model import DEFAULT_TIMEOUT
 from pbsreset.private import clients, shape
 from pbsreset.transport import far_end, signals
@@ -37,20 +38,14 @@ def order(
     """What a keeper is asked for. It has another current folder, so paths are made absolute."""
     request_for({"timeout": timeout})
     wanted = shape.checked(shape_options)
-    name = file = None
-    if baseline is not None and os.path.isfile(baseline):
-        file = os.path.abspath(baseline)
-    elif isinstance(baseline, str) and "/" not in baseline:
-        name = request_for({}, baseline=baseline).baseline
-    elif baseline is not None:
-        raise UsageError(f"there is no baseline file {os.fspath(baseline)}")
+    start = None if baseline is None else name_or_file(baseline)
     if archive_dir is not None:
         # Made here, so that it is the caller's own even if the keeper runs as root.
         _make_writable(Path(archive_dir))
     return {
         "scheduler": scheduler,
-        "baseline_name": name,
-        "baseline_file": file,
+        "baseline_name": start if isinstance(start, str) else None,
+        "baseline_file": str(start) if isinstance(start, Path) else None,
         "shape": wanted,
         "archive_dir": None if archive_dir is None else os.path.abspath(archive_dir),
         "timeout": timeout,

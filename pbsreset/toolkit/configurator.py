@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
@@ -9,13 +10,13 @@ from dataclasses import replace
 from typing import Any, Generic, TypeVar
 
 from pbsreset.baselines import differences, secrecy
-from pbsreset.baselines.differences import Difference
+from pbsreset.baselines.differences import REWRITTEN, Difference
 from pbsreset.plugin import Configuration, Portability, ResetFailed
 from pbsreset.toolkit import configuration
 from pbsreset.toolkit.cluster import Cluster
 from pbsreset.toolkit.onhost import file_records
 
-__all__ = ["Configurator", "Difference"]
+__all__ = ["REWRITTEN", "Configurator", "Difference"]
 
 C = TypeVar("C", bound=Cluster[Any])
 
@@ -49,6 +50,16 @@ class Configurator(ABC, Generic[C]):
         """The baseline as it applies now, with what may come and go by itself as it is present."""
         return wanted
 
+    def unread_files(
+        self, names: Mapping[str, list[str]], moment: float
+    ) -> Mapping[str, list[str]]:
+        """By host, those of these files that changed after `moment`, and after a daemon read them.
+
+        A test that edits a file, signals the daemon and puts the file back leaves no other trace.
+        `converge` gets each with the key REWRITTEN, which makes it differ from the baseline's.
+        """
+        return {}
+
     def portability(self, present: Configuration) -> Portability:
         """What makes exported baselines short, portable and checked."""
         return Portability()
@@ -65,7 +76,7 @@ class Configurator(ABC, Generic[C]):
         return found | self.files(hosts, wanted or found)
 
     def drift(self, wanted: Configuration) -> list[Difference]:
-        present = self.read(wanted)
+        present = self._with_rewritten_marked(wanted, self.read(wanted))
         found = differences.between(self._applicable(wanted, present), present, self.differing)
         edited = {one.section for one in found if one.kind == "file" and one.key == "content"}
         closed = self.in_closed_folders(edited)
@@ -87,8 +98,21 @@ class Configurator(ABC, Generic[C]):
         return {f"file {host} {name}" for host in names for name in closed.get(host, names[host])}
 
     def configure(self, wanted: Configuration) -> None:
-        present = self.read(wanted)
+        present = self._with_rewritten_marked(wanted, self.read(wanted))
         self.converge(self._applicable(wanted, present), present)
+        # The daemons have the baseline's files now, so the verification need not look again.
+        self.context.baseline_saved_at = math.inf
+
+    def _with_rewritten_marked(
+        self, wanted: Configuration, present: Configuration
+    ) -> Configuration:
+        if self.context.baseline_saved_at == math.inf:
+            return present
+        equal = {name: one for name, one in present.items() if wanted.get(name) == one}
+        names = {h: list(configuration.files_of(equal, h)) for h in configuration.hosts_of(equal)}
+        unread = self.unread_files(names, self.context.baseline_saved_at)
+        sections = [f"file {host} {name}" for host in unread for name in unread[host]]
+        return present | {section: present[section] | {REWRITTEN: "yes"} for section in sections}
 
     def _applicable(self, wanted: Configuration, present: Configuration) -> Configuration:
         reached = configuration.on_hosts(wanted, self.context.hosts.reachable())

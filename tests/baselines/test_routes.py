@@ -129,7 +129,8 @@ def test_a_daemon_left_with_old_settings_by_an_interruption_is_restarted(site, m
         patch.setattr(config_files, "reload", interrupted)
         site.reset()
     scheduler = site.lab.daemon_pids()["pbs_sched"]
-    assert site.diff() == []
+    (line,) = site.diff()
+    assert "sched_config" in line and "rewritten" in line
     site.reset()
     assert site.lab.daemon_pids()["pbs_sched"] != scheduler
 

@@ -11,6 +11,7 @@ from pathlib import Path
 import psutil
 import pytest
 
+from pbsreset.private import owner
 from pbsreset.testing.contract.lab import wait_until
 from pbsreset.toolkit.onhost import private_tags
 from tests.labs.playground import Playground
@@ -147,6 +148,14 @@ def test_a_plugin_that_finds_the_machines_scheduler_is_stopped(machine):
 def test_bad_input_is_named(machine, words, code, said):
     done = machine.private(*words)
     assert (done.code, said in done.err, machine.left()) == (code, True, [])
+
+
+def test_a_script_that_is_named_like_a_baseline_is_not_taken_for_its_file(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("site").write_text("#!/bin/sh\n")
+    assert owner.order(baseline="site")["baseline_name"] == "site"
+    Path("site").write_text("format = 1\n")
+    assert owner.order(baseline="site")["baseline_file"] == str(tmp_path / "site")
 
 
 def run_pytest(machine, workers, **environment):

@@ -6,6 +6,7 @@ A changed file or setting is undone with a restart, since condor_reconfig leaves
 from __future__ import annotations
 
 import re
+from collections.abc import Mapping
 from contextlib import suppress
 
 from pbsreset.plugin import Configuration, Portability, Refused, ResetFailed, TimedOut
@@ -15,6 +16,7 @@ from pbsreset.schedulers.htcondor.onhost import layout
 from pbsreset.schedulers.htcondor.onhost.config import parse
 from pbsreset.toolkit.configuration import files_of, hosts_of, name_of, of_kind, stale_files
 from pbsreset.toolkit.configurator import Configurator, Difference
+from pbsreset.toolkit.onhost import file_records
 
 # For each of a submitter's settings: its name in the negotiator's answer, and the option to set it.
 _PRIORITIES = {
@@ -61,6 +63,13 @@ class CondorConfigurator(Configurator[Pool]):
 
     def drift(self, wanted: Configuration) -> list[Difference]:
         return super().drift(self._without_defaults(wanted))
+
+    def unread_files(
+        self, names: Mapping[str, list[str]], moment: float
+    ) -> Mapping[str, list[str]]:
+        """Folders count too, since one changes when a file that was added is taken out again."""
+        asked = {host: ({name: ["master"] for name in names[host]}, moment) for host in names}
+        return self.cluster.each(file_records.newer_than_readers, asked)
 
     def converge(self, wanted: Configuration, present: Configuration) -> None:
         pool = self.cluster

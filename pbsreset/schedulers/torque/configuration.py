@@ -24,7 +24,7 @@ from pbsreset.schedulers.torque.vocabulary import ATTRIBUTES, OF_QUEUE_TYPE, RES
 from pbsreset.toolkit import machine
 from pbsreset.toolkit.configuration import hosts_of, kind_of, name_of, of_kind, stale_files
 from pbsreset.toolkit.configurator import Configurator
-from pbsreset.toolkit.onhost import files
+from pbsreset.toolkit.onhost import file_records, files
 
 # What a new server has by itself, and scheduling, without which no job would run.
 _SERVER = {
@@ -242,13 +242,21 @@ class TorqueConfigurator(Configurator[TorqueCluster]):
             or set(wanted.get(key, "").split(",")) != set(present.get(key, "").split(","))
         ]
 
+    def unread_files(
+        self, names: Mapping[str, list[str]], moment: float
+    ) -> Mapping[str, list[str]]:
+        asked = {
+            host: ({name: _readers_of([name]) for name in names[host] if is_setting(name)}, moment)
+            for host in names
+        }
+        return self.cluster.each(file_records.newer_than_readers, asked)
+
     def converge(self, wanted: Configuration, present: Configuration) -> None:
         stale = [name for host in hosts_of(wanted) for name in stale_files(wanted, present, host)]
         stale += ["server_priv/nodes"] if self._nodes_need_restart(wanted, present) else []
         stuck = _UNSET_BY_RESTART & (present["server"].keys() - wanted["server"].keys())
         stale += ["server_priv/serverdb"] if stuck else []
-        starts = [start for start in _READERS if any(name.startswith(start) for name in stale)]
-        if readers := sorted({daemon for start in starts for daemon in _READERS[start]}):
+        if readers := _readers_of(stale):
             # Stop the daemons before writing. If this run is killed, the next one starts dead
             # daemons, but could not tell that a running one has old settings.
             self.cluster.disconnect()
@@ -328,6 +336,11 @@ class TorqueConfigurator(Configurator[TorqueCluster]):
         # Unset first, since a limit that is in the way could make the server refuse a value.
         keys = sorted(self.differing(section, was, now), key=lambda key: (key == last, key in was))
         self.cluster.server.assign(section, {key: was.get(key) for key in keys})
+
+
+def _readers_of(names: list[str]) -> list[str]:
+    starts = [start for start in _READERS if any(name.startswith(start) for name in names)]
+    return sorted({daemon for start in starts for daemon in _READERS[start]})
 
 
 def _settings(shown: Mapping[str, str]) -> dict[str, str]:

@@ -7,13 +7,19 @@ its record says so under `unread`, and has no content.
 
 import os
 import stat
+import time
+from contextlib import suppress
 from pathlib import Path
 from typing import Dict, List, Mapping, Optional
 
-from pbsreset.toolkit.onhost import files, paths
+from pbsreset.toolkit.onhost import files, paths, processes
+from pbsreset.toolkit.onhost.census import Census
 from pbsreset.toolkit.onhost.layout import Layout
 
 Record = Dict[str, str]
+
+START_SLACK_SECONDS = 0.02
+"""A process's start is known only to a clock tick."""
 
 
 def read_all(layout: Layout, also: List[str]) -> Dict[str, Record]:
@@ -25,6 +31,41 @@ def write_all(layout: Layout, records: Dict[str, Optional[Record]]) -> None:
     # Sorted by name, a folder comes before its files.
     for name, record in sorted(records.items()):
         write(layout.path_of(name), record)
+
+
+def changed_at(path: str) -> float:
+    """0 if there is no such file.
+
+    Go by the inode's time, which also shows a new mode, or an old file that was moved into place.
+    A file with a second name is the exception: its inode changed when it was given that name.
+    """
+    with suppress(FileNotFoundError):
+        status = os.stat(path)
+        if stat.S_ISREG(status.st_mode) and status.st_nlink > 1:
+            return status.st_mtime
+        return max(status.st_ctime, os.lstat(path).st_ctime)
+    return 0.0
+
+
+def changed_since(layout: Layout, names: List[str], moment: float) -> List[str]:
+    """Leaves out times in the future, since those would still look new after a restart."""
+    return [name for name in names if moment < changed_at(layout.path_of(name)) <= time.time()]
+
+
+def newer_than_readers(layout: Layout, readers: Dict[str, List[str]], moment: float) -> List[str]:
+    """The files that have changed since then, and since the start of a daemon that reads them."""
+    changed = changed_since(layout, list(readers), moment)
+    if not changed:
+        return []
+    census = Census(layout)
+    return [
+        name
+        for name in changed
+        if any(
+            processes.start_time(main) + START_SLACK_SECONDS < changed_at(layout.path_of(name))
+            for main in filter(None, map(census.main, readers[name]))
+        )
+    ]
 
 
 def in_closed_folders(layout: Layout, names: List[str]) -> List[str]:

@@ -66,6 +66,12 @@ def keep(layout: Layout, token: str) -> Optional[bool]:
         _mirror(home.path, f"{draft}/{_TREE}", _without(logs, in_scope), _mounts(home))
         files.write(f"{draft}/{_OUTSIDE}", records, 0o600)
         os.rename(draft, _place(home, token))
+    # Give the configuration files in the home inodes of their own. One that outlives the wipe would
+    # otherwise look changed, and so unread by its daemon, once the old home's link to it has gone.
+    inside = {path: path for path in layout.changed_files() if path not in outside}
+    for path, record in file_records.read(inside).items():
+        if "link" not in record:
+            file_records.write(path, record)
     return True
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from pathlib import Path
 
@@ -71,6 +71,12 @@ class PbsConfigurator(Configurator[PbsCluster]):
         """Includes the files in the sched_priv folder of each scheduler in `known`."""
         folders = list(reading.scheduler_folders(known).values())
         return file_sections(self.cluster.each(config_files.read, dict.fromkeys(hosts, (folders,))))
+
+    def unread_files(
+        self, names: Mapping[str, list[str]], moment: float
+    ) -> Mapping[str, list[str]]:
+        asked = {host: (names[host], moment) for host in names}
+        return self.cluster.each(config_files.unread_since, asked)
 
     def read(self, wanted: Configuration | None = None) -> Configuration:
         if not is_this_host(conf.load().server_host):

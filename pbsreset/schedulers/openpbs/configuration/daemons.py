@@ -18,6 +18,7 @@ from pbsreset.schedulers.openpbs.onhost import config_files
 from pbsreset.schedulers.openpbs.onhost.config_files import DEFINITIONS, FORGET_VNODES, MOM_CONFIG
 from pbsreset.schedulers.pbs_family.server import node_states
 from pbsreset.toolkit.configuration import files_of, name_of, of_kind, stale_files
+from pbsreset.toolkit.configurator import REWRITTEN
 from pbsreset.toolkit.machine import is_this_host
 from pbsreset.toolkit.onhost import daemon_control
 from pbsreset.toolkit.onhost.file_records import Record
@@ -69,13 +70,13 @@ def plan(
 ) -> Reload:
     was, now = files_of(wanted, host), files_of(present, host)
     reload = Reload(stale_files(wanted, present, host))
-    # Restart only for changed content. Signal for any file that is written, even if only its mode
-    # changes: a file that is newer than its daemon's last reading counts as an unapplied edit.
+    # Have any file that is written read again, even if only its mode changes: a file that is newer
+    # than its daemon's last reading counts as an unapplied edit.
     texts = {name: (_content(was, name), _content(now, name)) for name in reload.files}
     edited = {name for name, (old, new) in texts.items() if old != new}
     running = present.get(f"daemons {host}", {}).keys()
     reload.stop |= running - wanted.get(f"daemons {host}", {}).keys()
-    if any(name == "pbs.conf" or name.endswith("pbs_environment") for name in edited):
+    if any(name == "pbs.conf" or name.endswith("pbs_environment") for name in reload.files):
         reload.stop |= _STANDARD_DAEMONS | running
     for daemon, folder in scheduler_folders.items():
         section = f"sched {name_of(daemon)}"
@@ -86,7 +87,10 @@ def plan(
             reload.signal.add(daemon)
     if any(name == MOM_CONFIG or name.startswith(DEFINITIONS) for name in reload.files):
         reload.signal.add(MOM)
-    if MOM_CONFIG in edited:
+    if any(REWRITTEN in now.get(name, {}) for name in reload.files if name.startswith(MOM_CONFIG)):
+        # The version that the MoM has read is unknown, and may have options that SIGHUP keeps.
+        reload.stop.add(MOM)
+    elif MOM_CONFIG in edited:
         _plan_mom_options(reload, *texts[MOM_CONFIG])
     # A MoM keeps every vnode that a file or hook gave it, until it restarts or is told otherwise.
     if _startup_differs(wanted, present):

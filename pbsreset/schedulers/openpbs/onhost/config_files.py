@@ -13,7 +13,7 @@ from typing import Dict, List, Optional
 from pbsreset.schedulers.openpbs.onhost.layout import PbsLayout
 from pbsreset.toolkit.onhost import daemon_control, file_records, files, logs, paths, processes
 from pbsreset.toolkit.onhost.census import Census
-from pbsreset.toolkit.onhost.file_records import Record
+from pbsreset.toolkit.onhost.file_records import START_SLACK_SECONDS, Record, changed_at
 
 MOM_CONFIG, DEFINITIONS = "mom_priv/config", "mom_priv/config.d/"
 FORGET_VNODES = "$vnodedef_additive 0\n"
@@ -31,8 +31,6 @@ _READ_AT_SIGHUP = {
     "pbs_sched": ["sched_config", "resource_group", "holidays", "dedicated_time"],
 }
 _OF_THE_DATASTORE = ["datastore/postgresql.conf", "datastore/pg_hba.conf"]
-# A process's start is known only to a clock tick.
-_SLACK_SECONDS = 0.02
 _LOGGED_AT_SIGHUP = (b";read_config;max_check_poll", b";restart;restart on signal")
 _LOGGED_TIME = re.compile(rb"(\d\d/\d\d/\d{4} \d\d:\d\d:\d\d)(\.\d+)?;")
 _VNODE = re.compile(r"^\s*([^\s:#$]+)\s*:", re.MULTILINE)
@@ -157,25 +155,27 @@ def unread_files(layout: PbsLayout, prefix: str) -> List[str]:
         daemon, main = layout.daemon(name), census.main(name)
         if not main or daemon.is_helper or not name.startswith(prefix):
             continue
-        started = processes.start_time(main) + _SLACK_SECONDS
+        started = processes.start_time(main) + START_SLACK_SECONDS
         at_start = [layout.conf.path, f"{layout.home}/pbs_environment"]
         if name == "datastore":
             at_start = files.matching(layout.home, _OF_THE_DATASTORE)
         patterns = _READ_AT_SIGHUP.get(name.partition(" ")[0], [])
         at_sighup = files.matching(os.path.dirname(daemon.pid_file), patterns)
-        signalled = max(started, _changed_at(daemon.pid_file))
-        found += [path for path in at_start if _changed_at(path) > started]
-        edited = [path for path in at_sighup if _changed_at(path) > signalled]
+        signalled = max(started, changed_at(daemon.pid_file))
+        found += [path for path in at_start if changed_at(path) > started]
+        edited = [path for path in at_sighup if changed_at(path) > signalled]
         logged = _logged_sighup(daemon.log) if edited and daemon.log else 0.0
-        found += [path for path in edited if _changed_at(path) > logged]
+        found += [path for path in edited if changed_at(path) > logged]
     return sorted(set(found))
 
 
-def _changed_at(path: str) -> float:
-    """Go by the inode, since a new mode, or an old file moved into place, can stop a daemon too."""
-    with suppress(FileNotFoundError):
-        return max(os.stat(path).st_ctime, os.lstat(path).st_ctime)
-    return 0.0
+def unread_since(layout: PbsLayout, names: List[str], moment: float) -> List[str]:
+    """Those of these recorded files that have changed since then, and are among the unread."""
+    # Leave out the folders and the usage, which the daemons write themselves.
+    settings = [name for name in names if not (name.endswith("/") or is_usage(name))]
+    changed = file_records.changed_since(layout, settings, moment)
+    unread = set(map(os.path.realpath, unread_files(layout, ""))) if changed else set()
+    return [name for name in changed if os.path.realpath(layout.path_of(name)) in unread]
 
 
 def _logged_sighup(folder: str) -> float:
