@@ -9,6 +9,7 @@ from pbsreset.toolkit.onhost import daemon_control, files, processes, procfs, sh
 from pbsreset.toolkit.onhost.census import vouches_for
 from pbsreset.toolkit.onhost.layout import Daemon, Home, Layout
 from pbsreset.toolkit.onhost.processes import Process, user_name
+from pbsreset.toolkit.onhost.service_managers import Invocation
 
 # Holds the home, in the environment of daemons that may not have changed to it yet.
 _STARTED_FOR = "PBSRESET_STARTED_FOR"
@@ -186,6 +187,11 @@ class PbsLayout(Layout):
     def is_chosen_by(self, environment: Dict[str, str]) -> bool:
         conf_file = environment.get("PBS_CONF_FILE") or "/etc/pbs.conf"
         return os.path.realpath(conf_file) == os.path.realpath(self.conf.path)
+
+    def is_started_by(self, name: str, invocation: Invocation) -> bool:
+        instance = invocation.option("-I") or "default"
+        is_named = (name.partition(" ")[2] or "default") == instance
+        return is_named and self.is_chosen_by(invocation.environment)
 
     def environment_again(self, earlier: Dict[str, str]) -> Dict[str, str]:
         # If the server's script is run again, take off what it appends, or that would grow.
