@@ -12,6 +12,7 @@ from pbsreset.toolkit.onhost import procfs
 # The numbers of the calls ioprio_set and ioprio_get, for which libc has no function.
 _IO_CALLS = {"x86_64": (251, 252), "aarch64": (30, 31), "ppc64le": (273, 274)}
 _IO_OF_PROCESS = 1
+_CAP_SYS_RESOURCE = 24
 _PR_CAPBSET_DROP, _PR_SET_NO_NEW_PRIVS = 24, 38
 
 
@@ -117,7 +118,10 @@ def _set_limit(kind: int, soft: int, hard: int) -> None:
 
 
 def shortfalls(wanted: ProcessAttributes) -> List[str]:
-    """The attributes that a new child could not get, found by starting one and reading them."""
+    """The attributes that a new child could not get, found by starting one and reading them.
+
+    The limit on core files is left to `core_shortfall`.
+    """
     with subprocess.Popen(
         ["/bin/cat"], stdin=subprocess.PIPE, preexec_fn=setter(wanted, None)
     ) as child:
@@ -126,8 +130,8 @@ def shortfalls(wanted: ProcessAttributes) -> List[str]:
         raise OSError("a process cannot run with a daemon's limits")
     found = [
         f"{name} would be {_shown(*has)}, not {_shown(*had)}"
-        for (name, *had), (_, *has) in zip(wanted.limits, got.limits)
-        if had != has
+        for kind, ((name, *had), (_, *has)) in enumerate(zip(wanted.limits, got.limits))
+        if had != has and kind != resource.RLIMIT_CORE
     ]
     # Do not compare oom_score_adj: a daemon that cares sets its own.
     for field, name in [
@@ -142,6 +146,19 @@ def shortfalls(wanted: ProcessAttributes) -> List[str]:
     if os.geteuid() == 0 and wanted.capabilities & ~got.capabilities:
         found.append(f"capabilities would be {got.capabilities:x}, not {wanted.capabilities:x}")
     return found
+
+
+def core_shortfall(wanted: ProcessAttributes) -> List[str]:
+    """No reason to refuse: sudo lowers this limit, and Docker's root cannot raise it again."""
+    name, soft, hard = wanted.limits[resource.RLIMIT_CORE]
+    most = resource.getrlimit(resource.RLIMIT_CORE)[1]
+    is_enough = most == resource.RLIM_INFINITY or 0 <= hard <= most
+    if is_enough or procfs.has_capability(_CAP_SYS_RESOURCE):
+        return []
+    return [
+        f"{name} is at most {most}, and was {_shown(soft, hard)}; "
+        "to keep it under sudo, put `Defaults rlimit_core=user` in sudoers"
+    ]
 
 
 def _shown(soft: int, hard: int) -> str:

@@ -195,6 +195,14 @@ class Layout:
         """Logs that the homes' patterns do not find, each with its path in an archive."""
         return {}
 
+    def users_of_folders(self) -> Dict[str, str]:
+        """The folders that a daemon uses as another user than root, each with that user."""
+        return {}
+
+    def munge_socket(self) -> Optional[str]:
+        """That of a munged which the daemons need, and is none of them. Empty for the usual one."""
+        return None
+
     def objection(self) -> Optional[str]:
         """A scheduler-specific reason why the homes must not be replaced."""
         return None

@@ -12,6 +12,7 @@ from typing import Dict, Optional
 
 from pbsreset.toolkit.onhost import processes
 from pbsreset.toolkit.onhost.census import Census
+from pbsreset.toolkit.onhost.layout import Layout
 from pbsreset.toolkit.onhost.processes import Process
 
 # Programs that start one child, and end when it does.
@@ -20,6 +21,13 @@ _WRAPPERS = re.compile(
 )
 _SHELLS = ("sh", "bash", "dash", "ash", "ksh", "zsh")
 _MUNGE_SECONDS = 5
+
+
+def obstacle(layout: Layout, with_munge: bool) -> Optional[str]:
+    """Why the daemons would not run again. A server that has just answered vouches for MUNGE."""
+    socket = layout.munge_socket() if with_munge else None
+    closed = closed_folder(layout.users_of_folders())
+    return closed or (None if socket is None else _munge_failure(socket))
 
 
 def keeps_container_alive(daemon: Process, census: Census) -> Optional[str]:
@@ -66,7 +74,7 @@ def _is_in_background(command: Process, shell: Process) -> bool:
     )
 
 
-def munge_failure(socket: str = "") -> Optional[str]:
+def _munge_failure(socket: str) -> Optional[str]:
     """Why MUNGE gives no credential at this socket, or at its usual one."""
     # Ask its own command, which alone knows where the usual socket is.
     program = shutil.which("munge", path=os.pathsep.join([*os.get_exec_path(), os.defpath]))

@@ -7,6 +7,7 @@ from typing import Any, Callable, Dict, Iterable, List, Mapping, NamedTuple, Opt
 from pbsreset.toolkit.onhost import (
     attributes,
     cgroups,
+    prerequisites,
     private_tags,
     processes,
     procfs,
@@ -65,8 +66,9 @@ def observe(layout: Layout, names: Optional[Sequence[str]], sparing: bool = Fals
             continue
         if main and seen and (seen.service or names is None or name in names):
             found.startups[name] = seen
-            if main.pid == 1:
-                found.objections.append(f"{name} is the container's first process; use an init")
+            dependence = prerequisites.keeps_container_alive(main, census)
+            if dependence:
+                found.objections.append(f"{name}: {dependence}")
             elif not seen.service:
                 found.objections.extend(_shortfalls(name, seen))
     stopped = _with_only(found.startups, names)
@@ -141,6 +143,8 @@ def plan(layout: Layout, census: Census, name: str) -> Start:
         needs_recovery = not before and service.manager == systemd.NAME
         return Start(None, service, [], daemon.recovery_options if needs_recovery else ())
     differences = _shortfalls(name, model) if model else []
+    if model:
+        differences += [f"{name}: {line}" for line in attributes.core_shortfall(model.attributes)]
     inherited = model and model.environment
     if before and inherited is None:
         sibling = _sibling(layout, census)

@@ -6,10 +6,11 @@ Only names that Slurm gives are touched, since the folders may be shared: StateS
 
 import os
 import pwd
+import re
 import struct
 import tempfile
 from contextlib import suppress
-from typing import Iterable, List
+from typing import Dict, Iterable, List
 
 from pbsreset.schedulers.slurm.onhost import job_cgroups
 from pbsreset.schedulers.slurm.onhost.layout import SlurmLayout
@@ -30,6 +31,7 @@ _THE_REST = [
     "priority_last_decay_ran",
     "heartbeat",
 ]
+_RESUMED = ".pbsreset-resumed"
 _JOB_FOLDERS = "hash.[0-9]"
 _TRASH = ".pbsreset-trash-"
 # Up to this many jobs' folders are deleted at once. More take seconds, and go in the background.
@@ -90,6 +92,24 @@ def number_jobs_from(layout: SlurmLayout, number: int, release: str) -> None:
     files.write(f"{layout.state}/job_state", content, 0o600, (account.pw_uid, account.pw_gid))
 
 
+def note_partition_states(layout: SlurmLayout, states: Dict[str, str]) -> None:
+    """Before a reset gives them back, since slurmctld takes up to five seconds to save them."""
+    if layout.state and states:
+        lines = "".join(f"{state} {name}\n" for name, state in states.items())
+        # Go on if the disk is full: the note matters only if slurmctld then dies at once.
+        with suppress(OSError):
+            files.write(f"{layout.state}/{_RESUMED}", os.fsencode(lines), 0o644)
+
+
+def unsaved_partition_states(layout: SlurmLayout) -> Dict[str, str]:
+    """Those that a slurmctld which has died never saved. It would come back paused."""
+    note = f"{layout.state}/{_RESUMED}"
+    with suppress(OSError):
+        if os.path.getmtime(note) > os.path.getmtime(f"{layout.state}/part_state"):
+            return {name: state for state, name in re.findall(r"(\w+) (.+)", files.text(note))}
+    return {}
+
+
 def _job_state(layout: SlurmLayout, most_bytes: int) -> bytes:
     with suppress(FileNotFoundError), paths.reading(f"{layout.state}/job_state") as file:
         return file.read(most_bytes)
@@ -111,7 +131,7 @@ def forget(layout: SlurmLayout, names: Iterable[str]) -> None:
 
 def forget_settings(layout: SlurmLayout, keeps_nodes: bool) -> None:
     """slurmctld then takes its partitions from slurm.conf, and perhaps its nodes."""
-    forget(layout, _SETTINGS + ([] if keeps_nodes else ["node_state"]))
+    forget(layout, [*_SETTINGS, _RESUMED] + ([] if keeps_nodes else ["node_state"]))
 
 
 def clear_spools(layout: SlurmLayout) -> None:
