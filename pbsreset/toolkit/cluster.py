@@ -26,25 +26,29 @@ Result = TypeVar("Result")
 class _JournalledStartups:
     def __init__(self, context: SchedulerContext) -> None:
         self._context = context
+        self._checked: tuple[object, dict[str, dict[str, Startup]]] = None, {}
+        """The journal's record as last read, and what it says. Every call on a host needs it."""
 
     def on(self, host: str) -> dict[str, Startup]:
         return self._all().get(host, {})
 
     def keep(self, seen: Mapping[str, Mapping[str, Startup]]) -> None:
         """What was noted earlier of a daemon that is dead stays."""
-        kept = self._all()
+        kept = {host: dict(startups) for host, startups in self._all().items()}
         for host, startups in seen.items():
             kept.setdefault(host, {}).update(startups)
         if any(seen.values()):
             self._context.keep_fact(_STARTUPS_FACT, json.loads(json.dumps(kept)))
 
     def _all(self) -> dict[str, dict[str, Startup]]:
-        kept: Any = self._context.fact(_STARTUPS_FACT) or {}
-        try:
-            return dict(conform(kept, dict[str, dict[str, Startup]]))
-        except TypeError:
-            self._context.warn("the journal's record of how the daemons ran is damaged")
-            return {}
+        kept: Any = self._context.journal.facts.get(_STARTUPS_FACT)
+        if kept is not self._checked[0]:
+            try:
+                self._checked = kept, conform(kept or {}, dict[str, dict[str, Startup]])
+            except TypeError:
+                self._context.warn("the journal's record of how the daemons ran is damaged")
+                return {}
+        return self._checked[1]
 
 
 class Cluster(ABC, Generic[L]):

@@ -122,7 +122,7 @@ def option(pid: int, name: str) -> Optional[str]:
 
 def owner(pid: int) -> Optional[int]:
     """The real uid. None if the process has ended."""
-    uids = procfs.status(pid).get("Uid")
+    uids = procfs.status_field(pid, b"Uid")
     return int(uids[0]) if uids else None
 
 
@@ -154,7 +154,7 @@ def open_files(pid: int) -> Iterator[str]:
 
 def in_container(pid: int) -> bool:
     """Whether it is in a pid namespace below ours, where our paths and names mean other things."""
-    return len(procfs.status(pid).get("NSpid", ())) > 1
+    return len(procfs.status_field(pid, b"NSpid")) > 1
 
 
 def moment(ticks: int) -> float:

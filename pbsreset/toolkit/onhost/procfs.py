@@ -23,6 +23,8 @@ RLIMIT_LOCKS = 10
 
 # In /proc/PID/limits, the name fills this many columns.
 _LIMIT_NAME_COLUMNS = 26
+_LOCK_LIMIT = re.compile(rb"\nMax file locks +(\w+)")
+_BLOCK_BYTES = 1 << 16
 # Operations of prctl(2).
 _SET_DEATH_SIGNAL, _GET_DEATH_SIGNAL, _GET_DUMPABLE, _SET_DUMPABLE = 1, 2, 3, 4
 _INTERRUPTIONS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGALRM)
@@ -40,8 +42,15 @@ class TcpSocket(NamedTuple):
 
 
 def content(path: str) -> bytes:
-    with open(path, "rb", buffering=0) as file:
-        return file.readall()
+    """Without a file object, which would double the system calls of every scan."""
+    handle, parts = os.open(path, os.O_RDONLY), []
+    try:
+        while True:
+            parts.append(os.read(handle, _BLOCK_BYTES))
+            if not parts[-1]:
+                return b"".join(parts)
+    finally:
+        os.close(handle)
 
 
 def pids() -> List[int]:
@@ -60,6 +69,11 @@ def status(pid: int) -> Dict[str, List[str]]:
     """The words of each field in /proc/PID/status."""
     lines = (line.partition(":") for line in os.fsdecode(read(pid, "status")).split("\n"))
     return {field: value.split() for field, _, value in lines if field}
+
+
+def status_field(pid: int, field: bytes) -> List[bytes]:
+    """The words of one field of `status`, in a twentieth of the time. Not for the first, Name."""
+    return read(pid, "status").partition(b"\n" + field + b":")[2].partition(b"\n")[0].split()
 
 
 def has_bit(fields: Dict[str, List[str]], mask: str, bit: int) -> bool:
@@ -87,8 +101,10 @@ def limits(pid: int) -> List[Tuple[str, int, int]]:
 
 def lock_limit(pid: int) -> Optional[int]:
     """The soft limit on file locks. Linux does not enforce it, so it can serve as a tag."""
-    found = limits(pid)
-    return found[RLIMIT_LOCKS][1] if found else None
+    found = _LOCK_LIMIT.search(read(pid, "limits"))
+    if not found:
+        return None
+    return int(found.group(1)) if found.group(1).isdigit() else resource.RLIM_INFINITY
 
 
 def cgroup_paths(pid: int) -> Dict[str, str]:

@@ -3,6 +3,7 @@
 import glob
 import os
 import re
+from functools import lru_cache
 from typing import Dict, List, NamedTuple, Tuple
 
 from pbsreset.toolkit.onhost import files
@@ -139,11 +140,10 @@ class Conf:
                 f"and name {_MOST_FILES:,} files"
             )
         self.parts.append(path)
-        for line in _lines(path):
+        for line, pairs in _parsed(files.text(path)):
             for included in self._included(line, path):
                 if included not in self.parts:
                     self._take_in(included, depth + 1)
-            pairs = pairs_in(line)
             if pairs and pairs[0][0] == "nodename":
                 self.node_lines.append(dict(pairs))
             elif pairs and pairs[0][0] == "partitionname":
@@ -159,6 +159,12 @@ class Conf:
 
 def pairs_in(line: str) -> List[Tuple[str, str]]:
     return [(key.lower(), quoted or bare) for key, quoted, bare in _PAIR.findall(line)]
+
+
+@lru_cache(maxsize=4)
+def _parsed(text: str) -> List[Tuple[str, List[Tuple[str, str]]]]:
+    """Each line that is not blank, with its pairs. A reset reads the same text dozens of times."""
+    return [(line, pairs_in(line)) for line in lines_in(text) if line.strip()]
 
 
 def _lines(path: str) -> List[str]:
