@@ -29,7 +29,7 @@
     if (!real) real = dlsym(RTLD_NEXT, #name)
 
 #define PRELOAD "LD_PRELOAD="
-enum { TICK_MS = 10, DATABASE_TICK_MS = 25, DATASTORE_POLL_MS = 5, MOST_DATASTORE_PAUSES = 8 };
+enum { TICK_MS = 10, SLOW_TICK_MS = 25, DATASTORE_POLL_MS = 5, MOST_DATASTORE_PAUSES = 8 };
 
 static enum { OTHER, SLURMCTLD, SLURMDBD, PBS_SERVER, PBS_MOM } program;
 static char *preload_entry; /* LD_PRELOAD=..., as the daemon was started with it. */
@@ -91,6 +91,12 @@ static bool is_main_loop(void *caller)
     return caller == loop;
 }
 
+static bool is_slurmctlds_thread(const char *name)
+{
+    char own[16] = "";
+    return program == SLURMCTLD && !prctl(PR_GET_NAME, own) && begins_with(own, name);
+}
+
 /* In 22.05 the main loop's second is ten pauses of 100 ms. */
 int usleep(useconds_t microseconds)
 {
@@ -101,8 +107,9 @@ int usleep(useconds_t microseconds)
     return real(microseconds);
 }
 
-/* In 24.11 the main loop waits for the next whole second. In 22.05 the thread "dbinx" waits five
- * seconds before it tells slurmdbd of new jobs. Both are woken early, which POSIX allows. */
+/* These waits end early, as POSIX lets any do. In 24.11 the main loop waits for the next whole
+ * second. In 22.05 with accounting, one thread looks every five seconds for new jobs to tell
+ * slurmdbd of, and those for federations look every two whether slurmctld is shutting down. */
 int pthread_cond_timedwait(pthread_cond_t *condition, pthread_mutex_t *mutex,
                            const struct timespec *until)
 {
@@ -114,13 +121,13 @@ int pthread_cond_timedwait(pthread_cond_t *condition, pthread_mutex_t *mutex,
         return real(condition, mutex, until);
 
     struct timespec soon;
-    char thread[16] = "";
     clock_gettime(CLOCK_REALTIME, &soon);
     time_t seconds = until->tv_sec - soon.tv_sec;
     if (seconds <= 1 && until->tv_nsec == 0 && is_main_loop(__builtin_return_address(0)))
         soon.tv_nsec += TICK_MS * 1000000;
-    else if ((seconds == 4 || seconds == 5) && !prctl(PR_GET_NAME, thread) && !strcmp(thread, "dbinx"))
-        soon.tv_nsec += DATABASE_TICK_MS * 1000000;
+    else if ((seconds <= 2 && is_slurmctlds_thread("fed_")) ||
+             ((seconds == 4 || seconds == 5) && is_slurmctlds_thread("dbinx")))
+        soon.tv_nsec += SLOW_TICK_MS * 1000000;
     else
         return real(condition, mutex, until);
     soon.tv_sec += soon.tv_nsec / 1000000000;
@@ -182,11 +189,16 @@ static bool datastore_is_ready(void)
 }
 
 /* A starting server sleeps a second after it has started the datastore, and longer after each
- * attempt to connect. These pauses end as soon as the datastore is ready. */
+ * attempt to connect. These pauses end as soon as the datastore is ready. One of slurmctld's
+ * threads for federations also sleeps, where the others wait. */
 unsigned sleep(unsigned seconds)
 {
     REAL(sleep);
     static unsigned pauses;
+    if (seconds == 2 && is_slurmctlds_thread("fed_test_dep")) {
+        poll(NULL, 0, SLOW_TICK_MS);
+        return 0;
+    }
     bool is_for_datastore = program == PBS_SERVER && !is_listening && (pauses || seconds == 1);
     /* If it is ready and yet refuses the server, let the server back off after all. */
     if (!is_for_datastore || ++pauses > MOST_DATASTORE_PAUSES)

@@ -6,7 +6,7 @@ import re
 from typing import Dict, List, Optional, Sequence
 
 from pbsreset.schedulers.slurm.onhost.conf import Conf
-from pbsreset.toolkit.onhost import files, private_tags, processes
+from pbsreset.toolkit.onhost import files, private_tags, processes, short_pauses
 from pbsreset.toolkit.onhost.census import pid_in
 from pbsreset.toolkit.onhost.layout import Daemon, Home, Layout
 from pbsreset.toolkit.onhost.processes import Process
@@ -77,6 +77,7 @@ class SlurmLayout(Layout):
         self.database = own_database(conf) if has_controller else None
         hosts = os.path.join(conf.folder, OWN_HOSTS_FILE)
         self._hosts_file = hosts if self.has_munged and os.path.exists(hosts) else ""
+        self._short_pauses = short_pauses.library_for(path)
         self._daemons = [MUNGED] * self.has_munged + [MARIADBD, SLURMDBD] * bool(self.database)
         self._daemons += [CONTROLLER] * has_controller + list(self._slurmds)
         daemons = [self.daemon(name) for name in self._daemons]
@@ -115,7 +116,7 @@ class SlurmLayout(Layout):
             # It has no setting for the database's socket, but its client library reads this.
             socket = f"MYSQL_UNIX_PORT={self.database}/socket"
             return Daemon(
-                ["/usr/bin/env", socket, self._program(SLURMDBD)],
+                [*self._preloading(name), "/usr/bin/env", socket, self._program(SLURMDBD)],
                 log=f"{conf.folder}/log/slurmdbd.log",
                 pid_file=f"{conf.folder}/slurmdbd.pid",
                 program=self._program(SLURMDBD),
@@ -126,7 +127,8 @@ class SlurmLayout(Layout):
         if name == CONTROLLER:
             # With -R it also takes back the partitions and nodes as scontrol had left them.
             return Daemon(
-                [self._program(CONTROLLER), "-R"],
+                [*self._preloading(name), self._program(CONTROLLER), "-R"],
+                program=self._program(CONTROLLER),
                 log=conf["SlurmctldLogFile"],
                 pid_file=conf["SlurmctldPidFile"],
                 options="cdDf:iL:n:rRsv",
@@ -172,6 +174,9 @@ class SlurmLayout(Layout):
     def options_again(self, name: str, options: Sequence[str]) -> List[str]:
         future = [word for word in options if name.startswith(SLURMD) and word.startswith("-F")]
         return future + super().options_again(name, [one for one in options if one not in future])
+
+    def _preloading(self, name: str) -> List[str]:
+        return short_pauses.prefix(self._short_pauses, self.startups.get(name))
 
     def _program(self, name: str) -> str:
         return program(self._sbin, name)
