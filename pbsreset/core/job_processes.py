@@ -146,4 +146,6 @@ class JobProcesses:
             by_host.setdefault(host, []).append(mark)
         seconds = min(self._context.deadline.remaining(), _DYING_SECONDS)
         arguments = {host: (found, seconds) for host, found in by_host.items()}
+        # Killing waits for the processes to die, and until then they may change anything.
+        self._context.deadline.waits += any(mark.processes for _, mark in jobs)
         self.killed += sum(self._context.hosts.each(killing.kill_jobs, arguments).values())

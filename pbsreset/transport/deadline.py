@@ -28,6 +28,8 @@ class Deadline:
 
     def __init__(self, seconds: float) -> None:
         self._end = time.monotonic() + seconds
+        self.waits = 0
+        """How often the run has waited for a change. An answer from before a wait is stale."""
 
     def remaining(self) -> float:
         """Every wait and every request asks this first, so it is where an interrupt is raised."""
@@ -60,6 +62,7 @@ class Deadline:
             if self.remaining() <= 2 * pause:
                 raise self.expired(describe())
             time.sleep(pause)
+            self.waits += 1
 
     @contextmanager
     def limited(self, seconds: float) -> Iterator[None]:

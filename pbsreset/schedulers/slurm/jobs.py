@@ -9,7 +9,7 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 
 from pbsreset.plugin import EndState, Mark, Problem, ResetFailed, Settings, Workload
-from pbsreset.schedulers.slurm import runtime
+from pbsreset.schedulers.slurm import commands, runtime
 from pbsreset.schedulers.slurm.cluster import SlurmCluster
 from pbsreset.schedulers.slurm.inventory import Inventory, Listed
 from pbsreset.schedulers.slurm.onhost import jobs, state
@@ -51,9 +51,15 @@ class SlurmJobs(ConfigurableScheduler):
         self._cancelled_at, self._ending = 0.0, list[str]()
         self._has_triggers = True
         """False if the last look found none."""
+        self._is_idle = False
+        """Whether the last listing had no unfinished job."""
+        self._owes_pause = False
 
     def pause(self) -> None:
-        partitions = {name: one["State"] for name, one in runtime.partitions(self.cluster).items()}
+        """With no job that could start, the partitions stay as they are until one turns up."""
+        self._owes_pause = self._is_idle
+        listed = {} if self._owes_pause else runtime.partitions(self.cluster)
+        partitions = {name: one["State"] for name, one in listed.items()}
         active = {name: state for name, state in partitions.items() if state in _PAUSED}
         nodes = self.cluster.nodes()
         states = {f"node {name}": runtime.use_of(node) for name, node in nodes.items()}
@@ -63,6 +69,20 @@ class SlurmJobs(ConfigurableScheduler):
         for name, earlier in active.items():
             self.cluster.scontrol("update", f"partitionname={name}", f"State={_PAUSED[earlier]}")
         self._disarm(nodes)
+
+    def _list(self) -> list[Listed]:
+        listed = self.inventory.jobs()
+        self._is_idle = all(job.is_finished for job in listed)
+        self.cluster.commands.note_listing(self._is_idle)
+        return listed
+
+    def _list_for_removal(self) -> list[Listed]:
+        """Also pause, if that was put off and a job has come since."""
+        listed = self._list()
+        if self._owes_pause and not self._is_idle:
+            self.pause()
+            return self._list()
+        return listed
 
     def _disarm(self, nodes: Nodes) -> None:
         if self._has_triggers:
@@ -86,7 +106,10 @@ class SlurmJobs(ConfigurableScheduler):
                 cluster.scontrol("update", f"partitionname={name}", f"State={values['State']}")
 
     def look(self) -> Workload:
-        listed = self.inventory.jobs()
+        listed = self._list()
+        if self._privileged and not (self._request.spares_jobs or self._request.own_scope):
+            settings = commands.SETTINGS if listed or self._request.baseline else ()
+            self.cluster.commands.ask_ahead(commands.TRIGGERS, commands.RESERVATIONS, *settings)
         unfinished = [job for job in listed if not job.is_finished]
         self._ending = _ending(listed)
         history = len(listed) - len(unfinished) if listed else self._accounted_jobs()
@@ -156,7 +179,8 @@ class SlurmJobs(ConfigurableScheduler):
         }
 
     def cancel(self, are_killed: bool = False) -> None:
-        listed, self._cancelled_at = self.inventory.jobs(), self._cancelled_at or time.monotonic()
+        listed = self._list_for_removal()
+        self._cancelled_at = self._cancelled_at or time.monotonic()
         self.clear_triggers()
         if unfinished := [job for job in listed if not job.is_finished]:
             deaf = {} if are_killed else self._deaf(unfinished)
@@ -202,6 +226,8 @@ class SlurmJobs(ConfigurableScheduler):
             self.cancel()
             kill()
             return
+        if self._owes_pause:
+            self._list_for_removal()
         # Kill first, slurmstepd included. slurmd then finds nothing to signal or to wait for.
         kill()
         self._discard_dead_steps()

@@ -8,7 +8,7 @@ from contextlib import contextmanager, suppress
 from functools import cached_property
 
 from pbsreset.plugin import Configuration, Refused, ResetFailed, TimedOut
-from pbsreset.schedulers.slurm import runtime
+from pbsreset.schedulers.slurm import commands, runtime
 from pbsreset.schedulers.slurm.cluster import SlurmCluster
 from pbsreset.schedulers.slurm.onhost import edits, jobs, layout, state
 from pbsreset.schedulers.slurm.onhost.layout import CONTROLLER
@@ -151,6 +151,7 @@ class Restart:
 
     def _put_back(self, earlier: Configuration) -> None:
         conf = self._cluster.conf
+        self._cluster.commands.ask_ahead(*commands.SETTINGS)
         in_files = {f"partition {name}" for name in conf.partitions}
         in_files |= {f"node {node.name}" for node in conf.nodes()}
         present = runtime.read(self._cluster)
