@@ -133,6 +133,7 @@ class SlurmLayout(Layout):
                 pid_file=conf["SlurmctldPidFile"],
                 options="cdDf:iL:n:rRsv",
                 one_time_options="cDirR",
+                recovery_options=["-R"],
                 changes_user=True,
             )
         node = self._slurmds.get(name, "")
