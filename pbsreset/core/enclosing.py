@@ -47,8 +47,11 @@ def read_record(folder: Path) -> dict[str, Any]:
 
 def client_variables(record: Mapping[str, Any]) -> dict[str, str]:
     """Those that lead the scheduler's own commands to it."""
-    others = ("PATH", SCHEDULER_VARIABLE, FOLDER_VARIABLE)
-    return {name: value for name, value in record["environment"].items() if name not in others}
+    return {
+        name: value
+        for name, value in record["environment"].items()
+        if name != "PATH" and not name.startswith("PBSRESET_")
+    }
 
 
 def aimed_environment(record: Mapping[str, Any], environment: Mapping[str, str]) -> dict[str, str]:

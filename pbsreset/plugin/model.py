@@ -149,8 +149,12 @@ class SiteFacts:
 
         That is a private scheduler, or any on an isolated host, which reaches only its fellows.
         """
-        has_private_home = _IN_PRIVATE_FOLDER.search(str(self.home.resolve())) is not None
-        return (has_private_home and self.server_is_here) or os.path.exists(ISOLATION_MARKER)
+        return (self.has_private_home and self.server_is_here) or os.path.exists(ISOLATION_MARKER)
+
+    @property
+    def has_private_home(self) -> bool:
+        """Whether it is a private scheduler that shares its host, and so keeps to one folder."""
+        return _IN_PRIVATE_FOLDER.search(str(self.home.resolve())) is not None
 
 
 @dataclass(frozen=True)

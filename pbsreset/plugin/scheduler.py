@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Protocol, runtime_checkable
+from typing import NamedTuple, Protocol, runtime_checkable
 
 from pbsreset.errors import Refused
 from pbsreset.plugin.context import SchedulerContext
@@ -140,6 +140,22 @@ class TagJobs(Protocol):
         A tag is `pbsreset-` and hexadecimal digits. It replaces any that the environment has
         inherited, and must not change how a job runs.
         """
+
+
+class JobOutput(NamedTuple):
+    job: str
+    uid: int
+    """The job's user. A job can name any file as its output, so only this user's are shown."""
+    patterns: Sequence[str]
+    """Glob patterns for where its output and errors may be on this host."""
+
+
+@runtime_checkable
+class FindOutput(Protocol):
+    """Lets the report of a failed test show the end of its jobs' output."""
+
+    def job_outputs(self) -> Sequence[JobOutput]:
+        """Of the jobs in scope, oldest first."""
 
 
 CAPABILITIES: dict[type, str] = {

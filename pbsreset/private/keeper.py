@@ -21,7 +21,7 @@ from functools import partial
 from typing import Any
 
 from pbsreset.core.installation import readable_errors
-from pbsreset.errors import PbsResetError
+from pbsreset.errors import PbsResetError, Refused, UsageError
 from pbsreset.private import folders, removal, starting
 from pbsreset.toolkit.onhost import processes
 from pbsreset.transport import far_end
@@ -111,7 +111,9 @@ def _keep(order: dict[str, Any]) -> Answer:
         if "error" in removed:
             removed["error"] = f"could not remove {folder.path}: {removed['error']}"
         return removed
-    failure = started["error"] if watch.is_wanted else None
+    # A refusal, such as of a baseline file's syntax, says all there is to say: keep no logs.
+    is_refusal = started.get("kind") in (Refused.__name__, UsageError.__name__)
+    failure = started["error"] if watch.is_wanted and not is_refusal else None
     removed = watch.in_fork(partial(removal.remove, folder, os.getpid(), failure))
     if removed.get("archive"):
         started["error"] += f"\nthe logs are in {removed['archive']}"

@@ -24,6 +24,8 @@ class SessionConfig:
     """If given, the session refuses any scheduler whose home is not in this folder."""
     follows_crash: bool = False
     """Whether the caller saw a session die just now, so that all that is there is that one's."""
+    session_jobs: tuple[str, ...] = ()
+    """Patterns for the names of the tests' jobs that stay until the session ends."""
 
     def __post_init__(self) -> None:
         scope = Option("scope")

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import replace
+from fnmatch import fnmatchcase
 from typing import NamedTuple
 
 import psutil
@@ -14,7 +15,7 @@ from pbsreset.core.installation import OpenInstallation, opened
 from pbsreset.core.journal import Journal
 from pbsreset.errors import Message, Option, PbsResetError, Refused, ResetFailed
 from pbsreset.plugin.model import Job, Request, job_number
-from pbsreset.plugin.scheduler import ListJobs
+from pbsreset.plugin.scheduler import FindOutput, JobOutput, ListJobs
 from pbsreset.plugin.strategy import ObservedSituation
 from pbsreset.results import Report, Workload, counted
 from pbsreset.testing import job_lines, tags, watcher
@@ -53,6 +54,10 @@ class Found(NamedTuple):
             if any(_has_inherited(process, wanted) for process in self.processes[number]):
                 numbers.add(number)
         return self._only(numbers)
+
+    def named(self, patterns: Collection[str]) -> Found:
+        jobs = [job for job in self.listed if any(fnmatchcase(job.name, one) for one in patterns)]
+        return self._only(Found(jobs, {}).numbers)
 
     def without(self, numbers: Collection[str]) -> Found:
         return self._only(self.numbers.difference(numbers))
@@ -182,15 +187,19 @@ def remove_all(request: Request, name_them: bool) -> Outcome:
     return Outcome(report, job_lines.counts(report) if named is None else named)
 
 
-def remove_tagged(request: Request, wanted: Collection[str]) -> Outcome:
-    """Reset only the jobs with one of these tags, and then whatever they submitted meanwhile.
+def remove_chosen(
+    request: Request, wanted: Collection[str] | None, lasting: Collection[str] = ()
+) -> Outcome:
+    """Reset the jobs with one of these tags, and then whatever they submitted meanwhile.
 
+    With None, jobs need no tag. Those whose name matches a pattern in `lasting` stay.
     Each round names the jobs that may go, so another that arrives during it is never touched.
     """
     chosen, removed, reports = frozenset[str](), list[str](), list[Report]()
     for _ in Deadline(request.timeout).poll("the tests' jobs to stop submitting others"):
         found = find(request)
-        ours = found.tagged(wanted).without(chosen)
+        ours = found if wanted is None else found.tagged(wanted)
+        ours = ours.without(chosen | Found(found.unfinished, {}).named(lasting).numbers)
         if reports and not ours.numbers:
             break
         chosen |= ours.numbers
@@ -199,7 +208,7 @@ def remove_tagged(request: Request, wanted: Collection[str]) -> Outcome:
         if not ours.is_active:
             break
     untagged = found.without(found.tagged([tags.ANY]).numbers)
-    return Outcome(_summed(reports), removed, tuple(untagged.unfinished))
+    return Outcome(_summed(reports), removed, () if wanted is None else tuple(untagged.unfinished))
 
 
 def _summed(reports: list[Report]) -> Report:
@@ -209,6 +218,8 @@ def _summed(reports: list[Report]) -> Report:
         history_removed=sum(one.history_removed for one in reports),
         reservations_removed=sum(one.reservations_removed for one in reports),
         processes_killed=sum(one.processes_killed for one in reports),
+        drift=reports[0].drift,
+        repaired=reports[0].repaired,
         warnings=tuple(dict.fromkeys(text for one in reports for text in one.warnings)),
         seconds=sum(one.seconds for one in reports),
     )
@@ -223,3 +234,18 @@ def describe(request: Request) -> list[str]:
         if isinstance(scheduler, ListJobs) and workload.total <= _MOST_JOBS_NAMED:
             return job_lines.details(scheduler.list_jobs())
         return [str(workload)] if workload.total else []
+
+
+def outputs(request: Request, tag: str) -> list[JobOutput]:
+    """For the same report. In the scope own, the user's other work is none of its business."""
+    with opened(request) as installation:
+        scheduler, workload = installation.scheduler, installation.workload_if_known()
+        if not (isinstance(scheduler, FindOutput) and workload):
+            return []
+        if workload.total > _MOST_JOBS_NAMED:
+            return []
+        found = list(scheduler.job_outputs())
+        if not request.own_scope:
+            return found
+        ours = _find(installation).tagged([tag]).numbers
+        return [output for output in found if job_number(output.job) in ours]

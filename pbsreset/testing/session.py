@@ -201,10 +201,11 @@ class Session:
         return self._runner.call(Bookmark, self._request)
 
     def evidence(self, bookmark: Bookmark) -> dict[str, list[str]]:
-        """The jobs, and each log's lines since the bookmark."""
-        logs = self._runner.call(bookmark.lines_since)
-        described = self._runner.call(jobs.describe, self._request_now([]))
-        return {"jobs": described, **logs} if described else logs
+        """The jobs, and what they and the daemons have written since the bookmark."""
+        call, request = self._runner.call, self._request_now([])
+        logs, described = call(bookmark.lines_since), call(jobs.describe, request)
+        written = call(bookmark.output_since, call(jobs.outputs, request, self._tag))
+        return {**({"jobs": described} if described else {}), **written, **logs}
 
     def reset(self, strategy: str | None = None, name_jobs: bool = False) -> Outcome:
         self.is_clean = False
@@ -216,8 +217,10 @@ class Session:
             baseline=self._baseline_with_layers(),
         )
         call, is_first = self._runner.call, not self._has_reset
-        if self.config.is_own:
-            outcome = call(jobs.remove_tagged, _aimed(request), [self._tag, *self._killed_tags])
+        lasting = self.config.session_jobs if self.has_begun else ()
+        if self.config.is_own or lasting:
+            wanted = [self._tag, *self._killed_tags] if self.config.is_own else None
+            outcome = call(jobs.remove_chosen, _aimed(request), wanted, lasting)
             self._mention_strangers(outcome)
         else:
             outcome = call(jobs.remove_all, _aimed(request), name_jobs or is_first)
@@ -263,8 +266,8 @@ class Session:
             had_begun, self.has_begun = self.has_begun, False
             if not had_begun or self.is_kept:
                 return
-            if self.layers:
-                # An interrupt has cut the teardown of their fixtures short.
+            # A layer is left if an interrupt has cut the teardown of its fixture short.
+            if self.layers or (self.config.session_jobs and self._has_reset):
                 self.layers.clear()
                 self.hand_over()
             if self._was_handed_over and not self.is_clean:
@@ -286,7 +289,7 @@ class Session:
         if self._has_ended and self.config.is_own:
             self._has_ended = False
             self._check_place(self.site())
-            self._runner.call(jobs.remove_tagged, _aimed(self._request), [self._tag])
+            self._runner.call(jobs.remove_chosen, _aimed(self._request), [self._tag])
             self._has_ended = True
 
     def close(self) -> None:

@@ -128,3 +128,52 @@ def test_changes_lead_from_one_configuration_to_the_other():
         assert differences.applied(old, differences.between(old, new)) == new
         assert differences.is_a_mix(new, old, new) and differences.is_a_mix(old, old, new)
         assert not differences.is_a_mix(new | {"a": new.get("a", {}) | {"x": "3"}}, old, new)
+
+
+@pytest.mark.openpbs
+def test_a_session_layer_lasts_for_the_whole_run(suite, lab):
+    before = lab.configuration()
+    suite.makeconftest(
+        """
+        import pytest
+        from pbs_helpers import *
+
+        @pytest.fixture(scope="session")
+        def pilot(clean_pbs_session):
+            set_comment("session")
+            return start()
+        """
+    )
+    suite.makepyfile(
+        test_later="from pbs_helpers import *\n"
+        "def test_it(pilot): assert (jobs(), comment()) == ([pilot], 'session')"
+    )
+    result = run(suite, "def test_leaky(pilot): start(), set_comment('leaked')")
+
+    result.assert_outcomes(passed=2)
+    lab.assert_empty()
+    assert lab.configuration() == before
+
+
+@pytest.mark.openpbs
+@pytest.mark.parametrize("scope", ["all", "own"])
+def test_a_setting_keeps_jobs_by_name_until_the_run_ends(suite, lab, scope):
+    result = run(
+        suite,
+        """
+        kept = []
+
+        def test_starts_a_pilot_and_leaks():
+            kept.append(submit("-N", "pilot.7"))
+            submit("-N", "other"), start()
+
+        def test_next():
+            assert jobs() == kept
+        """,
+        *("--pbsreset", "-o", f"pbsreset_scope={scope}"),
+        *("-o", "pbsreset_session_jobs='pilot.*' unused  # for the whole run"),
+    )
+
+    result.assert_outcomes(passed=2)
+    assert "(other, " in str(leaks(result, lab)) and "pilot.7" not in str(leaks(result, lab))
+    lab.assert_empty()

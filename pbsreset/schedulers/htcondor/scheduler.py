@@ -1,11 +1,21 @@
 """Joins up the parts of the HTCondor plugin."""
 
+import glob
+import os
+import pwd
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import TYPE_CHECKING
 
-from pbsreset.plugin import Job, PrivateSetup, Refused, SchedulerContext
+from pbsreset.plugin import Job, JobOutput, PrivateSetup, Refused, SchedulerContext
 from pbsreset.schedulers.htcondor import queue_log
-from pbsreset.schedulers.htcondor.daemons import Pool, load_config, site_facts, tag_variables
+from pbsreset.schedulers.htcondor.daemons import (
+    Pool,
+    job_id,
+    load_config,
+    site_facts,
+    tag_variables,
+)
 from pbsreset.schedulers.htcondor.jobs import CondorCanary, CondorJobs, record_dags
 from pbsreset.schedulers.htcondor.onhost import layout
 
@@ -31,6 +41,16 @@ class HTCondor(CondorJobs):
 
     def list_jobs(self) -> list[Job]:
         return self.cluster.list_jobs()
+
+    def job_outputs(self) -> list[JobOutput]:
+        """Of the jobs in the queue. One that has finished has left it."""
+        found = []
+        for ad in self.cluster.jobs("true", "Owner", "Iwd", "Out", "Err"):
+            files = [os.path.join(ad.get("Iwd", ""), ad.get(key, "")) for key in ("Out", "Err")]
+            with suppress(KeyError):
+                uid = pwd.getpwnam(ad["Owner"]).pw_uid
+                found.append(JobOutput(job_id(ad), uid, list(map(glob.escape, files))))
+        return found
 
     def dormant_hosts(self) -> Sequence[str]:
         return self.cluster.dormant_hosts()

@@ -6,11 +6,12 @@ import re
 from collections import Counter
 from contextlib import suppress
 from dataclasses import dataclass
+from pathlib import Path
 
-from pbsreset.plugin import Job, Mark, SiteFacts, Workload
+from pbsreset.plugin import Job, JobOutput, Mark, SiteFacts, Workload
 from pbsreset.schedulers.openpbs.cluster import PbsCluster
 from pbsreset.schedulers.openpbs.onhost import jobs, scripts
-from pbsreset.schedulers.pbs_family.server import STATE_WORDS
+from pbsreset.schedulers.pbs_family.server import OUTPUT_ATTRIBUTES, STATE_WORDS, job_outputs
 from pbsreset.toolkit.machine import is_this_host
 from pbsreset.toolkit.onhost import processes
 from pbsreset.toolkit.worker import Rejected
@@ -241,12 +242,19 @@ class Inventory:
         ]
 
 
+def _covers(cluster: PbsCluster, name: str, owner: str) -> bool:
+    request = cluster.context.request
+    return request.user in (None, owner.partition("@")[0]) and not request.spares(name)
+
+
+def list_outputs(cluster: PbsCluster, mom_home: Path) -> list[JobOutput]:
+    jobs = cluster.server.status("job", "", OUTPUT_ATTRIBUTES, cluster.server.with_history())
+    in_scope = {name: job for name, job in jobs.items() if _covers(cluster, name, job["Job_Owner"])}
+    return job_outputs(in_scope, str(mom_home))
+
+
 def list_jobs(cluster: PbsCluster) -> list[Job]:
-    request, server = cluster.context.request, cluster.server
-
-    def covers(name: str, owner: str) -> bool:
-        return request.user in (None, owner.partition("@")[0]) and not request.spares(name)
-
+    server = cluster.server
     jobs = [
         Job(
             name,
@@ -259,7 +267,7 @@ def list_jobs(cluster: PbsCluster) -> list[Job]:
             tagged_with=job.get("Variable_List", ""),
         )
         for name, job in server.status("job", "", _ATTRIBUTES, server.with_history()).items()
-        if covers(name, job.get("euser") or job.get("Job_Owner", ""))
+        if _covers(cluster, name, job.get("euser") or job.get("Job_Owner", ""))
     ]
     reservations = server.status(
         "reservation", "", ["Reserve_Owner", "Reserve_Name", "Variable_List"]
@@ -273,5 +281,5 @@ def list_jobs(cluster: PbsCluster) -> list[Job]:
             tagged_with=about.get("Variable_List", ""),
         )
         for name, about in reservations.items()
-        if covers(name, about.get("Reserve_Owner", ""))
+        if _covers(cluster, name, about.get("Reserve_Owner", ""))
     ]

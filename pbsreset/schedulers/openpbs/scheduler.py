@@ -10,6 +10,7 @@ from pbsreset.plugin import (
     Configuration,
     Costs,
     Job,
+    JobOutput,
     PrivateSetup,
     Refused,
     ResetFailed,
@@ -19,7 +20,7 @@ from pbsreset.plugin import (
 )
 from pbsreset.schedulers.openpbs import ages, nodes, privacy, restarts
 from pbsreset.schedulers.openpbs.cluster import PbsCluster
-from pbsreset.schedulers.openpbs.inventory import LOG_NOISE, list_jobs
+from pbsreset.schedulers.openpbs.inventory import LOG_NOISE, list_jobs, list_outputs
 from pbsreset.schedulers.openpbs.jobs import PbsCanary, PbsJobs
 from pbsreset.schedulers.openpbs.onhost import conf, habitat
 from pbsreset.schedulers.pbs_family.onhost import strays
@@ -117,6 +118,9 @@ class OpenPBS(PbsJobs):
 
     def list_jobs(self) -> list[Job]:
         return list_jobs(self.cluster)
+
+    def job_outputs(self) -> list[JobOutput]:
+        return list_outputs(self.cluster, self.site.second_home or self.site.home)
 
     def older_than(self, moment: float) -> Sequence[str]:
         return ages.on_the_server(self.cluster, moment)

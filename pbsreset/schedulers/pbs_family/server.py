@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import glob
 import os
+import pwd
 import re
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 
-from pbsreset.plugin import Problem, ProblemKind
+from pbsreset.plugin import JobOutput, Problem, ProblemKind
 from pbsreset.toolkit.configuration import name_of
 from pbsreset.toolkit.worker import Rejected, Worker
 
@@ -33,12 +36,29 @@ _HOOK_KINDS = ("hook", "pbshook")
 _UNUSABLE = {"down", "state-unknown", "unknown", "stale", "unresolvable", "initializing"}
 _UNUSABLE |= {"mom-list-not-sent"}
 
+OUTPUT_ATTRIBUTES = ("Job_Owner", "Output_Path", "Error_Path")
 DESTINATIONS = "route_destinations"
 NO_NODE = Problem(
     "nodes",
     "there is none, so no job can run; run: qmgr -c 'create node HOST', or return to a baseline",
     kind=ProblemKind.NO_NODE,
 )
+
+
+def job_outputs(jobs: Objects, mom_home: str) -> list[JobOutput]:
+    """The MoM spools a job's output, and delivers it to HOST:PATH when the job ends."""
+    found = []
+    for name, job in jobs.items():
+        number = re.split(r"[.\[]", name)[0]
+        patterns = [f"{glob.escape(mom_home)}/spool/{number}[!0-9]*.{end}" for end in ("OU", "ER")]
+        for attribute in OUTPUT_ATTRIBUTES[1:]:
+            path = glob.escape(job.get(attribute, "").partition(":")[2])
+            # A subjob's file has its index in this place, or on Torque at the end.
+            patterns.append(path.replace("^array_index^", "*") + "*" * ("[" in name))
+        with suppress(KeyError):
+            owner = pwd.getpwnam(job.get("Job_Owner", "").partition("@")[0])
+            found.append(JobOutput(name, owner.pw_uid, patterns))
+    return found
 
 
 def tag_variables(tag: str, environment: Mapping[str, str]) -> dict[str, str]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import glob
 import os
 import pwd
 import re
@@ -10,7 +11,7 @@ from dataclasses import replace
 from datetime import datetime
 from typing import NamedTuple
 
-from pbsreset.plugin import Job
+from pbsreset.plugin import Job, JobOutput
 from pbsreset.schedulers.slurm.cluster import SlurmCluster
 from pbsreset.schedulers.slurm.onhost import ages
 from pbsreset.schedulers.slurm.onhost.conf import Conf
@@ -161,6 +162,22 @@ class Inventory:
                 )
         reserved = [Job(name, "reserved", is_reservation=True) for name in self.reservations()]
         return [*(replace(job, parts=tuple(parts[job.id])) for job in found.values()), *reserved]
+
+    def outputs(self) -> list[JobOutput]:
+        found = []
+        for job in sorted(self.jobs("WorkDir", "StdOut", "StdErr"), key=lambda job: int(job.id)):
+            folder, *files = job.details
+            # Before 24.05, squeue shows a task's default file as if it were a plain job's.
+            files.append(f"slurm-{job.whole}_%a.out")
+            patterns = [os.path.join(glob.escape(folder), _as_glob(file, job)) for file in files]
+            found.append(JobOutput(job.whole, job.uid, patterns))
+        return found
+
+
+def _as_glob(file: str, job: Listed) -> str:
+    """From one of sbatch's filename patterns. A number may be padded, as in %4j."""
+    known = {"j": f"*{job.id}", "A": f"*{job.whole}", "%": "%"}
+    return re.sub(r"%\d*(.)", lambda found: known.get(found[1], "*"), glob.escape(file))
 
 
 def _is_before(shown: str, moment: float) -> bool:

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 from pbsreset.plugin import (
     Configuration,
     Job,
+    JobOutput,
     PrivateSetup,
     Problem,
     Refused,
@@ -68,6 +69,9 @@ class Slurm(SlurmJobs):
 
     def list_jobs(self) -> Sequence[Job]:
         return self.inventory.for_people()
+
+    def job_outputs(self) -> Sequence[JobOutput]:
+        return self.inventory.outputs()
 
     def dormant_hosts(self) -> Sequence[str]:
         return self.cluster.dormant_hosts()

@@ -10,8 +10,8 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import cached_property
 
-from pbsreset.plugin import Job, Mark, ResetFailed, SchedulerError, Settings, Workload
-from pbsreset.schedulers.pbs_family.server import STATE_WORDS
+from pbsreset.plugin import Job, JobOutput, Mark, ResetFailed, SchedulerError, Settings, Workload
+from pbsreset.schedulers.pbs_family.server import OUTPUT_ATTRIBUTES, STATE_WORDS, job_outputs
 from pbsreset.schedulers.torque.daemons import TorqueCluster
 from pbsreset.schedulers.torque.onhost import jobs
 from pbsreset.toolkit.canary import CanaryJob
@@ -106,6 +106,11 @@ class TorqueJobs(ConfigurableScheduler):
             for name, job in self._server.status("job", "", wanted, "summarize_arrays").items()
             if self._covers(name, job.get("Job_Owner", ""))
         ]
+
+    def job_outputs(self) -> list[JobOutput]:
+        jobs = self._server.status("job", "", OUTPUT_ATTRIBUTES, "summarize_arrays")
+        in_scope = {name: job for name, job in jobs.items() if self._covers(name, job["Job_Owner"])}
+        return job_outputs(in_scope, self._home)
 
     def job_marks(self) -> dict[str, list[Mark]]:
         if self._only_reservations:

@@ -13,7 +13,7 @@ from pbsreset.testing.pytest.run import FixtureValue, Run
 from pbsreset.testing.session import Layer, Snapshot
 
 _REMEDIES = {
-    "session": "make it autouse for settings, or a module fixture with clean_pbs_module for jobs",
+    "session": "have it ask for clean_pbs_session",
     "class": "have it ask for clean_pbs_class",
 }
 
@@ -23,22 +23,23 @@ class Layers:
 
     def __init__(self, run: Run) -> None:
         self._run = run
-        self._open_scopes = 0
+        self._open_scopes: list[str] = []
         self._layers: dict[object, Layer] = {}
 
     @property
-    def are_open(self) -> bool:
-        return self._open_scopes > 0
+    def cover_every_test(self) -> bool:
+        """Whether a module or class has a layer, so that its tests are reset without asking."""
+        return any(scope != "session" for scope in self._open_scopes)
 
-    def scope(self, root: pytest.Session) -> Iterator[CleanPbs]:
+    def scope(self, request: pytest.FixtureRequest) -> Iterator[CleanPbs]:
         """The life of one of LAYER_FIXTURES, whatever its scope."""
         if self._run.is_off:
             yield FixtureValue(None)
             return
-        session = self._run.required(root)
-        self._open_scopes += 1
+        session = self._run.required(request.session)
+        self._open_scopes.append(request.scope)
         yield FixtureValue(session)
-        self._open_scopes -= 1
+        self._open_scopes.remove(request.scope)
         self._run.ensure_clean()
 
     @pytest.hookimpl(hookwrapper=True)
@@ -56,7 +57,7 @@ class Layers:
         if not _may_change_the_state(fixturedef):
             yield
             return
-        is_layer = self.are_open and self._builds_on_a_layer(fixturedef)
+        is_layer = bool(self._open_scopes) and self._builds_on_a_layer(fixturedef)
         before = self._before(fixturedef, is_layer)
         run.hand_over()
         outcome = yield

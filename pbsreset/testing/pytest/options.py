@@ -25,9 +25,10 @@ SETTINGS = {
     "pbsreset_server": "the server's name; lets a run remove older jobs, and reach other hosts",
     "pbsreset_remote_command": "how to reach other execution hosts (default: ssh)",
     "pbsreset_timeout": "the seconds allowed for each reset",
+    "pbsreset_session_jobs": "patterns for the names of jobs that stay until the run ends",
     **{f"pbsreset_private_{name}": option.meaning for name, option in shape.OPTIONS.items()},
 }
-LAYER_FIXTURES = frozenset({"clean_pbs_module", "clean_pbs_class"})
+LAYER_FIXTURES = frozenset({"clean_pbs_session", "clean_pbs_module", "clean_pbs_class"})
 FIXTURES = LAYER_FIXTURES | {"clean_pbs"}
 
 

@@ -72,7 +72,7 @@ def _pbsreset(request: pytest.FixtureRequest) -> None:
     # Being automatic, this comes before the test's other fixtures, and does not undo their work.
     config, item = request.config, request.node
     is_loaded = config.pluginmanager.has_plugin(_RUN)
-    is_layered = is_loaded and _layers(config).are_open and not options.is_exempt(item)
+    is_layered = is_loaded and _layers(config).cover_every_test and not options.is_exempt(item)
     if options.asks(item) or is_layered:
         _run(config).guard(item)
     elif is_loaded:
@@ -85,16 +85,22 @@ def clean_pbs(request: pytest.FixtureRequest) -> CleanPbs:
     return _run(request.config).guard(request.node)
 
 
+@pytest.fixture(scope="session")
+def clean_pbs_session(request: pytest.FixtureRequest) -> Iterator[CleanPbs]:
+    """What a session fixture that asks for this sets up lasts for the whole run."""
+    yield from _layers(request.config).scope(request)
+
+
 @pytest.fixture(scope="module")
 def clean_pbs_module(request: pytest.FixtureRequest) -> Iterator[CleanPbs]:
     """What a module fixture that asks for this sets up is what the module's tests start from."""
-    yield from _layers(request.config).scope(request.session)
+    yield from _layers(request.config).scope(request)
 
 
 @pytest.fixture(scope="class")
 def clean_pbs_class(request: pytest.FixtureRequest) -> Iterator[CleanPbs]:
     """What a class fixture that asks for this sets up is what the class's tests start from."""
-    yield from _layers(request.config).scope(request.session)
+    yield from _layers(request.config).scope(request)
 
 
 def pytest_terminal_summary(terminalreporter: Any) -> None:

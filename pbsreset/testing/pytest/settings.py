@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import shlex
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -35,6 +36,7 @@ class Settings:
     scope: str
     sudo: bool
     missing: str
+    session_jobs: tuple[str, ...]
     private: dict[str, Any] | None
     """With pbsreset_private, the arguments for PrivateScheduler."""
 
@@ -68,12 +70,20 @@ class Settings:
             scope=_choice(config, "scope", "all", "own"),
             sudo=sudo,
             missing=_choice(config, "missing", "error", "skip", "run"),
+            session_jobs=_words(config, "session_jobs"),
             private=private if is_on(config, "pbsreset_private") else None,
         )
 
     def session_config(self, private_folder: Path | None = None) -> SessionConfig:
         if private_folder is None:
-            return SessionConfig(self.target, self.strategy, self.baseline, self.scope, self.sudo)
+            return SessionConfig(
+                self.target,
+                self.strategy,
+                self.baseline,
+                self.scope,
+                self.sudo,
+                session_jobs=self.session_jobs,
+            )
         # A private scheduler has started from the baseline, and is all on this host.
         return SessionConfig(
             Target(timeout=self.target["timeout"]),
@@ -81,6 +91,7 @@ class Settings:
             scope=self.scope,
             sudo=self.sudo and self.scope == "all",
             private_folder=private_folder,
+            session_jobs=self.session_jobs,
         )
 
     def scheduler_is_missing(self) -> bool:
@@ -111,6 +122,16 @@ def _text(config: pytest.Config, name: str) -> str | None:
     text = text_of(config, f"pbsreset_{name}")
     quoted = _QUOTED.match(text)
     return (quoted[2] if quoted else _COMMENT.sub("", text)) or None
+
+
+def _words(config: pytest.Config, name: str) -> tuple[str, ...]:
+    """Parted by spaces, commas or line ends, unless in quotes."""
+    reader = shlex.shlex(text_of(config, f"pbsreset_{name}"), posix=True)
+    reader.whitespace, reader.whitespace_split, reader.commenters = " \t\r\n,", True, "#;"
+    try:
+        return tuple(reader)
+    except ValueError as error:
+        raise UsageError(f"cannot read pbsreset_{name}: {str(error).lower()}") from None
 
 
 def _choice(config: pytest.Config, name: str, *choices: str) -> str:
