@@ -10,7 +10,7 @@ from typing import Any, Generic, TypeVar
 
 from pbsreset.errors import Refused, ResetFailed, SchedulerError
 from pbsreset.plugin import Problem, ProblemKind, SchedulerContext
-from pbsreset.toolkit.onhost import daemon_control, processes, restarting
+from pbsreset.toolkit.onhost import daemon_control, prerequisites, processes, restarting
 from pbsreset.toolkit.onhost.census import Census
 from pbsreset.toolkit.onhost.layout import Layout, Startup
 from pbsreset.transport.channel import Call
@@ -150,6 +150,9 @@ class Cluster(ABC, Generic[L]):
 
     def check_restart(self, names: Sequence[str] | None = None) -> None:
         """Raise Refused unless these daemons, or all, can be started again as they run."""
+        for host, obstacle in self.everywhere(prerequisites.obstacle, names is None).items():
+            if obstacle:
+                raise Refused(f"the daemons would not start again on {host}: {obstacle}")
         self._observe(dict.fromkeys(self.context.hosts.reachable(), names), Refused)
 
     def stop(

@@ -101,9 +101,14 @@ class SlurmJobs(ConfigurableScheduler):
                     f"undrained node {name}, which this reset drained: {node['Reason']}"
                 )
         existing = runtime.partitions(cluster)
-        for section, values in earlier.items():
-            if kind_of(section) == "partition" and (name := name_of(section)) in existing:
-                cluster.scontrol("update", f"partitionname={name}", f"State={values['State']}")
+        states = {
+            name_of(section): str(values["State"])
+            for section, values in earlier.items()
+            if kind_of(section) == "partition" and name_of(section) in existing
+        }
+        state.note_partition_states(cluster.here, states)
+        for name, resumed in states.items():
+            cluster.scontrol("update", f"partitionname={name}", f"State={resumed}")
 
     def look(self) -> Workload:
         listed = self._list()

@@ -124,11 +124,15 @@ class Restart:
         """Start what is not running, and give back what a restart loses, such as node weights."""
         cluster = self._cluster
         cluster.commands.require_files()
+        unsaved = {}
         if cluster.site.server_is_here and not (self._has_forgotten or cluster.has_controller()):
+            unsaved = state.unsaved_partition_states(cluster.here)
             held = [job for found in cluster.everywhere(jobs.held).values() for job in found]
             if state.skip_lost_numbers(cluster.here, held) and cluster.keeps_history:
                 self._context.keep_fact(_RUNAWAYS, True)
         done = cluster.revive()
+        for name in unsaved.keys() & runtime.partitions(cluster).keys() if unsaved else ():
+            cluster.scontrol("update", f"partitionname={name}", f"State={unsaved[name]}")
         if self._has_forgotten and self._has_stopped_slurmds:
             self._await_free_nodes()
         if earlier := self._context.fact(_SETTINGS, Configuration):
