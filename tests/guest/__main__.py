@@ -5,6 +5,7 @@ import hashlib
 import os
 import shlex
 import shutil
+import signal
 import socket
 import subprocess
 import sys
@@ -96,8 +97,12 @@ def installed_tree():
         _CACHE.mkdir(mode=0o700, parents=True, exist_ok=True)
         unfinished = Path(tempfile.mkdtemp(prefix="unfinished-", dir=_CACHE))
         options = ["--variant=minbase", "--architectures=amd64", "--dpkgopt=force-unsafe-io"]
-        run("mmdebstrap", *options, f"--include={packages}", _RELEASE, unfinished)
-        unfinished.rename(tree)
+        try:
+            unfinished.chmod(0o755)
+            run("mmdebstrap", *options, f"--include={packages}", _RELEASE, unfinished)
+            unfinished.rename(tree)
+        finally:
+            run("rm", "-rf", "--one-file-system", unfinished)
     return tree
 
 
@@ -180,6 +185,7 @@ def main():
     if missing := [package for tool, package in _TOOLS.items() if not shutil.which(tool)]:
         sys.exit(f"run-tests: the guest needs: apt install {' '.join(missing)}")
     os.umask(0o022)
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit("run-tests: interrupted"))
     tree, results = installed_tree(), {}
     with tempfile.TemporaryDirectory(prefix="run-", dir=_CACHE) as name:
         make_disk(tree, Path(name))

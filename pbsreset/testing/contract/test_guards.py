@@ -9,7 +9,7 @@ import subprocess
 
 import pytest
 
-from pbsreset.testing.contract.lab import wait_until
+from pbsreset.testing.contract.lab import TIME_FACTOR, wait_until
 from pbsreset.testing.contract.witness import LIVE, WIPE, everything
 
 _QUESTION = "[y/N]"
@@ -120,7 +120,7 @@ def test_two_resets_at_once_take_turns(lab):
     configuration, daemons = lab.configuration(), lab.daemon_pids()
 
     resets = [lab.spawn(*lab.command("--json"), stdout=subprocess.PIPE) for _ in range(2)]
-    reports = [json.loads(reset.communicate(timeout=120)[0]) for reset in resets]
+    reports = [json.loads(reset.communicate(timeout=120 * TIME_FACTOR)[0]) for reset in resets]
 
     assert [reset.returncode for reset in resets] == [0, 0]
     assert sorted(report["jobs_removed"] for report in reports) == [0, 4]
