@@ -6,11 +6,14 @@ import glob
 import os
 import pwd
 import re
+import socket
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 
 from pbsreset.plugin import JobOutput, Problem, ProblemKind
 from pbsreset.toolkit.configuration import name_of
+from pbsreset.toolkit.machine import addresses
+from pbsreset.toolkit.onhost import files, paths
 from pbsreset.toolkit.worker import Rejected, Worker
 
 Objects = dict[str, dict[str, str]]
@@ -32,6 +35,7 @@ STATE_WORDS = {
     "W": "waiting",
 }
 
+_LOG_HEAD_BYTES = 1 << 20
 _HOOK_KINDS = ("hook", "pbshook")
 _UNUSABLE = {"down", "state-unknown", "unknown", "stale", "unresolvable", "initializing"}
 _UNUSABLE |= {"mom-list-not-sent"}
@@ -79,6 +83,29 @@ def is_unusable(node: dict[str, str]) -> bool:
 
 def is_retired(node: dict[str, str]) -> bool:
     return node_states(node) >= {"offline", "down"} and not node.get("jobs")
+
+
+def is_former_name(host: str, mom_logs: str, label: str) -> bool:
+    """Whether this host had that name, as a container that came back under another one.
+
+    The name must lead nowhere now, and follow `label` in one of our own MoM's logs.
+    """
+    if host == socket.gethostname() or addresses(host):
+        return False
+    wanted = re.compile(re.escape(os.fsencode(label + host.partition(".")[0])) + rb"[.; \n]", re.I)
+    for name in files.names(mom_logs):
+        with suppress(OSError), paths.reading(f"{mom_logs}/{name}") as log:
+            if wanted.search(log.read(_LOG_HEAD_BYTES)):
+                return True
+    return False
+
+
+def former_node(name: str) -> Problem:
+    message = (
+        "has this host's former name; replace it by a wipe, or with qmgr's "
+        f"'delete node {name}' and 'create node {socket.gethostname()}'"
+    )
+    return Problem(f"node {name}", message, kind=ProblemKind.NO_NODE)
 
 
 class Server(Worker):

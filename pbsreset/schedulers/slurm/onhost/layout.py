@@ -239,6 +239,16 @@ class SlurmLayout(Layout):
             return None
         return found.group("job") or found.group("folder").lstrip("0")
 
+    def users_of_folders(self) -> Dict[str, str]:
+        return {self.state: self.conf["SlurmUser"]} if self.state else {}
+
+    def munge_socket(self) -> Optional[str]:
+        if self.has_munged or self.conf["AuthType"].lower() not in ("", "auth/munge"):
+            return None
+        # Once, AuthInfo held only the path.
+        named = re.search(r"(?:^|socket=)(/[^,]*)", self.conf["AuthInfo"])
+        return named.group(1) if named else ""
+
     def configuration_files(self) -> List[str]:
         inside = re.escape(os.path.join(self.conf.folder, ""))
         return [re.sub(f"^{inside}", "", path) for path in self.conf.all_files()]
