@@ -25,7 +25,7 @@ from pbsreset.schedulers.openpbs.jobs import PbsCanary, PbsJobs
 from pbsreset.schedulers.openpbs.onhost import conf, habitat
 from pbsreset.schedulers.pbs_family.onhost import strays
 from pbsreset.schedulers.pbs_family.server import tag_variables
-from pbsreset.toolkit.machine import is_this_host
+from pbsreset.toolkit.machine import addresses, is_this_host
 
 if TYPE_CHECKING:
     from pbsreset.schedulers.openpbs.configuration.configurator import PbsConfigurator
@@ -137,6 +137,13 @@ class OpenPBS(PbsJobs):
     def check_rebuild(self, kept: Sequence[str]) -> None:
         if not conf.load().starts("SERVER"):
             raise Refused("the server would not start again, since PBS_START_SERVER is 0")
+        is_wipe = self.context.request.baseline is None
+        for name, node in self.cluster.other_nodes.items() if is_wipe else ():
+            if not addresses(node["Mom"]):
+                raise Refused(
+                    f"node {name} could not be created again, since {node['Mom']} has no address; "
+                    f"correct /etc/hosts, or run: qmgr -c 'delete node {name}'"
+                )
         super().check_rebuild(kept)
 
     def stop(self) -> None:
