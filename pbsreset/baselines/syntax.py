@@ -32,6 +32,7 @@ _UNSTORABLE = re.compile("[\ud800-\udc7f\udd00-\udfff]")
 class BadLine(Exception):
     def __init__(self, line: int, why: str) -> None:
         super().__init__(f"line {line}: {why}")
+        self.why = why
 
 
 class TextLine(NamedTuple):

@@ -12,7 +12,7 @@ from difflib import SequenceMatcher
 
 from pbsreset.baselines import secrecy, text_edits
 from pbsreset.baselines.placeholders import Placeholders
-from pbsreset.baselines.syntax import BadLine, Entry, Section
+from pbsreset.baselines.syntax import BadLine, Entry, Section, TextLine
 from pbsreset.plugin.model import Configuration
 from pbsreset.plugin.portability import Mistake, Portability
 from pbsreset.spelling import hint
@@ -139,6 +139,20 @@ class Translation:
             may_quote = is_public and mistake.section not in secrecy.closed_files(wanted)
             raise _bad_line(mistake, given.get(mistake.section, Section("")), may_quote) from None
 
+    def as_typed(self, sections: list[Section]) -> dict[str, dict[str, str] | None]:
+        """Only what the sections say, for whichever site they describe. Raises BadLine."""
+        found: dict[str, dict[str, str] | None] = {}
+        for section in sections:
+            with _blaming(section.line):
+                if (name := self._placeholders.fill_name(section.name)) in found:
+                    raise ValueError(f"[{name}] is there twice; keep one")
+            values = {}
+            for key, (value, line) in section.entries.items():
+                with _blaming(line):
+                    values[key] = "" if value is None else self._filled(key, value, "")
+            found[name] = None if section.absent else values
+        return found
+
     def _take(
         self, given: dict[str, Section], wanted: Configuration, unseen: Collection[str]
     ) -> None:
@@ -191,7 +205,7 @@ class Translation:
         return os.path.isabs(path) and not is_inside and section not in self._present
 
     def _values(self, name: str, section: Section) -> dict[str, str]:
-        fill, values = self._placeholders.fill, self._installed(name)
+        values = self._installed(name)
         is_file, seen = kind_of(name) == "file", set()
         spelled = {key.lower(): key for key in [*self._present.get(name, ()), *values]}
         spelled |= {key: key for key in _FILE_KEYS if is_file}
@@ -206,14 +220,7 @@ class Translation:
                     if values.pop(key, None) is None and (meant := hint(key, values)):
                         raise ValueError(f"there is no {key} to unset{meant}")
                     continue
-                if isinstance(value, list):
-                    lines = []
-                    for one in value:
-                        with _blaming(one.line):
-                            lines.append(one._replace(text=fill(one.text)))
-                    values[key] = text_edits.applied(lines, values.get(key, ""))
-                else:
-                    values[key] = self._text_or_file(key, fill(value))
+                values[key] = self._filled(key, value, values.get(key, ""))
                 if is_file:
                     values[key] = _file_value(key, values[key])
         if is_file and not name.endswith("/"):
@@ -222,6 +229,15 @@ class Translation:
             # Make it a plain file: a reset would write through the link, to the site's own file.
             values.pop("link", None)
         return values
+
+    def _filled(self, key: str, value: str | list[TextLine], installed: str) -> str:
+        if isinstance(value, str):
+            return self._text_or_file(key, self._placeholders.fill(value))
+        lines = []
+        for one in value:
+            with _blaming(one.line):
+                lines.append(one._replace(text=self._placeholders.fill(one.text)))
+        return text_edits.applied(lines, installed)
 
     def _text_or_file(self, key: str, value: str) -> str:
         """A text of one line is a path if that file exists, or if it can be nothing else."""

@@ -17,9 +17,10 @@ from pbsreset.baselines.translation import Translation
 from pbsreset.core import inspection
 from pbsreset.core.installation import OpenInstallation
 from pbsreset.errors import Refused
-from pbsreset.plugin.model import ISOLATION_MARKER
+from pbsreset.plugin.model import ISOLATION_MARKER, Configuration
 from pbsreset.plugin.portability import Portability, Portable
 from pbsreset.plugin.scheduler import Configure
+from pbsreset.plugin.sites import Typed
 from pbsreset.spelling import hint
 from pbsreset.storage import resolved
 from pbsreset.toolkit import machine
@@ -29,6 +30,10 @@ from pbsreset.toolkit.configuration import title_of
 _LARGEST_MB = 2
 _LARGEST_BYTES = _LARGEST_MB << 20
 _TITLE = "# A baseline for pbsreset. Load it with: pbsreset baseline import NAME FILE\n"
+# A scheduler's own configuration file has neither this line nor a heading.
+_BASELINE_LINE = re.compile(rb"(?im)^(?:[^\w\n#]*format\s*=|[ \t]*\[)")
+# These stand in for the folders of a private scheduler that has not started yet.
+_ANY_HOME = {"home": "/pbsreset-home", "second_home": "/pbsreset-second-home"}
 _OTHER_HOST = re.compile(r"host\d+")
 
 
@@ -78,22 +83,54 @@ def _write_for_owner(file: Path, content: bytes) -> None:
 def import_(installation: OpenInstallation, name: str, file: Path) -> bool:
     """Returns whether it replaced a baseline."""
     try:
-        head, *sections = syntax.parse(_content(file))
-        named = _other_hosts(head, installation.name)
-        with inspection.configurable(installation) as scheduler:
-            others = _matched(named, installation.find_hosts())
-            hosts = installation.find_hosts(also=list(others.values()))
-            translation = _translation(installation, scheduler, others, file.parent)
-            here, unseen = installation.context.hosts.here, installation.context.hosts.uninspected
-            is_public = bool(file.stat().st_mode & stat.S_IROTH)
-            wanted = translation.to_configuration(sections, [here, *hosts], unseen, is_public)
-            if not wanted:
-                raise BadLine(head.line, "there is no section, so nothing would be left to run")
-            replaces = name in installation.baselines.names()
-            installation.baselines.save(name, None, wanted, hosts)
-            return replaces
+        return _import(installation, name, file, syntax.parse(_content(file)))
     except BadLine as mistake:
         raise Refused(f"{file}, {mistake}") from None
+
+
+def _import(installation: OpenInstallation, name: str, file: Path, parsed: list[Section]) -> bool:
+    head, *sections = parsed
+    named = _other_hosts(head, installation.name)
+    with inspection.configurable(installation) as scheduler:
+        others = _matched(named, installation.find_hosts())
+        hosts = installation.find_hosts(also=list(others.values()))
+        translation = _translation(installation, scheduler, others, file.parent)
+        here, unseen = installation.context.hosts.here, installation.context.hosts.uninspected
+        is_public = bool(file.stat().st_mode & stat.S_IROTH)
+        wanted = translation.to_configuration(sections, [here, *hosts], unseen, is_public)
+        if not wanted:
+            raise BadLine(head.line, "there is no section, so nothing would be left to run")
+        replaces = name in installation.baselines.names()
+        installation.baselines.save(name, None, wanted, hosts)
+        return replaces
+
+
+def as_typed(file: Path, scheduler: str, here: str) -> Typed | None:
+    """A file's sections, with no installation to fit them to. None if it is no baseline file."""
+    content = _content(file)
+    if not _BASELINE_LINE.search(content.replace(b"\0", b"")):
+        return None
+    try:
+        head, *sections = syntax.parse(content)
+        others = {key: str(one.value) for key, one in _other_hosts(head, scheduler).items()}
+        placeholders = Placeholders({"host": here, **others}, {}, _ANY_HOME)
+        text_at = partial(_text_at, file.parent)
+        return Translation(Portability(), placeholders, {}, text_at=text_at).as_typed(sections)
+    except BadLine as mistake:
+        raise Refused(f"{file}, {mistake}") from None
+
+
+def import_made(installation: OpenInstallation, name: str, file: Path, made: Configuration) -> None:
+    """Import sections that a plugin has made from this file, or from `as_typed` of it."""
+    hide = Placeholders({}, {}, _ANY_HOME).hide
+    sections = [
+        Section(section, {key: Entry(hide(value, None)) for key, value in values.items()})
+        for section, values in made.items()
+    ]
+    try:
+        _import(installation, name, file, [Section(""), *sections])
+    except BadLine as mistake:
+        raise Refused(f"{file}: {mistake.why}") from None
 
 
 def _content(file: Path) -> bytes:

@@ -10,12 +10,13 @@ from typing import Any
 
 import pbsreset
 from pbsreset.api import export_and_list_secrets
-from pbsreset.core import enclosing, registry
+from pbsreset.core import baseline_files, enclosing, registry
 from pbsreset.core.installation import OpenInstallation, opened
 from pbsreset.errors import Message, Option, Refused
 from pbsreset.plugin import PrivatePlace, PrivateSetup, SchedulerContext
 from pbsreset.plugin.model import ISOLATION_MARKER, Request
 from pbsreset.plugin.private import ExplainsFailures, LeadsClients, SetsCpus
+from pbsreset.plugin.sites import CopiesSites, SiteCopy
 from pbsreset.private import choice, clients, firewall, folders, ports, timing
 from pbsreset.toolkit.onhost.processes import user_name
 
@@ -70,6 +71,12 @@ def start(folder: folders.Folder, order: Mapping[str, Any]) -> dict[str, Any]:
     for option in order["shape"].keys() - getattr(setup, "shape_options", ["cpus"]):
         raise Refused(Message(f"a private {name} does not take ", Option(option)))
     baseline = _baseline_file(folder.path, name, order)
+    copy = None
+    if baseline and isinstance(setup, CopiesSites):
+        exported = baseline_files.as_typed(baseline, name, context.hosts.here)
+        with _blaming(order):
+            copy = setup.copy_of(baseline, exported, order["shape"])
+        order = {**order, "shape": copy.shape}
 
     place = _make_place(folder, order, hosts if setup.has_standard_places else [])
     aim = _aim(name, setup, place)
@@ -84,7 +91,7 @@ def start(folder: folders.Folder, order: Mapping[str, Any]) -> dict[str, Any]:
     if not place.is_execution_host:
         with opened_private(place, _left(context)):
             pass
-        _configure(setup, order, baseline, context)
+        _configure(setup, order, baseline, context, copy, place)
     own_files = setup.standard_files(place) if isinstance(setup, LeadsClients) else {}
     links = clients.link_standard_files(folder.path / "standard", own_files)
     folder.write(standard_files=links)
@@ -132,17 +139,42 @@ def _aim(name: str, setup: PrivateSetup, place: PrivatePlace) -> dict[str, Any]:
 
 
 def _configure(
-    setup: PrivateSetup, order: Mapping[str, Any], file: Path | None, context: SchedulerContext
+    setup: PrivateSetup,
+    order: Mapping[str, Any],
+    file: Path | None,
+    context: SchedulerContext,
+    copy: SiteCopy | None,
+    place: PrivatePlace,
 ) -> None:
     server = pbsreset.wait(timeout=min(_left(context), _HEALTHY_SECONDS)).server
     name = order["baseline_name"] or BASELINE
-    if file:
+    if file and copy:
+        with _blaming(order):
+            made = copy.baseline(place)
+        with opened_private(place, _left(context)) as installation:
+            baseline_files.import_made(installation, name, file, made)
+        for note in copy.notes():
+            context.warn(f"the copy of {_source(order)} {note}")
+    elif file:
         pbsreset.import_baseline(name, file, timeout=_left(context))
+    if file:
         pbsreset.reset(baseline=name, server=server, timeout=_left(context))
     if "cpus" in order["shape"] and isinstance(setup, SetsCpus):
         setup.set_cpus(order["shape"]["cpus"])
         if file:
             pbsreset.save_baseline(name, cold_copy=False, timeout=_left(context))
+
+
+def _source(order: Mapping[str, Any]) -> str:
+    return str(order["baseline_file"] or f"baseline {order['baseline_name']}")
+
+
+@contextmanager
+def _blaming(order: Mapping[str, Any]) -> Iterator[None]:
+    try:
+        yield
+    except (Refused, OSError) as error:
+        raise Refused(f"cannot copy {_source(order)}: {error}") from None
 
 
 def _left(context: SchedulerContext) -> float:

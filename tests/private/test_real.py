@@ -3,6 +3,7 @@
 import json
 import os
 import random
+import re
 import subprocess
 import sys
 import time
@@ -97,7 +98,13 @@ def test_it_starts_from_a_named_baseline_and_keeps_its_logs(lab, tmp_path):
     script = '"$@" baseline save now && "$@" baseline export now $0 && "$@" wait --canary'
     inside = ["sh", "-c", script, tmp_path / "private", *PBSRESET]
     lab.run(*PBSRESET, "private", *options, "--", *inside)
-    assert (tmp_path / "private").read_text() == (tmp_path / "machine").read_text()
+    private, machine = ((tmp_path / name).read_text() for name in ("private", "machine"))
+    if lab.scheduler == "slurm":
+        # It is a small copy, whose slurm.conf says what scontrol had changed.
+        assert re.search(r"PartitionName=debug .*MaxTime=01:17:00", private)
+        assert re.search(r"NodeName=.* Weight=7", private) and "KillWait=5" in private
+    else:
+        assert private == machine
     assert [path for path in tmp_path.glob("pbsreset-private-*/*Z/*/**/*") if path.is_file()]
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import fnmatch
+import math
 import posixpath
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -216,7 +217,18 @@ def _partition(values: Values, defined: Definitions) -> Values:
     found["Nodes"] = ",".join(defined.members(found["Nodes"]))
     per_gpu = [key for key in ("DefCpuPerGPU", "DefMemPerGPU") if key.lower() in values]
     found["JobDefaults"] = ",".join(f"{key}={values[key.lower()]}" for key in per_gpu)
-    return {key: _shown(key, value) for key, value in found.items() if value}
+    found = {key: _shown(key, value) for key, value in found.items() if value}
+    # slurmctld drops a default that is over the limit.
+    if _length(found["DefaultTime"]) > _length(found["MaxTime"]):
+        found["DefaultTime"] = "NONE"
+    return found
+
+
+def _length(shown: str) -> list[float]:
+    """For comparing two time limits."""
+    if time := _TIME.fullmatch(shown):
+        return [int(field or 0) for field in time.groups()]
+    return [math.inf] if shown == "UNLIMITED" else []
 
 
 def _shown(key: str, value: str) -> str:

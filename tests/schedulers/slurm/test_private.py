@@ -195,7 +195,7 @@ def test_it_rejects_a_job_that_can_never_run(lab):
     assert outcome.code == 1 and "submission failed" in outcome.err, outcome
 
 
-def test_it_takes_anothers_baseline_unless_that_leads_to_the_others_files(lab):
+def test_anothers_baseline_never_leads_it_to_the_others_files(lab):
     file, theirs = lab.scratch / "exported", lab.scratch / "sched.log"
     theirs.write_text("theirs")
     lab.configure("MinJobAge=77")
@@ -205,8 +205,10 @@ def test_it_takes_anothers_baseline_unless_that_leads_to_the_others_files(lab):
     command = private("--baseline", str(file), "--", "scontrol", "show", "config")
     assert "= 77 sec" in lab.run(*command).out
 
-    file.write_text(file.read_text().replace("MinJobAge=77", f"SlurmSchedLogFile={theirs}"))
-    outcome = lab.run(*command, check=False)
+    file.write_text(file.read_text().replace("MinJobAge=77", f"JobCompLoc={theirs}"))
+    assert str(theirs) not in lab.run(*command).out
+    importing = [sys.executable, "-m", "pbsreset", "baseline", "import", "theirs", str(file)]
+    outcome = lab.run(*private("--", *importing), check=False)
 
-    assert outcome.code == 3 and f"'SlurmSchedLogFile={theirs}'" in outcome.err, outcome
+    assert outcome.code == 3 and f"'JobCompLoc={theirs}'" in outcome.err, outcome
     assert theirs.read_text() == "theirs"

@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import shlex
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 from pbsreset.plugin import PrivatePlace, Refused, SchedulerContext
+from pbsreset.plugin.sites import SiteCopy, Typed
 from pbsreset.schedulers.slurm import commands
 from pbsreset.schedulers.slurm.cluster import SlurmCluster
 from pbsreset.schedulers.slurm.onhost.conf import USUAL_FILES
@@ -85,6 +88,11 @@ class PrivateSlurm:
         if cluster.own_database:
             cluster.own_database.renew()
         cluster.revive()
+
+    def copy_of(self, file: Path, exported: Typed | None, shape: Mapping[str, Any]) -> SiteCopy:
+        from pbsreset.schedulers.slurm.private.site import SmallCopy
+
+        return SmallCopy(self._context, file, exported, shape)
 
     def submission(self, script: Path) -> tuple[list[str], str]:
         wrapper = f"#!/bin/sh\nexec /bin/sh {shlex.quote(str(script))}\n"
