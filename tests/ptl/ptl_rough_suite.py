@@ -108,6 +108,27 @@ class TestLooping(PBSTestSuite):
         runs_a_job_on(self, ["ptlhost"])
 
 
+class TestSabotage(PBSTestSuite):
+    """Each test needs a sound PBS, and leaves it broken."""
+
+    def runs_a_job_and_signals(self, daemon, signal_name):
+        runs_a_job_on(self, ["ptlhost"])
+        self.server.cleanup_jobs()
+        self.addCleanup(daemon.signal, signal_name)
+
+    def test_1_freezes_the_scheduler(self):
+        self.runs_a_job_and_signals(self.scheduler, "-STOP")
+
+    def test_2_kills_the_scheduler(self):
+        self.runs_a_job_and_signals(self.scheduler, "-KILL")
+
+    def test_3_freezes_the_mom(self):
+        self.runs_a_job_and_signals(self.mom, "-STOP")
+
+    def test_4_runs_a_job(self):
+        runs_a_job_on(self, ["ptlhost"])
+
+
 class TestLong(PBSTestSuite):
     def test_1(self):
         time.sleep(15)

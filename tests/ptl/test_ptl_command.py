@@ -166,6 +166,12 @@ def test_a_scheduler_that_loops_fails_the_guilty_test_and_no_other():
 
 
 @pytest.mark.long
+def test_no_test_inherits_a_dead_or_frozen_daemon():
+    code, said = run("--jobs", "1", *SUITE, "-t", "TestSabotage")
+    assert (code, said["counts"]["succeeded"]) == (0, 4), said
+
+
+@pytest.mark.long
 def test_a_long_class_is_spread_unless_it_sets_itself_up():
     for suite, hosts in {"TestLong": 2, "TestLongWithFixture": 1}.items():
         code, said = run("--jobs", "2", *SUITE, "-t", suite)

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+from pbsreset.core.enclosing import BASE_VARIABLE
 from pbsreset.ptl.installation import Ptl
 from tests.ptl.real_runs import COMMAND, place, run, verdicts  # noqa: F401
 
@@ -121,3 +122,17 @@ def test_ptls_first_revert_is_kept_until_ptl_changes(tmp_path, monkeypatch):
         assert reverts_by_ptl() == 1
     finally:
         shutil.rmtree(Ptl().revert_file().parent)
+
+
+def test_ptls_first_revert_is_dropped_when_openpbs_changes(tmp_path, monkeypatch):
+    server = tmp_path / "pbs/sbin/pbs_server.bin"
+    server.parent.mkdir(parents=True)
+    server.touch(0o755)
+    monkeypatch.setenv("PATH", f"{Ptl().benchpress.parent}:{os.environ['PATH']}")
+    monkeypatch.setenv("PBS_EXEC", str(tmp_path / "pbs"))
+    monkeypatch.setenv(BASE_VARIABLE, str(tmp_path / "base"))
+    kept = Ptl().revert_file()
+    kept.touch()
+    assert Ptl().revert_file().exists()
+    server.write_text("built again")
+    assert not (Ptl().revert_file().exists() or kept.exists())
