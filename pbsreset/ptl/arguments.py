@@ -62,8 +62,11 @@ class Arguments:
         return {one.partition("=")[0].strip() for one in self.parameters + self.file_parameters}
 
     @property
-    def names_hosts(self) -> bool:
-        return not self._parameter_names.isdisjoint(_HOST_ROLES)
+    def named_hosts(self) -> list[str]:
+        """Those that the parameters give a role, as in moms=HOST:HOST@CONF."""
+        pairs = (one.partition("=") for one in self.parameters + self.file_parameters)
+        lists = (hosts.split(":") for role, _, hosts in pairs if role.strip() in _HOST_ROLES)
+        return [host.partition("@")[0].strip() for hosts in lists for host in hosts]
 
     @property
     def reverts_between_tests(self) -> bool:

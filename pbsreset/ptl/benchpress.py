@@ -19,11 +19,10 @@ from pbsreset.errors import PbsResetError
 from pbsreset.private.isolation.host import IsolatedHost
 from pbsreset.ptl.arguments import Arguments
 from pbsreset.ptl.installation import START_SECONDS, Ptl
-from pbsreset.ptl.planning import HostLayout
+from pbsreset.ptl.planning import HOST_NAME, HostLayout
 from pbsreset.ptl.results import CHANNEL_VARIABLE, OWN_RESULTS, REVERT_VARIABLE, Test
 from pbsreset.ptl.sources import Sources
 
-HOST_NAME = "ptlhost"
 _AGENT = "pbsreset.ptl.agent=Agent"
 _DROP_IN = "pbsreset.ptl.agent=DropInOnNewHost"
 

@@ -14,6 +14,8 @@ from pbsreset.errors import UsageError
 from pbsreset.private.isolation.checks import MOST_HOSTS
 from pbsreset.ptl.results import Test
 
+HOST_NAME = "ptlhost"
+"""The server's host. The others have a number after that name, from 1."""
 MOST_SHARDS = 10_000
 # What a test counts as until there is a time to go by.
 _GUESSED_SECONDS = 3.0
@@ -42,6 +44,20 @@ class HostLayout:
             for role, numbers in roles.items()
             if numbers != (0,)
         ]
+
+
+def chosen_layout(count: int | None, named: Sequence[str]) -> HostLayout | None:
+    """The hosts of every class, if the user has given their number or has named some in -p."""
+    names = [HOST_NAME, *(f"{HOST_NAME}{number}" for number in range(1, count or MOST_HOSTS))]
+    numbers = {"localhost": 0} | {name: number for number, name in enumerate(names)}
+    if unknown := [name for name in named if name not in numbers]:
+        there = f"{names[0]} to {names[-1]}" if names[1:] else names[0]
+        raise UsageError(
+            f"the parameters name the host {unknown[0]!r}, but the tests run on {there}; "
+            "leave the hosts out, and each class gets those that it asks for"
+        )
+    count = count or max((numbers[name] + 1 for name in named), default=0)
+    return HostLayout(range(count)) if count else None
 
 
 @dataclass(frozen=True)

@@ -97,8 +97,7 @@ def run(words: Sequence[str], options: Options, listener: Listener) -> Outcome:
         raise UsageError("choose the tests after --, as in: pbsreset ptl -- -t SmokeTest")
     with _configured(words, options) as (config, stop), folder.opened(place) as kept:
         times = kept.times or folder.Folder(config.folder / folder.DEFAULT).times
-        is_fixed = options.hosts or config.arguments.names_hosts
-        fixed_layout = HostLayout(range(options.hosts or 1)) if is_fixed else None
+        fixed_layout = planning.chosen_layout(options.hosts, config.arguments.named_hosts)
         with _Crew(config, stop, fixed_layout or HostLayout()) as crew:
             classes, found = _load(config, words, options)
             files = {suite: one.file for suite, one in classes.items()}

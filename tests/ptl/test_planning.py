@@ -5,7 +5,7 @@ import random
 import pytest
 
 from pbsreset import UsageError
-from pbsreset.ptl import planning
+from pbsreset.ptl import arguments, planning
 from pbsreset.ptl.planning import HostLayout, Queue, TestClass
 
 
@@ -37,6 +37,26 @@ def test_a_test_gets_the_hosts_that_its_requirements_ask_for(needs, count, param
 def test_a_test_has_the_same_hosts_alone_as_with_its_class():
     needs = {"x": {"num_moms": 2}, "y": {"num_moms": 3}}
     assert suite("x", **needs).layout_for("x") == suite("xy", **needs).layout_for("x")
+
+
+@pytest.mark.parametrize(
+    ("count", "parameters", "hosts"),
+    [
+        (None, "x=1", None),
+        (2, "x=1", 2),
+        (None, "moms=ptlhost2:ptlhost@/etc/pbs.conf", 3),
+        (4, "x=1, server=ptlhost", 4),
+    ],
+)
+def test_hosts_that_the_user_counts_or_names_are_made(count, parameters, hosts):
+    layout = planning.chosen_layout(count, arguments.parse(["-p", parameters]).named_hosts)
+    assert (layout and layout.count) == hosts
+
+
+@pytest.mark.parametrize(("count", "name"), [(None, "node7"), (2, "ptlhost2")])
+def test_a_host_that_will_not_exist_is_refused(count, name):
+    with pytest.raises(UsageError, match=f"'{name}', but the tests run on ptlhost to"):
+        planning.chosen_layout(count, ["ptlhost", name])
 
 
 def test_no_class_pays_for_anothers_hosts_unless_a_number_is_given():
