@@ -63,7 +63,11 @@ def _nodes(value: object) -> list[str]:
         value = int(value)
     if isinstance(value, int):
         return [f"node{number + 1}" for number in range(_count(1, MOST_NODES, value))]
-    return _names(MOST_NODES, ("default", "all", "localhost"), value)
+    names = _names(MOST_NODES, ("default", "all", "localhost"), value)
+    # A mistyped number must not become a name, which a resolver would take for an address.
+    if not all(name[0].isalpha() for name in names):
+        raise ValueError("takes a whole number, or names that begin with a letter")
+    return names
 
 
 def _switch(value: object) -> bool:

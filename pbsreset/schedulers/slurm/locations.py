@@ -11,7 +11,7 @@ from pbsreset.toolkit.configuration import of_kind
 
 LOCAL_KEYS = (
     r"ClusterName|FirstJobId|Slurmctld(Host|Addr)|Control(Machine|Addr)|Backup(Controller|Addr)"
-    r"|FrontendName|CommunicationParameters|SrunPortRange|PluginDir|StateSaveLocation"
+    r"|FrontendName|CommunicationParameters|SrunPortRange|PluginDir|StateSaveLocation|TmpFS"
     r"|Slurm(ctld|d)?(Port|User|LogFile|PidFile|SpoolDir)|SlurmSchedLogFile"
     r"|Auth(Info|Type|AltTypes|AltParameters)|CredType|CryptoType|JobCredential\w+"
     r"|(TLS|Certmgr|Certgen)(Type|Parameters)|ProfileInfluxDB(Host|User|Pass)"

@@ -22,7 +22,7 @@ _FOR_SLURM = """\
 AccountingStorageHost=127.0.0.1
 AccountingStoragePort={port}
 AccountingStoragePass={munge}
-AccountingStoreFlags=job_comment,job_script
+AccountingStoreFlags=job_comment,job_env,job_script
 JobAcctGatherType=jobacct_gather/linux
 """
 _FOR_SLURMDBD = """\

@@ -7,11 +7,16 @@ import pwd
 import shutil
 import socket
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 
 from pbsreset.plugin import PrivatePlace, Refused
 from pbsreset.schedulers.slurm.confinement import HIDE_JOBS
-from pbsreset.schedulers.slurm.onhost.layout import OWN_HOSTS_FILE, OWN_MUNGE_FOLDER
+from pbsreset.schedulers.slurm.onhost.layout import (
+    OWN_DATABASE_FOLDER,
+    OWN_HOSTS_FILE,
+    OWN_MUNGE_FOLDER,
+)
 from pbsreset.toolkit.onhost import files, host_names
 
 CLUSTER = "private"
@@ -29,7 +34,8 @@ CredType=cred/munge
 AuthInfo=socket={munge}/socket
 FirstJobId={first_job}
 StateSaveLocation={folder}/state
-SlurmdSpoolDir={folder}/spool{each_node}
+SlurmdSpoolDir={spool}
+TmpFS={spool}
 SlurmctldLogFile={folder}/log/slurmctld.log
 SlurmdLogFile={folder}/log/slurmd{each_node}.log
 SlurmctldPidFile={folder}/slurmctld.pid
@@ -60,6 +66,8 @@ _MEGABYTES = 1 << 20
 _KEY_BYTES = 128
 # A socket's path holds 107 bytes, and a step's socket ends in the job and step numbers.
 _LONGEST_SOCKET, _LONGEST_ENDING = 107, "_67108863.4294967291"
+_LONGEST_MPI_SOCKET = "stepd.slurm.pmix.67108863.99999"
+_LONGEST_FOLDER = _LONGEST_SOCKET - len(f"/{OWN_DATABASE_FOLDER}/socket")
 
 
 def folder_of(place: PrivatePlace) -> Path:
@@ -70,18 +78,23 @@ def make_folder(place: PrivatePlace) -> None:
     """With all but the configuration files: subfolders, MUNGE's key, and the nodes' host names."""
     folder, nodes = folder_of(place), _nodes(place)
     munge = folder / OWN_MUNGE_FOLDER
-    spools = {
-        node: Path(f"{folder}/spool{_each_node(place)}".replace("%n", node)) for node in nodes
-    }
-    longest = max(len(os.fsencode(f"{spools[node]}/{node}{_LONGEST_ENDING}")) for node in nodes)
-    if longest > _LONGEST_SOCKET or set(str(folder)) & set(' \t\n#%,"\\'):
+    spool = _spool(place)
+    if set(str(folder)) & set(' \t\n#%,"\\') or len(os.fsencode(folder)) > _LONGEST_FOLDER:
         raise Refused(
             f"Slurm cannot use {folder}; name a short folder without spaces or punctuation "
-            "in PBSRESET_PRIVATE_DIR" + (", or give the nodes shorter names" if place.nodes else "")
+            "in PBSRESET_PRIVATE_DIR"
         )
-    for made in (folder, folder / "state", folder / "log", munge, *spools.values()):
+    if not _has_room_for_sockets(spool, nodes):
+        raise Refused(
+            f"the name {max(nodes, key=len)} is too long for Slurm's sockets; "
+            "give a shorter one with --nodes"
+        )
+    spools = [folder / "spool" / node for node in nodes if nodes[1:]]
+    for made in (folder, folder / "state", folder / "log", folder / "spool", munge, *spools):
         made.mkdir()
         made.chmod(0o755)
+    if folder not in spool.parents:
+        _short_link(place).symlink_to(folder / "spool")
     # Only a slurmd of root's runs each job as its submitter. Any other's would run them all as
     # its owner, so nobody else may reach munged for the credential that the ports ask for.
     munge.chmod(0o700 if os.geteuid() else 0o755)
@@ -92,6 +105,12 @@ def make_folder(place: PrivatePlace) -> None:
         # The nodes come first, in case the machine knows hosts of the same names.
         hosts = "".join(f"127.0.0.1 {node}\n" for node in place.nodes) + files.text("/etc/hosts")
         write(place, {OWN_HOSTS_FILE: hosts})
+
+
+def remove_short_link(place: PrivatePlace) -> None:
+    with suppress(OSError):
+        if _short_link(place).readlink() == folder_of(place) / "spool":
+            _short_link(place).unlink()
 
 
 def configuration(place: PrivatePlace, version: str, accounting: str) -> dict[str, str]:
@@ -106,7 +125,8 @@ def configuration(place: PrivatePlace, version: str, accounting: str) -> dict[st
         munge=folder / OWN_MUNGE_FOLDER,
         first_job=place.first_job_number,
         folder=folder,
-        each_node=_each_node(place),
+        spool=_spool(place),
+        each_node="-%n" if place.nodes[1:] else "",
     )
     main += accounting + _nodes_and_partitions(place) + (HIDE_JOBS if os.geteuid() == 0 else "")
     # slurmd always loads a cgroup plugin. Before 24.05, only that of version 1 stays idle.
@@ -151,9 +171,24 @@ def _nodes(place: PrivatePlace) -> Sequence[str]:
     return place.nodes or [_short_host_name()]
 
 
-def _each_node(place: PrivatePlace) -> str:
-    """What a path ends in, so that several slurmds do not share it."""
-    return "-%n" if place.nodes[1:] else ""
+def _spool(place: PrivatePlace) -> Path:
+    """SlurmdSpoolDir. It goes through a short link if the steps' sockets would not fit otherwise.
+
+    It is also TmpFS, where PMIx makes a folder for each step that two nodes cannot share.
+    """
+    each_node = "%n" if place.nodes[1:] else ""
+    usual = folder_of(place) / "spool" / each_node
+    return usual if _has_room_for_sockets(usual, _nodes(place)) else _short_link(place) / each_node
+
+
+def _has_room_for_sockets(spool: Path, nodes: Sequence[str]) -> bool:
+    node = max(nodes, key=len)
+    longest = max(node + _LONGEST_ENDING, _LONGEST_MPI_SOCKET, key=len)
+    return len(os.fsencode(f"{spool}/{longest}".replace("%n", node))) <= _LONGEST_SOCKET
+
+
+def _short_link(place: PrivatePlace) -> Path:
+    return Path("/tmp", place.folder.parent.name)
 
 
 def _short_host_name() -> str:

@@ -99,4 +99,4 @@ class PrivateSlurm:
         return ["sbatch", "--output=/dev/null"], wrapper
 
     def clean_up(self, place: PrivatePlace) -> None:
-        """It has nothing outside its folder."""
+        settings.remove_short_link(place)
