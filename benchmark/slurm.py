@@ -7,7 +7,7 @@ import json
 import subprocess
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from contextlib import closing, suppress
 from dataclasses import replace
 from datetime import datetime, timezone
@@ -16,7 +16,7 @@ from pathlib import Path
 import psutil
 
 import pbsreset
-from benchmark import results, shell, timing
+from benchmark import results, shell, slurm_accounting, timing
 from benchmark.results import Notes, Record
 from benchmark.slurm_cluster import HandMadeSlurm
 from benchmark.timing import Case, Contender, Failed
@@ -33,7 +33,10 @@ _TARGETS: dict[str, list[tuple[str, str, float]]] = {
     "slurm-held-baseline": [(_OURS, _SCANCEL, 15)],
     "slurm-idle": [(_OURS, _BY_HAND, 1 / 1.5)],
     "slurm-private": [(_OURS, _BY_HAND, 1 / 1.25)],
+    "slurm-accounting": [(slurm_accounting.OURS, slurm_accounting.BY_HAND, 1)],
+    "slurm-nodes": [(slurm_accounting.MANY_NODES, slurm_accounting.ONE_NODE, 1 / 2)],
 }
+_MEMORY = "slurm-memory"
 _FEW, MANY, _HELD = 100, 500, 10_000
 _IDLE_REPEATS = 15
 
@@ -138,7 +141,7 @@ def _private_start(slurm: HandMadeSlurm) -> Case:
         slurm.stop()
         proof.unlink(missing_ok=True)
 
-    private = [*_PBSRESET, "private", "--scheduler", "slurm", "--"]
+    private = [*_PBSRESET, "private", "--scheduler", "slurm", "--no-accounting", "--"]
     contenders = [
         Contender(_OURS, lambda: until_proof(*private)),
         Contender(_BY_HAND, lambda: until_proof(start=slurm.start)),
@@ -164,19 +167,25 @@ def verdict(record: Record, target: tuple[str, str, float], limit: float) -> tup
     return f"{text}: {ratio:.2f} times as fast, target {least:.2f}", ratio >= least
 
 
+def _cases(scale: float) -> Generator[tuple[Case, str], None, None]:
+    """Each with Slurm's version. Only one hand-made Slurm can have SLURM_CONF at a time."""
+    with closing(HandMadeSlurm(max(1, round(MANY * scale)))) as slurm:
+        for case in [*removals(slurm, scale), _nothing_to_do(slurm), _private_start(slurm)]:
+            yield case, slurm.version
+    with closing(slurm_accounting.HandMadeCluster()) as cluster:
+        for case in slurm_accounting.cases(cluster):
+            yield case, cluster.version
+
+
 def measure(options: argparse.Namespace) -> bool:
     sitting, all_met = datetime.now(timezone.utc).isoformat(timespec="seconds"), True
     if options.results:
         results.read(options.results)
-    with closing(HandMadeSlurm(max(1, round(MANY * options.scale)))) as slurm:
-        for case in [
-            *removals(slurm, options.scale),
-            _nothing_to_do(slurm),
-            _private_start(slurm),
-        ]:
+    with closing(_cases(options.scale)) as cases:
+        for case, version in cases:
             if options.case and case.name not in options.case:
                 continue
-            record = Record(case.title, machine=results.machine(Slurm=slurm.version))
+            record = Record(case.title, machine=results.machine(Slurm=version))
             repeats = options.repeats or case.repeats
             for run in timing.runs(replace(case, repeats=repeats), options.limit):
                 said = run.failure or f"{run.seconds:.3f} s {run.notes.get('strategy', '')}"
@@ -188,6 +197,10 @@ def measure(options: argparse.Namespace) -> bool:
                 text, met = verdict(record, target, options.limit)
                 print(f"{case.title}: {text}: {'met' if met else 'MISSED'}")
                 all_met &= met
+    if _MEMORY in (options.case or [_MEMORY]):
+        text, met = slurm_accounting.memory_verdict()
+        print(f"{text}: {'met' if met else 'MISSED'}")
+        all_met &= met
     return all_met
 
 
@@ -195,7 +208,7 @@ def main() -> int:
     top = argparse.ArgumentParser(prog="python -m benchmark.slurm", description=__doc__)
     add = top.add_argument
     add("results", type=Path, nargs="?", help="a JSON file; other cases in it are kept")
-    add("--case", choices=list(_TARGETS), action="append", help="default: all")
+    add("--case", choices=[*_TARGETS, _MEMORY], action="append", help="default: all")
     add("--scale", type=float, default=1.0, help="multiply the loads by this")
     add("--repeats", type=int, help="runs of each quick contender (3, or 15 with nothing to do)")
     add("--limit", type=float, default=45.0, help="seconds until a contender is stopped (45)")

@@ -19,17 +19,16 @@ from benchmark import shell, timing
 _SETTINGS = """\
 ClusterName=benchmark
 SlurmctldHost={host}(127.0.0.1)
-SlurmctldPort={ports[0]}
-SlurmdPort={ports[1]}
+SlurmctldPort={port}
 SlurmUser={user}
 SlurmdUser={user}
 AuthInfo=socket={root}/auth/socket
 StateSaveLocation={root}/state
-SlurmdSpoolDir={root}/spool
+SlurmdSpoolDir={root}/spool/%n
 SlurmctldLogFile={root}/slurmctld.log
-SlurmdLogFile={root}/slurmd.log
+SlurmdLogFile={root}/slurmd-%n.log
 SlurmctldPidFile={root}/slurmctld.pid
-SlurmdPidFile={root}/slurmd.pid
+SlurmdPidFile={root}/slurmd-%n.pid
 ProctrackType=proctrack/linuxproc
 MailProg=/bin/true
 MaxJobCount=200000
@@ -37,15 +36,15 @@ SlurmdParameters=config_overrides
 SelectType=select/cons_tres
 SelectTypeParameters=CR_CPU
 SchedulerParameters=batch_sched_delay=0,sched_min_interval=0,bf_interval=1
-NodeName={host} NodeAddr=127.0.0.1 CPUs={cpus}
+{nodes}
 PartitionName=debug Nodes=ALL Default=YES
 """
 _WAIT_SECONDS = 600
 _FOLDERS = ("state", "spool", "auth", "begun")
-_DAEMONS = ("munged", "slurmctld", "slurmscriptd", "slurmd")
+_DAEMONS = ("munged", "slurmctld", "slurmscriptd", "slurmd", "slurmdbd", "mariadbd")
 
 
-def _free_port() -> int:
+def free_port() -> int:
     with socket.socket() as probe:
         probe.bind(("", 0))
         return int(probe.getsockname()[1])
@@ -53,6 +52,8 @@ def _free_port() -> int:
 
 class HandMadeSlurm:
     """It points this process's SLURM_CONF at itself."""
+
+    nodes: tuple[str, ...] = (socket.gethostname().partition(".")[0],)
 
     def __init__(self, cpus: int) -> None:
         self.root = Path(tempfile.mkdtemp(prefix="benchmark-"))
@@ -71,19 +72,30 @@ class HandMadeSlurm:
         if saved_state:
             shell.run("cp", "-alT", saved_state, root / "state")
         if not (root / "slurm.conf").exists():
-            places = {"root": root, "host": host, "ports": [_free_port(), _free_port()]}
-            (root / "slurm.conf").write_text(
-                _SETTINGS.format(user=self.user, cpus=self._cpus, **places)
+            nodes = "\n".join(
+                f"NodeName={node} NodeAddr=127.0.0.1 Port={free_port()} CPUs={self._cpus}"
+                for node in self.nodes
             )
+            places = {"root": root, "host": host, "port": free_port()}
+            settings = _SETTINGS.format(user=self.user, nodes=nodes, **places)
+            (root / "slurm.conf").write_text(settings + self.more_settings())
             plugin = "disabled" if self.version >= "24.05" else "cgroup/v1"
             (root / "cgroup.conf").write_text(f"CgroupPlugin={plugin}\n")
         (root / "auth/key-file").touch(0o600)
         (root / "auth/key-file").write_bytes(os.urandom(128))
         options = ("socket", "key-file", "pid-file", "log-file", "seed-file")
         shell.run("munged", "--force", *(f"--{one}={root}/auth/{one}" for one in options))
+        self.start_accounting()
         shell.run("slurmctld")
         timing.wait_until(self._controller_is_down, _WAIT_SECONDS)
-        shell.run("slurmd")
+        shell.run("sh", "-c", 'for node; do slurmd -N "$node" & done; wait', "sh", *self.nodes)
+
+    def more_settings(self) -> str:
+        """For a subclass: further lines of slurm.conf."""
+        return ""
+
+    def start_accounting(self) -> None:
+        """For a subclass: called when munged runs, and before slurmctld does."""
 
     def _controller_is_down(self) -> str | None:
         return (
@@ -104,7 +116,7 @@ class HandMadeSlurm:
 
     def start_afresh(self) -> None:
         """The least that a reset could do: it knows the processes, and keeps and checks nothing."""
-        files = ["auth/pid-file", "slurmctld.pid", "slurmd.pid"]
+        files = ["auth/pid-file", "slurmctld.pid", *(f"slurmd-{node}.pid" for node in self.nodes)]
         daemons = [psutil.Process(int((self.root / name).read_text())) for name in files]
         for process in [*daemons, *self._loaded]:
             with suppress(psutil.NoSuchProcess):
