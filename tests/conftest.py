@@ -10,7 +10,7 @@ pytest.register_assert_rewrite("tests.labs", "tests.faults.scene", "pbsreset.tes
 
 from pbsreset.testing import PrivateScheduler  # noqa: E402
 from pbsreset.testing.contract.running import ContractPlugin  # noqa: E402
-from tests.labs import SHAPES  # noqa: E402
+from tests.labs import shape_of  # noqa: E402
 from tests.labs.playground import Playground  # noqa: E402
 
 _MARKERS = [
@@ -55,6 +55,9 @@ def pytest_addoption(parser):
     parser.addoption("--systemd", action="store_true", help="this is the guest of --guest")
     parser.addoption(
         "--through-sudo", action="store_true", help="with --systemd: reset as a user, with --sudo"
+    )
+    parser.addoption(
+        "--cluster", action="store_true", help="give the real Slurm three nodes and accounting"
     )
     parser.addoption("--isolation", action="store_true", help="also test isolated hosts, as root")
     parser.addoption(
@@ -132,7 +135,8 @@ def _real_schedulers_out_of_reach(request, tmp_path_factory):
 def _private_scheduler(request):
     real = request.config.getoption("--real")
     is_wanted = real and request.config.getoption("--private")
-    options = {**SHAPES.get(real, {}), "stock_timing": request.config.getoption("--stock-timing")}
+    options = {"stock_timing": request.config.getoption("--stock-timing")}
+    options |= shape_of(real, request.config.getoption("--cluster"))
     with PrivateScheduler(real, **options) if is_wanted else nullcontext():
         yield
 

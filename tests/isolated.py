@@ -10,7 +10,7 @@ from pbsreset.plugin import SchedulerContext
 from pbsreset.plugin.model import Request
 from pbsreset.private import choice
 from pbsreset.testing import IsolatedHost
-from tests.labs import SHAPES
+from tests.labs import shape_of
 
 _DOCKERS_CAPABILITIES = (
     "-all,+chown,+dac_override,+fowner,+fsetid,+kill,+setgid,+setuid,+setpcap,+net_bind_service,"
@@ -47,7 +47,8 @@ def run(options, for_pytest):
         for name in host.names:
             host.run(["sh", "-c", _PREPARE, "sh", *above], on=name, check=True)
         if "--private" not in [*pytest, *for_pytest]:
-            shape, is_stock = SHAPES.get(options.scheduler, {}), "--stock-timing" in for_pytest
+            shape = shape_of(options.scheduler, "--cluster" in for_pytest)
+            is_stock = "--stock-timing" in for_pytest
             host.start_scheduler(options.scheduler, stock_timing=is_stock, **shape)
         host.environment["PBSRESET_TEST_HOSTS"] = ",".join(host.names[1:])
         return host.run([*pytest, *for_pytest]).returncode

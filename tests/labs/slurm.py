@@ -88,12 +88,20 @@ class SlurmLab(Lab):
             self.environment["PBSRESET_CANARY_USER"] = self.user
         if not self.conf.exists():
             set_up_host(self, self.node)
-        self.home, self.spool = map(
-            Path, map(self.setting, ["StateSaveLocation", "SlurmdSpoolDir"])
+        self.home, self.nodes = Path(self.setting("StateSaveLocation")), [self.node]
+        if "%n" in self.setting("SlurmdSpoolDir"):
+            self.nodes = re.findall(r"^NodeName=(\S+)", self.conf.read_text(), re.M)
+            self.node = self.nodes[0]
+        self._slurmds = dict(
+            zip(["slurmd", *(f"slurmd {one}" for one in self.nodes[1:])], self.nodes)
         )
+        self._spools = self._for_each_node("SlurmdSpoolDir")
+        self.spool = self._spools[0]
         self._pid_files = {
-            name: Path(self.setting(f"{name}PidFile")) for name in ("slurmctld", "slurmd")
+            "slurmctld": Path(self.setting("SlurmctldPidFile")),
+            **dict(zip(self._slurmds, self._for_each_node("SlurmdPidFile"))),
         }
+        self._database = self.conf.with_name("database") / "socket"
         self._is_changed, self._restorations = False, []
         self._users_with_history = set()
         # A private Slurm's jobs are known by this limit, so our own restarts have to keep it.
@@ -102,6 +110,19 @@ class SlurmLab(Lab):
     def setting(self, key):
         found = re.search(rf"^{key}=(.*)", self.conf.read_text(), re.M | re.I)
         return found and found[1]
+
+    def _for_each_node(self, key):
+        return [Path(self.setting(key).replace("%n", node)) for node in self.nodes]
+
+    def _sql(self, statements):
+        """Ask a private Slurm's database, if it has one, through MariaDB's own client."""
+        if not self._database.parent.exists():
+            return ""
+        options = ["--no-defaults", f"--socket={self._database}", "--skip-column-names"]
+        return self.run("mariadb", *options, "slurm", "-e", statements).out
+
+    def _accounted(self):
+        return self._sql("SELECT id_job FROM private_job_table").split()
 
     def slurm(self, name, *words, **options):
         return self.run(program(name), *words, **options).out
@@ -136,7 +157,7 @@ class SlurmLab(Lab):
             file.unlink(missing_ok=True) if content is None else file.write_bytes(content)
             self._is_changed = True
         is_sound = not self._is_changed and len(self.running()) == len(self._pid_files)
-        if not is_sound or self._listed() or self.leftovers():
+        if not is_sound or self._listed() or self.leftovers() or self._accounted():
             self.start_afresh()
 
     def start_afresh(self):
@@ -145,7 +166,8 @@ class SlurmLab(Lab):
             with suppress(psutil.NoSuchProcess):
                 process.kill()
         self.kill_processes(f"{self.scratch}/job/")
-        for folder in (self.home, self.spool):
+        self._sql("DELETE FROM private_job_table; DELETE FROM private_step_table")
+        for folder in (self.home, *self._spools):
             for path in folder.iterdir():
                 shutil.rmtree(path, ignore_errors=True) if path.is_dir() else path.unlink()
         self.start_daemons()
@@ -159,16 +181,20 @@ class SlurmLab(Lab):
             self.run(program("munged"), "--force", seed, user="munge")
         self.slurm("slurmctld")
         wait_until(lambda: not self.run(program("scontrol"), "ping", check=False).code, "slurmctld")
-        self.run("prlimit", "--locks={}:{}".format(*self._locks), program("slurmd"))
-        wait_until(lambda: self.node_state() == "idle", "the node to be idle")
+        for node in self.nodes:
+            name = ["-N", node] if self.nodes[1:] else []
+            self.run("prlimit", "--locks={}:{}".format(*self._locks), program("slurmd"), *name)
+        wait_until(lambda: set(map(self.node_state, self.nodes)) == {"idle"}, "idle nodes")
 
-    def node_state(self):
-        return self.slurm("sinfo", "-hN", "-n", self.node, "-o", "%T").split()[0]
+    def node_state(self, node=None):
+        return self.slurm("sinfo", "-hN", "-n", node or self.node, "-o", "%T").split()[0]
 
     def pid(self, daemon):
         with suppress(OSError, ValueError, psutil.Error):
             pid = int(self._pid_files[daemon].read_text())
-            return pid if is_alive(pid) and psutil.Process(pid).name() == daemon else None
+            return (
+                pid if is_alive(pid) and psutil.Process(pid).name() == daemon.split()[0] else None
+            )
         return None
 
     def running(self):
@@ -195,7 +221,7 @@ class SlurmLab(Lab):
         return found
 
     def _folders(self):
-        return [str(self.spool), os.path.dirname(self.setting("SlurmdLogFile"))]
+        return [*map(str, self._spools), os.path.dirname(self.setting("SlurmdLogFile"))]
 
     def enqueue(self, script, count, user, state, array=None, options=()):
         words = ["--parsable", "-o", "/dev/null", *options]
@@ -233,9 +259,13 @@ class SlurmLab(Lab):
     def leftovers(self):
         found = re.findall(r"ReservationName=\S+", self.slurm("scontrol", "show", "reservation"))
         found += self.slurm("strigger", "--get", "--noheader").splitlines()
-        found += [str(path) for path in self.spool.glob("*_[0-9]*.[0-9]*")]
-        found += [str(path) for path in self.spool.glob("job[0-9]*")]
+        for pattern in ("*_[0-9]*.[0-9]*", "job[0-9]*"):
+            found += [str(path) for spool in self._spools for path in spool.glob(pattern)]
         return found + [f"slurmstepd {process.pid}" for process in self.stepds()]
+
+    def assert_empty(self):
+        super().assert_empty()
+        assert self._users_with_history or self._accounted() == []
 
     def configuration(self):
         partitions = sorted(self.slurm("scontrol", "-a", "-o", "show", "partition").splitlines())
@@ -252,10 +282,10 @@ class SlurmLab(Lab):
 
     def daemon_pids(self):
         """Without slurmctld, which has to be restarted to forget finished jobs."""
-        return {"slurmd": pid} if (pid := self.pid("slurmd")) else {}
+        return {name: pid for name in self._slurmds if (pid := self.pid(name))}
 
     def log_files(self):
-        files = [Path(self.setting(f"{name}LogFile")) for name in self._pid_files]
+        files = [Path(self.setting("SlurmctldLogFile")), *self._for_each_node("SlurmdLogFile")]
         return [file for file in files if file.exists()]
 
 
