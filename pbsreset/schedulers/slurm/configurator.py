@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from functools import partial
 
 from pbsreset.plugin import Configuration, Mistake, Portability, Refused, ResetFailed
@@ -12,7 +12,13 @@ from pbsreset.schedulers.slurm import confinement, definitions, locations, runti
 from pbsreset.schedulers.slurm.accounts import sections
 from pbsreset.schedulers.slurm.cluster import SlurmCluster
 from pbsreset.schedulers.slurm.onhost import edits, state
-from pbsreset.schedulers.slurm.onhost.conf import COMPANIONS, INCLUDE, lines_in, pairs_in
+from pbsreset.schedulers.slurm.onhost.conf import (
+    COMPANIONS,
+    INCLUDE,
+    LATER_COMPANIONS,
+    lines_in,
+    pairs_in,
+)
 from pbsreset.schedulers.slurm.restart import Restart
 from pbsreset.toolkit.configuration import files_of, hosts_of, of_kind
 from pbsreset.toolkit.configurator import Configurator
@@ -20,6 +26,8 @@ from pbsreset.toolkit.configurator import Configurator
 _NAMES_THE_DATABASE = re.compile(r"clustername|accountingstorage(type|host|port)")
 _UNANSWERED = "slurmdbd"
 """A section that stands for the accounts, if they could not be read."""
+# Among the controller's values, it says that the LATER_COMPANIONS were looked for.
+_ALL_FILES = {"later files": "covered"}
 
 
 class SlurmConfigurator(Configurator[SlurmCluster]):
@@ -31,12 +39,18 @@ class SlurmConfigurator(Configurator[SlurmCluster]):
 
     def objects(self) -> Configuration:
         found = runtime.read(self.cluster)
-        found[runtime.CONTROLLER] |= self.cluster.unlisted.created()
+        found[runtime.CONTROLLER] |= self.cluster.unlisted.created() | _ALL_FILES
         # Count a file that was edited, even back to what it was, if a restart can settle that.
         # It would otherwise keep every later reset from forgetting finished jobs.
         if edits.unread(self.cluster.here) and self._can_restart():
             found[runtime.CONTROLLER][runtime.FILES] = runtime.CHANGED
         return found
+
+    def files(self, hosts: Iterable[str], known: Configuration) -> Configuration:
+        found = super().files(hosts, known)
+        if _ALL_FILES.keys() <= known.get(runtime.CONTROLLER, {}).keys():
+            return found
+        return {name: one for name, one in found.items() if name in known or not _is_later(name)}
 
     def read(self, wanted: Configuration | None = None) -> Configuration:
         found, cluster = super().read(wanted), self.cluster
@@ -102,6 +116,7 @@ class SlurmConfigurator(Configurator[SlurmCluster]):
     ) -> list[str]:
         # Files that are in force are never worse than saved ones that were not yet.
         settled = [runtime.FILES] if present.get(runtime.FILES) == runtime.IN_FORCE else []
+        settled += _ALL_FILES
         # Nor is a node that has been powered up since.
         settled += [] if runtime.POWER in present else [runtime.POWER]
         return [
@@ -128,7 +143,8 @@ class SlurmConfigurator(Configurator[SlurmCluster]):
         texts = {name: record.get("content", "") for name, record in records.items()}
         lines = definitions.inlined(main, texts.get(main, ""), definitions.among(texts))
         defined = definitions.Definitions(lines)
-        return definitions.implied(defined, self.cluster.site.version, configuration)
+        implied = definitions.implied(defined, self.cluster.site.version, configuration)
+        return implied | {runtime.CONTROLLER: implied.get(runtime.CONTROLLER, {}) | _ALL_FILES}
 
     @property
     def _main_file(self) -> str:
@@ -143,8 +159,13 @@ class SlurmConfigurator(Configurator[SlurmCluster]):
         # Only a private Slurm has a munged of its own.
         if self.cluster.here.has_munged:
             wanted = confinement.with_own_private_data(confinement.check(conf, wanted), main)
+            wanted = confinement.with_own_script(wanted, present, main)
         if not of_kind(wanted, "node"):
             raise Mistake("there is no node; start from an export", main)
+        if any(_is_later(section) and section not in wanted for section in present):
+            # The file may be older than such a companion's support, so leave that in place.
+            kept = wanted.get(runtime.CONTROLLER, {}).items() - _ALL_FILES.items()
+            wanted = wanted | {runtime.CONTROLLER: dict(sorted(kept))}
         from_files = self._implied(wanted)
         wanted = {
             section: definitions.as_shown(section, values, from_files.get(section, {}))
@@ -261,3 +282,7 @@ def _without_accounts(configuration: Configuration) -> Configuration:
 def _is_read_unasked(section: str) -> bool:
     name = section.split(" ", 2)[-1]
     return name in COMPANIONS or name.startswith("plugstack.conf.d/")
+
+
+def _is_later(section: str) -> bool:
+    return section.startswith("file ") and section.split(" ", 2)[-1] in LATER_COMPANIONS

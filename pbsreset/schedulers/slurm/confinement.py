@@ -13,7 +13,9 @@ from pbsreset.toolkit.configuration import of_kind
 HIDE_JOBS = "PrivateData=jobs # in a private Slurm, unless a baseline sets PrivateData\n"
 """Keeps each user's jobs from the others, in a private Slurm that takes jobs from all."""
 USE_OWN_DATABASE = "AccountingStorageType=accounting_storage/slurmdbd # a private Slurm's own\n"
-OWN_LINES = (HIDE_JOBS, USE_OWN_DATABASE)
+SKIP_LOGINS = "JobSubmitPlugins=lua # in a private Slurm, unless a baseline sets JobSubmitPlugins\n"
+SUBMIT_SCRIPT = "job_submit.lua"
+OWN_LINES = (HIDE_JOBS, SKIP_LOGINS, USE_OWN_DATABASE)
 """An export leaves these out, and an import keeps them."""
 _DATABASES = r"AccountingStorage(Type|ExternalHost)|JobCompType|AcctGatherProfileType"
 _PATHS = ("jobcomploc", "slurmschedlogfile", "plugstackconfig")
@@ -48,12 +50,22 @@ def check(own: Conf, wanted: Configuration) -> Configuration:
 
 
 def with_own_private_data(wanted: Configuration, main: str) -> Configuration:
-    """Drop HIDE_JOBS from the main file's section if the baseline has a word on that setting."""
-    without = wanted[main] | {"content": wanted[main]["content"].replace(HIDE_JOBS, "")}
-    changed = wanted | {main: without}
-    texts = (changed[section].get("content", "") for section in of_kind(wanted, "file"))
-    keys = {key for text in texts for line in lines_in(text) for key, _ in pairs_in(line)}
-    return changed if "privatedata" in keys else wanted
+    """Drop HIDE_JOBS and SKIP_LOGINS from the main file if the baseline has a word on their key."""
+    for own in (HIDE_JOBS, SKIP_LOGINS):
+        changed = wanted | {
+            main: wanted[main] | {"content": wanted[main]["content"].replace(own, "")}
+        }
+        texts = (changed[section].get("content", "") for section in of_kind(wanted, "file"))
+        keys = {key for text in texts for line in lines_in(text) for key, _ in pairs_in(line)}
+        wanted = changed if pairs_in(own)[0][0] in keys else wanted
+    return wanted
+
+
+def with_own_script(wanted: Configuration, present: Configuration, main: str) -> Configuration:
+    """Keep the script that SKIP_LOGINS loads, without which slurmctld would not start."""
+    script = f"{main.rpartition(' ')[0]} {SUBMIT_SCRIPT}"
+    is_needed = SKIP_LOGINS in wanted[main]["content"] and script in present
+    return wanted | {script: present[script]} if is_needed else wanted
 
 
 def _objection(own: Conf, pairs: list[tuple[str, str]], has_job_log: bool) -> str | None:

@@ -13,7 +13,14 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from pbsreset.plugin import Problem, Refused, ResetFailed, SchedulerContext, SiteFacts
-from pbsreset.schedulers.pbs_family.server import NO_NODE, Server, is_retired, is_unusable
+from pbsreset.schedulers.pbs_family.server import (
+    NO_NODE,
+    Server,
+    former_node,
+    is_former_name,
+    is_retired,
+    is_unusable,
+)
 from pbsreset.schedulers.torque.onhost.layout import LAUNCHERS, TorqueLayout, is_torques
 from pbsreset.toolkit import machine
 from pbsreset.toolkit.cluster import Cluster
@@ -138,8 +145,14 @@ class TorqueCluster(Cluster[TorqueLayout]):
     def other_hosts(self) -> list[str]:
         # Prefer the journal's list, since a wipe that was interrupted has emptied the server's.
         names = self.context.fact("nodes", list[str]) or self.nodes or self._listed_nodes()
+        names = [self.context.hosts.here if self._is_former_name(one) else one for one in names]
         self.nodes = {name: machine.is_this_host(name) for name in names}
         return sorted(name for name, is_here in self.nodes.items() if not is_here)
+
+    def _is_former_name(self, host: str) -> bool:
+        """Our MoM logs only its server's name, which is this host's if the server is here."""
+        mom_logs = f"{self.programs.home}/mom_logs"
+        return self.site.server_is_here and is_former_name(host, mom_logs, "mom_server_add;server ")
 
     def _listed_nodes(self) -> list[str]:
         with suppress(ResetFailed):
@@ -171,7 +184,9 @@ class TorqueCluster(Cluster[TorqueLayout]):
         if not nodes:
             yield NO_NODE
         for name, node in nodes.items():
-            if is_unusable(node):
+            if is_unusable(node) and self._is_former_name(name):
+                yield former_node(name)
+            elif is_unusable(node):
                 message = f"{node['state']} ({node.get('note', 'its pbs_mom has not reported')})"
                 daemon = "pbs_mom" if self.nodes.get(name) else "pbs_server"
                 yield self.passing(f"node {name}", message, daemon)

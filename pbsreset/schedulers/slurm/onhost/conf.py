@@ -47,6 +47,15 @@ COMPANIONS = [
     "topology.conf",
     "topology.yaml",
 ]
+LATER_COMPANIONS = [
+    "jobcomp.lua",
+    "namespace.yaml",
+    "resources.yaml",
+    "rpc_queue.yaml",
+    "scrun.lua",
+]
+"""A baseline that pbsreset 1.0 saved lacks these, whether they existed or not."""
+COMPANIONS += LATER_COMPANIONS
 _DEEPEST_INCLUDE, _MOST_FILES = 50, 5000
 
 

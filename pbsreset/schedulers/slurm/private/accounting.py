@@ -11,7 +11,7 @@ from pbsreset.plugin import PrivatePlace
 from pbsreset.schedulers.slurm import database
 from pbsreset.schedulers.slurm.confinement import USE_OWN_DATABASE
 from pbsreset.schedulers.slurm.onhost import layout
-from pbsreset.schedulers.slurm.private.settings import folder_of
+from pbsreset.schedulers.slurm.private.settings import communication_parameters, folder_of
 from pbsreset.toolkit import machine
 from pbsreset.toolkit.onhost import files
 
@@ -62,8 +62,8 @@ def set_up(place: PrivatePlace) -> str:
     # slurmdbd listens on every address, or else on that of its host name. In a namespace of its
     # own that name is localhost.
     has_namespace = (folder / layout.OWN_HOSTS_FILE).exists()
-    if has_namespace or machine.addresses(socket.gethostname()) == {"127.0.0.1"}:
-        text += "CommunicationParameters=NoInAddrAny\n"
+    is_local = has_namespace or machine.addresses(socket.gethostname()) == {"127.0.0.1"}
+    text += f"CommunicationParameters={communication_parameters()}{',NoInAddrAny' * is_local}\n"
     # Root's Slurm takes jobs from all users, and shows each only their own.
     text += "PrivateData=jobs,usage\n" if os.geteuid() == 0 else ""
     files.write(f"{folder}/slurmdbd.conf", os.fsencode(text), 0o600)

@@ -11,13 +11,14 @@ from contextlib import suppress
 from pathlib import Path
 
 from pbsreset.plugin import PrivatePlace, Refused
-from pbsreset.schedulers.slurm.confinement import HIDE_JOBS
+from pbsreset.schedulers.slurm import commands
+from pbsreset.schedulers.slurm.confinement import HIDE_JOBS, SKIP_LOGINS, SUBMIT_SCRIPT
 from pbsreset.schedulers.slurm.onhost.layout import (
     OWN_DATABASE_FOLDER,
     OWN_HOSTS_FILE,
     OWN_MUNGE_FOLDER,
 )
-from pbsreset.toolkit.onhost import files, host_names
+from pbsreset.toolkit.onhost import files, host_names, procfs
 
 CLUSTER = "private"
 """The same for all, since the database's template has tables that are named after it."""
@@ -27,6 +28,7 @@ ClusterName={cluster}
 SlurmctldHost={host}(127.0.0.1)
 SlurmctldPort={ports[0]}
 SlurmdPort={ports[1]}
+CommunicationParameters={communication}
 SlurmUser={owner}
 SlurmdUser={user}
 AuthType=auth/munge
@@ -68,6 +70,19 @@ _KEY_BYTES = 128
 _LONGEST_SOCKET, _LONGEST_ENDING = 107, "_67108863.4294967291"
 _LONGEST_MPI_SOCKET = "stepd.slurm.pmix.67108863.99999"
 _LONGEST_FOLDER = _LONGEST_SOCKET - len(f"/{OWN_DATABASE_FOLDER}/socket")
+_WITHOUT_LOGIN = """\
+-- sbatch --export asks slurmd for the user's login environment, which this slurmd cannot get.
+function slurm_job_submit(job)
+    if job.environment.SLURM_GET_USER_ENV then
+        job.environment.SLURM_GET_USER_ENV = "0"
+    end
+    return slurm.SUCCESS
+end
+
+function slurm_job_modify()
+    return slurm.SUCCESS
+end
+"""
 
 
 def folder_of(place: PrivatePlace) -> Path:
@@ -126,15 +141,44 @@ def configuration(place: PrivatePlace, version: str, accounting: str) -> dict[st
         first_job=place.first_job_number,
         folder=folder,
         spool=_spool(place),
+        communication=communication_parameters(),
         each_node="-%n" if place.nodes[1:] else "",
     )
     main += accounting + _nodes_and_partitions(place) + (HIDE_JOBS if os.geteuid() == 0 else "")
     # slurmd always loads a cgroup plugin. Before 24.05, only that of version 1 stays idle.
     plugin = "disabled" if version >= "24.05" else "cgroup/v1"
     texts = {"slurm.conf": main, "cgroup.conf": f"CgroupPlugin={plugin}\n"}
+    if _fails_at_logins(version):
+        texts |= {"slurm.conf": main + SKIP_LOGINS, SUBMIT_SCRIPT: _WITHOUT_LOGIN}
     if place.gpus:
         texts["gres.conf"] = f"Name=gpu File={make_devices(place, 'gpu', place.gpus)}\n"
     return texts
+
+
+def communication_parameters() -> str:
+    """Since 25.11 the ports would also answer HTTP, to anybody. Older releases ignore the word."""
+    try:
+        socket.getaddrinfo("127.0.0.1", None, socket.AF_INET, flags=socket.AI_ADDRCONFIG)
+    except socket.gaierror:
+        # Slurm looks addresses up like this, which fails on a host that has only loopback. With
+        # IPv6 on, it asks for any family, and gets its answer.
+        return "disable_http,EnableIPv6"
+    return "disable_http"
+
+
+def _fails_at_logins(version: str) -> bool:
+    """Whether slurmd would hold a job, or die, when asked for a user's login environment.
+
+    That takes root, and since 23.11 a pid namespace. Before 25.05 an ordinary user's slurmd ran the
+    job without.
+    """
+    if os.geteuid():
+        fails = version >= "25.05"
+    else:
+        fails = version >= "23.11" and not procfs.has_capability(procfs.CAP_SYS_ADMIN)
+    prefix = commands.find_prefix("sbin/slurmctld")
+    patterns = ("lib*/slurm*/job_submit_lua.so", "lib/*-linux-*/slurm*/job_submit_lua.so")
+    return fails and bool(files.matching(str(prefix), patterns))
 
 
 def write(place: PrivatePlace, texts: Mapping[str, str]) -> None:
@@ -188,7 +232,8 @@ def _has_room_for_sockets(spool: Path, nodes: Sequence[str]) -> bool:
 
 
 def _short_link(place: PrivatePlace) -> Path:
-    return Path("/tmp", place.folder.parent.name)
+    """Just short enough for the longest host name."""
+    return Path("/tmp", place.folder.parent.name.replace("-private", ""))
 
 
 def _short_host_name() -> str:
