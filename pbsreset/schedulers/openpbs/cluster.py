@@ -121,7 +121,7 @@ class PbsCluster(Cluster[PbsLayout]):
         return done
 
     def start_server(self) -> list[str]:
-        """Also start pbs_comm before it, and beside it the MoMs that gain by that."""
+        """Also start the other daemons, each at the moment from which it is soonest in use."""
         if not any(map(Census(self.here).is_dead, self.server_daemons)):
             return []
         here, deadline = self.context.hosts.here, self.context.deadline
@@ -130,13 +130,15 @@ class PbsCluster(Cluster[PbsLayout]):
         try:
             # This host comes last, since its call lasts until the server has its datastore.
             seconds = deadline.allowance(self.start_seconds)
-            others = {host: (seconds, []) for host in early if host != here}
+            others = {host: (seconds, ()) for host in early if host != here}
             done += self.report_revivals(self.each(start_and_hold_mom, others))
             if here in early:
                 beside = {here: (seconds, self.server_daemons)}
                 done += self.report_revivals(self.each(start_and_hold_mom, beside))
             else:
                 done += self.start_dead([here], self.server_daemons)
+            # The server listens by now. These two take about as long to start as it does to answer.
+            done += self.start_dead([here], ["pbs_sched", *(["pbs_mom"] * (here not in early))])
             self.await_server()
         finally:
             with deadline.tidying():

@@ -6,6 +6,7 @@ import time
 
 import pytest
 
+import pbsreset
 from pbsreset.testing import CleanPbs
 from pbsreset.testing.contract.lab import wait_until
 from pbsreset.testing.contract.witness import everything
@@ -244,3 +245,23 @@ def test_the_own_scope_spares_earlier_jobs(lab):
 
     assert [job for job in lab.jobs() if job.state != "finished"] == earlier
     assert lab.processes() == lab.processes("job/earlier") != []
+
+
+@pytest.mark.parametrize("strategy", ["qdel", "fast-kill"])
+def test_jobs_that_come_after_the_first_look_go_too_and_set_nothing_off(lab, strategy):
+    set_off, before = lab.scratch / "set-off", lab.configuration()
+    reserve(lab, "early", "now+1hour")
+    has_come = []
+
+    def submit_once_paused(step):
+        if step == "record each job's processes" and not has_come:
+            has_come.extend(lab.start(options=["--time=5"]))
+            after = ["--time=5", f"--dependency=afterany:{has_come[0]}"]
+            (dependent,) = lab.submit(f": > {set_off}", state="held", options=after)
+            lab.scontrol("release", dependent)
+            reserve(lab, "late", "now+3hours")
+
+    pbsreset.reset(strategy=strategy, progress=submit_once_paused)
+
+    lab.assert_empty()
+    assert has_come and not set_off.exists() and lab.configuration() == before
