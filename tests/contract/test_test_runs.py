@@ -12,7 +12,11 @@ import pytest
 from pbsreset.testing.contract.lab import wait_until
 
 # The scheduler of an isolated host counts as private, and these tests are about the others.
-_AS_IF_SHARED = "from pbsreset.plugin import SiteFacts; SiteFacts.is_private = False"
+_AS_IF_SHARED = """
+from pbsreset.core.enclosing import Enclosing
+from pbsreset.plugin import SiteFacts
+SiteFacts.is_private, Enclosing.check = False, lambda *_: None
+"""
 _SUBMITTING = f"""
 import json, os, sys
 {_AS_IF_SHARED}

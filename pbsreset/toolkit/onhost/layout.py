@@ -58,6 +58,8 @@ class Daemon(NamedTuple):
     """Whether it is started as the layout's user, and becomes another by itself."""
     long_options: Sequence[str] = ()
     """Like `options`, such as "conf=" for --conf with a value."""
+    is_model: bool = True
+    """False if it changes its own umask, limits or variables, so no dead daemon may copy them."""
     host_name: str = ""
     hosts_file: str = ""
     """With both, it runs in namespaces where the first is its name and the second /etc/hosts."""

@@ -2,6 +2,7 @@
 
 import os
 import resource
+from functools import lru_cache
 from typing import Any, Callable, Dict, Iterable, List, Mapping, NamedTuple, Optional, Sequence
 
 from pbsreset.toolkit.onhost import (
@@ -142,7 +143,8 @@ def plan(layout: Layout, census: Census, name: str) -> Start:
     if service and not joined and service_managers.is_up(service) is not None:
         needs_recovery = not before and service.manager == systemd.NAME
         return Start(None, service, [], daemon.recovery_options if needs_recovery else ())
-    differences = _shortfalls(name, model) if model else []
+    lacking = attributes.shortfalls(before.attributes) if before else _sibling_lacks(layout, census)
+    differences = [f"{name}: {line}" for line in lacking]
     if model:
         differences += [f"{name}: {line}" for line in attributes.core_shortfall(model.attributes)]
     inherited = model and model.environment
@@ -203,11 +205,19 @@ def _shortfalls(name: str, before: Startup) -> List[str]:
     return [f"{name}: {line}" for line in attributes.shortfalls(before.attributes)]
 
 
+# A host's many slurmds are planned from one census, and need these two answers only once.
+@lru_cache(maxsize=1)
+def _sibling_lacks(layout: Layout, census: Census) -> List[str]:
+    sibling = _sibling(layout, census)
+    return attributes.shortfalls(sibling.attributes) if sibling else []
+
+
+@lru_cache(maxsize=1)
 def _sibling(layout: Layout, census: Census) -> Optional[Startup]:
     """Another daemon's start-up, to copy for a dead one: one script usually starts them all."""
-    known = dict(layout.startups)
+    known = {name: one for name, one in layout.startups.items() if layout.daemon(name).is_model}
     for name in _independent(layout, census):
-        main = census.main(name)
+        main = census.main(name) if layout.daemon(name).is_model else None
         try:
             seen = main and name not in known and _read(layout, census, main)
         except OSError:

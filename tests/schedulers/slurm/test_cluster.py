@@ -116,6 +116,12 @@ def test_it_has_the_shape_asked_for(cluster):
     assert cluster.words("srun -N3 printenv SLURMD_NODENAME | sort") == ["nid00", "nid01", "nid02"]
 
 
+def test_no_daemon_takes_over_the_umask_of_munged_or_mariadb(cluster):
+    pids = [cluster.daemon(name).pid for name in ("slurmctld", "slurmd-nid00")]
+    masks = [cluster.words(f"grep Umask /proc/{pid}/status")[1] for pid in pids]
+    assert masks == ["0022", "0022"]
+
+
 def test_each_task_gets_its_own_gpu(cluster):
     script = "srun -N1 -n2 --gpus-per-task=1 printenv CUDA_VISIBLE_DEVICES | sort"
     assert cluster.words(script) == ["0", "1"]

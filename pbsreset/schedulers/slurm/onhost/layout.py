@@ -29,6 +29,7 @@ _MARIADB_OPTIONS = """
     --innodb-flush-log-at-trx-commit=2 --innodb-flush-method=nosync --debug-no-sync
     --innodb-doublewrite=0 --innodb-use-native-aio=0 --innodb-stats-persistent=0
     --innodb-buffer-pool-load-at-startup=0 --innodb-buffer-pool-dump-at-shutdown=0
+    --table-open-cache=200 --table-open-cache-instances=1
     --loose-innodb-undo-tablespaces=0 --aria-pagecache-buffer-size=1M --key-buffer-size=64K
 """
 _OF_A_STEP = re.compile(r"(?P<node>.+)_(?P<job>\d+)\.\d+(\.\d+|\.xml)?|job(?P<folder>\d{5,})")
@@ -109,7 +110,7 @@ class SlurmLayout(Layout):
             log = f"{self.munge}/munged.log"
             # Without --force it objects to a socket that other users cannot reach.
             command = [self._program(MUNGED), "--force", f"--log-file={log}", *options]
-            return Daemon(command, log=log, pid_file=f"{self.munge}/pid")
+            return Daemon(command, log=log, pid_file=f"{self.munge}/pid", is_model=False)
         if name == MARIADBD:
             return self._mariadbd()
         if name == SLURMDBD:
@@ -121,6 +122,7 @@ class SlurmLayout(Layout):
                 pid_file=f"{conf.folder}/slurmdbd.pid",
                 program=self._program(SLURMDBD),
                 changes_user=True,
+                is_model=False,
                 host_name="localhost",
                 hosts_file=self._hosts_file,
             )
@@ -169,6 +171,7 @@ class SlurmLayout(Layout):
             pid_file=f"{folder}/pid",
             stale_files=[f"{folder}/socket"],
             program=server,
+            is_model=False,
             changes_user=True,
         )
 
