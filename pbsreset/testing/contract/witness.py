@@ -16,8 +16,9 @@ LIVE = ["qdel", pytest.param("fast-kill", marks=pytest.mark.needs("force"))]
 WIPE = pytest.param("wipe", marks=pytest.mark.needs("wipe"))
 PURGE = pytest.param("purge", marks=[pytest.mark.needs("purge"), pytest.mark.long])
 STRATEGIES = [*LIVE, WIPE]
-# Variables that a start script or pbsreset sets anew at each start.
+# Variables that a start script, pbsreset or systemd sets anew at each start.
 _OWN = {"_", "SHLVL", "OLDPWD", "PBSRESET_STARTED_FOR"}
+_OWN |= {"INVOCATION_ID", "JOURNAL_STREAM", "SYSTEMD_EXEC_PID", "WATCHDOG_PID"}
 
 
 def whole_lines(files):
