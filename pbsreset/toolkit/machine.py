@@ -26,6 +26,15 @@ def is_loopback(address: str) -> bool:
     return ipaddress.ip_address(address).is_loopback
 
 
+def has_route_to(address: str) -> bool:
+    """Nothing is sent: to connect a UDP socket only looks the route up."""
+    family = socket.AF_INET6 if ":" in address else socket.AF_INET
+    with suppress(OSError), socket.socket(family, socket.SOCK_DGRAM) as probe:
+        probe.connect((address, 1))
+        return True
+    return False
+
+
 def is_this_host(name: str) -> bool:
     if name.lower() == socket.gethostname().lower():
         return True

@@ -28,7 +28,15 @@ from pbsreset.schedulers.openpbs.onhost.layout import (
 )
 from pbsreset.schedulers.openpbs.onhost.start_order import mom_starts_early, start_and_hold_mom
 from pbsreset.schedulers.openpbs.server import Server
-from pbsreset.schedulers.pbs_family.server import Objects, is_retired, is_unusable, node_states
+from pbsreset.schedulers.pbs_family.server import (
+    NO_NODE,
+    Objects,
+    former_node,
+    is_former_name,
+    is_retired,
+    is_unusable,
+    node_states,
+)
 from pbsreset.toolkit import machine
 from pbsreset.toolkit.cluster import Cluster
 from pbsreset.toolkit.onhost import daemon_control
@@ -78,6 +86,7 @@ class PbsCluster(Cluster[PbsLayout]):
         for name, node in nodes.items():
             for host in [] if is_retired(node) else filter(None, node.get("Mom", "").split(",")):
                 by_host.setdefault(host, name)
+        by_host = {host: name for host, name in by_host.items() if not self._is_former_name(host)}
         others = {host: name for host, name in by_host.items() if not machine.is_this_host(host)}
         is_client = not (settings.starts("MOM") or os.path.isdir(f"{settings.mom_home}/mom_priv"))
         if is_client and len(others) < len(by_host):
@@ -88,6 +97,10 @@ class PbsCluster(Cluster[PbsLayout]):
             for host, name in others.items()
         }
         return sorted(others)
+
+    def _is_former_name(self, host: str) -> bool:
+        """Whether this home's MoM ran under that name, as in a container that was renamed since."""
+        return is_former_name(host, f"{conf.load().mom_home}/mom_logs", ";hostname=")
 
     def _note_unknown_moms(self, nodes: Objects) -> None:
         """Several ports that answer here, and fewer MoMs to be found, mean that one is hidden."""
@@ -180,7 +193,10 @@ class PbsCluster(Cluster[PbsLayout]):
                 yield self.passing("pbs_sched", "not connected to the server")
             elif about.get("scheduling") == "True":
                 self.context.warn(f"scheduler {name}, which pbs.conf does not start, is down")
-        unusable = {name: node for name, node in self.nodes().items() if is_unusable(node)}
+        nodes = self.nodes()
+        if not nodes:
+            yield NO_NODE
+        unusable = {name: node for name, node in nodes.items() if is_unusable(node)}
         now = time.monotonic()
         self._stale_since = {
             name: self._stale_since.get(name, now)
@@ -188,6 +204,9 @@ class PbsCluster(Cluster[PbsLayout]):
             if "stale" in node_states(node) and "down" not in node_states(node)
         }
         for name, node in unusable.items():
+            if self._is_former_name(node.get("Mom", name)):
+                yield former_node(name)
+                continue
             cause = node.get("comment", "its pbs_mom does not answer")
             if name in self._stale_since:
                 cause = (
@@ -203,11 +222,13 @@ class PbsCluster(Cluster[PbsLayout]):
         found = {
             one for name in names.split(",") for one in machine.addresses(name.partition(":")[0])
         }
-        if not all(map(machine.is_loopback, found)):
+        outer = sorted(one for one in found if not machine.is_loopback(one))
+        if any(map(machine.has_route_to, outer)):
             return None
+        result = "only to loopback" if found else "to no address"
+        result = f"to {outer[0]}, to which there is no route" if outer else result
         return (
-            f"{names} resolves {'only to loopback' if found else 'to no address'}, and PBS's "
-            "daemons need a real address; correct /etc/hosts"
+            f"{names} resolves {result}, and PBS's daemons need a real address; correct /etc/hosts"
         )
 
     def after_start(self) -> None:
