@@ -17,7 +17,7 @@ from pbsreset.baselines.translation import Translation
 from pbsreset.core import inspection
 from pbsreset.core.installation import OpenInstallation
 from pbsreset.errors import Refused
-from pbsreset.plugin.model import ISOLATION_MARKER, Configuration
+from pbsreset.plugin.model import Configuration
 from pbsreset.plugin.portability import Portability, Portable
 from pbsreset.plugin.scheduler import Configure
 from pbsreset.plugin.sites import Typed
@@ -91,6 +91,9 @@ def import_(installation: OpenInstallation, name: str, file: Path) -> bool:
 def _import(installation: OpenInstallation, name: str, file: Path, parsed: list[Section]) -> bool:
     head, *sections = parsed
     named = _other_hosts(head, installation.name)
+    if named and installation.site.has_private_home:
+        host, line = next(iter(named.values()))
+        raise BadLine(line, f"a private scheduler has no other host, such as {host}")
     with inspection.configurable(installation) as scheduler:
         others = _matched(named, installation.find_hosts())
         hosts = installation.find_hosts(also=list(others.values()))
@@ -203,7 +206,6 @@ def _translation(
         {"home": str(site.home), "second_home": str(site.second_home or site.home)}
         | dict(portability.places),
     )
-    shares_the_machine = site.is_private and not os.path.exists(ISOLATION_MARKER)
     return Translation(
-        portability, placeholders, present, shares_the_machine, partial(_text_at, folder)
+        portability, placeholders, present, site.has_private_home, partial(_text_at, folder)
     )

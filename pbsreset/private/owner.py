@@ -17,6 +17,7 @@ from pbsreset.core.options import request_for
 from pbsreset.errors import ResetFailed
 from pbsreset.plugin.model import DEFAULT_TIMEOUT
 from pbsreset.private import clients, shape
+from pbsreset.private.login import Login
 from pbsreset.transport import far_end, signals
 from pbsreset.transport import sudo as sudo_
 from pbsreset.transport.channel import CallFailed, Channel, ChannelLost, own_python
@@ -46,6 +47,7 @@ def order(
         "scheduler": scheduler,
         "baseline_name": start if isinstance(start, str) else None,
         "baseline_file": str(start) if isinstance(start, Path) else None,
+        "ssh": wanted.pop("ssh", False),
         "shape": wanted,
         "archive_dir": None if archive_dir is None else os.path.abspath(archive_dir),
         "timeout": timeout,
@@ -117,6 +119,8 @@ class PrivateScheduler:
     folder: Path
     environment: dict[str, str]
     """The whole environment for a command that should use it."""
+    ssh: Login | None
+    """With the argument `ssh`, the port, key and configuration file of its login."""
 
     def __init__(
         self,
@@ -128,6 +132,7 @@ class PrivateScheduler:
         gpus: int | None = None,
         partitions: str | Sequence[str] | None = None,
         accounting: bool = True,
+        ssh: bool = False,
         stock_timing: bool = False,
         archive_dir: str | os.PathLike[str] | None = None,
         timeout: float = DEFAULT_TIMEOUT,
@@ -145,6 +150,7 @@ class PrivateScheduler:
             gpus=gpus,
             partitions=partitions,
             accounting=accounting,
+            ssh=ssh,
         )
         self._sudo = sudo
         self._sets_environment = set_environment
@@ -157,6 +163,7 @@ class PrivateScheduler:
             self.scheduler, self.folder = started["scheduler"], Path(started["folder"])
             self._warnings: list[str] = started["warnings"]
             self.environment = aimed_environment(started, os.environ)
+            self.ssh = Login.in_environment(self.environment)
             if self._sets_environment:
                 stack.callback(switch_environment(self.environment))
                 stack.enter_context(clients.tagged_as_client(self.folder))

@@ -17,9 +17,9 @@ _FIRST, _END = 20000, 32768
 _FIRST_JOB, _JOBS_PER_BLOCK = 1_000_000, 40_000
 
 
-def reserve(folder: folders.Folder, nodes: int) -> tuple[int, ...]:
+def reserve(folder: folders.Folder, nodes: int, with_login: bool) -> tuple[int, ...]:
     """The record holds them, so they stay reserved while a reset restarts the daemons."""
-    count = SERVER_PORTS + NODE_PORTS * nodes
+    count = SERVER_PORTS + NODE_PORTS * nodes + with_login
     firsts = list(range(_FIRST, _END - count + 1, _BLOCK))
     # Other users' records cannot be seen, so chance keeps their starts apart from ours.
     random.SystemRandom().shuffle(firsts)

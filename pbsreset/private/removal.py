@@ -31,6 +31,9 @@ def remove(
     """
     record, archive = read_record(folder.path), None
     warnings: list[str] = []
+    if sshd := record.get("sshd"):
+        # sshd overwrites its environment, so once a keeper has died only the record ties it to us.
+        killing.kill_jobs([Mark("the private sshd", "", [], processes=[tuple(sshd)])], _SECONDS)
     if record.get("environment"):
         starting.aim_at(record)
         place = starting.place_of(folder.path, record)

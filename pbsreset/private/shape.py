@@ -1,7 +1,8 @@
 """The options that say what a private scheduler looks like.
 
 Each is a flag of `pbsreset private`, the pytest setting `pbsreset_private_NAME`, an argument of
-PrivateScheduler, and a field of PrivatePlace. Every pytest run loads this, so it stays light.
+PrivateScheduler, and, except `ssh`, a field of PrivatePlace. Every pytest run loads this, so it
+stays light.
 """
 
 from __future__ import annotations
@@ -91,6 +92,7 @@ OPTIONS = {
         partial(_names, MOST_PARTITIONS, ("default",)),
     ),
     "accounting": ShapeOption(bool, "", "Slurm's accounting database", _switch, True),
+    "ssh": ShapeOption(bool, "", "also start an sshd whose logins reach it", _switch, False),
 }
 
 

@@ -17,7 +17,7 @@ from pbsreset.plugin import PrivatePlace, PrivateSetup, SchedulerContext
 from pbsreset.plugin.model import ISOLATION_MARKER, Request
 from pbsreset.plugin.private import ExplainsFailures, LeadsClients, SetsCpus
 from pbsreset.plugin.sites import CopiesSites, SiteCopy
-from pbsreset.private import choice, clients, firewall, folders, ports, timing
+from pbsreset.private import choice, clients, firewall, folders, login, ports, timing
 from pbsreset.toolkit.onhost.processes import user_name
 
 HELPER_VARIABLE = "PBSRESET_KEEPER"
@@ -70,6 +70,8 @@ def start(folder: folders.Folder, order: Mapping[str, Any]) -> dict[str, Any]:
         raise Refused(f"a private {name} cannot have other execution hosts; drop --hosts")
     for option in order["shape"].keys() - getattr(setup, "shape_options", ["cpus"]):
         raise Refused(Message(f"a private {name} does not take ", Option(option)))
+    if order["ssh"]:
+        login.find_programs()
     baseline = _baseline_file(folder.path, name, order)
     copy = None
     if baseline and isinstance(setup, CopiesSites):
@@ -80,6 +82,9 @@ def start(folder: folders.Folder, order: Mapping[str, Any]) -> dict[str, Any]:
 
     place = _make_place(folder, order, hosts if setup.has_standard_places else [])
     aim = _aim(name, setup, place)
+    ssh = login.Login.beside(folder.path, place.ports[-1])
+    if order["ssh"]:
+        aim["environment"] |= ssh.variables()
     # From here on there may be daemons, and the record tells the next run how to stop them.
     folder.write(**aim, archive_dir=order["archive_dir"])
     if hosts:
@@ -92,6 +97,8 @@ def start(folder: folders.Folder, order: Mapping[str, Any]) -> dict[str, Any]:
         with opened_private(place, _left(context)):
             pass
         _configure(setup, order, baseline, context, copy, place)
+        if order["ssh"]:
+            _start_login(folder, ssh, aim["environment"], order, context)
     own_files = setup.standard_files(place) if isinstance(setup, LeadsClients) else {}
     links = clients.link_standard_files(folder.path / "standard", own_files)
     folder.write(standard_files=links)
@@ -107,7 +114,7 @@ def start(folder: folders.Folder, order: Mapping[str, Any]) -> dict[str, Any]:
 def _make_place(
     folder: folders.Folder, order: Mapping[str, Any], standard_hosts: list[str]
 ) -> PrivatePlace:
-    block = ports.reserve(folder, len(order["shape"].get("nodes", ())))
+    block = ports.reserve(folder, len(order["shape"].get("nodes", ())), order["ssh"])
     folder.write(shape=order["shape"], standard_hosts=standard_hosts, for_user=order["for_user"])
     # An isolated host needs no firewall, since it reaches only its fellows.
     if not order.get("hosts"):
@@ -126,7 +133,7 @@ def _aim(name: str, setup: PrivateSetup, place: PrivatePlace) -> dict[str, Any]:
         registry.SCHEDULER_VARIABLE: name,
         enclosing.FOLDER_VARIABLE: "" if place.hosts else str(place.folder),
     }
-    dropped = [*setup.variables, "PBSRESET_STATE_DIR"]
+    dropped = [*setup.variables, "PBSRESET_STATE_DIR", *login.VARIABLES]
     aim = {"scheduler": name, "environment": environment, "dropped": dropped}
     if not place.hosts:
         wrappers = place.folder.with_name(enclosing.COMMANDS_FOLDER)
@@ -163,6 +170,21 @@ def _configure(
         setup.set_cpus(order["shape"]["cpus"])
         if file:
             pbsreset.save_baseline(name, cold_copy=False, timeout=_left(context))
+
+
+def _start_login(
+    folder: folders.Folder,
+    ssh: login.Login,
+    environment: Mapping[str, str],
+    order: Mapping[str, Any],
+    context: SchedulerContext,
+) -> None:
+    uid = order["for_user"][0] if order["for_user"] else 0
+    # With the helpers' variable, whatever a login leaves running ends with the scheduler.
+    variables = {**environment, HELPER_VARIABLE: str(folder.path)}
+    wrappers = folder.path / enclosing.COMMANDS_FOLDER
+    sshd = login.start(ssh, uid, variables, wrappers, context.deadline)
+    folder.write(sshd=[sshd.pid, sshd.started])
 
 
 def _source(order: Mapping[str, Any]) -> str:
