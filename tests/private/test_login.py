@@ -22,7 +22,8 @@ def test_an_ordinary_users_login_reaches_it_and_outlasts_a_reset(lab):
     script = f"""
         ssh localhost "sbatch -Q --hold --wrap true; setsid {lab.sleeper("login")} >&- 2>&- <&- &"
         squeue -h -o %T; {sys.executable} -m pbsreset >/dev/null
-        ssh -F "$PBSRESET_SSH_CONFIG" pbsreset 'squeue -h; srun echo ran; pgrep -cf ^{lab.scratch}/login'
+        ssh -F "$PBSRESET_SSH_CONFIG" pbsreset 'squeue -h; srun echo ran'
+        pgrep -cf ^{lab.scratch}/login
         echo copied >source; scp -q source pbsreset:{lab.scratch}/copy; cat copy"""
     ssh_folder = Path(pwd.getpwnam(lab.user).pw_dir, ".ssh")
     had_folder = ssh_folder.exists()
