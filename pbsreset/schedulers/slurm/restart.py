@@ -124,6 +124,9 @@ class Restart:
         """Start what is not running, and give back what a restart loses, such as node weights."""
         cluster = self._cluster
         cluster.commands.require_files()
+        is_strict = cluster.has_database and cluster.site.version >= "25.05"
+        if is_strict and cluster.site.server_is_here and not cluster.has_controller():
+            state.allow_missing_files(cluster.here)
         unsaved = {}
         if cluster.site.server_is_here and not (self._has_forgotten or cluster.has_controller()):
             unsaved = state.unsaved_partition_states(cluster.here)

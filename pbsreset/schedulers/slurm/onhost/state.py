@@ -31,6 +31,10 @@ _THE_REST = [
     "priority_last_decay_ran",
     "heartbeat",
 ]
+_REQUIRED = [
+    *(f"{kind}_state" for kind in ("job", "node", "resv", "trigger", "fed_mgr")),
+    "assoc_usage",
+]
 _RESUMED = ".pbsreset-resumed"
 _JOB_FOLDERS = "hash.[0-9]"
 _TRASH = ".pbsreset-trash-"
@@ -127,6 +131,15 @@ def forget(layout: SlurmLayout, names: Iterable[str]) -> None:
     if layout.state:
         ends = ("", ".old", ".new")
         files.remove(*(f"{layout.state}/{name}{end}" for name in names for end in ends))
+
+
+def allow_missing_files(layout: SlurmLayout) -> None:
+    """Since 25.05, with slurmdbd, a missing state file is fatal for as long as clustername exists.
+
+    A reset removes some, and a slurmctld that was killed early has not written all.
+    """
+    if not all(os.path.exists(f"{layout.state}/{name}") for name in _REQUIRED):
+        forget(layout, ["clustername"])
 
 
 def forget_settings(layout: SlurmLayout, keeps_nodes: bool) -> None:
