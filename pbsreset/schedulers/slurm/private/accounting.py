@@ -18,6 +18,7 @@ from pbsreset.toolkit.onhost import files
 COMMANDS = ("sacct", "sacctmgr", "sreport", "sshare")
 """Those that fail without it."""
 
+_MYSQL_PLUGIN = [f"lib*/{between}slurm*/accounting_storage_mysql.so" for between in ("", "*/")]
 _FOR_SLURM = """\
 AccountingStorageHost=127.0.0.1
 AccountingStoragePort={port}
@@ -43,14 +44,17 @@ def obstacle(place: PrivatePlace, prefix: Path) -> str | None:
     """Why this Slurm has no accounting, and how to get it."""
     if not place.accounting:
         return "this private Slurm was started without accounting"
-    sbin = str(prefix / "sbin")
-    needed = {layout.SLURMDBD: "slurmdbd", layout.MARIADBD: "mariadb-server-core"}
-    missing = [name for name in needed if not os.path.exists(layout.program(sbin, name))]
+    missing = {}
+    # Only a slurmdbd of this very installation will do. A build from source may lack the plugin.
+    if not ((prefix / "sbin/slurmdbd").exists() and files.matching(str(prefix), _MYSQL_PLUGIN)):
+        missing["slurmdbd"] = f"slurmdbd with its MySQL plugin in {prefix}"
+    if not os.path.exists(layout.program(str(prefix / "sbin"), layout.MARIADBD)):
+        missing["mariadb-server-core"] = "MariaDB's server"
     if not missing:
         return None
     return (
-        f"a private Slurm has accounting once you install {' and '.join(missing)}; "
-        f"on Debian or Ubuntu: apt-get install {' '.join(needed[name] for name in missing)}"
+        f"a private Slurm has accounting once you install {', and '.join(missing.values())}; "
+        f"on Debian or Ubuntu: apt-get install {' '.join(missing)}"
     )
 
 

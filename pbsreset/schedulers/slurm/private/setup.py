@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from pbsreset.plugin import PrivatePlace, Refused, SchedulerContext
+from pbsreset.plugin import PrivatePlace, Refused, ResetFailed, SchedulerContext
 from pbsreset.plugin.sites import SiteCopy, Typed
 from pbsreset.schedulers.slurm import commands
 from pbsreset.schedulers.slurm.cluster import SlurmCluster
@@ -86,7 +86,12 @@ class PrivateSlurm:
         settings.write(place, settings.configuration(place, self.release(), lines))
         cluster = SlurmCluster(self._context)
         if cluster.own_database:
-            cluster.own_database.renew()
+            try:
+                cluster.own_database.renew()
+                cluster.own_database.start()
+            except (OSError, ResetFailed) as error:
+                remedy = "to go without it, add --no-accounting"
+                raise ResetFailed(f"could not start accounting; {remedy}\n  {error}") from None
         cluster.revive()
 
     def copy_of(self, file: Path, exported: Typed | None, shape: Mapping[str, Any]) -> SiteCopy:
