@@ -6,6 +6,7 @@ It needs Slurm with accounting and OpenPBS installed, and touches neither of the
 from __future__ import annotations
 
 import argparse
+import compileall
 import os
 import subprocess
 import sys
@@ -17,17 +18,18 @@ from pathlib import Path
 from typing import NamedTuple
 
 import pbsreset
-from benchmark import results, slurm, suite, table, timing
+from benchmark import results, slurm, slurm_accounting, suite, table, timing
 from benchmark.openpbs import headline as openpbs
 from benchmark.openpbs.headline import IN_A_TEST_RUN, INIT_SCRIPT
 from benchmark.results import Record
+from benchmark.slurm_accounting import BY_HAND, MANY_NODES, MOST_MEGABYTES, ONE_NODE
 from benchmark.slurm_cluster import HandMadeSlurm
 from benchmark.targets import Entry, Records
-from benchmark.timing import Case, Failed
+from benchmark.timing import Case, Contender, Failed
 from pbsreset.testing import IsolatedHost
 
 _LIMIT_SECONDS = 400.0
-_OURS = "pbsreset"
+_OURS, _MEMORY = "pbsreset", "slurm-memory"
 
 
 class Row(NamedTuple):
@@ -79,6 +81,8 @@ ROWS = [
         0.5,
     ),
     _row("The same, as a command", "hosts-2", "one host", 0.5, ("hosts-1", _OURS)),
+    _row("3 Slurm nodes, until sacct shows a first job", "slurm-accounting", BY_HAND, 1),
+    Row("32 Slurm nodes", ("slurm-nodes", MANY_NODES), "one node", ("slurm-nodes", ONE_NODE), 0.5),
 ]
 
 
@@ -88,6 +92,14 @@ def _slurm_loads(scale: float) -> Iterator[Case]:
             if case.name.endswith("-baseline"):
                 rivals = [replace(one, most_runs=1) for one in case.contenders[1:]]
                 yield replace(case, contenders=[case.contenders[0], *rivals])
+
+
+def _slurm_cluster(_scale: float) -> Iterator[Case]:
+    with closing(slurm_accounting.HandMadeCluster()) as cluster:
+        yield from slurm_accounting.cases(cluster)
+    weigh = Contender(_OURS, lambda: {"megabytes": slurm_accounting.megabytes()[0]})
+    title = "Slurm: 3 nodes with accounting, weighed after a job"
+    yield Case(_MEMORY, title, lambda: None, lambda: None, [weigh], 1, already_clean=True)
 
 
 class Part(NamedTuple):
@@ -105,6 +117,7 @@ _PARTS = {
     "private-openpbs": Part(openpbs.on_a_private_one, 1),
     "one-host": Part(openpbs.after_a_test, 1),
     "two-hosts": Part(openpbs.after_a_test, 2),
+    "slurm-cluster": Part(_slurm_cluster),
     "slurm-loads": Part(_slurm_loads),
 }
 
@@ -126,7 +139,11 @@ def markdown(records: Records) -> str:
                 "yes" if is_met else "**no**",
             ]
         rows.append([row.title, *cells])
-    return "\n\n".join([table.laid_out(heads, rows), table.figures(records)])
+    parts = [table.laid_out(heads, rows), table.figures(records)]
+    if size := (records[_MEMORY].noted(_OURS, "megabytes") if _MEMORY in records else None):
+        weight = f"{size.high:.0f} MB as PSS; the target is under {MOST_MEGABYTES}"
+        parts.insert(1, f"A private Slurm with 3 nodes and accounting takes {weight}.")
+    return "\n\n".join(parts)
 
 
 def _measure_here(options: argparse.Namespace) -> None:
@@ -184,6 +201,8 @@ def main() -> int:
         _measure_here(options)
         return 0
     os.environ["PATH"] += ":/usr/sbin"
+    # As an install does. An editable one would compile some modules anew in every process.
+    compileall.compile_dir(Path(pbsreset.__file__).parent, quiet=1)
     sitting = datetime.now(timezone.utc).isoformat(timespec="seconds")
     wanted = [] if options.report else options.parts or _PARTS
     failed = [name for name in wanted if not _measure(name, options, sitting)]

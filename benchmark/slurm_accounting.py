@@ -27,7 +27,7 @@ OURS, BY_HAND, ONE_NODE, MANY_NODES = (
     "pbsreset, 32 nodes",
 )
 
-_MOST_MEGABYTES = 150
+MOST_MEGABYTES = 150
 _PRIVATE = [sys.executable, "-m", "pbsreset", "private", "--scheduler", "slurm"]
 _WAIT_SECONDS = 120
 _SLURMDBD_CONF = """\
@@ -147,16 +147,20 @@ def cases(cluster: HandMadeCluster) -> Iterator[Case]:
         yield Case(name, f"Slurm: {title}", cluster.stop, lambda: None, contenders, 5, True)
 
 
-def memory_verdict() -> tuple[str, bool]:
-    """Weigh the daemons after a job, with their keeper, and with this process as their owner."""
+def megabytes() -> tuple[float, float]:
+    """As PSS and as RSS: the daemons after a job, their keeper, and this process as their owner."""
     with PrivateScheduler("slurm", nodes=3):
         shell.run(*_first_job(3))
         sizes = []
         for process in [psutil.Process(), *psutil.Process().children(recursive=True)]:
             with suppress(psutil.NoSuchProcess):
                 sizes.append(process.memory_full_info())
-    shared_once, resident = sum(one.pss for one in sizes) / 1e6, sum(one.rss for one in sizes) / 1e6
+    return sum(one.pss for one in sizes) / 1e6, sum(one.rss for one in sizes) / 1e6
+
+
+def memory_verdict() -> tuple[str, bool]:
+    shared_once, resident = megabytes()
     return (
         f"Slurm: memory of 3 nodes with accounting: {shared_once:.0f} MB as PSS, "
-        f"{resident:.0f} MB as the sum of RSS, target under {_MOST_MEGABYTES} as PSS"
-    ), shared_once < _MOST_MEGABYTES
+        f"{resident:.0f} MB as the sum of RSS, target under {MOST_MEGABYTES} as PSS"
+    ), shared_once < MOST_MEGABYTES

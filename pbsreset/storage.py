@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from pbsreset.errors import Refused
-from pbsreset.toolkit.onhost import files, paths
+from pbsreset.toolkit.onhost import files, paths, private_tags
 from pbsreset.toolkit.onhost.processes import user_name
 
 
@@ -65,7 +65,8 @@ def check_trusted(path: Path) -> None:
 def write_document(path: Path, version: int, content: dict[str, Any]) -> None:
     make_private(path.parent)
     text = json.dumps({"format": version, **content}) + "\n"
-    files.write(str(path), text.encode(), 0o600, durable=True)
+    # A private scheduler does not outlive a crash of the machine, so its files need not either.
+    files.write(str(path), text.encode(), 0o600, durable=not private_tags.tag_of(str(path.parent)))
 
 
 def read_document(path: Path, version: int, keys: dict[str, Any], remedy: str) -> dict[str, Any]:

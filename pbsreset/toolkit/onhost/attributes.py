@@ -5,7 +5,7 @@ import resource
 import signal
 import subprocess
 from contextlib import suppress
-from typing import Callable, List, NamedTuple, Optional, Tuple
+from typing import Callable, Dict, List, NamedTuple, Optional, Tuple
 
 from pbsreset.toolkit.onhost import procfs
 
@@ -14,6 +14,8 @@ _IO_CALLS = {"x86_64": (251, 252), "aarch64": (30, 31), "ppc64le": (273, 274)}
 _IO_OF_PROCESS = 1
 _CAP_SYS_RESOURCE = 24
 _PR_CAPBSET_DROP, _PR_SET_NO_NEW_PRIVS = 24, 38
+
+_known_shortfalls: Dict[str, List[str]] = {}
 
 
 class ProcessAttributes(NamedTuple):
@@ -122,6 +124,15 @@ def shortfalls(wanted: ProcessAttributes) -> List[str]:
 
     The limit on core files is left to `core_shortfall`.
     """
+    # Forking a test run's process takes milliseconds, and each restart asks this three times.
+    own = os.getpid()
+    question = repr((wanted, read(own), os.geteuid(), procfs.status_field(own, b"CapEff")))
+    if question not in _known_shortfalls:
+        _known_shortfalls[question] = _tried_shortfalls(wanted)
+    return list(_known_shortfalls[question])
+
+
+def _tried_shortfalls(wanted: ProcessAttributes) -> List[str]:
     with subprocess.Popen(
         ["/bin/cat"], stdin=subprocess.PIPE, preexec_fn=setter(wanted, None)
     ) as child:

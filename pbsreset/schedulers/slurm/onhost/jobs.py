@@ -18,7 +18,7 @@ _TITLE = re.compile(r"slurmstepd: \[(\d+)\.")
 # by all of these together: the first as slurmstepd sets them, the second as salloc does.
 _OF_A_TASK = ("SLURM_TASK_PID", "SLURM_JOB_ID", "SLURM_CONF")
 _OF_AN_ALLOCATION = ("SLURM_JOB_ID", "SLURM_CONF", "SLURM_SUBMIT_DIR", "SLURM_JOB_NODELIST")
-OWN_PROGRAMS = ("slurm", "munged")
+OWN_PROGRAMS = ("slurm", "munged", "mariadbd")
 
 Life = Tuple[str, int, str, int, int]
 """A finished job, its owner's uid, its list of nodes, and when it began and ended."""
