@@ -114,14 +114,14 @@ def query_all(
     if signal.getsignal(signal.SIGCHLD) == signal.SIG_IGN:
         raise Refused("this process ignores SIGCHLD; call pbsreset from its main thread")
     with ExitStack() as stack:
-        started, results = [], []
+        started, results, merged = [], [], _merged_environment(environment)
         for words in queries:
             running = subprocess.Popen(
                 [_executable(words, deadline, None), *words[1:]],
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.PIPE,
-                env=_merged_environment(environment),
+                env=merged,
                 cwd="/",
                 start_new_session=True,
             )

@@ -166,6 +166,9 @@ def flock_holder(descriptor: int) -> Optional[int]:
 
 def hides_other_users() -> bool:
     """Whether /proc is mounted with hidepid, in a way that keeps other users' processes from us."""
+    # Every scan asks, so do not parse the mounts in the usual case.
+    if b"hidepid" not in content("/proc/self/mounts"):
+        return False
     options = next((one.options for one in reversed(mounts()) if one.point == "/proc"), {})
     level = options.get("hidepid", "0")
     if level in ("0", "off"):
