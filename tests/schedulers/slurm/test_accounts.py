@@ -145,6 +145,10 @@ def test_any_changes_are_undone_through_an_export(lab, seed):
     sacctmgr(lab, "add", "user", "u1", "account=a1")
     for _ in range(25):
         sacctmgr(lab, *random_order(chance), check=False)
+    # A user who has lost the default account's association cannot be left without one again.
+    for user in sacctmgr(lab, "show", "user", "format=User,DefaultAccount").split():
+        if user.endswith("|"):
+            sacctmgr(lab, "delete", "user", user[:-1])
     saved = shown(lab)
     lab.reset("baseline", "save", "mixed")
     lab.reset("baseline", "export", "mixed", file)

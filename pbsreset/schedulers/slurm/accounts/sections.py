@@ -102,7 +102,7 @@ def _rows(kind: str, text: str) -> Iterator[tuple[Sequence[str], dict[str, str]]
 
 def parse(answers: Mapping[str, str], cluster: str) -> Rows:
     """From sacctmgr's answer to the `query` of each kind."""
-    found = Rows({}, set(), set())
+    found, coordinators = Rows({}, set(), set()), dict[str, list[str]]()
     for kind in KINDS:
         for names, values in _rows(kind, answers[kind]):
             is_association = kind == ASSOCIATION
@@ -112,13 +112,13 @@ def parse(answers: Mapping[str, str], cluster: str) -> Rows:
                 named = named_by(section, values)
                 found.used_elsewhere.update(one for one in named if kind_of(one) != ASSOCIATION)
             elif all(_NAME.fullmatch(name) for name in names if name) and names[0]:
+                coordinators[section] = items(values.pop("Coordinators", ""))
                 found.ours[section] = _normal(section, values, must_fit=False)
-    # sacctmgr also lists the coordinators of the accounts above.
-    listed = {name: set(items(one.get("Coordinators"))) for name, one in found.ours.items()}
+    # sacctmgr also lists the coordinators of the accounts above, so one of both stands twice.
     for section in of_kind(found.ours, ACCOUNT):
         parent = found.ours.get(association(name_of(section)), {}).get("Parent")
-        found.ours[section].pop("Coordinators", None)
-        if own := listed[section] - listed.get(f"{ACCOUNT} {parent}", set()):
+        listed, above = coordinators[section], coordinators.get(f"{ACCOUNT} {parent}", [])
+        if own := {name for name in listed if name not in above or listed.count(name) > 1}:
             found.ours[section]["Coordinators"] = ",".join(sorted(own))
     return found
 

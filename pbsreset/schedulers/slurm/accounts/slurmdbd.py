@@ -141,6 +141,11 @@ class Slurmdbd:
         """The wanted sections, with what another cluster shares as it is now."""
         found = {section: wanted[section] for section in of_kind(wanted, *KINDS)}
         rows = self._all or {}
+        # Deleting an association can leave a user with no default account. No command unsets it.
+        for section in of_kind(found, USER):
+            default = rows.get(section, {}).get("DefaultAccount")
+            if default and sections.association(default) in found:
+                found[section] = {"DefaultAccount": default} | found[section]
         for section in sorted(self._shared & rows.keys()):
             values = dict(rows[section])
             if section in found:
