@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import os
 import re
 import signal
@@ -61,6 +62,25 @@ class OwnDatabase:
     def count_jobs(self) -> int:
         with self._connection() as connection:
             return int(connection.run(f"SELECT COUNT(*) FROM {SCHEMA}.{self._prefix}job_table")[0])
+
+    def unless_unchanged(self, question: str, ask: Callable[[], list[str]]) -> list[str]:
+        """The answers about accounts that `ask` gave last time, if sacctmgr has changed none since.
+
+        slurmdbd logs each change in a table. A look at that is a hundred times quicker than asking.
+        """
+        # The file lies with the data, so that it is replaced along with that.
+        file = f"{self._folder}/data/.answers"
+        with self._connection() as connection:
+            (changes,) = connection.run(f"SELECT COUNT(*) FROM {SCHEMA}.txn_table")
+        with suppress(ValueError):
+            asked, after, answers = json.loads(files.text(file))
+            if (asked, after) == (question, changes):
+                return list(answers)
+        answers = ask()
+        # It is only a short cut, and the disk may be full.
+        with suppress(OSError):
+            files.write(file, json.dumps([question, changes, answers]).encode(), 0o600)
+        return list(answers)
 
     def forget_jobs(self) -> None:
         """slurmctld must be stopped, or it would report the jobs that it remembers again."""

@@ -100,6 +100,8 @@ class SlurmJobs(ConfigurableScheduler):
                 self.context.warn(
                     f"undrained node {name}, which this reset drained: {node['Reason']}"
                 )
+        if cluster.keeps_history and self._cancelled_at:
+            cluster.slurmdbd.let_records_arrive()
         existing = runtime.partitions(cluster)
         states = {
             name_of(section): str(values["State"])

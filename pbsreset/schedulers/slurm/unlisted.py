@@ -188,6 +188,8 @@ class UnlistedNodes:
             controller[CREATED] = ",".join(sorted(saved)) or _NONE
         elif CREATED in now:
             controller[CREATED], saved = now[CREATED], created
+        elif not saved:
+            controller.pop(CREATED, None)
         on_demand = saved & created | {node.name for node in self._cluster.conf.nodes(True)}
         newcomers = set()
         for name in on_demand | {one for one in self.listed if _is_registered(self.listed[one])}:

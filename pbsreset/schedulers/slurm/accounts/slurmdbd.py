@@ -5,11 +5,12 @@ from __future__ import annotations
 import re
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
+from functools import partial
 from typing import TYPE_CHECKING
 
 from pbsreset.plugin import Configuration, Problem, ProblemKind, ResetFailed, TimedOut
 from pbsreset.schedulers.slurm.accounts import orders, sections
-from pbsreset.schedulers.slurm.accounts.sections import ASSOCIATION, KINDS, QOS
+from pbsreset.schedulers.slurm.accounts.sections import ASSOCIATION, KINDS, QOS, USER
 from pbsreset.schedulers.slurm.onhost.slurmdbd import NAME, SlurmdbdLayout
 from pbsreset.toolkit import machine
 from pbsreset.toolkit.configuration import of_kind
@@ -49,6 +50,14 @@ class Slurmdbd:
 
     def _sacctmgr(self, *words: str) -> str:
         return self._cluster.commands.run("sacctmgr", "--immediate", "-nP", *words)
+
+    def _side_by_side(self, queries: list[list[str]]) -> list[str]:
+        """Each spends most of its time waiting for TCP."""
+        commands = self._cluster.commands
+        commands.require_files()
+        lines = [[commands.path("sacctmgr"), "-nP", *words] for words in queries]
+        with self._context.deadline.limited(_READING_SECONDS):
+            return [one.out for one in self._context.query_all(lines, commands.environment)]
 
     def _layout(self) -> SlurmdbdLayout | None:
         """None unless it is this host's, and ours to start. A private one is in Slurm's layout."""
@@ -117,14 +126,11 @@ class Slurmdbd:
     def _read(self) -> Configuration:
         if not self._has_answered and self._seen_here() and (problems := self.problems()):
             raise ResetFailed(problems[0].message)
-        own = self._cluster.commands
-        own.require_files()
-        with self._context.deadline.limited(_READING_SECONDS):
-            # Side by side, since each spends most of its time waiting for TCP.
-            queries = [[own.path("sacctmgr"), "-nP", *sections.query(kind)] for kind in KINDS]
-            results = self._context.query_all(queries, own.environment)
-        answers = {kind: result.out for kind, result in zip(KINDS, results)}
-        self._has_answered, rows = True, sections.parse(answers, self._name)
+        database = self._cluster.site.privileged and self._cluster.own_database
+        queries = list(map(sections.query, KINDS))
+        ask = partial(self._side_by_side, queries)
+        answers = database.unless_unchanged(str(queries), ask) if database else ask()
+        self._has_answered, rows = True, sections.parse(dict(zip(KINDS, answers)), self._name)
         self._shared = set(rows.used_elsewhere)
         for section in of_kind(rows.ours, QOS):
             if section in rows.used_elsewhere:
@@ -214,11 +220,16 @@ class Slurmdbd:
             if not re.search(r"DBD Agent queue size: *[1-9]", self._cluster.ask("sdiag")):
                 return
 
+    def let_records_arrive(self) -> None:
+        """Otherwise sacct could show a job as running for a moment after the reset."""
+        if not self.problems():
+            with suppress(TimedOut), self._context.deadline.limited(_REPORT_SECONDS):
+                self.await_records()
+
     def end_runaways(self) -> None:
         """End the records of this cluster's jobs that slurmctld no longer knows."""
         cause = ""
-        with self._context.deadline.limited(_REPORT_SECONDS):
-            self.await_records()
+        self.let_records_arrive()
         # This is refused until the restarted slurmctld has registered.
         for _ in self._while_slurmctld_reports():
             try:
