@@ -45,9 +45,9 @@ setpriv --reuid munge --regid munge --init-groups \\
     munged --force --key-file /run/munge/key --seed-file /run/munge/seed
 """
 _START_MARIADB = """
-install -d -o mysql /run/mysqld /run/database
-options="--no-defaults --user=mysql --datadir=/run/database --innodb-log-file-size=8M"
-test -d /run/database/mysql || mariadb-install-db $options --auth-root-authentication-method=normal
+install -d -o slurm /run/mysqld /run/database
+options="--no-defaults --user=slurm --datadir=/run/database --innodb-log-file-size=8M"
+mariadb-install-db $options --auth-root-authentication-method=normal
 setsid mariadbd $options --skip-networking --socket=/run/mysqld/mysqld.sock \\
     --pid-file=/run/mysqld/pid --innodb-buffer-pool-size=32M &
 """
@@ -104,7 +104,8 @@ class Site:
 
     def start_mariadb(self):
         self.start(_START_MARIADB, self.database)
-        self.until("mariadb --execute 'SELECT 1'", self.database)
+        # With MariaDB 11.8's library, a slurmdbd that has to create it fails its first query.
+        self.until("mariadb --execute 'CREATE DATABASE slurm_acct_db'", self.database)
 
     def start_slurmdbd(self):
         self.start(_START_SLURMDBD, self.database)

@@ -140,6 +140,8 @@ class OwnDatabase:
         with self._connection() as connection:
             for statement in ("CREATE DATABASE mysql", "USE mysql", self._table_of_procedures()):
                 connection.run(statement)
+            # With MariaDB 11.8's library, a slurmdbd that has to create it fails its first query.
+            connection.run(f"CREATE DATABASE {SCHEMA}")
         self._start_slurmdbd()
         for words in (
             ("cluster", cluster.conf["ClusterName"]),
