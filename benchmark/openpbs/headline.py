@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from benchmark.openpbs import contenders as ways
-from benchmark.openpbs.host import PATIENCE, claimed
+from benchmark.openpbs.host import TIMEOUT_SECONDS, claimed
 from benchmark.openpbs.stage import PBSRESET, Stage
 from benchmark.results import Notes
 from benchmark.shell import run
@@ -102,7 +102,7 @@ def after_a_test(_scale: float) -> Iterator[Case]:
         run("qmgr", "-c", "set server max_user_run = 10")
         qsub = ["qsub", "-f", "-l", f"select=host={nodes[-1]}", "-o", "/dev/null", "-j", "oe"]
         run("runuser", "-u", USER, "--", *qsub, "--", "/bin/sleep", "600")
-        wait_until(lambda: None if job_runs() else "the job has not begun", PATIENCE)
+        wait_until(lambda: None if job_runs() else "the job has not begun", TIMEOUT_SECONDS)
 
     def observe() -> str | None:
         is_left = run("qselect") or "max_user_run" in run("qmgr", "-c", "list server") or job_runs()

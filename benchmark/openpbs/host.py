@@ -23,7 +23,7 @@ PID_FILES = {
     "pbs_ds_monitor": "datastore/pbs_dblock",
     "postgres": "datastore/postmaster.pid",
 }
-PATIENCE = 600.0
+TIMEOUT_SECONDS = 600.0
 
 _SHOW_CONF = """. "$0" && printf '%s\\n' "$PBS_SERVER" "$PBS_HOME" "$PBS_EXEC" \\
     "$PBS_SECONDARY$PBS_MOM_HOME$PBS_DATA_SERVICE_HOST" """
@@ -60,17 +60,17 @@ class Host:
 
     def qmgr(self, *directives: str) -> None:
         for directive in directives:
-            run("qmgr", "-c", directive, timeout=PATIENCE)
+            run("qmgr", "-c", directive, timeout=TIMEOUT_SECONDS)
 
     def start(self) -> None:
         """All four at once, which is quicker than the init script."""
         script = """for name in comm mom sched server; do
             (. "$0/lib/init.d/limits.pbs_$name"; exec "$0/sbin/pbs_$name") & done; wait"""
-        run("bash", "-c", script, self.exec_dir, timeout=PATIENCE)
+        run("bash", "-c", script, self.exec_dir, timeout=TIMEOUT_SECONDS)
 
     def shut_down(self) -> None:
         """Leave a home that needs no recovery."""
-        run("qterm", "-t", "quick", timeout=PATIENCE)
+        run("qterm", "-t", "quick", timeout=TIMEOUT_SECONDS)
         self._await_end("pbs_server.bin", "postgres")
         self.kill()
 
@@ -84,10 +84,10 @@ class Host:
         if "postgres" in daemons:
             with suppress(ProcessLookupError):
                 os.kill(daemons["postgres"], signal.SIGQUIT)
-        wait_until(self._kill_jobs, PATIENCE)
+        wait_until(self._kill_jobs, TIMEOUT_SECONDS)
         wait_until(
             lambda: next((f"{name} lives" for name, pid in daemons.items() if _lives(pid)), None),
-            PATIENCE,
+            TIMEOUT_SECONDS,
         )
 
     def _kill_jobs(self) -> str | None:
@@ -99,7 +99,8 @@ class Host:
 
     def _await_end(self, *daemons: str) -> None:
         wait_until(
-            lambda: next((f"{name} lives" for name in daemons if self.pid(name)), None), PATIENCE
+            lambda: next((f"{name} lives" for name in daemons if self.pid(name)), None),
+            TIMEOUT_SECONDS,
         )
 
 

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from benchmark.openpbs import submit
-from benchmark.openpbs.host import PATIENCE, Host
+from benchmark.openpbs.host import TIMEOUT_SECONDS, Host
 from benchmark.openpbs.observer import Observer, complaint, ports_scarce, settings
 from benchmark.shell import run
 from benchmark.timing import wait_until
@@ -89,7 +89,8 @@ class Stage:
         self.host.start()
         observer = self.observer
         wait_until(
-            lambda: observer.dead_daemon() or complaint(observer.listing(), None, jobs), PATIENCE
+            lambda: observer.dead_daemon() or complaint(observer.listing(), None, jobs),
+            TIMEOUT_SECONDS,
         )
 
     def record(self, state: str, *arguments: str) -> None:
@@ -112,7 +113,7 @@ class Stage:
     def settle(self) -> None:
         """No contender pays for the load's unwritten pages or its connections."""
         os.sync()
-        wait_until(ports_scarce, PATIENCE)
+        wait_until(ports_scarce, TIMEOUT_SECONDS)
         self.observer.rest()
 
     def submit(self, count: int) -> None:
@@ -148,9 +149,9 @@ class Stage:
 
     def _install(self) -> None:
         self._clear()
-        run(self.init_script, "start", timeout=PATIENCE)
+        run(self.init_script, "start", timeout=TIMEOUT_SECONDS)
         self.observer.expected = None
-        wait_until(self.observer, PATIENCE)
+        wait_until(self.observer, TIMEOUT_SECONDS)
 
     def _queue_many(self, count: int) -> None:
         self.host.qmgr("set server scheduling = False")

@@ -6,14 +6,12 @@ folder that nobody has locked was abandoned.
 
 from __future__ import annotations
 
-import fcntl
 import json
 import os
 import secrets
 import shutil
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -27,6 +25,7 @@ from pbsreset.core.enclosing import (
 )
 from pbsreset.errors import Refused
 from pbsreset.storage import check_trusted
+from pbsreset.toolkit import locks
 from pbsreset.toolkit.onhost import private_tags
 
 
@@ -40,16 +39,6 @@ def part(name: str) -> Path:
     return folder
 
 
-@contextmanager
-def exclusive(folder: Path) -> Iterator[None]:
-    descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
-    try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX)
-        yield
-    finally:
-        os.close(descriptor)
-
-
 class Folder:
     """One folder under `running`, locked until `remove` or `release`, or until the process ends."""
 
@@ -57,17 +46,15 @@ class Folder:
         """Raises BlockingIOError if somebody looks after it."""
         self.path = path
         self._lock = os.open(path, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
-        try:
-            fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except OSError:
+        if not locks.try_lock(self._lock):
             self.release()
-            raise
+            raise BlockingIOError(f"{path} is in use")
 
     @classmethod
     def create(cls, scheduler: str, owner: int) -> Folder:
         running = part("running")
         # Until it is locked, a new folder would look abandoned.
-        with exclusive(running):
+        with locks.exclusive(running):
             path = running / f"{private_tags.PREFIX}{secrets.token_hex(4)}"
             path.mkdir()
             path.chmod(0o755)
@@ -102,7 +89,7 @@ def abandoned() -> list[Folder]:
     """Take over the folders that nobody looks after."""
     found = []
     running = part("running")
-    with exclusive(running):
+    with locks.exclusive(running):
         # Go by the name, since PBSRESET_PRIVATE_DIR may have had a `running` of the user's own.
         for path in sorted(running.glob(f"{private_tags.PREFIX}*")):
             with suppress(BlockingIOError, FileNotFoundError, NotADirectoryError):
@@ -115,7 +102,7 @@ def listing() -> list[dict[str, Any]]:
     found = []
     bases = {base_folder()} if os.environ.get(BASE_VARIABLE) else {base_folder(), ROOTS_BASE}
     for running in sorted(one / "running" for one in bases if (one / "running").is_dir()):
-        with exclusive(running):
+        with locks.exclusive(running):
             for path in sorted(running.iterdir()):
                 with suppress(FileNotFoundError, NotADirectoryError, Refused):
                     if fields := read_record(path):

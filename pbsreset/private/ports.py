@@ -9,6 +9,7 @@ from pbsreset.core.enclosing import base_folder
 from pbsreset.errors import Refused
 from pbsreset.plugin.private import NODE_PORTS, SERVER_PORTS
 from pbsreset.private import folders
+from pbsreset.toolkit import locks
 
 _BLOCK = 8
 # Above the schedulers' standard ports, and below those that Linux gives to outgoing connections.
@@ -23,7 +24,7 @@ def reserve(folder: folders.Folder, nodes: int, with_login: bool) -> tuple[int, 
     firsts = list(range(_FIRST, _END - count + 1, _BLOCK))
     # Other users' records cannot be seen, so chance keeps their starts apart from ours.
     random.SystemRandom().shuffle(firsts)
-    with folders.exclusive(base_folder()):
+    with locks.exclusive(base_folder()):
         taken = {port for fields in folders.listing() for port in fields["ports"]}
         for first in firsts:
             block = tuple(range(first, first + count))

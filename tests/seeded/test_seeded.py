@@ -63,7 +63,7 @@ class Scenario:
         print(text)
 
     def command(self):
-        limit = ["--timeout", str(self.lab.patience_seconds)]
+        limit = ["--timeout", str(self.lab.timeout_seconds)]
         return command_of(
             self.lab, self.callers, self.lab.command(*self.arguments, *limit, "--json")
         )
@@ -95,7 +95,7 @@ def test_whatever_comes_together_the_reset_succeeds_and_harms_nothing(lab, seed,
     outcome = lab.run(*scenario.command(), check=False)
 
     assert outcome.code == 0, outcome
-    assert [rival.wait(lab.patience_seconds) for rival in scenario.rivals] in ([], [0])
+    assert [rival.wait(lab.timeout_seconds) for rival in scenario.rivals] in ([], [0])
     lab.assert_empty()
     assert lab.own(outcome.json["suspects"]) == []
     witness.assert_nothing_lost(expected, state, scenario.found_dead)

@@ -2,15 +2,13 @@
 
 import os
 
+from pbsreset.schedulers.torque.onhost import home_folder
+
 named_by = ("PBS_SERVER_HOME",)
 
 
-def home() -> str:
-    return os.environ.get("PBS_SERVER_HOME") or "/var/spool/torque"
-
-
 def detect() -> bool:
-    return os.path.exists(f"{home()}/server_name")
+    return os.path.exists(f"{home_folder()}/server_name")
 
 
 def load() -> type:

@@ -8,15 +8,15 @@ import re
 import resource
 import shlex
 import socket
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 from pbsreset.plugin import PrivatePlace, Refused, SchedulerContext
 from pbsreset.schedulers.pbs_family.private import COMMANDS, VARIABLES, Access
+from pbsreset.schedulers.torque.daemons import TorqueCluster
 from pbsreset.schedulers.torque.onhost.layout import LAUNCHERS, NODE_PORTS, OWN_SCHEDULER
-from pbsreset.schedulers.torque.scheduler import Torque
 from pbsreset.toolkit import locks, machine
 from pbsreset.toolkit.onhost import daemon_control, files, killing, processes, procfs
 from pbsreset.toolkit.onhost.marks import Mark
@@ -45,6 +45,16 @@ _AUTHD_TAG = ("PBSRESET_SHARED", "trqauthd")
 _AUTHD_SECONDS = 30.0
 
 
+class _Torque(Protocol):
+    """What the set-up needs of the plugin's own class, which imports this module."""
+
+    cluster: TorqueCluster
+
+    def rebuild(self) -> None: ...
+    def start(self) -> None: ...
+    def close(self) -> None: ...
+
+
 class PrivateTorque:
     needs_root = True
     has_standard_places = True
@@ -52,8 +62,10 @@ class PrivateTorque:
     commands: Sequence[str] = (*COMMANDS, "qchkpt")
     shared_processes = ("trqauthd",)
 
-    def __init__(self, context: SchedulerContext) -> None:
-        self._context = context
+    def __init__(
+        self, context: SchedulerContext, open_torque: Callable[[SchedulerContext], _Torque]
+    ) -> None:
+        self._context, self._open_torque = context, open_torque
         usual = ["/usr/local", "/usr", "/opt/torque"]
         self._prefix = machine.prefix_of("Torque", "sbin/trqauthd", [], usual)
 
@@ -87,7 +99,7 @@ class PrivateTorque:
         if place.is_execution_host:
             # The server's host starts this one's MoM, along with its own daemons.
             return
-        with closing(Torque(self._context)) as torque:
+        with closing(self._open_torque(self._context)) as torque:
             self._await_other_homes(home, place)
             torque.cluster.replace_nodes(list(place.hosts))
             torque.rebuild()
@@ -104,7 +116,7 @@ class PrivateTorque:
                 return
 
     def set_cpus(self, count: int) -> None:
-        with closing(Torque(self._context)) as torque:
+        with closing(self._open_torque(self._context)) as torque:
             for node in torque.cluster.server.status("node", attributes=["state"]):
                 torque.cluster.server.assign(f"node {node}", {"np": str(count)})
 

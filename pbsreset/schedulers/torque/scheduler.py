@@ -17,9 +17,9 @@ from pbsreset.plugin import (
 from pbsreset.schedulers.pbs_family.onhost import strays
 from pbsreset.schedulers.pbs_family.private import Access
 from pbsreset.schedulers.pbs_family.server import tag_variables
-from pbsreset.schedulers.torque import home
 from pbsreset.schedulers.torque.daemons import TorqueCluster, find_programs
 from pbsreset.schedulers.torque.jobs import TorqueCanary, TorqueJobs
+from pbsreset.schedulers.torque.onhost import home_folder
 from pbsreset.schedulers.torque.onhost.layout import reinstall, site_files_set_aside
 from pbsreset.toolkit.configuration import of_kind
 from pbsreset.toolkit.machine import is_this_host
@@ -42,7 +42,7 @@ class Torque(TorqueJobs):
     own_programs = strays.OWN_PROGRAMS
 
     def __init__(self, context: SchedulerContext) -> None:
-        found = find_programs(context, home())
+        found = find_programs(context, home_folder())
         site = SiteFacts(
             version=found.version,
             server=found.server_host,
@@ -71,7 +71,7 @@ class Torque(TorqueJobs):
     def private(context: SchedulerContext) -> PrivateSetup:
         from pbsreset.schedulers.torque.private import PrivateTorque
 
-        return PrivateTorque(context)
+        return PrivateTorque(context, Torque)
 
     def canary(self) -> TorqueCanary:
         return TorqueCanary(self.cluster)

@@ -19,7 +19,7 @@ DETACHED = "</dev/null >/dev/null 2>&1"
 
 def as_in_docker(lab, *arguments, before=()):
     """Run pbsreset without the capability to look into any process."""
-    words = lab.command(*arguments, "--json", "--timeout", str(lab.patience_seconds))
+    words = lab.command(*arguments, "--json", "--timeout", str(lab.timeout_seconds))
     if os.geteuid() == 0:
         if not shutil.which("setpriv"):
             pytest.skip("needs setpriv")

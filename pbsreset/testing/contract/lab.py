@@ -86,7 +86,7 @@ class Lab(ABC):
     scheduler: str
     """The value for --scheduler."""
     real = True
-    patience_seconds = 240
+    timeout_seconds = 240
     features: frozenset[str] = frozenset()
     home: Path
     user: str
@@ -199,7 +199,7 @@ class Lab(ABC):
 
     def pbsreset(self, *arguments, **options):
         # A reset that hangs should fail soon, and in its own words.
-        seconds = self.patience_seconds * TIME_FACTOR
+        seconds = self.timeout_seconds * TIME_FACTOR
         limit = [] if "--timeout" in arguments else ["--timeout", str(seconds)]
         return self.run(*self.command(*arguments, *limit), check=False, **options)
 

@@ -82,17 +82,19 @@ def test_an_orphan_that_cannot_be_looked_into_goes_or_fails_the_reset(lab):
     if lab.run(sys.executable, "-c", "import ctypes", user=lab.user, check=False).code:
         pytest.skip(f"{lab.user} cannot run this Python")
     ready = lab.scratch / "ready"
-    veiled = lab.script(f'exec {sys.executable} -c "{_UNDUMPABLE}" {ready} {lab.tag}veiled/')
-    lab.start(f"setsid -w sh -c 'sh {veiled} &' {DETACHED}; exec {lab.sleeper('job/main')}")
+    unreadable = lab.script(
+        f'exec {sys.executable} -c "{_UNDUMPABLE}" {ready} {lab.tag}unreadable/'
+    )
+    lab.start(f"setsid -w sh -c 'sh {unreadable} &' {DETACHED}; exec {lab.sleeper('job/main')}")
     wait_until(lambda: ready.exists() and lab.processes("job/main"), "the orphan")
-    (pid,) = lab.processes("job/veiled")
+    (pid,) = lab.processes("job/unreadable")
 
     outcome = as_in_docker(lab)
 
     assert jobs_left(lab, outcome) == [] and lab.processes("job/main") == []
     if is_alive(pid):
         assert outcome.code == 1 and is_named(pid, [outcome.json["error"]]), outcome
-        lab.kill_processes(f"{lab.tag}veiled/")
+        lab.kill_processes(f"{lab.tag}unreadable/")
         outcome = as_in_docker(lab)
     assert outcome.code == 0, outcome
 

@@ -1,3 +1,0 @@
-"""Moved to pbsreset.baselines.store."""
-
-from pbsreset.baselines.store import *  # noqa: F403
