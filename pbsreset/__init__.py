@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from pbsreset.api import (
         delete_baseline,
         diff_baseline,
+        end_job,
         export_baseline,
         import_baseline,
         list_baselines,
@@ -54,6 +55,7 @@ __all__ = [
     "Workload",
     "delete_baseline",
     "diff_baseline",
+    "end_job",
     "export_baseline",
     "import_baseline",
     "list_baselines",

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 from collections.abc import Callable
 from pathlib import Path
@@ -12,8 +13,10 @@ from pbsreset.baselines.store import checked_name
 from pbsreset.core import archive, engine, inspection, registry
 from pbsreset.core.installation import opened
 from pbsreset.core.options import Target, request_for, with_end_state
-from pbsreset.errors import Refused, UsageError
+from pbsreset.errors import Message, Option, Refused, UsageError
+from pbsreset.plugin.scheduler import ENDINGS, EndJobs
 from pbsreset.results import Report, Status
+from pbsreset.spelling import hint
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -70,6 +73,27 @@ def wait(
     """Block until healthy, and with `canary` until a real job has run."""
     with opened(request_for(target, canary=canary, waits=True), progress) as installation:
         return inspection.wait(installation)
+
+
+def end_job(job: str | int, how: str, *, grace: float = 1.0, **target: Unpack[Target]) -> None:
+    """Make a running job of a private scheduler end as if for that reason.
+
+    `how` is timeout, node-fail, preempted or out-of-memory. A job that handles SIGTERM has
+    `grace` seconds for it.
+    """
+    if how not in ENDINGS:
+        meant = hint(str(how), ENDINGS)
+        raise UsageError(f"a job can end as {', '.join(ENDINGS)}, but not {how!r:.60}{meant}")
+    if not 0 <= grace < math.inf:
+        raise UsageError(Message(Option("grace"), " must be 0 or more"))
+    with opened(request_for(target)) as installation:
+        installation.require(EndJobs)
+        assert isinstance(installation.scheduler, EndJobs)
+        if not installation.site.is_private:
+            raise Refused("jobs can be ended so only on a private scheduler; see pbsreset private")
+        with installation.locked():
+            # What `sbatch --parsable` prints may be passed as it is.
+            installation.scheduler.end_job(str(job).partition(";")[0].strip(), how, grace)
 
 
 def strategies() -> dict[str, str]:

@@ -7,6 +7,7 @@ from typing import Any, NoReturn
 from pbsreset.cli import private, ptl, typos
 from pbsreset.errors import UsageError
 from pbsreset.plugin.model import DEFAULT_TIMEOUT
+from pbsreset.plugin.scheduler import ENDINGS
 
 _DESCRIPTION = """\
 Put a test batch scheduler back to a known state, then verify that no job or
@@ -110,6 +111,11 @@ def parse(words: list[str]) -> dict[str, Any]:
     wait = _add_target(command(commands, "wait", "block until healthy"))
     wait.add_argument("--canary", action="store_true", help="and until a real job has run")
     _add_output(command(commands, "strategies", "the installed strategies, and what each destroys"))
+    purpose = "make a running job of a private Slurm end in a chosen way"
+    add = _add_target(command(commands, "end", purpose)).add_argument
+    add("job", metavar="JOB", help="its id, as squeue shows it")
+    add("--as", dest="how", metavar="END", required=True, help=", ".join(ENDINGS))
+    add("--grace", metavar="SECONDS", type=float, help="from SIGTERM to SIGKILL (default 1)")
     baseline = command(commands, "baseline", "save, diff, export, import, delete or list baselines")
     actions = baseline.add_subparsers(dest="action", required=True)
     for action, purpose in {

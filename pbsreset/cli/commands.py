@@ -103,6 +103,11 @@ def baseline(action: str, name: str = "", file: str = "", **options: Any) -> Out
     return Output({"ok": True, "baseline": name, "replaced": replaced}, [line])
 
 
+def end(job: str, how: str, **options: Any) -> Output:
+    pbsreset.end_job(job, how, **options)
+    return Output({"ok": True, "job": job, "ended_as": how}, [f"ended job {job} as {how}"])
+
+
 def prune(**options: Any) -> Output:
     deleted = pbsreset.prune_archives(**options)
     return Output({"ok": True, "deleted": deleted}, [f"deleted {counted(len(deleted), 'archive')}"])
@@ -134,6 +139,7 @@ COMMANDS: dict[str, tuple[Callable[..., Output], set[str]]] = {
     "wait": (wait, TARGET | {"canary"}),
     "strategies": (strategies, set()),
     "baseline": (baseline, TARGET | {"action", "name", "file"}),
+    "end": (end, TARGET | {"job", "how", "grace"}),
     "prune": (prune, TARGET | {"keep", "archive_dir"}),
     "demo": (demo, {"stand_in", "scheduler"}),
 }

@@ -158,6 +158,18 @@ class FindOutput(Protocol):
         """Of the jobs in scope, oldest first."""
 
 
+ENDINGS = ("timeout", "node-fail", "preempted", "out-of-memory")
+
+
+@runtime_checkable
+class EndJobs(Protocol):
+    def end_job(self, job: str, how: str, grace: float) -> None:
+        """Make a running job end in one of the ENDINGS, and return once the commands show it so.
+
+        Processes that were asked to end are killed after `grace` seconds. Other jobs go on.
+        """
+
+
 CAPABILITIES: dict[type, str] = {
     Force: "forced removal",
     Repair: "repair",
@@ -168,6 +180,7 @@ CAPABILITIES: dict[type, str] = {
     Restore: "restoring a cold copy",
     ListJobs: "sparing chosen jobs",
     TagJobs: "tagging a test run's jobs",
+    EndJobs: "making a job end in a chosen way",
 }
 
 

@@ -75,6 +75,13 @@ class CleanPbs:
         self._session.hand_over()
         return report
 
+    def end(self, job: str | int, how: str, *, grace: float = 1.0) -> None:
+        """Make a running job of a private Slurm end so. See `pbsreset.end_job`."""
+        if self._session is None:
+            raise UsageError("end() works only while resets are on, as inside the `with` block")
+        with self._worded_errors():
+            self._session.end_job(job, how, grace)
+
     @contextmanager
     def _worded_errors(self) -> Iterator[None]:
         try:

@@ -230,6 +230,10 @@ class Session:
             call(tags.forget, self._killed_records)
         return outcome
 
+    def end_job(self, job: str | int, how: str, grace: float) -> None:
+        self._check_place(self.site())
+        self._runner.call(api.end_job, job, how, grace=grace, **self.config.target)
+
     def _baseline_with_layers(self) -> str | None:
         changing = [layer for layer in self.layers if layer.changes]
         if not (self._baseline and changing):

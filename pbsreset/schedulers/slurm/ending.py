@@ -15,7 +15,8 @@ from typing import NamedTuple
 
 from pbsreset.plugin import Mark, Refused, SchedulerError
 from pbsreset.schedulers.slurm import runtime
-from pbsreset.schedulers.slurm.jobs import SlurmJobs
+from pbsreset.schedulers.slurm.cluster import SlurmCluster
+from pbsreset.schedulers.slurm.onhost import jobs
 from pbsreset.schedulers.slurm.onhost.conf import expand
 from pbsreset.toolkit.onhost import killing
 from pbsreset.toolkit.worker import Worker
@@ -46,9 +47,9 @@ class _Job(NamedTuple):
 
 
 class Ending:
-    def __init__(self, scheduler: SlurmJobs) -> None:
-        self._scheduler, self._cluster = scheduler, scheduler.cluster
-        self._context, self._deadline = scheduler.context, scheduler.context.deadline
+    def __init__(self, cluster: SlurmCluster) -> None:
+        self._cluster, self._context = cluster, cluster.context
+        self._deadline = cluster.context.deadline
 
     def end(self, named: str, how: str, grace: float) -> None:
         job = self._running(named)
@@ -109,7 +110,8 @@ class Ending:
         return next((one.state for one in listed if one.number == job.number), "gone")
 
     def _marks(self, job: _Job) -> dict[str, list[Mark]]:
-        found = self._scheduler.job_marks()
+        # Spare slurmstepd, which has to report the end.
+        found = self._cluster.everywhere(jobs.marks, False)
         return {host: [mark for mark in found[host] if mark.job == job.number] for host in found}
 
     def _kill(self, marks: dict[str, list[Mark]]) -> None:
@@ -195,7 +197,12 @@ class Ending:
 
     def _return_to_use(self, name: str, earlier: runtime.Values) -> None:
         with self._deadline.tidying():
-            self._cluster.scontrol("update", f"NodeName={name}", "State=RESUME")
+            try:
+                self._cluster.scontrol("update", f"NodeName={name}", "State=RESUME")
+            except SchedulerError:
+                # Its slurmd may have reported meanwhile, which also puts it back.
+                if "DOWN" in runtime.flags(self._cluster.nodes()[name]):
+                    raise
             if (use := runtime.use_of(earlier)) != runtime.UP:
                 reason = f"Reason={earlier.get('Reason', use)}"
                 self._cluster.scontrol("update", f"NodeName={name}", f"State={use}", reason)
@@ -244,9 +251,9 @@ class Ending:
                     return
 
     @contextmanager
-    def _standing_aside(self, jobs: Sequence[_Job]) -> Iterator[None]:
+    def _standing_aside(self, others: Sequence[_Job]) -> Iterator[None]:
         """Suspend these jobs. They then hold no CPUs, so Slurm gains nothing by preempting them."""
-        running = ",".join(one.number for one in jobs if one.state == "RUNNING")
+        running = ",".join(one.number for one in others if one.state == "RUNNING")
         with ExitStack() as stack:
             if running:
                 # No pending job may start on those CPUs meanwhile.

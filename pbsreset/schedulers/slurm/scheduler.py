@@ -73,6 +73,11 @@ class Slurm(SlurmJobs):
     def job_outputs(self) -> Sequence[JobOutput]:
         return self.inventory.outputs()
 
+    def end_job(self, job: str, how: str, grace: float) -> None:
+        from pbsreset.schedulers.slurm.ending import Ending
+
+        Ending(self.cluster).end(job, how, grace)
+
     def dormant_hosts(self) -> Sequence[str]:
         return self.cluster.dormant_hosts()
 

@@ -61,6 +61,10 @@ SchedulerParameters=batch_sched_delay=0,sched_min_interval=0,bf_interval=1
 # Reject a job that can never run, such as one for too many nodes. It would otherwise wait for ever.
 EnforcePartLimits=ALL
 
+# For `pbsreset end --as preempted`. Partitions of the same PriorityTier do not preempt each other.
+PreemptType=preempt/partition_prio
+PreemptMode=CANCEL
+
 """
 _CPUS = 8
 # A terabyte: a node claims more memory than any test asks for.
