@@ -19,7 +19,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from nose.plugins.base import Plugin
-from ptl.lib.pbs_testlib import PBSService, Server
+from ptl.lib.pbs_testlib import NODE, PBSService, Server
 from ptl.utils.pbs_dshutils import DshUtils, TimeOut
 from ptl.utils.pbs_testsuite import PBSTestSuite
 from ptl.utils.pbs_testusers import PBS_ALL_USERS
@@ -191,6 +191,8 @@ class _Patches:
             resets.drift(cls.server)
             return
         self._reverted = None
+        if not _keeps_roles(cls):
+            return  # An imported baseline leaves each host's nodes and daemons as they are.
         self._why_no_baseline = "the first with this installation, whose result is kept"
         # Leave out the class's own setUp, for the same reason.
         self.set_up(PBSTestSuite.setUp.__wrapped__, object.__new__(cls))
@@ -300,8 +302,19 @@ def _reason_to_hand_over(suite: Any) -> str | None:
         "a MoM's revert_to_default is off": not all(mom.revert_to_default for mom in moms),
         "a MoM uses cpusets": any(mom.is_cpuset_mom() for mom in moms),
         "there are several servers": len(suite.servers) > 1,
+        "a pbs_comm has a host of its own": _hosts(suite.comms) - _hosts(suite.moms, suite.servers),
     }
     return next((reason for reason, holds in reasons.items() if holds), None)
+
+
+def _hosts(*kinds: Any) -> set[str]:
+    return {daemon.shortname for daemons in kinds for daemon in daemons.values()}
+
+
+def _keeps_roles(suite: Any) -> bool:
+    """Whether PTL's revert will leave every MoM and pbs_comm of a new installation where it is."""
+    nodes = {node["id"] for node in suite.server.status(NODE)}
+    return _hosts(suite.moms) == nodes and _hosts(suite.comms) == _hosts(suite.servers)
 
 
 def switched_off(suite: Any) -> list[str]:

@@ -94,6 +94,18 @@ class TestMomElsewhere(PBSTestSuite):
         self.test_1_runs_a_job_there()
 
 
+@requirements(num_comms=2)
+class TestTwoComms(PBSTestSuite):
+    def test_1_finds_both_and_changes_one(self):
+        runs_a_job_on(self, ["ptlhost"])
+        self.assertTrue(self.comms["ptlhost1"].isUp(max_attempts=1))
+        self.assertNotIn("PBS_COMM_THREADS", self.du.parse_pbs_config("ptlhost1"))
+        self.du.set_pbs_config("ptlhost1", confs={"PBS_COMM_THREADS": "3"})
+
+    def test_2_does_so_again(self):
+        self.test_1_finds_both_and_changes_one()
+
+
 class TestLooping(PBSTestSuite):
     def test_1_leaves_the_scheduler_looping(self):
         hook = {"event": "execjob_preresume", "enabled": "True"}

@@ -154,8 +154,11 @@ def test_ctrl_c_keeps_the_results_so_far_and_leaves_no_host():
 
 @pytest.mark.long
 def test_each_class_gets_the_hosts_that_it_asks_for():
-    code, said = run("--jobs", "2", *SUITE, "-t", "TestOneHost,TestThreeMoms,TestMomElsewhere")
-    assert (code, said["counts"]["succeeded"]) == (0, 5), said
+    classes = "TestOneHost,TestThreeMoms,TestMomElsewhere,TestTwoComms"
+    # The second run begins from what the first has kept of PTL's reverts.
+    for _ in range(2):
+        code, said = run("--jobs", "2", *SUITE, "-t", classes)
+        assert (code, said["counts"]["succeeded"]) == (0, 7), said
 
 
 @pytest.mark.long
