@@ -12,7 +12,7 @@ from pbsreset.core.installation import OpenInstallation, has_full_disk, opened
 from pbsreset.core.routing import first_route, possible_fallbacks
 from pbsreset.core.runner import Runner
 from pbsreset.core.steps import Route
-from pbsreset.errors import PbsResetError, Refused, UsageError
+from pbsreset.errors import PbsResetError, Refused, SchedulerError, UsageError
 from pbsreset.plugin.context import SchedulerContext
 from pbsreset.plugin.model import Baseline, EndState, Request
 from pbsreset.plugin.scheduler import Configure
@@ -137,14 +137,20 @@ def _look(installation: OpenInstallation, request: Request) -> ObservedSituation
     workload = installation.workload_if_known()
     if workload:
         installation.guard.check_age(workload)
-    if baseline and workload and isinstance(scheduler, Configure):
-        installation.context.baseline_saved_at = installation.baselines.saved_at(baseline.name)
-        drift += map(str, scheduler.drift(baseline.configuration))
     installation.processes.survey()
     if job := installation.processes.own_job:
         raise Refused(f"pbsreset is running inside job {job} and would end itself; run it outside")
     with installation.impatient():
         problems = installation.health.problems()
+    if baseline and workload and isinstance(scheduler, Configure):
+        installation.context.baseline_saved_at = installation.baselines.saved_at(baseline.name)
+        try:
+            drift += map(str, scheduler.drift(baseline.configuration))
+        except SchedulerError:
+            # A daemon that holds some of the settings may be dead or frozen. The reset repairs it,
+            # and then compares again.
+            if all(problem.happened_at for problem in problems):
+                raise
     return ObservedSituation(
         request=request,
         scheduler=installation.name,

@@ -5,18 +5,27 @@ A changed file or setting is undone with a restart, since condor_reconfig leaves
 
 from __future__ import annotations
 
+import os
 import re
 from collections.abc import Mapping
 from contextlib import suppress
 
 from pbsreset.plugin import Configuration, Portability, Refused, ResetFailed, TimedOut
 from pbsreset.schedulers.htcondor import portable
-from pbsreset.schedulers.htcondor.daemons import Pool, load_config, site_facts
+from pbsreset.schedulers.htcondor.daemons import Pool, is_here, load_config, parse_ads, site_facts
 from pbsreset.schedulers.htcondor.onhost import layout
 from pbsreset.schedulers.htcondor.onhost.config import parse
-from pbsreset.toolkit.configuration import files_of, hosts_of, name_of, of_kind, stale_files
+from pbsreset.schedulers.htcondor.portable import DISABLED_USERS, DRAINING, SCHEDD
+from pbsreset.toolkit.configuration import (
+    files_of,
+    hosts_of,
+    kind_of,
+    name_of,
+    of_kind,
+    stale_files,
+)
 from pbsreset.toolkit.configurator import Configurator, Difference
-from pbsreset.toolkit.onhost import file_records
+from pbsreset.toolkit.onhost import file_records, files
 
 # For each of a submitter's settings: its name in the negotiator's answer, and the option to set it.
 _PRIORITIES = {
@@ -44,6 +53,12 @@ def parse_priorities(listing: str) -> Configuration:
 
 
 class CondorConfigurator(Configurator[Pool]):
+    def __init__(self, pool: Pool) -> None:
+        super().__init__(pool)
+        # As `objects` last found them.
+        self._startd_addresses: dict[str, str] = {}
+        self._users: set[str] = set()
+
     def objects(self) -> Configuration:
         pool, config, found = self.cluster, self.cluster.config, Configuration()
         if not site_facts(config).server_is_here:
@@ -59,7 +74,48 @@ class CondorConfigurator(Configurator[Pool]):
                 summary = pool.tool("condor_config_val", f"-{daemon}", "-summary")
                 if part := summary.partition("\n# from <runtime>\n")[2]:
                     found[f"runtime {daemon}"] = parse(part.partition("\n# from ")[0])
-        return found
+        return found | self._nodes() | self._schedd()
+
+    def _nodes(self) -> Configuration:
+        """Ask this host's startd itself, since the collector hears of a drain seconds later."""
+        pool, config, hosts = self.cluster, self.cluster.config, self.context.hosts
+        query = ("condor_status", "-json", "-attributes", "Machine,MyAddress,Draining")
+        slots = []
+        if hosts.others:
+            pool.require("collector")
+            listed = parse_ads(pool.tool(*query))
+            slots += [(ad["Machine"], ad) for ad in listed if not is_here(config, ad["Machine"])]
+        if "STARTD" in config.daemons:
+            pool.require("startd")
+            address = files.text(config["STARTD_ADDRESS_FILE"]).partition("\n")[0]
+            slots += [(hosts.here, ad) for ad in parse_ads(pool.tool(*query, "-direct", address))]
+        self._startd_addresses = {host: ad["MyAddress"] for host, ad in slots}
+        drained = {host for host, ad in slots if ad.get("Draining")}
+        return {f"node {host}": {DRAINING: str(host in drained).lower()} for host, _ in slots}
+
+    def _schedd(self) -> Configuration:
+        """Empty for a release that keeps no records of users."""
+        if not os.path.exists(self.cluster.config.program("condor_qusers")):
+            return {}
+        self.cluster.require("schedd")
+        users = parse_ads(self.cluster.tool("condor_qusers", "-long:json"))
+        self._users = {ad["User"] for ad in users}
+        disabled = sorted(ad["User"] for ad in users if not ad.get("Enabled", True))
+        return {SCHEDD: {DISABLED_USERS: " ".join(disabled)}}
+
+    def expected(self, wanted: Configuration, present: Configuration) -> Configuration:
+        """A drain or a user of which the baseline says nothing stays as somebody has set it."""
+        others = {
+            name: one for name, one in wanted.items() if kind_of(name) not in (SCHEDD, "node")
+        }
+        ours = {name: wanted.get(name, present[name]) for name in of_kind(present, SCHEDD, "node")}
+        if SCHEDD in ours:
+            # Only a user who has submitted has a record to disable, and a wipe drops them all.
+            named = set(ours[SCHEDD][DISABLED_USERS].split())
+            ours[SCHEDD] = {DISABLED_USERS: " ".join(sorted(named & self._users))}
+            for user in sorted(named - self._users):
+                self.context.warn(f"the schedd has no record of {user}, who is thus not disabled")
+        return others | ours
 
     def drift(self, wanted: Configuration) -> list[Difference]:
         return super().drift(self._without_defaults(wanted))
@@ -92,6 +148,7 @@ class CondorConfigurator(Configurator[Pool]):
                     pool.tool("condor_userprio", "-delete", name_of(section))
                 for key, value in wanted.get(section, {}).items():
                     pool.tool("condor_userprio", _PRIORITIES[key][1], name_of(section), value)
+        self._switch_nodes_and_users(wanted, present)
         self._await_settings(wanted)
         added = [one for one in of_kind(present, "file") if one not in wanted]
         if added := [one for one in added if not one.endswith("/")]:
@@ -127,10 +184,22 @@ class CondorConfigurator(Configurator[Pool]):
                 kept[section] = values
         return kept
 
+    def _switch_nodes_and_users(self, wanted: Configuration, present: Configuration) -> None:
+        for section in set(of_kind(wanted, "node")) & present.keys():
+            if wanted[section] != present[section]:
+                cancel = ["-cancel"] if wanted[section][DRAINING] == "false" else []
+                self.cluster.tool("condor_drain", *cancel, self._startd_addresses[name_of(section)])
+        was, now = (
+            set(side.get(SCHEDD, {}).get(DISABLED_USERS, "").split()) for side in (wanted, present)
+        )
+        for option, users in (("-disable", was - now), ("-enable", now - was)):
+            for user in sorted(users):
+                self.cluster.tool("condor_qusers", option, "-user", user)
+
     def _await_settings(self, wanted: Configuration) -> None:
         """The daemons answer before they act."""
         deadline = self.context.deadline
-        held = {section: wanted[section] for section in of_kind(wanted, "submitter", "runtime")}
+        held = {section: wanted[section] for section in of_kind(wanted, *portable.KINDS)}
         with suppress(TimedOut), deadline.limited(deadline.allowance(_SETTLING_SECONDS)):
             for _ in deadline.poll("the daemons to take their settings"):
                 if self.objects().items() >= held.items():

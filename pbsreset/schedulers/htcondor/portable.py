@@ -13,6 +13,9 @@ from pbsreset.schedulers.htcondor.onhost.layout import MAIN_FILE
 from pbsreset.toolkit.configuration import kind_of, name_of, of_kind
 
 WITH_RUNTIME_SETTINGS = ("master", "collector", "negotiator", "schedd", "startd")
+SCHEDD, DISABLED_USERS, DRAINING = "schedd", "disabled_users", "draining"
+"""A section and its key, and the key of a node's section."""
+KINDS = ("submitter", "runtime", "node", SCHEDD)
 # The settings that lead to a daemon or a pool. Checked against HTCondor's param_info.in.
 _ADDRESS = (
     r"(\w+\.)*(\w+_HOST|COLLECTOR_HOST_\w+|\w+_(ADDRESS|IP_ADDR|ADDRESS_FILE|DAEMON_AD_FILE)"
@@ -51,7 +54,7 @@ def portability(config: Config, present: Configuration) -> Portability:
     return Portability(
         installed=installed,
         local_lines={".*": _LOCAL_LINES},
-        kinds=("submitter", "runtime"),
+        kinds=KINDS,
         check=partial(_check, config, present),
         logical_lines=_logical_lines,
         main_file=MAIN_FILE,
@@ -93,6 +96,11 @@ def _check(config: Config, present: Configuration, typed: Configuration) -> Conf
             wanted[section] = _without_foreign_addresses(values, present)
         elif kind_of(section) == "submitter":
             wanted[section] = _priorities(section, values)
+        elif kind_of(section) == "node":
+            wanted[section] = _only_value(section, values, DRAINING, "true|false", "true or false")
+        elif kind_of(section) == SCHEDD:
+            names = r"([^\s@]+@\S+(\s+|$))*"
+            wanted[SCHEDD] = _only_value(section, values, DISABLED_USERS, names, "USER@DOMAIN ...")
         elif settings := _runtime_settings(section, values):
             own = present.get(section.lower(), {})
             settings = {key: settings[key] for key in settings if not re.fullmatch(_ADDRESS, key)}
@@ -129,6 +137,17 @@ def _check_file(config: Config, section: str, text: str, is_present: bool) -> No
             raise Mistake(f"needs a line @{block[1]} to end it", section, "content", first)
         if not _STATEMENT.match(statement):
             raise Mistake(f"in {name} is not NAME = VALUE", section, "content", first)
+
+
+def _only_value(
+    section: str, values: dict[str, str], key: str, pattern: str, form: str
+) -> dict[str, str]:
+    if list(map(str.lower, values)) != [key]:
+        raise Mistake(f"[{section}] needs {key}, and has no other key", section)
+    ((typed, value),) = values.items()
+    if not re.fullmatch(pattern, value, re.IGNORECASE):
+        raise Mistake(f"{key} needs {form}", section, typed)
+    return {key: value.lower() if key == DRAINING else value}
 
 
 def _priorities(section: str, values: dict[str, str]) -> dict[str, str]:

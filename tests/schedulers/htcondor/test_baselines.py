@@ -1,5 +1,9 @@
 """Whatever a test changes in a pool is undone, by a live route and by a cold one."""
 
+import os
+import signal
+from pathlib import Path
+
 import pytest
 
 from benchmark.htcondor_pool import PrivatePool
@@ -65,6 +69,52 @@ def test_changes_of_every_kind_are_undone_and_made_again(lab, strategy):
     lab.reset("--strategy", strategy, "--baseline", "changed")
     assert shown(lab) == changed
     lab.assert_runs_a_job()
+
+
+def is_draining(lab):
+    address = Path(lab.run("condor_config_val", "STARTD_ADDRESS_FILE").out.strip())
+    direct = ("-direct", address.read_text().split()[0])
+    return "true" in lab.run("condor_status", *direct, "-af", "Draining").out
+
+
+@pytest.mark.long
+def test_a_drain_and_a_disabled_user_are_undone_and_made_again(lab):
+    def shown():
+        users = lab.run("condor_qusers", "-af", "Owner", "Enabled").out.splitlines()
+        return is_draining(lab), f"{lab.user} 0" in users
+
+    lab.submit(state="held")
+    plain = shown()
+    lab.reset("baseline", "save", "plain")
+    lab.run("condor_qusers", "-disable", lab.user)
+    lab.run("condor_drain", lab.run("condor_status", "-af", "MyAddress").out.split()[0])
+    changed = shown()
+    assert (plain, changed) == ((False, False), (True, True))
+    lab.reset("baseline", "save", "changed")
+    lab.reset("baseline", "export", "changed", lab.scratch / "exported")
+    lab.reset("baseline", "import", "imported", lab.scratch / "exported")
+
+    assert len(lab.reset("--baseline", "plain")["drift"]) == 2
+    assert shown() == plain
+    lab.assert_runs_a_job()
+
+    lab.reset("--baseline", "imported")
+    assert shown() == changed
+
+    report = lab.reset("--strategy", "restore", "--baseline", "changed")
+    assert is_draining(lab) and any("not disabled" in line for line in report["warnings"])
+
+
+@pytest.mark.parametrize("daemon", ["startd", "negotiator"])
+def test_a_frozen_daemon_whose_settings_a_baseline_holds_is_woken(lab, daemon):
+    lab.reset("baseline", "save", "plain")
+    plain = lab.configuration()
+    lab.change_configuration()
+    os.kill(lab.daemon_pids()[daemon], signal.SIGSTOP)
+
+    report = lab.reset("--baseline", "plain")
+
+    assert daemon in " ".join(report["repaired"]) and lab.configuration() == plain
 
 
 def test_the_defaults_never_undo_an_edit_of_the_files(lab):
