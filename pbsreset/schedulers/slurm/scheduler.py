@@ -36,6 +36,8 @@ _LOG_NOISE = (
     r"|Running as primary|Reinitializing job accounting|Saving all slurm state|SchedulerParameters="
     r"|CPU frequency setting not|No \w+ state file |error: NOTE: Trying backup "
     r"|error: Could not open \w+ state file .*: No such file)"
+    # munged's remarks, which it makes about credentials at every request.
+    r"|^\S+ \S+ [+-]\d{4} (Info|Notice): "
 )
 # How long a repair or a cold route waits for a slurmctld that may be broken.
 _ASKING_SECONDS = 1.0
