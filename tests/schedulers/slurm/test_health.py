@@ -1,5 +1,7 @@
 """Healthy means that a job can run, and the canary finds where."""
 
+import os
+
 import pytest
 
 from pbsreset.testing.contract.lab import wait_until
@@ -61,3 +63,23 @@ def test_the_canary_finds_a_partition_that_runs_it(lab):
     lab.scontrol("create", "partitionname=short", f"Nodes={lab.node}")
     lab.reset("wait", "--canary")
     lab.assert_empty()
+
+
+def test_the_canary_finds_a_user_and_an_account_that_the_partition_allows(lab):
+    if "slurmdbd" not in (lab.setting("AccountingStorageType") or "") or os.geteuid():
+        pytest.skip("needs slurmdbd, and root")
+    lab.undo.callback(
+        lab.slurm, "sacctmgr", "-i", "delete", "account", "usual,allowed", check=False
+    )
+    lab.undo.callback(lab.slurm, "sacctmgr", "-i", "delete", "user", "bob", check=False)
+    lab.slurm("sacctmgr", "-i", "add", "account", "usual,allowed")
+    lab.slurm(
+        "sacctmgr", "-i", "add", "user", "bob", "account=usual,allowed", "defaultaccount=usual"
+    )
+    lab.configure("AccountingStorageEnforce=associations")
+    lab.scontrol("update", "partitionname=debug", "AllowAccounts=allowed")
+
+    lab.reset("wait", "--canary", environment={"PBSRESET_CANARY_USER": ""})
+
+    ran = lab.slurm("squeue", "-ah", "-tall", "-o", "%u %a %T")
+    assert ran.split() == ["bob", "allowed", "FAILED"]
