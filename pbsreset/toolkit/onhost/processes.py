@@ -19,6 +19,9 @@ _KERNEL_THREAD = 0x00200000
 _CLOCK_SINCE_BOOT = 7
 # A scan follows at most this many new pids, or it would never end on a host that forks quickly.
 _MOST_NEW_PIDS = 20000
+# Debian installs Slurm's daemons as links to these files. One that is reconfigured executes its own
+# file again, and so takes that name.
+_USUAL_NAMES = {f"{name}-wlm": name for name in ("slurmctld", "slurmd", "slurmstepd")}
 
 
 class Process(NamedTuple):
@@ -43,6 +46,7 @@ def read(pid: int) -> Optional[Process]:
     if fields[0] in (b"Z", b"X") and int(fields[17]) <= 1:
         return None
     name = os.fsdecode(head.partition(b"(")[2])
+    name = _USUAL_NAMES.get(name, name)
     parent, group, session = map(int, fields[1:4])
     return Process(pid, name, fields[0].decode(), parent, group, session, int(fields[19]))
 

@@ -67,6 +67,18 @@ def test_a_node_that_a_test_deleted_comes_back(site):
     site.assert_empty_and_usable()
 
 
+def test_daemons_that_were_reconfigured_are_still_known(site):
+    """From 23.11 they are new processes, which on Debian have other names."""
+    before = settings(site)
+    site.sh("scontrol reconfigure")
+    site.keep_busy()
+
+    assert site.reset("--strategy", "purge")["repaired"] == []
+
+    assert settings(site) == before
+    site.assert_empty_and_usable()
+
+
 def test_a_wipe_finds_the_nodes_of_a_dead_controller(site):
     jobs = site.keep_busy()
     site.until(f"grep -q {site.workers[1]} /var/spool/slurm/state/node_state")
