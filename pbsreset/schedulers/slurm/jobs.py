@@ -351,8 +351,7 @@ class DeferredActions:
             if nodes[name].get("Reason") == _DRAINED_FOR_POWER:
                 self._cluster.scontrol("update", f"nodename={name}", "State=UNDRAIN")
         with self._restart.stopped(with_slurmds=False):
-            # Since 25.05, with slurmdbd, a missing state file is fatal if clustername exists.
-            state.forget(self._cluster.here, ["clustername", "node_state"])
+            state.forget(self._cluster.here, ["node_state"])
         self._context.warn(
             f"cancelled the pending power-down of {', '.join(waiting)}, "
             "which this reset would set off"

@@ -46,6 +46,7 @@ def test_a_node_that_a_failed_epilog_drained_is_undrained_and_an_administrators_
     assert lab.reset()["repaired"] == [] and lab.node_state() == "drained"
 
 
+@pytest.mark.long
 def test_a_cluster_with_no_node_is_unhealthy(lab):
     lines = [line for line in lab.conf.read_text().splitlines() if not line.startswith("NodeName")]
 
