@@ -169,6 +169,7 @@ def _configure(
     if "cpus" in order["shape"] and isinstance(setup, SetsCpus):
         setup.set_cpus(order["shape"]["cpus"])
         if file:
+            pbsreset.wait(timeout=min(_left(context), _HEALTHY_SECONDS))
             pbsreset.save_baseline(name, cold_copy=False, timeout=_left(context))
 
 

@@ -126,10 +126,20 @@ class PrivateHTCondor:
         if is_root:
             settings += f"CONDOR_IDS = {account.pw_uid}.{account.pw_gid}\n"
         if place.cpus:
-            settings += f"NUM_CPUS = {place.cpus}\nMEMORY = {place.cpus * _MEMORY_PER_CPU}\n"
+            settings += _size(place.cpus)
         (place.folder / "config.d").mkdir()
         (place.folder / "condor_config").write_text(settings)
         Pool(self._context, load_config(self._context)).revive()
+
+    def set_cpus(self, count: int) -> None:
+        """Only a baseline can have changed the number. The last file overrules it."""
+        config = load_config(self._context)
+        if config["NUM_CPUS"] == str(count):
+            return
+        Path(config.words("LOCAL_CONFIG_DIR")[-1], "zz-cpus").write_text(_size(count))
+        pool = Pool(self._context, load_config(self._context))
+        pool.stop()
+        pool.revive()
 
     def submission(self, script: Path) -> tuple[list[str], str]:
         lines = ["executable = /bin/sh", f"arguments = {script}", "transfer_executable = false"]
@@ -137,6 +147,10 @@ class PrivateHTCondor:
 
     def clean_up(self, place: PrivatePlace) -> None:
         """It has nothing outside its folder."""
+
+
+def _size(cpus: int) -> str:
+    return f"NUM_CPUS = {cpus}\nMEMORY = {cpus * _MEMORY_PER_CPU}\n"
 
 
 def _account() -> pwd.struct_passwd:

@@ -11,6 +11,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from pbsreset.plugin import Configuration, Portability
+from pbsreset.schedulers.openpbs import private_nodes
 from pbsreset.schedulers.openpbs.cluster import PbsCluster
 from pbsreset.schedulers.pbs_family.private import Access, require_local_node
 from pbsreset.toolkit.configuration import of_kind
@@ -47,6 +48,7 @@ def adapt_new_server(cluster: PbsCluster) -> None:
     """Once it answers, if `adapt_new_home` has run. That may have been in a run that was killed."""
     if cluster.context.fact(_IS_NEW) and (access := Access.of(cluster.here.home)):
         cluster.server.assign("server", access.enforced(_HIDE_JOBS))
+        private_nodes.create(cluster)
         cluster.context.keep_fact(_IS_NEW, None)
 
 
@@ -56,7 +58,7 @@ def portability(usual: Portability, cluster: PbsCluster) -> Portability:
         return usual
 
     def check(typed: Configuration) -> Configuration:
-        wanted = usual.check(typed)
+        wanted = usual.check(private_nodes.with_hosts_values(typed, usual))
         wanted["server"] = access.enforced(wanted["server"])
         for section in of_kind(wanted, "node"):
             for host in filter(None, wanted[section].get("Mom", "").split(",")):
@@ -68,4 +70,6 @@ def portability(usual: Portability, cluster: PbsCluster) -> Portability:
         return wanted
 
     server = access.enforced(usual.installed["server"] | _HIDE_JOBS)
-    return replace(usual, installed=usual.installed | {"server": server}, check=check)
+    return replace(
+        usual, installed=private_nodes.installed(usual) | {"server": server}, check=check
+    )

@@ -12,7 +12,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from pbsreset.plugin import PrivatePlace, Refused, SchedulerContext
-from pbsreset.schedulers.openpbs import datastore, privacy
+from pbsreset.schedulers.openpbs import datastore, privacy, private_nodes
 from pbsreset.schedulers.openpbs.cluster import PbsCluster
 from pbsreset.schedulers.openpbs.onhost import conf, habitat
 from pbsreset.schedulers.openpbs.onhost.layout import HOME
@@ -42,6 +42,7 @@ class PrivateOpenPBS:
     needs_root = True
     has_standard_places = True
     variables = VARIABLES
+    shape_options = ("cpus", "nodes")
     known_releases: tuple[str, ...] = ("23.06.",)
     commands: Sequence[str] = (
         *COMMANDS,
@@ -72,6 +73,8 @@ class PrivateOpenPBS:
         return {} if place.hosts else {_STANDARD_CONF: place.folder / "pbs.conf"}
 
     def start(self, place: PrivatePlace) -> None:
+        if place.nodes and place.hosts:
+            raise Refused("an isolated OpenPBS gets its further nodes from --hosts, not --nodes")
         (self._take_standard_places if place.hosts else self._write_own_conf)(place)
         cluster = PbsCluster(self._context)
         if obstacle := cluster.start_obstacle():
@@ -81,6 +84,8 @@ class PrivateOpenPBS:
             daemon_control.revive(cluster.here, self._context.deadline.remaining())
             return
         fill_home(cluster, place.templates)
+        if place.nodes:
+            private_nodes.set_up(place, cluster.here.home)
         privacy.adapt_new_home(cluster)
         cluster.revive()
         privacy.adapt_new_server(cluster)

@@ -7,7 +7,7 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager, suppre
 from pathlib import Path
 
 from pbsreset.plugin import Configuration, Portability, Refused, TimedOut
-from pbsreset.schedulers.openpbs import nodes, privacy
+from pbsreset.schedulers.openpbs import nodes, privacy, private_nodes
 from pbsreset.schedulers.openpbs.cluster import PbsCluster
 from pbsreset.schedulers.openpbs.configuration import attributes, daemons, planner, reading
 from pbsreset.schedulers.openpbs.configuration.daemons import MOM, Moms, Reload
@@ -169,6 +169,9 @@ class _Convergence:
         }
         for host, names in (self._context.fact(_UNREAD, dict[str, list[str]]) or {}).items():
             reloads.setdefault(host, Reload()).stop.update(names)
+        here = reloads.get(self._context.hosts.here, Reload())
+        for told in (one for one in (here.stop, here.signal) if MOM in one):
+            told |= private_nodes.further_daemons()
         return reloads
 
     def _build_resources_and_hooks(self) -> None:

@@ -61,7 +61,7 @@ SchedulerParameters=batch_sched_delay=0,sched_min_interval=0,bf_interval=1
 # Reject a job that can never run, such as one for too many nodes. It would otherwise wait for ever.
 EnforcePartLimits=ALL
 
-# For `pbsreset end --as preempted`. Partitions of the same PriorityTier do not preempt each other.
+# For `pbsreset end --as preempted`. Each partition is exempt until then.
 PreemptType=preempt/partition_prio
 PreemptMode=CANCEL
 
@@ -210,8 +210,8 @@ def _nodes_and_partitions(place: PrivatePlace) -> str:
         port = f" Port={place.ports_of_node(number)[0]}" if number else ""
         lines.append(f"NodeName={node} NodeAddr=127.0.0.1{port} {size}")
     first, *others = place.partitions or ["debug"]
-    lines.append(f"PartitionName={first} Nodes=ALL Default=YES")
-    lines += [f"PartitionName={name} Nodes=ALL" for name in others]
+    lines.append(f"PartitionName={first} Nodes=ALL Default=YES PreemptMode=OFF")
+    lines += [f"PartitionName={name} Nodes=ALL PreemptMode=OFF" for name in others]
     return "".join(f"{line}\n" for line in lines)
 
 

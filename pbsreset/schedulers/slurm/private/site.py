@@ -2,32 +2,26 @@
 
 from __future__ import annotations
 
-import glob
 import grp
-import json
-import os
-import posixpath
 import re
 import socket
-import stat
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from pbsreset.plugin import Configuration, PrivatePlace, Refused, SchedulerContext, hint
 from pbsreset.plugin.sites import Typed
-from pbsreset.schedulers.slurm import definitions
+from pbsreset.schedulers.slurm.accounts import sections
 from pbsreset.schedulers.slurm.cluster import SlurmCluster
-from pbsreset.schedulers.slurm.definitions import Definitions, Finder, Values, bare
+from pbsreset.schedulers.slurm.definitions import Definitions, Values, bare
 from pbsreset.schedulers.slurm.onhost.conf import pairs_in
 from pbsreset.schedulers.slurm.private import site_keys as keys
 from pbsreset.schedulers.slurm.private import site_nodes
 from pbsreset.schedulers.slurm.private.settings import folder_of, make_devices
+from pbsreset.schedulers.slurm.private.site_files import MAIN, SiteFiles, checked, fold_in
 from pbsreset.schedulers.slurm.private.site_nodes import GresConf, number_in
-from pbsreset.toolkit.configuration import kind_of, name_of
+from pbsreset.toolkit.configuration import kind_of
 
-_LARGEST_MB = 16
-_MAIN = "slurm.conf"
 _SCRIPTS = {"jobsubmitplugins": "job_submit.lua", "clifilterplugins": "cli_filter.lua"}
 # For a setting that is a list of words: those that work anywhere, and reach nothing outside.
 _KEPT_WORDS = {
@@ -40,7 +34,6 @@ _KEPT_WORDS = {
 }
 _ALWAYS_COUNTED = ("cpu", "mem", "energy", "node", "billing", "fs/disk", "vmem", "pages")
 _NEED_ACCOUNTING = ("accountingstoragetres", "accountingstoreflags", "trackwckey")
-_ACCOUNT_KINDS = ("qos", "account", "user", "association")
 # The account and the QOS that a private Slurm gives its owner.
 _OWN = {"allowaccounts": "tests", "allowqos": "normal"}
 _NOT_IN_USE = re.compile(r"(.*/)?(none|default|flat|script|true|no|0)|/tmp|", re.I)
@@ -69,15 +62,15 @@ class SmallCopy:
         exported: Typed | None,
         shape: Mapping[str, Any],
     ) -> None:
-        self._context, self._files = context, _Files(file, exported, context.hosts.here)
+        self._context, self._files = context, SiteFiles(file, exported, context.hosts.here)
         self._sections = {
             name: values for name, values in (exported or {}).items() if kind_of(name) != "file"
         }
-        self._has_accounts = any(kind_of(name) in _ACCOUNT_KINDS for name in self._sections)
+        self._has_accounts = any(kind_of(name) in sections.KINDS for name in self._sections)
         self._left_out: dict[str, None] = {}
         self._changes: list[str] = []
-        self._site = site = Definitions(_checked(self._files.lines(_MAIN)))
-        _fold_in(self._sections, site)
+        self._site = site = Definitions(checked(self._files.lines(MAIN)))
+        fold_in(self._sections, site)
         self._check_keys()
         self._partitions = _partitions(site, shape.get("partitions"))
         nodes = _nodes(site, self._partitions)
@@ -121,7 +114,7 @@ class SmallCopy:
 
     def baseline(self, place: PrivatePlace) -> Configuration:
         cluster, folder = SlurmCluster(self._context), folder_of(place)
-        own_lines = (folder / _MAIN).read_text().splitlines(keepends=True)
+        own_lines = (folder / MAIN).read_text().splitlines(keepends=True)
         own = _Own(cluster.site.version, own_lines, cluster.has_database, place.owner, folder)
         devices = make_devices(place, "gpu", self.gpus).partition("[")[0]
         file = f"file {self._context.hosts.here}"
@@ -134,7 +127,7 @@ class SmallCopy:
         lines += [f"{self._node_line(name)}\n" for name in self.nodes]
         lines += [f"{self._partition_line(name, settings, own)}\n" for name in self._partitions]
         found = {
-            f"{file} {_MAIN}": {"content": "".join(lines)},
+            f"{file} {MAIN}": {"content": "".join(lines)},
             f"{file} cgroup.conf": {"content": (folder / "cgroup.conf").read_text()},
         }
         if gres := [
@@ -273,6 +266,9 @@ class SmallCopy:
         if number_in(values, "minnodes") > len(nodes) > 0:
             values["minnodes"] = str(len(nodes))
             self._changes.append(f"has MinNodes={len(nodes)} in partition {name}")
+        # Only the cluster as a whole can have this mode.
+        modes = values.get("preemptmode", "").split(",")
+        values["preemptmode"] = ",".join(one for one in modes if one.lower() != "gang")
         if values.get("alternate") not in self._partitions:
             values.pop("alternate", None)
         if given.get("allocnodes", "ALL").upper() != "ALL":
@@ -308,7 +304,7 @@ class SmallCopy:
             return {
                 name: dict(values)
                 for name, values in self._sections.items()
-                if kind_of(name) in _ACCOUNT_KINDS and values is not None
+                if kind_of(name) in sections.KINDS and values is not None
             }
 
         def named(*listing: str) -> list[str]:
@@ -328,113 +324,6 @@ class SmallCopy:
             found |= {f"account {name}": {}, f"association {name}": {"Parent": "root"}}
             found[f"association {name} {own.owner}"] = {}
         return found
-
-
-class _Files:
-    """The site's files: those in an export, or else those beside a slurm.conf."""
-
-    def __init__(self, file: Path, exported: Typed | None, here: str) -> None:
-        self.is_export, self._folder = exported is not None, file.parent
-        self._records: dict[str, Mapping[str, str]] = {}
-        self._names = {_MAIN: file.name}
-        if exported is None:
-            self._find: Finder = self._on_disk
-            return
-        prefix = f"file {here} "
-        for section, record in exported.items():
-            if section.startswith(prefix) and record is not None:
-                self._records[section.removeprefix(prefix)] = {k.lower(): record[k] for k in record}
-        self._find = definitions.among({n: r.get("content", "") for n, r in self._records.items()})
-        self._names = {}
-        if not self.has(_MAIN):
-            raise Refused(f"there is no [file {{{{host}}}} {_MAIN}]; start from an export")
-
-    def has(self, name: str) -> bool:
-        return bool(self._find(self._names.get(name, name), ""))
-
-    def lines(self, name: str) -> list[str]:
-        def find(included: str, includer: str) -> Mapping[str, str]:
-            if not (found := self._find(included, includer)) and "*" not in included:
-                raise Refused(f"{includer} includes {included:.200}, which is not there")
-            return found
-
-        texts = self._find(self._names.get(name, name), "")
-        return [line for path in texts for line in definitions.inlined(path, texts[path], find)]
-
-    def plugstack(self) -> list[str]:
-        texts = self._find("plugstack.conf", "")
-        return [line for one in texts for line in definitions.inlined(one, texts[one], self._find)]
-
-    def record(self, name: str, owner: str) -> Values:
-        """If not every user may read the site's file, only the private Slurm's owner reads this."""
-        ((path, text),) = self._find(name, "").items()
-        if self.is_export:
-            is_public = self._records[path].get("mode", "0644")[-1:] in "4567"
-        else:
-            real = (self._folder / path).resolve()
-            is_public = bool(real.stat().st_mode & stat.S_IROTH)
-            is_public &= all(one.stat().st_mode & stat.S_IXOTH for one in real.parents)
-        return {"content": text} | ({} if is_public else {"mode": "0600", "owner": owner})
-
-    def _on_disk(self, name: str, includer: str) -> dict[str, str]:
-        for place in definitions.places_of(name, includer):
-            pattern = glob.escape(str(self._folder / place)).replace("[*]", "*")
-            if paths := sorted(filter(os.path.isfile, glob.glob(pattern))):
-                return {posixpath.relpath(path, self._folder): _text(Path(path)) for path in paths}
-        return {}
-
-
-def _text(file: Path) -> str:
-    try:
-        with file.open("rb") as opened:
-            content = opened.read((_LARGEST_MB << 20) + 1)
-        if len(content) > _LARGEST_MB << 20:
-            raise Refused(f"{file} is over {_LARGEST_MB} MB")
-        return content.decode(json.detect_encoding(content), "surrogateescape")
-    except OSError as error:
-        raise Refused(f"cannot read {file}: {error.strerror}") from None
-    except UnicodeDecodeError:
-        raise Refused(f"{file} is no text") from None
-
-
-def _checked(lines: list[str]) -> list[str]:
-    if not any(map(bare, lines)):
-        raise Refused("it has no setting")
-    for line in filter(None, map(bare, lines)):
-        named = {key for key, _ in pairs_in(line)}
-        # What is left out may be a template's placeholder, and may be a password.
-        if named and named <= keys.MACHINE.keys() | keys.PROGRAMS.keys():
-            continue
-        if re.sub(r'\b\w+\s*=\s*("[^"]*"|\S*)', "", line).strip():
-            raise Refused(f"{line!r:.120} is not KEY=VALUE")
-    return lines
-
-
-def _fold_in(sections: Typed, site: Definitions) -> None:
-    """Write into the definitions what scontrol had changed, or what was typed into an export."""
-    for section, typed in sections.items():
-        kind, name = kind_of(section), name_of(section)
-        values = {key.lower(): value for key, value in (typed or {}).items()}
-        if kind == "controller":
-            site.settings |= {key: values[key] for key in values if key in keys.KEPT}
-        elif kind in ("node", "partition") and typed is None:
-            (site.nodes if kind == "node" else site.partitions).pop(name, None)
-        elif kind == "node":
-            if "availablefeatures" in values:
-                values["features"] = values["availablefeatures"]
-            site.nodes[name] = site.nodes.get(name, {}) | {
-                key: values[key] for key in values if key in keys.KEPT_OF_A_NODE
-            }
-        elif kind == "partition":
-            values |= dict(pairs_in(values.pop("jobdefaults", "").replace(",", " ")))
-            values = {key: "" if value == "NONE" else value for key, value in values.items()}
-            values |= {key: "" for key in values if "memper" in key and values[key] == "UNLIMITED"}
-            values.pop("nodesets", None)
-            merged = site.partitions.get(name, {}) | values
-            site.partitions[name] = {key: value for key, value in merged.items() if value}
-        elif kind not in _ACCOUNT_KINDS:
-            kinds = ("controller", "file", "node", "partition", *_ACCOUNT_KINDS)
-            raise Refused(f"{kind!r:.60} is no kind of section{hint(kind, kinds)}")
 
 
 def _partitions(site: Definitions, asked: Sequence[str] | None) -> dict[str, Values]:
