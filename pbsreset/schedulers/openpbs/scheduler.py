@@ -36,8 +36,8 @@ _COSTS = Costs(
     cancel_queued=7e-4,
     force_running=0.003,
     force_queued=5e-4,
-    restore=3.4,
-    purge=3.6,
+    restore=3.7,
+    purge=4.0,
 )
 # A cold route spends no longer than this on telling clients that their jobs have gone.
 _RELEASE_SECONDS = 2.0
