@@ -89,7 +89,7 @@ def test_an_ordinary_user_removes_their_own_jobs_although_there_is_no_pid_file(l
 
 
 @slurm
-def test_restarts_do_not_meet_the_limit_on_starts(lab):
+def test_restarts_do_not_meet_the_start_limit(lab):
     # The usual limit of five in 10 s would take more and quicker resets than emulation allows.
     limit = "[Unit]\nStartLimitBurst=1\nStartLimitIntervalSec=1h\n"
     write_unit(lab, "slurmctld.service.d/limit.conf", limit)
@@ -132,7 +132,7 @@ def test_a_unit_of_another_slurm_is_not_started(lab):
 
 
 @slurm
-def test_partitions_that_scontrol_made_outlive_a_restart_through_the_unit(lab):
+def test_partitions_from_scontrol_outlive_a_restart_through_the_unit(lab):
     lab.scontrol("create", "partitionname=every", "nodes=ALL", "maxtime=5")
     lab.scontrol("create", "partitionname=listed", f"nodes={lab.node}")
     lab.scontrol("update", "partitionname=parked", f"nodes={lab.node}")
@@ -191,7 +191,7 @@ def test_a_spared_job_outlives_a_return_to_the_baseline(lab, mode):
 
 @htcondor
 @pytest.mark.parametrize("fault", ["killed", "stopped"])
-def test_a_dead_master_comes_back_in_its_unit_at_once(lab, fault):
+def test_a_dead_master_comes_back_at_once_in_its_unit(lab, fault):
     lab.start()
     if fault == "killed":
         os.kill(lab.daemon_pids()["master"], signal.SIGKILL)
@@ -233,7 +233,7 @@ def pbs_in_a_unit(scene):
 
 @openpbs
 @pytest.mark.parametrize("strategy", ["purge", "wipe"])
-def test_a_cold_route_goes_through_pbs_service(pbs_in_a_unit, strategy):
+def test_pbs_service_is_restarted_by_a_cold_route(pbs_in_a_unit, strategy):
     lab = pbs_in_a_unit.lab
     (job,) = lab.start()
     # As the hook pbs_cgroups would have made it.

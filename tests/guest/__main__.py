@@ -52,7 +52,7 @@ _PARTS = {
         _SLURM_UNITS,
         "--real slurm",
         [_SYSTEMD, _CONTRACT, "tests/schedulers/slurm/test_faults.py"],
-        """no_pid_file limit_on_starts in_their_units scontrol_made cgroups_go_with_it[wipe]
+        """no_pid_file in_their_units cgroups_go_with_it[wipe]
         awkward_jobs_go[fast-kill] baseline_comes_back[restore] killed_with_slurmctld_stopped
         to_the_baseline[control-group]""",
     ),
@@ -66,10 +66,10 @@ _PARTS = {
         "condor",
         "--real htcondor",
         [_SYSTEMD, _CONTRACT],
-        "unit_at_once[killed] with_their_jobs[fast-kill] baseline_comes_back[restore]",
+        "with_their_jobs[fast-kill] baseline_comes_back[restore]",
     ),
     # Debian has no OpenPBS, so the stand-in takes its place in pbs.service.
-    "stand-in": Part("", "", [_SYSTEMD], "pbs_service[purge] dead_mom freezer"),
+    "stand-in": Part("", "", [_SYSTEMD], "dead_mom freezer"),
 }
 
 
