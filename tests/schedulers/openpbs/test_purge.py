@@ -1,11 +1,14 @@
 """purge drops any load with the daemons stopped, and keeps the configuration and the logs."""
 
+import os
 import re
 import signal
 from subprocess import DEVNULL
 
 import pytest
 
+import pbsreset
+from pbsreset.testing import PrivateScheduler
 from pbsreset.testing.contract.lab import wait_until
 from pbsreset.testing.contract.witness import Witness, everything
 from tests.faults.test_interruptions import SIGNAL_AT_STEP
@@ -135,3 +138,15 @@ def test_a_run_for_a_part_does_not_finish_it(lab):
     lab.reset("--only", "reservations")
 
     assert [job.id for job in lab.jobs()] == held
+
+
+@pytest.mark.real("openpbs")
+def test_a_private_server_is_purged_without_a_doubt_and_the_machines_is_left_alone(lab):
+    jobs, daemons = lab.start(), lab.daemon_pids()
+    with PrivateScheduler("openpbs"):
+        lab.run("qsub", "-h", "--", "/bin/true", user=lab.user, environment=os.environ)
+        report = pbsreset.reset("purge")
+    assert (report.jobs_removed, report.processes_killed) == (1, 0)
+    assert [line for line in report.warnings if "has changed" in line] == []
+    assert [job.id for job in lab.jobs()] == jobs and lab.processes()
+    assert lab.daemon_pids() == daemons

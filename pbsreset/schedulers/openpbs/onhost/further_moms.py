@@ -9,12 +9,13 @@ from typing import Dict, Iterable, List, Optional
 
 from pbsreset.schedulers.openpbs.onhost import conf
 from pbsreset.schedulers.openpbs.onhost.conf import Conf
-from pbsreset.toolkit.onhost import files, paths, processes
+from pbsreset.toolkit.onhost import files, paths, private_tags, processes
 from pbsreset.toolkit.onhost.census import lock_holder
 from pbsreset.toolkit.onhost.processes import Process
 
 PREFIX = "pbs_mom "
 """Its home follows in the daemon's name."""
+_STANDARD_CONF = "/etc/pbs.conf"
 
 
 def find(ours: Conf, everyone: Iterable[Process]) -> Dict[str, Conf]:
@@ -39,8 +40,14 @@ def of_process(ours: Conf, mom: Process) -> Optional[Conf]:
 
 def with_environment(ours: Conf, home: str, environment: Dict[str, str]) -> Optional[Conf]:
     """The settings of a MoM that works in this home, if it serves our server."""
-    path = environment.get("PBS_CONF_FILE") or "/etc/pbs.conf"
+    path = environment.get("PBS_CONF_FILE") or _STANDARD_CONF
     path = os.path.join(environment.get("PWD", "/"), path)
+    if private_tags.tag_of(ours.home) and os.path.realpath(path) == os.path.realpath(
+        _STANDARD_CONF
+    ):
+        # It is the machine's MoM. Here that path may show the private server's file, which is
+        # mounted over the one that this MoM has read.
+        return None
     return _load(ours, {**environment, "PBS_CONF_FILE": path, "PBS_MOM_HOME": home})
 
 
