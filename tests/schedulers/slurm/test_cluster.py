@@ -26,6 +26,7 @@ needs_database = pytest.mark.skipif(
     not all(os.path.exists(program(name)) for name in ("slurmdbd", "mariadbd")),
     reason="needs slurmdbd and MariaDB",
 )
+_OWN_NAME = 'import socket; socket.gethostbyname("nid02"); print(socket.getfqdn())'
 _MPI_PROGRAM = r"""
 #include <mpi.h>
 #include <stdio.h>
@@ -130,7 +131,7 @@ def test_each_task_gets_its_own_gpu(cluster):
 def test_each_node_has_its_host_name_and_finds_the_others_even_after_a_restart(cluster):
     if not has_namespaces():
         pytest.skip("needs user namespaces")
-    script = "srun -N3 sh -c 'getent hosts nid02 >/dev/null && hostname' | sort"
+    script = f"srun -N3 {sys.executable} -c '{_OWN_NAME}' | sort"
     assert cluster.words(script) == ["nid00", "nid01", "nid02"]
 
     cluster.daemon("slurmd-nid01").kill()
@@ -157,7 +158,9 @@ def test_the_owner_is_in_an_account_and_manages_the_others(cluster):
 
 
 @needs_database
-@pytest.mark.parametrize("strategy", ["auto", "purge", "wipe"])
+@pytest.mark.parametrize(
+    "strategy", ["auto", pytest.param("purge", marks=pytest.mark.long), "wipe"]
+)
 def test_a_reset_empties_the_job_history_for_good(cluster, strategy):
     cluster.run_a_job()
     cluster.words("sbatch -N3 -o /dev/null --wrap 'srun sleep 600'; sbatch --hold --wrap true")
@@ -172,6 +175,7 @@ def test_a_reset_empties_the_job_history_for_good(cluster, strategy):
 
 
 @needs_database
+@pytest.mark.long
 def test_jobs_that_only_the_database_remembers_go_too(cluster):
     cluster.run_a_job()
     controller = cluster.daemon("slurmctld")
@@ -190,7 +194,12 @@ def test_jobs_that_only_the_database_remembers_go_too(cluster):
 @needs_database
 @pytest.mark.parametrize(
     ("name", "fault"),
-    [("mariadbd", "kill"), ("slurmdbd", "kill"), ("mariadbd", "suspend"), ("slurmdbd", "suspend")],
+    [
+        ("mariadbd", "kill"),
+        pytest.param("slurmdbd", "kill", marks=pytest.mark.long),
+        pytest.param("mariadbd", "suspend", marks=pytest.mark.long),
+        pytest.param("slurmdbd", "suspend", marks=pytest.mark.long),
+    ],
 )
 def test_a_reset_brings_the_database_back_with_its_accounts(cluster, name, fault):
     account = f"{name}-{fault}"

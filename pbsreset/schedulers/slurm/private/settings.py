@@ -8,6 +8,7 @@ import shutil
 import socket
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from ipaddress import IPv4Address
 from pathlib import Path
 
 from pbsreset.plugin import PrivatePlace, Refused
@@ -70,6 +71,7 @@ _CPUS = 8
 # A terabyte: a node claims more memory than any test asks for.
 _MEGABYTES = 1 << 20
 _KEY_BYTES = 128
+_FIRST_ADDRESS = IPv4Address("127.1.0.1")
 # A socket's path holds 107 bytes, and a step's socket ends in the job and step numbers.
 _LONGEST_SOCKET, _LONGEST_ENDING = 107, "_67108863.4294967291"
 _LONGEST_MPI_SOCKET = "stepd.slurm.pmix.67108863.99999"
@@ -121,8 +123,10 @@ def make_folder(place: PrivatePlace) -> None:
     if os.geteuid() == 0:
         shutil.chown(folder / "state", place.owner)
     if host_names.can_be_set():
-        # The nodes come first, in case the machine knows hosts of the same names.
-        hosts = "".join(f"127.0.0.1 {node}\n" for node in place.nodes) + files.text("/etc/hosts")
+        # Each node has an address of its own, so that a reverse look-up gives its name. They come
+        # first, in case the machine knows hosts of the same names.
+        lines = [f"{_FIRST_ADDRESS + number} {node}\n" for number, node in enumerate(place.nodes)]
+        hosts = "".join(lines) + files.text("/etc/hosts")
         write(place, {OWN_HOSTS_FILE: hosts})
 
 
