@@ -168,7 +168,8 @@ def core_shortfall(wanted: ProcessAttributes) -> List[str]:
         return []
     return [
         f"{name} is at most {most}, and was {_shown(soft, hard)}; "
-        "to keep it under sudo, put `Defaults rlimit_core=user` in sudoers"
+        "to keep it under sudo, put `Set disable_coredump false` in sudo.conf "
+        "and `Defaults rlimit_core=user` in sudoers"
     ]
 
 
