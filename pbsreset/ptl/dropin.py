@@ -19,7 +19,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from nose.plugins.base import Plugin
-from ptl.lib.pbs_testlib import NODE, PBSService, Server
+from ptl.lib.pbs_testlib import PBSService, Server
 from ptl.utils.pbs_dshutils import DshUtils, TimeOut
 from ptl.utils.pbs_testsuite import PBSTestSuite
 from ptl.utils.pbs_testusers import PBS_ALL_USERS
@@ -187,7 +187,7 @@ class _Patches:
         if overrides(cls, "setUpClass"):
             return  # It may have changed the host, so that the result would not suit other classes.
         with suppress(PbsResetError):
-            self._caches_for(cls)
+            self._reverted_for(cls)
             resets.drift(cls.server)
             return
         self._reverted = None
@@ -208,17 +208,17 @@ class _Patches:
         if cls.server.pbs_conf.get("PBS_LOG_HIGHRES_TIMESTAMP") != "1":
             return True  # The first setUp adds this, and restarts every daemon.
         with suppress(PbsResetError):
-            self._caches_for(cls)
+            self._reverted_for(cls)
             resets.drift(cls.server)
             return True
         return False
 
-    def _caches_for(self, suite: Any) -> Caches:
+    def _reverted_for(self, suite: Any) -> Reverted:
         if not self._reverted:
             raise Refused(self._why_no_baseline)
         if self._reverted.inputs != _inputs(suite):
             raise Refused("this class has other hosts or defaults than the last")
-        return self._reverted.caches
+        return self._reverted
 
     def set_up(self, own: Callable[[Any], None], suite: Any) -> None:
         self._test = f"{type(suite).__name__}.{suite._testMethodName}"
@@ -236,10 +236,10 @@ class _Patches:
 
             def revert_servers() -> None:
                 try:
-                    caches = self._caches_for(suite)
-                    resets.return_to_baseline(suite)
+                    reverted = self._reverted_for(suite)
+                    resets.return_to_baseline(suite, reverted.nodes)
                     self.window.note_revert()
-                    caches.put_back(suite)
+                    reverted.caches.put_back(suite)
                     return
                 except PbsResetError as error:
                     hand_over.enter_context(self._handing_over("the reverts", error))
@@ -261,7 +261,8 @@ class _Patches:
         except PbsResetError as error:
             self._why_no_baseline = f"their result could not be saved: {error}"
         else:
-            self._has_saved, self._reverted = True, Reverted(_inputs(suite), Caches(suite))
+            nodes = resets.node_order(suite.server)
+            self._has_saved, self._reverted = True, Reverted(_inputs(suite), Caches(suite), nodes)
 
     def tear_down(self, own: Callable[[Any], None], suite: Any) -> None:
         server = suite.server
@@ -313,7 +314,7 @@ def _hosts(*kinds: Any) -> set[str]:
 
 def _keeps_roles(suite: Any) -> bool:
     """Whether PTL's revert will leave every MoM and pbs_comm of a new installation where it is."""
-    nodes = {node["id"] for node in suite.server.status(NODE)}
+    nodes = set(resets.node_order(suite.server))
     return _hosts(suite.moms) == nodes and _hosts(suite.comms) == _hosts(suite.servers)
 
 

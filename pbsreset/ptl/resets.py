@@ -191,7 +191,8 @@ def _changes_pbs_conf(difference: Difference, *settings: str) -> bool:
     return any(f"{setting}=" in line for line in lines for setting in settings)
 
 
-def return_to_baseline(suite: Any) -> None:
+def return_to_baseline(suite: Any, nodes: list[str]) -> None:
+    """`nodes` is what `node_order` gave at the baseline."""
     server = suite.server
     if len(server.schedulers) > 1:
         server.delete_sched_config()  # It also removes their folders.
@@ -199,7 +200,15 @@ def return_to_baseline(suite: Any) -> None:
     for mom in suite.moms.values():
         _rewrite_config(mom, differences, suite.conf)
     _reset(server, _REVERT_SECONDS, baseline=_BASELINE)
+    if nodes[1:] and node_order(server) != nodes:
+        raise Refused("a node was made again, and so has lost its place among the nodes")
     _renew_queue(server)
+
+
+def node_order(server: Any) -> list[str]:
+    """The scheduler fills them in this order, so it decides where a job's first chunk runs."""
+    lines = _qmgr(server, "list node @default Mom")["out"]
+    return [line.removeprefix("Node ") for line in lines if line.startswith("Node ")]
 
 
 def _renew_queue(server: Any) -> None:
@@ -313,6 +322,7 @@ class Reverted:
     inputs: str
     """What that revert depended on."""
     caches: Caches
+    nodes: list[str]
 
 
 def _detached(entity: Any) -> Any:

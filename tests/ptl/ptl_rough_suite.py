@@ -6,7 +6,7 @@ import time
 from pathlib import Path
 from unittest import SkipTest
 
-from ptl.lib.pbs_testlib import JOB, NODE, SERVER, Job
+from ptl.lib.pbs_testlib import JOB, MGR_CMD_DELETE, NODE, SERVER, Job
 from ptl.utils.pbs_testsuite import PBSTestSuite, requirements
 from ptl.utils.pbs_testusers import TEST_USER
 
@@ -71,18 +71,18 @@ class TestOneHost(PBSTestSuite):
 
 
 def runs_a_job_on(test, hosts):
-    test.assertEqual(sorted(node["id"] for node in test.server.status(NODE)), hosts)
+    test.assertEqual([node["id"] for node in test.server.status(NODE)], hosts)
     wanted = {"Resource_List.select": str(len(hosts)), "Resource_List.place": "scatter"}
     test.server.expect(JOB, {"job_state": "R"}, id=test.server.submit(Job(TEST_USER, wanted)))
 
 
 @requirements(num_moms=3)
 class TestThreeMoms(PBSTestSuite):
-    def test_1_runs_a_job_on_all(self):
-        runs_a_job_on(self, ["ptlhost", "ptlhost1", "ptlhost2"])
+    def test_1_deletes_the_first_node(self):
+        self.server.manager(MGR_CMD_DELETE, NODE, id="ptlhost")
 
-    def test_2_does_so_again(self):
-        self.test_1_runs_a_job_on_all()
+    def test_2_finds_all_in_their_order(self):
+        runs_a_job_on(self, ["ptlhost", "ptlhost1", "ptlhost2"])
 
 
 @requirements(no_mom_on_server=True)
