@@ -1,6 +1,7 @@
 """The public names, and the rules about which module may know what."""
 
 import ast
+import graphlib
 import re
 import sys
 from functools import cache
@@ -93,6 +94,18 @@ def test_imports_run_one_way():
         and layer_of(name) > layer_of(f"{package_of(path)}.{path.stem}")
     ]
     assert upwards == []
+
+
+def test_no_modules_import_each_other_in_a_cycle():
+    """Imports inside functions and under TYPE_CHECKING count too."""
+    modules = {
+        f"{package_of(path)}.{path.stem}".removesuffix(".__init__"): path for path in PRODUCT
+    }
+    needs = {
+        module: {name if name in modules else name.rpartition(".")[0] for name in imports(path)}
+        for module, path in modules.items()
+    }
+    graphlib.TopologicalSorter({module: needs[module] - {module} for module in needs}).prepare()
 
 
 def test_the_toolkits_manual_names_only_what_exists():

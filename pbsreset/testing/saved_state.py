@@ -90,7 +90,8 @@ def killed_run_left_changes(config: SessionConfig) -> bool:
             installation.find_hosts(also=saved.other_hosts)
             if not (drift := list(scheduler.drift(saved.configuration))):
                 return False
-            # Allow values that are as at the beginning: a session fixture may have set them again.
+            # The drift is the killed run's alone if each value is as that run left it, or as it
+            # found it. A session fixture of this run may have set some back already.
             if at_its_end is not None and (
                 not scheduler.drift(at_its_end)
                 or differences.is_a_mix(scheduler.configuration(), at_its_end, saved.configuration)

@@ -150,7 +150,7 @@ class PbsCluster(Cluster[PbsLayout]):
                 done += self.report_revivals(self.each(start_and_hold_mom, beside))
             else:
                 done += self.start_dead([here], self.server_daemons)
-            # The server listens by now. These two take about as long to start as it does to answer.
+            # Start these now: the server's port is open, and they start while it gets ready.
             done += self.start_dead([here], ["pbs_sched", *(["pbs_mom"] * (here not in early))])
             self.await_server()
         finally:

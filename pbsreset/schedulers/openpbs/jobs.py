@@ -35,7 +35,8 @@ from pbsreset.toolkit.worker import Rejected
 _RESIGNAL_SECONDS = 20.0
 # Also unset the duration: 0 means no history, and a short one can end at any moment.
 _LASTING_HISTORY = {"job_history_enable": "True", "job_history_duration": None}
-# The counts from which the shortcuts pay for themselves: see docs/benchmark.md.
+# The counts from which each shortcut saves time (docs/benchmark.md): commits for turning off the
+# datastore's fsync, waiting jobs for deleting in lists, and running jobs for restarting the MoMs.
 _UNSYNCED_FROM = 200
 _LISTS_FROM = 500
 _MOM_RESTART_FROM = 400

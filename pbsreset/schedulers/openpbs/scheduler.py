@@ -147,7 +147,7 @@ class OpenPBS(PbsJobs):
         super().check_rebuild(kept)
 
     def stop(self) -> None:
-        # Go on if the server does not answer: a cold route must work without it.
+        # Go on if the server does not answer: wipe and restore must work without it.
         with suppress(ResetFailed, OSError), self.context.deadline.limited(_RELEASE_SECONDS):
             if not self.cluster.server_problem():
                 self.release_clients()

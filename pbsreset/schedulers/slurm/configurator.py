@@ -59,10 +59,10 @@ class SlurmConfigurator(Configurator[SlurmCluster]):
         if wanted is None:
             return found | cluster.slurmdbd.read()
         # Until the files are back, sacctmgr would reach another database or another cluster's rows.
-        cluster.slurmdbd.is_the_baselines = self._database(wanted) == self._database(found)
+        cluster.slurmdbd.is_same_as_in_baseline = self._database(wanted) == self._database(found)
         if not _accounts(wanted):
             self.context.warn("this baseline has no accounts, so slurmdbd's stay; save it again")
-        elif cluster.slurmdbd.is_the_baselines:
+        elif cluster.slurmdbd.is_same_as_in_baseline:
             try:
                 found |= cluster.slurmdbd.read(afresh=not self._has_settled_accounts)
             except ResetFailed as error:

@@ -8,19 +8,18 @@ import re
 import signal
 import socket
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, BinaryIO
+from typing import BinaryIO, Protocol
 
-from pbsreset.plugin import ResetFailed, SchedulerError
-from pbsreset.schedulers.slurm.onhost.layout import MARIADBD, MUNGED, SLURMDBD
+from pbsreset.plugin import ResetFailed, SchedulerContext, SchedulerError
+from pbsreset.schedulers.slurm.commands import Commands
+from pbsreset.schedulers.slurm.onhost.conf import Conf
+from pbsreset.schedulers.slurm.onhost.layout import MARIADBD, MUNGED, SLURMDBD, SlurmLayout
 from pbsreset.toolkit import locks
 from pbsreset.toolkit.onhost import daemon_control, files, processes, procfs
 from pbsreset.toolkit.onhost.census import Census, pid_in
-
-if TYPE_CHECKING:
-    from pbsreset.schedulers.slurm.cluster import SlurmCluster
 
 SCHEMA = "slurm"
 TEMPLATES_LINK = "templates"
@@ -36,8 +35,24 @@ _PROTOCOL_41, _SECURE_CONNECTION, _UTF8, _QUERY = 0x200, 0x8000, 33, b"\x03"
 _OK, _END, _ERROR = 0x00, 0xFE, 0xFF
 
 
+class DatabaseHost(Protocol):
+    """The part of SlurmCluster that the database needs, to start and stop its daemons."""
+
+    context: SchedulerContext
+    conf: Conf
+    commands: Commands
+    start_seconds: float
+
+    @property
+    def here(self) -> SlurmLayout: ...
+
+    def start_dead(self, hosts: Sequence[str], only: Sequence[str]) -> list[str]: ...
+
+    def stop(self, names: Sequence[str], signals: Mapping[str, int] | None = None) -> None: ...
+
+
 class OwnDatabase:
-    def __init__(self, cluster: SlurmCluster, folder: Path) -> None:
+    def __init__(self, cluster: DatabaseHost, folder: Path) -> None:
         self._cluster, self._context, self._folder = cluster, cluster.context, folder
         self._prefix = f"{cluster.conf['ClusterName'].lower()}_"
 
@@ -63,7 +78,7 @@ class OwnDatabase:
         with self._connection() as connection:
             return int(connection.run(f"SELECT COUNT(*) FROM {SCHEMA}.{self._prefix}job_table")[0])
 
-    def unless_unchanged(self, question: str, ask: Callable[[], list[str]]) -> list[str]:
+    def cached_answers(self, question: str, ask: Callable[[], list[str]]) -> list[str]:
         """The answers about accounts that `ask` gave last time, if sacctmgr has changed none since.
 
         slurmdbd logs each change in a table. A look at that is a hundred times quicker than asking.

@@ -6,18 +6,27 @@ import re
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from functools import partial
-from typing import TYPE_CHECKING
+from typing import Protocol
 
-from pbsreset.plugin import Configuration, Problem, ProblemKind, ResetFailed, TimedOut
+from pbsreset.plugin import (
+    Configuration,
+    Problem,
+    ProblemKind,
+    ResetFailed,
+    SchedulerContext,
+    SiteFacts,
+    TimedOut,
+)
 from pbsreset.schedulers.slurm.accounts import orders, sections
 from pbsreset.schedulers.slurm.accounts.sections import ASSOCIATION, KINDS, QOS, USER
+from pbsreset.schedulers.slurm.commands import Commands
+from pbsreset.schedulers.slurm.database import OwnDatabase
+from pbsreset.schedulers.slurm.onhost.conf import Conf
+from pbsreset.schedulers.slurm.onhost.layout import SlurmLayout
 from pbsreset.schedulers.slurm.onhost.slurmdbd import NAME, SlurmdbdLayout
 from pbsreset.toolkit import machine
 from pbsreset.toolkit.configuration import of_kind
 from pbsreset.toolkit.onhost import daemon_control
-
-if TYPE_CHECKING:
-    from pbsreset.schedulers.slurm.cluster import SlurmCluster
 
 # sacctmgr itself would wait a quarter of an hour for a slurmdbd that hangs.
 _ANSWER_SECONDS, _READING_SECONDS = 15.0, 60.0
@@ -29,10 +38,28 @@ _MOST_ROUNDS = 4
 _JOB_NUMBER_BITS = (1 << 26) - 1
 
 
+class AccountedCluster(Protocol):
+    """The part of SlurmCluster that is needed to find and query its slurmdbd."""
+
+    context: SchedulerContext
+    conf: Conf
+    commands: Commands
+    site: SiteFacts
+    own_database: OwnDatabase | None
+
+    @property
+    def here(self) -> SlurmLayout: ...
+
+    @property
+    def keeps_history(self) -> bool: ...
+
+    def ask(self, name: str, *words: str) -> str: ...
+
+
 class Slurmdbd:
-    def __init__(self, cluster: SlurmCluster) -> None:
+    def __init__(self, cluster: AccountedCluster) -> None:
         self._cluster, self._context = cluster, cluster.context
-        self.is_the_baselines = True
+        self.is_same_as_in_baseline = True
         """False if a return to a baseline will change which database, or cluster, is meant."""
         self._has_answered = False
         self._only_ours: set[str] = set()
@@ -51,8 +78,8 @@ class Slurmdbd:
     def _sacctmgr(self, *words: str) -> str:
         return self._cluster.commands.run("sacctmgr", "--immediate", "-nP", *words)
 
-    def _side_by_side(self, queries: list[list[str]]) -> list[str]:
-        """Each spends most of its time waiting for TCP."""
+    def _query_in_parallel(self, queries: list[list[str]]) -> list[str]:
+        """Run several sacctmgr queries at once, since each mostly waits for the network."""
         commands = self._cluster.commands
         commands.require_files()
         lines = [[commands.path("sacctmgr"), "-nP", *words] for words in queries]
@@ -77,7 +104,7 @@ class Slurmdbd:
         ]
 
     def problems(self) -> list[Problem]:
-        """It is asked only until it has answered once, since that takes as long as a reset."""
+        """Ask slurmdbd only until it has answered once, since a query takes as long as a reset."""
         if self._has_answered:
             return []
         seen = self._seen_here()
@@ -109,7 +136,7 @@ class Slurmdbd:
 
     def obstacle(self) -> Problem | None:
         """A problem that neither a repair nor the baseline's files can be expected to cure."""
-        may_be_cured = not self.is_the_baselines or self._seen_here()
+        may_be_cured = not self.is_same_as_in_baseline or self._seen_here()
         return None if may_be_cured else next(iter(self.problems()), None)
 
     def read(self, afresh: bool = True) -> Configuration:
@@ -128,8 +155,8 @@ class Slurmdbd:
             raise ResetFailed(problems[0].message)
         database = self._cluster.site.privileged and self._cluster.own_database
         queries = list(map(sections.query, KINDS))
-        ask = partial(self._side_by_side, queries)
-        answers = database.unless_unchanged(str(queries), ask) if database else ask()
+        ask = partial(self._query_in_parallel, queries)
+        answers = database.cached_answers(str(queries), ask) if database else ask()
         self._has_answered, rows = True, sections.parse(dict(zip(KINDS, answers)), self._name)
         self._shared = set(rows.used_elsewhere)
         for section in of_kind(rows.ours, QOS):
