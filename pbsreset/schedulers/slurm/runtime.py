@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import re
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from datetime import datetime
@@ -203,14 +204,22 @@ def means_the_same(key: str, wanted: str | None, present: str | None) -> bool:
     if key == "Nodes":
         return set(expand(wanted)) == set(expand(present))
     if key == "Gres":
-        return _gres(wanted) == _gres(present)
+        # slurmd adds the types that gres.conf gives, and shares take those of their GPUs.
+        untyped = set(re.findall(r"(?:^|,)([^:,]+)(?::\d+)?(?=,|$)", wanted))
+        return _gres(wanted, untyped) == _gres(present, untyped)
     is_word_list = key in _WORD_LISTS
     return is_word_list and set(wanted.lower().split(",")) == set(present.lower().split(","))
 
 
-def _gres(listed: str) -> set[str]:
-    """Without the sockets that slurmd adds, and with no count of 1."""
-    return {one.removesuffix(":1") for one in re.sub(r"\(S:[^)]*\)", "", listed).split(",")}
+def _gres(listed: str, untyped: set[str]) -> Counter[str]:
+    """The count of each, without the sockets that slurmd adds. The `untyped` are added up."""
+    counts: Counter[str] = Counter()
+    for one in re.sub(r"\(S:[^)]*\)", "", listed).split(","):
+        counted = re.fullmatch(r"(.*):([0-9]{1,18})([KMGTP]?)", one)
+        kind, number, unit = counted.groups() if counted else (one, "1", "")
+        name = kind.partition(":")[0]
+        counts[name if name in untyped else kind] += int(number) * 1024 ** " KMGTP".index(unit)
+    return counts
 
 
 def _naming(section: str) -> str:

@@ -74,3 +74,11 @@ def test_a_section_with_the_other_form_of_a_limit_replaces_that_of_the_file():
 )
 def test_real_differences_stay(key, wanted, present):
     assert not runtime.means_the_same(key, wanted, present)
+
+
+@pytest.mark.parametrize(
+    ("typed", "shown"),
+    [("gpu", "gpu:1(S:0,1)"), ("shard:6", "shard:a:2,shard:b:4"), ("disk:2048", "disk:2K")],
+)
+def test_gres_are_the_same_however_slurmd_spells_them(typed, shown):
+    assert runtime.means_the_same("Gres", typed, shown)
