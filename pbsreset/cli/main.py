@@ -33,7 +33,8 @@ def main(words: list[str] | None = None) -> int:
     failure: PbsResetError | None = None
     try:
         options = arguments.parse(words)
-        # Go by the parser now that it has succeeded: the word may belong to a command to run.
+        # Take --json from the parsed options now: in the raw words it may belong to a command to
+        # run.
         as_json = options.pop("json", False)
         # Send what a plugin prints to stderr, where it cannot spoil the JSON.
         with redirect_stdout(sys.stderr if as_json else sys.stdout), signals.awaitable_children():

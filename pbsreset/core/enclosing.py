@@ -66,7 +66,7 @@ def aimed_environment(record: Mapping[str, Any], environment: Mapping[str, str])
 
 
 def switch_environment(wanted: Mapping[str, str]) -> Callable[[], None]:
-    """Make `os.environ` so. Returns what undoes just these changes."""
+    """Set `os.environ` to `wanted`. Returns a function that undoes just these changes."""
 
     def assign(values: Mapping[str, str]) -> None:
         for name in changed:
@@ -106,7 +106,10 @@ class Enclosing:
         raise Refused(f"{cause}; {remedy}, or if you mean that server, add --server {site.server}")
 
     def environment(self) -> Mapping[str, str]:
-        """This process's own, with what it has lost. One that names another server stays."""
+        """This process's environment, with the private scheduler's variables put back.
+
+        An environment that points at another server is returned unchanged.
+        """
         if not self.record:
             return os.environ
         variables = {SCHEDULER_VARIABLE: self.record["scheduler"], **client_variables(self.record)}
@@ -119,7 +122,7 @@ class Enclosing:
         return aimed_environment(self.record, os.environ)
 
     def _is_mounted_over(self, path: str) -> bool:
-        """Whether it is a standard file, or its folder, that here shows the private one's."""
+        """Whether the private scheduler's file is mounted over this standard path, or inside it."""
         for standard, ours in self.record.get("standard_files", {}).items():
             with suppress(OSError):
                 if Path(standard).is_relative_to(path) and filecmp.cmp(standard, ours):
@@ -150,7 +153,8 @@ def _find() -> Enclosing | None:
     is_isolated = os.path.exists(ISOLATION_MARKER)
     for name, places in _clues():
         record = _first_record(places)
-        # An isolated host inherits the clues to one on its machine, which it cannot reach.
+        # On an isolated host, skip a clue with no record: it was inherited from a private scheduler
+        # on the outer machine, which is out of reach.
         if record or not is_isolated:
             return Enclosing(name, record)
     return None

@@ -48,11 +48,12 @@ class ProductionGuard:
     @property
     def _applies(self) -> bool:
         if self._request.own_scope and not self._site.privileged:
-            return False  # It removes only what the caller has just submitted, and sets nothing.
+            # The scope `own` removes only the caller's new jobs, and changes no setting.
+            return False
         return self._request.server is None and not self._site.is_private
 
     def check_server(self) -> None:
-        """By the files alone, before any other host is asked anything."""
+        """Refuse a remote server or a failover pair, by the files alone, before any remote call."""
         self._refuse(
             {
                 "its server runs on another host": not self._site.server_is_here,
@@ -66,7 +67,10 @@ class ProductionGuard:
         self._refuse({f"it has other execution hosts ({_some(other_hosts)})": bool(other_hosts)})
 
     def check_age(self, workload: Workload | None) -> None:
-        """With no workload, since the server does not answer, go by its files."""
+        """Refuse if a job is old.
+
+        If the server does not answer, `workload` is None, and the ages come from its files.
+        """
         scheduler, request = self._scheduler, self._request
         if workload and not (workload.jobs or workload.history or workload.reservations):
             return

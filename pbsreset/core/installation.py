@@ -60,7 +60,7 @@ class OpenInstallation:
 
     @contextmanager
     def impatient(self) -> Iterator[None]:
-        """Limit the time for a block that only asks, in case the server hangs."""
+        """Give a block of read-only queries a short timeout, in case the server hangs."""
         deadline, began = self.context.deadline, time.monotonic()
         seconds = min(self._answer_seconds, deadline.remaining() / 3)
         try:

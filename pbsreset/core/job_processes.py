@@ -116,7 +116,10 @@ class JobProcesses:
             journal.replace_marks(host, others)
 
     def _escapees(self, known: Sequence[Mark]) -> list[Mark]:
-        """A private scheduler's tag does not say which job, so none is taken while some stay."""
+        """Marks for processes that only a private scheduler's tag ties to its jobs.
+
+        The tag does not name the job, so there are none if particular jobs must be spared.
+        """
         request, scheduler = self._context.request, self._scheduler
         if request.names_jobs or request.only == "reservations":
             return []
@@ -146,6 +149,7 @@ class JobProcesses:
             by_host.setdefault(host, []).append(mark)
         seconds = min(self._context.deadline.remaining(), _DYING_SECONDS)
         arguments = {host: (found, seconds) for host, found in by_host.items()}
-        # Killing waits for the processes to die, and until then they may change anything.
+        # Count the kill as a wait, which invalidates cached answers: until the processes have died,
+        # they may change anything.
         self._context.deadline.waits += any(mark.processes for _, mark in jobs)
         self.killed += sum(self._context.hosts.each(killing.kill_jobs, arguments).values())

@@ -251,12 +251,18 @@ class Journal(PluginJournal):
         self.save(must=True)
 
     def home_set_aside(self, whole: bool, other_hosts: list[str]) -> None:
-        """Written by `replacement_begun`. Until then the old home is of no use."""
+        """Note the old home's state in memory.
+
+        `replacement_begun` saves it, since the old home is not needed before then.
+        """
         assert self.old_home
         self.old_home = replace(self.old_home, whole=whole, hosts=other_hosts)
 
     def replacement_begun(self, unfinished: Unfinished, is_first_attempt: bool) -> None:
-        """The settings to put back belong to the old home, so they move there."""
+        """Save that the home is being replaced.
+
+        The settings to put back belong to the old home, so they move into its record.
+        """
         before = self.settings, self.unfinished
         if self.old_home and is_first_attempt:
             self.old_home = replace(self.old_home, settings=self.settings)
@@ -276,7 +282,7 @@ class Journal(PluginJournal):
         self.save()
 
     def replacement_abandoned(self) -> None:
-        """Not written at once, since a dry run or a refusal may follow."""
+        """Forget the unfinished replacement, in memory only: a dry run or a refusal may follow."""
         self.unfinished = None
 
     def going_back(self, unfinished: Unfinished | None) -> None:

@@ -20,7 +20,8 @@ _open_locks: set[int] = set()
 def _let_go_in_child() -> None:
     """A fork shares its parent's locks, and would keep them if the parent were killed."""
     while _open_locks:
-        # Replace the descriptor, and do not close it: the child may yet leave the block below.
+        # Point the descriptor at /dev/null, and leave it open: the child may still unlock and close
+        # it at the end of `exclusive`.
         with open(os.devnull) as nothing:
             os.dup2(nothing.fileno(), _open_locks.pop(), inheritable=False)
 

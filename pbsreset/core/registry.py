@@ -152,7 +152,8 @@ def _scheduler_class(name: str, plugin: Any, warn: Warn) -> type[Scheduler]:
         _require_methods(loaded, Scheduler)
     except Exception as error:
         raise _broken("scheduler", name, _described(error)) from error
-    # Pass over the methods of whole capabilities, since two capabilities may share one.
+    # Warn of capabilities that are only partly implemented. Ignore methods that belong to a
+    # complete one, since two capabilities may share a method.
     whole = [capability for capability in CAPABILITIES if not _missing(loaded, capability)]
     explained = {method for capability in whole for method in _methods(capability)}
     for capability, purpose in CAPABILITIES.items():

@@ -219,7 +219,7 @@ class Runner:
         return False
 
     def _cures(self, failure: ResetFailed) -> list[Plan]:
-        """The plans in reserve that would not meet the same failure."""
+        """The fallback plans that could succeed after this failure."""
         route, plans = self._route, self._route.plans_in_reserve()
         if not plans or isinstance(failure, HostsUninspected) or route.stage is Stage.COMMON:
             return []

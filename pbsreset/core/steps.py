@@ -232,7 +232,8 @@ class Route:
         return {host: files for host, files in found.items() if files}
 
     def _archive_site_files(self, context: StepContext) -> None:
-        # From here on a failure goes back to the old home, which still has them.
+        # Journal the replacement first, so that a failure rolls back to the old home, which still
+        # has the site's files.
         self._begin_replacement()
         if site_files := self._site_files_to_archive():
             with self._installation.replacement.on_all_hosts():

@@ -19,7 +19,8 @@ def setup_of(name: str, context: SchedulerContext) -> PrivateSetup:
 
 def _startable(name: str, context: SchedulerContext) -> PrivateSetup:
     setup = setup_of(name, context)
-    machine.own_name()  # Refuses a user who has none.
+    # Raise Refused if this uid has no user name.
+    machine.own_name()
     if setup.needs_root and os.geteuid():
         raise Refused(Message(f"a private {name} needs root to start; ", Option("sudo", True)))
     return setup
@@ -38,7 +39,10 @@ def installed(context: SchedulerContext) -> tuple[list[str], list[str]]:
 
 
 def choose(name: str | None, context: SchedulerContext) -> tuple[str, PrivateSetup]:
-    """Never by guessing: after a wrong guess, the tests' clients would reach the real scheduler."""
+    """Pick the scheduler to start, and never guess.
+
+    After a wrong guess, the tests' clients would reach the real scheduler.
+    """
     name = name or os.environ.get(registry.SCHEDULER_VARIABLE)
     if not name:
         found, reasons = installed(context)

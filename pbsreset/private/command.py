@@ -74,7 +74,10 @@ def _wants_scheduler(options: Mapping[str, Any]) -> bool:
 def _in_foreground(
     words: Sequence[str], environment: Mapping[str, str], through_shell: bool
 ) -> int:
-    """The scheduler must outlast the command's own cleaning up, so signals only go on to that."""
+    """Run the command, and forward signals to it.
+
+    They do not end this process, since the scheduler must outlast the command's clean-up.
+    """
     started: list[subprocess.Popen[bytes]] = []
 
     def pass_on(number: int, _frame: object) -> None:

@@ -30,7 +30,10 @@ from pbsreset.toolkit.onhost import private_tags
 
 
 def part(name: str) -> Path:
-    """`running`, `templates` or `failed`. Jobs and datastores of other users must get through."""
+    """Create and return the folder `running`, `templates` or `failed`.
+
+    All users may enter it, since jobs and datastores run as other users.
+    """
     for folder in (base_folder(), base_folder() / name):
         with suppress(FileExistsError):
             folder.mkdir(mode=0o755)
@@ -43,7 +46,7 @@ class Folder:
     """One folder under `running`, locked until `remove` or `release`, or until the process ends."""
 
     def __init__(self, path: Path) -> None:
-        """Raises BlockingIOError if somebody looks after it."""
+        """Lock the folder. Raises BlockingIOError if its lock is held already."""
         self.path = path
         self._lock = os.open(path, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
         if not locks.try_lock(self._lock):
@@ -86,7 +89,7 @@ class Folder:
 
 
 def abandoned() -> list[Folder]:
-    """Take over the folders that nobody looks after."""
+    """Lock and take over the folders whose owners have died."""
     found = []
     running = part("running")
     with locks.exclusive(running):

@@ -19,10 +19,13 @@ _FIRST_JOB, _JOBS_PER_BLOCK = 1_000_000, 40_000
 
 
 def reserve(folder: folders.Folder, nodes: int, with_login: bool) -> tuple[int, ...]:
-    """The record holds them, so they stay reserved while a reset restarts the daemons."""
+    """Reserve a block of free ports.
+
+    They go into the folder's record, so they stay reserved while a reset restarts the daemons.
+    """
     count = SERVER_PORTS + NODE_PORTS * nodes + with_login
     firsts = list(range(_FIRST, _END - count + 1, _BLOCK))
-    # Other users' records cannot be seen, so chance keeps their starts apart from ours.
+    # Try the blocks in random order, since other users' reservations cannot be read.
     random.SystemRandom().shuffle(firsts)
     with locks.exclusive(base_folder()):
         taken = {port for fields in folders.listing() for port in fields["ports"]}

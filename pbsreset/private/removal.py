@@ -38,7 +38,8 @@ def remove(
         starting.aim_at(record)
         place = starting.place_of(folder.path, record)
         keep = record["archive_dir"] or (failure and folders.part("failed"))
-        # An isolated host takes all along when it goes. Its first host gathers the others' logs.
+        # Skip the clean-up on an isolated host, whose processes and files vanish with it, unless
+        # logs must be kept. The first host collects the others' logs.
         if place.hosts and not (failure or (keep and not place.is_execution_host)):
             return {"archive": None}
         # What the plugin cannot stop is ended with the keeper's other descendants.
@@ -73,7 +74,7 @@ def _stop_jobs_and_daemons(place: PrivatePlace) -> None:
         scheduler, jobs = installation.scheduler, installation.processes
 
         def kill_jobs() -> None:
-            # The evidence for a job may be with a server that no longer answers.
+            # Record the jobs' processes if possible. That may need the server, which may be down.
             with suppress(PbsResetError), installation.impatient():
                 jobs.record()
             jobs.kill()

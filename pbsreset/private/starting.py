@@ -181,7 +181,7 @@ def _start_login(
     context: SchedulerContext,
 ) -> None:
     uid = order["for_user"][0] if order["for_user"] else 0
-    # With the helpers' variable, whatever a login leaves running ends with the scheduler.
+    # Mark logins as helpers, so that whatever they leave running is killed with the scheduler.
     variables = {**environment, HELPER_VARIABLE: str(folder.path)}
     wrappers = folder.path / enclosing.COMMANDS_FOLDER
     sshd = login.start(ssh, uid, variables, wrappers, context.deadline)
@@ -207,7 +207,10 @@ def _left(context: SchedulerContext) -> float:
 
 
 def _baseline_file(folder: Path, scheduler: str, order: Mapping[str, Any]) -> Path | None:
-    """A named baseline belongs to the machine's scheduler, so this comes before `aim_at`."""
+    """The baseline file to start from. A named baseline is exported to one.
+
+    Call this before `aim_at`, since the name refers to a baseline of the machine's scheduler.
+    """
     if order["baseline_file"]:
         return Path(order["baseline_file"])
     if order["baseline_name"]:

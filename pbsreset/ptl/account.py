@@ -22,7 +22,7 @@ class Account:
     """What tests have left broken and a reset has mended, each with the test's name."""
 
     def take(self) -> dict[str, Any]:
-        """All since the last call, as `add` takes it."""
+        """Return the totals as a dictionary for `add`, and start again from zero."""
         taken = asdict(self)
         vars(self).update(vars(Account()))
         return taken

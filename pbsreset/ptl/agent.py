@@ -67,7 +67,7 @@ class Agent(Plugin):  # type: ignore[misc]
     enabled = True
 
     def options(self, parser: Any, env: Any) -> None:
-        """Naming the plugin is the switch."""
+        """Add no --with option to nose: naming the plugin in --user-plugins enables it."""
 
     def configure(self, options: Any, conf: Any) -> None:
         self._socket = socket.socket(fileno=int(os.environ.pop(CHANNEL_VARIABLE)))
@@ -204,7 +204,8 @@ class Agent(Plugin):  # type: ignore[misc]
     def addError(self, test: Any, error: Any) -> None:  # noqa: N802
         self.addFailure(test, error)
         if isinstance(test, ContextSuite) and inspect.isclass(test.context):
-            # Ask nose which fixture it was. PTL's name for it is that of its own that ran last.
+            # Ask nose whether setUpClass or tearDownClass failed. PTL's record names whichever of
+            # PTL's own fixtures ran last.
             fixture = SET_UP if test.error_context == "setup" else TEAR_DOWN
             ptls_name = getattr(test.context, "_testMethodName", "<unknown>")
             self._end(test.context.__name__, fixture, ptls_name)

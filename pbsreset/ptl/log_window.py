@@ -39,7 +39,7 @@ class LogWindow:
 
 
 def in_view(lines: list[str], size: int, reverts: list[float], each: int) -> list[str]:
-    """Those among the last `size` lines, had every revert logged `each` more."""
+    """The lines that would be among the last `size`, had each revert logged `each` more lines."""
 
     def is_in_view(place: int) -> bool:
         # The further lines of a message have no time, and go with the next that has one.
@@ -48,7 +48,7 @@ def in_view(lines: list[str], size: int, reverts: list[float], each: int) -> lis
         later_reverts = len(reverts) - bisect_right(reverts, written)
         return len(lines) - place + each * later_reverts <= size
 
-    # A search by halves, since some tests ask for 10,000 lines, again and again.
+    # Use a binary search, since some tests ask for 10,000 lines, again and again.
     low, high = 0, len(lines)
     while low < high:
         middle = (low + high) // 2

@@ -94,13 +94,13 @@ class TestClass:
 
 
 def _kind_of_layout(needs: Mapping[str, Any]) -> tuple[int, int, int]:
-    """What sets tests apart that cannot share hosts. A test does not mind more MoMs."""
+    """A key that is equal for tests that can share hosts. Extra MoMs do a test no harm."""
     first_mom = int(bool(needs.get("no_mom_on_server")))
     return first_mom, max(1, needs.get("num_comms", 1)), int(not needs.get("no_comm_on_server"))
 
 
 def _can_be_met(needs: Mapping[str, Any]) -> bool:
-    """PTL skips a test whose requirements are not."""
+    """Whether isolated hosts can meet these requirements. If not, PTL skips the test."""
     is_small = needs.get("num_moms", 1) + needs.get("num_comms", 1) < MOST_HOSTS
     return bool(is_small and max(needs.get("num_servers", 1), needs.get("num_clients", 1)) <= 1)
 

@@ -81,7 +81,10 @@ class SchedulerLooped(Exception):
 
 
 def remove(only: Literal["jobs", "reservations"], server: Any) -> bool:
-    """Returns whether all is healthy. With nothing to remove, it need not be."""
+    """Remove all jobs or all reservations, and return whether PBS is healthy.
+
+    If there is nothing to remove, an unhealthy PBS is no error.
+    """
     status = _status(server)
     if not status.workload or status.uninspected_hosts or _has(only, status) or _loops(status):
         _require_health(status)

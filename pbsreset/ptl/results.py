@@ -307,7 +307,10 @@ def _add_shard(whole: Results, document: Any, ours: Any) -> None:
 
 
 def narrow_to_failed(results: Results, earlier: Saved, files: Mapping[str, str]) -> None:
-    """Keep the chosen tests that `earlier` owes, and note the rest. `files` has each class's."""
+    """Keep the chosen tests that failed or did not run in `earlier`, and note the rest.
+
+    `files` maps each class to its file.
+    """
     owed = {test for test, verdict in earlier.verdicts.items() if verdict in (*FAILURES, NOT_RUN)}
     owed |= earlier.postponed
     unloaded = [name for name, step in owed if step == LOAD]

@@ -117,7 +117,8 @@ def in_environment(variables: Mapping[str, str]) -> Iterator[None]:
 def _is_held(record: Path) -> bool:
     with suppress(FileNotFoundError), record.open("rb") as file:
         return not locks.try_lock(file.fileno())
-    return True  # Its run has just ended clean.
+    # The record has gone, so its run has just ended normally, and was not killed.
+    return True
 
 
 def _folder(site: SiteFacts) -> Path:

@@ -29,7 +29,10 @@ _FORMAT = 1
 
 
 class LastSeen(NamedTuple):
-    """What can carry no tag, and so is known to be a killed run's only by being seen then."""
+    """The state at the moment when a test run was killed.
+
+    These things cannot carry a tag, so only this record shows that they were that run's.
+    """
 
     configuration: Configuration
     reservations: Sequence[str] = ()

@@ -33,7 +33,7 @@ class _JournalledStartups:
         return self._all().get(host, {})
 
     def keep(self, seen: Mapping[str, Mapping[str, Startup]]) -> None:
-        """What was noted earlier of a daemon that is dead stays."""
+        """Journal how these daemons were started. Earlier records of dead daemons are kept."""
         kept = {host: dict(startups) for host, startups in self._all().items()}
         for host, startups in seen.items():
             kept.setdefault(host, {}).update(startups)

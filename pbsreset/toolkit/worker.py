@@ -93,7 +93,8 @@ class Worker:
             raise Rejected(code, f"the server would not {purpose}: {result} (error {code})")
         self.close()
         if kind == "unusable":
-            # Refuse. Taken for a silent server, this would begin a wipe that cannot be verified.
+            # Raise Refused. A SchedulerError would look like a dead server, and lead to a wipe that
+            # could not be verified.
             raise Refused(f"cannot use the scheduler's client library ({result})")
         raise SchedulerError(f"no answer from the server when trying to {purpose}: {result}")
 

@@ -212,7 +212,8 @@ class Channel:
     def _write(self, message: bytes | None = None) -> None:
         """Send as much as fits. A new message takes the place of one that was interrupted."""
         unsent = self._unsent if message is None else memoryview(message)
-        # Forget it meanwhile, so that an interruption cannot have a request sent twice.
+        # Clear the buffer before sending, so that an interrupt cannot cause a request to be sent
+        # twice.
         self._unsent = memoryview(b"")
         try:
             if unsent:

@@ -103,7 +103,8 @@ class IsolatedHost:
         if archive and not any(map(archive.is_relative_to, self._shared)):
             raise UsageError(f"{archive} would go with the host; share it")
         if name := asked["baseline_name"]:
-            # It is the machine's, and cannot be opened under another host name.
+            # Export the machine's baseline to a file, since a saved baseline cannot be loaded under
+            # another host name.
             asked["baseline_file"] = "/run/pbsreset-baseline"
             file = self.path(asked["baseline_file"])
             export_and_list_secrets(name, file, for_private=True, scheduler=scheduler)
@@ -186,7 +187,7 @@ class IsolatedHost:
         if not file.parent.exists():
             file.parent.mkdir()
             file.parent.chmod(0o755)
-        # It may be a link to a file of the machine's.
+        # Unlink first, so as not to write through a link to one of the machine's files.
         file.unlink(missing_ok=True)
         file.write_text(text, errors="surrogateescape")
         file.chmod(mode)

@@ -175,7 +175,10 @@ class CondorConfigurator(Configurator[Pool]):
         return portable.portability(self.cluster.config, present)
 
     def _without_defaults(self, configuration: Configuration) -> Configuration:
-        """Not for an import to do, since the default factor depends on the baseline's files."""
+        """Drop the submitters' values that equal the defaults.
+
+        An import cannot do this, since the default factor depends on the baseline's files.
+        """
         factor = float(self.cluster.config["DEFAULT_PRIO_FACTOR"])
         defaults, kept = {"factor": factor, "ceiling": -1, "floor": 0}, dict(configuration)
         for section in of_kind(configuration, "submitter"):

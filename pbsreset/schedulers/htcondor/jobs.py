@@ -193,7 +193,10 @@ class CondorJobs(ConfigurableScheduler):
             remove_slot_cgroups(self.cluster.here)
 
     def _may_kill_helpers(self) -> bool:
-        """Only if all may go: a shadow does not say whose job it has, and waits for its starter."""
+        """Whether the shadows and starters may be killed directly.
+
+        Every job must be in scope: a shadow does not name its job, and waits for its starter.
+        """
         site, context = self.site, self.context
         return (
             site.version in _TESTED_VERSIONS

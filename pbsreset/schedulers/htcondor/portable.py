@@ -25,18 +25,18 @@ _ADDRESS = (
     r"|(HAD|REPLICATION|MASTER_HA)_LIST|\w*HA_\w*LOCK_URL|JOB_ROUTER_SCHEDD\d_\w+"
     r"|JOB_QUEUE_LOG|ACCOUNTANT_DATABASE_FILE)"
 )
-# Those, its paths, and who may use it. An import leaves them as they are.
+# The settings that an import leaves alone: the addresses above, paths, and access rules.
 _LOCAL_SETTING = (
     rf"({_ADDRESS}|(\w+\.)*(RELEASE_DIR|S?BIN|LIB|LIBEXEC|LOCAL_DIR|LOG|SPOOL|EXECUTE|LOCK|RUN"
     r"|\w+_CONFIG_(FILE|DIR)|CONDOR_IDS|BIND_ALL_INTERFACES|SCHEDD_CLUSTER_INITIAL_VALUE"
     r"|(ALLOW|DENY|SEC)_\w+))\s*@?=|use\s+security\s*:"
     r"|[^#\n]*\bPBSRESET_(OWNER|CONFIG)\b"
 )
-# An `if` that holds one is local as a whole: without its condition the setting would always apply.
+# An `if` block with a local setting is local as a whole, since the setting needs its condition.
 _LOCAL_LINES = rf"(?i)\s*(if\b(?s:.*)\n[ \t]*)?({_LOCAL_SETTING})"
 _CONTINUED_LINE = re.compile(r"[ \t]*#.*\n?|(?:.*\\[ \t\r]*\n)*.*\n?")
 _BLOCK = re.compile(r"\s*[\w.]+\s*@=\s*(\w*)\s*")
-# Lenient: what only HTCondor can judge fails at the reset, which then puts the files back.
+# A lenient syntax check. Errors that only HTCondor can find fail the reset, which rolls back.
 _STATEMENT = re.compile(r"\s*($|[#\[]|(if|elif|else|endif)\b|[^=:]+[=:])", re.IGNORECASE)
 _NUMBERS = {"factor": r"\d+(\.\d+)?", "ceiling": r"-1|\d{1,9}", "floor": r"\d{1,9}"}
 

@@ -103,7 +103,7 @@ class PbsCluster(Cluster[PbsLayout]):
         return is_former_name(host, f"{conf.load().mom_home}/mom_logs", ";hostname=")
 
     def _note_unknown_moms(self, nodes: Objects) -> None:
-        """Several ports that answer here, and fewer MoMs to be found, mean that one is hidden."""
+        """Mark this host as uninspected if its nodes use more MoM ports than MoMs can be found."""
         up = [node for node in nodes.values() if "down" not in node_states(node)]
         if len({node.get("Port") for node in up}) < 2:
             return
@@ -134,7 +134,7 @@ class PbsCluster(Cluster[PbsLayout]):
         return done
 
     def start_server(self) -> list[str]:
-        """Also start the other daemons, each at the moment from which it is soonest in use."""
+        """Start the server and the other daemons, in the order that gets a node free soonest."""
         if not any(map(Census(self.here).is_dead, self.server_daemons)):
             return []
         here, deadline = self.context.hosts.here, self.context.deadline
@@ -241,7 +241,7 @@ class PbsCluster(Cluster[PbsLayout]):
                 daemon_control.send(self.here, running_moms(self.here), signal.SIGCHLD)
 
     def stop_moms(self, kill: Callable[[], None]) -> None:
-        """End them, then their jobs, and return once the server has missed them."""
+        """Stop the MoMs, kill their jobs, and wait until the server shows their nodes as down."""
         self.context.remember({STOPPED: {"pbs_mom": "running"}})
         running = self.everywhere(running_moms)
         self.stop_on({host: sorted({"pbs_mom", *names}) for host, names in running.items()})

@@ -349,7 +349,10 @@ class Deleter:
         return self._retry_as_root(owner, refusals, extend, kind)
 
     def together(self, owner: str, ids: list[str], extend: str) -> Refusals:
-        """Crashes the server if the last job of a request no longer exists."""
+        """Delete the jobs in lists.
+
+        The caller must ensure that they exist: the server crashes if a list's last job does not.
+        """
         refusals: Refusals = {}
         for batch in self._batches(ids):
             refusals |= self._as(owner).request("delete jobs", "delete_list", batch, extend)

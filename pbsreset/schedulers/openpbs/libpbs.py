@@ -50,7 +50,10 @@ class Library(ifl.Library):
             raise self.error(code)
 
     def delete_list(self, jobs: list[str], extend: str) -> dict[str, int | None]:
-        """One request, which can crash the server (see removal.py). Returns the refusals."""
+        """Delete the jobs with one request, and return the refusals.
+
+        The server crashes if the last job in the list no longer exists.
+        """
         if not hasattr(self.lib, "pbs_deljoblist"):
             # Send one request for each, as the releases up to 20.0.1 have no other way.
             return self.delete_each("job", jobs, extend)

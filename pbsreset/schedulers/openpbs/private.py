@@ -130,7 +130,7 @@ class PrivateOpenPBS:
         Access.save_for(place)
 
     def _take_standard_places(self, place: PrivatePlace) -> None:
-        """All this is the isolated host's own copy."""
+        """Set up the standard paths. On an isolated host, the machine's files are not affected."""
         files.remove(*map(str, [_STANDARD_CONF, f"{_STANDARD_HOME}.pbsreset", "/etc/init.d/pbs"]))
         if _STANDARD_HOME.is_symlink():
             _STANDARD_HOME.unlink()
@@ -202,7 +202,7 @@ def _template_name(postgres_program: Path) -> str:
 
 
 def _build_template(cluster: PbsCluster, template: Path, origin: str) -> None:
-    """In the new home, which is then moved away."""
+    """Run pbs_habitat in the new home, and move the result away as the template."""
     layout, deadline = cluster.here, cluster.context.deadline
     habitat.rebuild(layout, None, deadline.remaining())
     daemon_control.stop(layout, None, deadline.remaining())

@@ -152,7 +152,10 @@ class Purging:
         self._is_done = True
 
     def finish_if_interrupted(self) -> None:
-        """Do not have the server load all those jobs, which can take longer than a reset may."""
+        """Finish a purge that was interrupted, before the server starts.
+
+        The server would otherwise load all those jobs, which can take longer than the timeout.
+        """
         request = self._context.request
         is_due = PURGE_SECTION in self._context.journal.settings and not self._is_done
         if is_due and not (request.spares_jobs or request.only) and self._is_stopped():
@@ -168,7 +171,7 @@ class Purging:
         return has_datastore and self._cluster.server_problem() is not None
 
     def start(self) -> None:
-        """If a purge has stopped them, in this run or in one that was killed."""
+        """Start the daemons if a purge has stopped them, in this run or in one that was killed."""
         journal = self._context.journal
         if PURGE_SECTION in journal.settings:
             self.put_back(journal.settings[PURGE_SECTION])

@@ -48,7 +48,8 @@ def _read_site() -> SiteFacts:
     if not any(Path(settings.library_dir).glob("libpbs.*")):
         raise OSError(f"there is no libpbs in {settings.exec_dir}/lib or lib64; check PBS_EXEC")
     server_is_here = is_this_host(settings.server_host)
-    # If only the name is this host's, it must not unlock the server that is really meant.
+    # If PBS_SERVER names this host but connections go to another, report that other host. Otherwise
+    # --server with this host's name would allow resetting a remote server.
     is_misnamed = not server_is_here and is_this_host(settings.server)
     return SiteFacts(
         version=conf.version(settings),

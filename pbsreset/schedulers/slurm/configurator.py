@@ -26,7 +26,7 @@ from pbsreset.toolkit.configurator import Configurator
 _NAMES_THE_DATABASE = re.compile(r"clustername|accountingstorage(type|host|port)")
 _UNANSWERED = "slurmdbd"
 """A section that stands for the accounts, if they could not be read."""
-# Among the controller's values, it says that the LATER_COMPANIONS were looked for.
+# An entry in the controller's section, which marks a baseline that covers LATER_COMPANIONS.
 _ALL_FILES = {"later files": "covered"}
 
 
@@ -114,10 +114,11 @@ class SlurmConfigurator(Configurator[SlurmCluster]):
     def differing(
         self, section: str, wanted: Mapping[str, str], present: Mapping[str, str]
     ) -> list[str]:
-        # Files that are in force are never worse than saved ones that were not yet.
+        # It is no drift if slurmctld has read its files now, and had not when the baseline was
+        # saved.
         settled = [runtime.FILES] if present.get(runtime.FILES) == runtime.IN_FORCE else []
         settled += _ALL_FILES
-        # Nor is a node that has been powered up since.
+        # Nor is it drift if a node that was powered down then is up now.
         settled += [] if runtime.POWER in present else [runtime.POWER]
         return [
             key
@@ -188,7 +189,10 @@ class SlurmConfigurator(Configurator[SlurmCluster]):
     def write_files(
         self, wanted: Configuration, present: Configuration | None = None
     ) -> dict[str, list[str]]:
-        """A file that is only read because a newer line includes it is somebody's, and stays."""
+        """Write the baseline's files.
+
+        A file that only a newer Include line brings in is not removed, since it is the user's own.
+        """
         elsewhere = locations.controller_elsewhere(wanted, self.context.hosts.here)
         if elsewhere and self.cluster.site.server_is_here:
             raise ResetFailed(

@@ -35,7 +35,7 @@ def check(own: Conf, wanted: Configuration) -> Configuration:
         for line in lines:
             included = INCLUDE.match(line)
             objection = _OUTSIDE if included and not _is_inside(own, included[1]) else None
-            # In the companions, such as gres.conf, the same keys lead nowhere.
+            # Do not check the companion files, such as gres.conf, where these keys are harmless.
             if not included and name not in COMPANIONS:
                 objection = _objection(own, pairs_in(line), "jobcomploc" in keys)
             if objection:
@@ -50,7 +50,7 @@ def check(own: Conf, wanted: Configuration) -> Configuration:
 
 
 def with_own_private_data(wanted: Configuration, main: str) -> Configuration:
-    """Drop HIDE_JOBS and SKIP_LOGINS from the main file if the baseline has a word on their key."""
+    """Drop the lines HIDE_JOBS and SKIP_LOGINS if the baseline sets the same key itself."""
     for own in (HIDE_JOBS, SKIP_LOGINS):
         changed = wanted | {
             main: wanted[main] | {"content": wanted[main]["content"].replace(own, "")}

@@ -83,7 +83,7 @@ class OwnDatabase:
 
         slurmdbd logs each change in a table. A look at that is a hundred times quicker than asking.
         """
-        # The file lies with the data, so that it is replaced along with that.
+        # Keep the cache in the data folder, so that a new database starts without one.
         file = f"{self._folder}/data/.answers"
         with self._connection() as connection:
             (changes,) = connection.run(f"SELECT COUNT(*) FROM {SCHEMA}.txn_table")
@@ -92,7 +92,7 @@ class OwnDatabase:
             if (asked, after) == (question, changes):
                 return list(answers)
         answers = ask()
-        # It is only a short cut, and the disk may be full.
+        # Ignore a failed write: this is only a cache, and the disk may be full.
         with suppress(OSError):
             files.write(file, json.dumps([question, changes, answers]).encode(), 0o600)
         return list(answers)
@@ -132,7 +132,8 @@ class OwnDatabase:
             for waited in deadline.poll(f"{name} to answer"):
                 if is_ready():
                     break
-                # It has its name only once the shell that starts it has been replaced.
+                # Allow a second, since the process gets its name only when the starting shell execs
+                # it.
                 if waited > 1 and not Census(cluster.here).members(name):
                     log = daemon_control.log_tail(cluster.here, name)
                     raise ResetFailed("\n    ".join([f"{name} ended while starting", *log]))
@@ -147,7 +148,7 @@ class OwnDatabase:
         return f"slurm-{_TEMPLATE_FORMAT}-{zlib.crc32(os.fsencode(' '.join(facts))):08x}"
 
     def _build_template(self, data: Path, template: Path) -> None:
-        """In the place of the data, which is then moved away."""
+        """Create a new database in `data`, and move it away as the template."""
         cluster = self._cluster
         data.mkdir(0o700)
         self._hand_over(data)

@@ -231,7 +231,8 @@ class Ending:
             )
             stack.callback(self._remove_preemptor)
             cpus = cluster.nodes()[node].get("CPUEfctv") or cluster.nodes()[node]["CPUTot"]
-            # It takes the job's resources as it is submitted, and is gone before they are free.
+            # This request preempts the job at once, and --immediate withdraws it before it could
+            # run.
             said = self._context.query(
                 *(cluster.commands.path("salloc"), "--immediate", "--no-shell", "--time=1"),
                 *(f"--partition={_PREEMPTOR}", f"--job-name={_PREEMPTOR}", "--mem=1"),

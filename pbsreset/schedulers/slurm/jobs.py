@@ -148,7 +148,10 @@ class SlurmJobs(ConfigurableScheduler):
         return database.count_jobs() if database and is_in_scope else 0
 
     def _power_down_obstacle(self) -> str | None:
-        """For any other end state there is a cold route, which forgets the order with the rest."""
+        """Why a pending power-down cannot be cancelled, if the reset preserves state.
+
+        Any other end state has a cold route, which discards the request with the saved state.
+        """
         if self._request.end_state is not EndState.EMPTY:
             return None
         may_be_ordered = self.cluster.conf["SuspendProgram"] and not self._cancelled_at

@@ -172,7 +172,7 @@ class Restart:
                 self._context.warn(f"the restart of slurmctld lost a setting: {line}")
 
     def _await_free_nodes(self) -> None:
-        """slurmctld takes a node for as busy as it was, until the new slurmd has reported."""
+        """Wait until no node is busy. slurmctld shows the old state until a new slurmd reports."""
         deadline = self._context.deadline
         with suppress(TimedOut), deadline.limited(_REPORT_SECONDS):
             for _ in deadline.poll("the nodes to report"):

@@ -268,18 +268,21 @@ def is_powered_down(node: Mapping[str, str]) -> bool:
 def was_power_down_requested(
     node: Mapping[str, str], settings: Mapping[str, str], partitions: Iterable[Mapping[str, str]]
 ) -> bool:
-    """Slurm does not say, so it is true only if the node cannot have idled for SuspendTime."""
+    """Whether the node was powered down on request, and not by Slurm's own power saving.
+
+    Slurm does not record which. So this is true only if the node cannot have idled for SuspendTime.
+    """
     if not is_powered_down(node):
         return False
     limits = [re.match(r"\d+", one.get("SuspendTime", "")) for one in [settings, *partitions]]
     limit = min((int(found[0]) for found in limits if found), default=math.inf)
     if "POWER_DOWN" in node["State"] or limit == math.inf:
         return True
-    # A restart of slurmctld renews the other times, and forgets when slurmd started.
+    # No SlurmdStartTime means that slurmctld was restarted, which also resets the other times.
     slurmd = _age(node.get("SlurmdStartTime", ""))
     if slurmd == math.inf:
         return False
-    # Once the node is fully down, it no longer has a time of last use.
+    # A fully powered-down node has no LastBusyTime. The daemons' age then bounds its idle time.
     since_start = max(slurmd, _age(settings.get("BOOT_TIME", "")))
     return min(_age(node.get("LastBusyTime", "")), since_start) < limit
 

@@ -120,7 +120,7 @@ def _checked(typed: Configuration, present: Configuration) -> Configuration:
 
 
 def _needed_files(typed: Configuration, present: Configuration) -> Configuration:
-    """As they are now, where the file gives them no text besides the host's own lines."""
+    """The present text of each needed file for which the import has only host-local lines."""
     found = {}
     for host, name in product(hosts_of(typed), NEEDED_FILES):
         section = f"file {host} {name}"
@@ -212,8 +212,6 @@ class TorqueConfigurator(Configurator[TorqueCluster]):
         return found
 
     def portability(self, present: Configuration) -> Portability:
-        # A reset does not need it.
-
         return portability(self.cluster.here, self.context.hosts.here, present)
 
     def read(self, wanted: Configuration | None = None) -> Configuration:

@@ -21,7 +21,7 @@ from pbsreset.toolkit import locks, machine
 from pbsreset.toolkit.onhost import daemon_control, files, killing, processes, procfs
 from pbsreset.toolkit.onhost.marks import Mark
 
-# The capability's bit, and less than any pbs_mom takes.
+# A lower bound on the memory that pbs_mom locks.
 _LOCKED_BYTES = 16 << 20
 # Torque has no program that makes a home. These are the folders of a new one, by their modes.
 _FOLDERS = {

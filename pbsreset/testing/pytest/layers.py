@@ -47,7 +47,8 @@ class Layers:
         self, fixturedef: pytest.FixtureDef[Any], request: pytest.FixtureRequest
     ) -> Generator[None, Any]:
         run = self._run
-        # Session fixtures may be what starts the server. All others come after the beginning.
+        # Begin pbsreset's session before any narrower fixture. Not before a session fixture, which
+        # may be what starts the server.
         if fixturedef.scope == "session":
             run.before_session_fixture()
             if run.session is None and self._is_the_suites_own(fixturedef):

@@ -163,7 +163,7 @@ class Run:
             self._failure = error
 
     def required(self, root: pytest.Session) -> Session:
-        """For a test or fixture that cannot do without."""
+        """The session, begun if need be. Raises the error that kept it from beginning."""
         if not self._was_required:
             # Try again: a fixture that earlier tests did not use may have provided the server.
             self._failure = None
@@ -200,7 +200,7 @@ class Run:
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_call(self) -> None:
-        """Some plugins' tests have no fixtures, so that nothing else tells of them."""
+        """Mark the scheduler as dirty here too, since some plugins' tests run without fixtures."""
         self.hand_over()
 
     def ensure_clean(self) -> None:

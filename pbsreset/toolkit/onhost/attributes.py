@@ -160,7 +160,10 @@ def _tried_shortfalls(wanted: ProcessAttributes) -> List[str]:
 
 
 def core_shortfall(wanted: ProcessAttributes) -> List[str]:
-    """No reason to refuse: sudo lowers this limit, and Docker's root cannot raise it again."""
+    """A warning if the daemon's limit on core files cannot be restored.
+
+    It is no reason to refuse: sudo lowers this limit, and Docker's root cannot raise it again.
+    """
     name, soft, hard = wanted.limits[resource.RLIMIT_CORE]
     most = resource.getrlimit(resource.RLIMIT_CORE)[1]
     is_enough = most == resource.RLIM_INFINITY or 0 <= hard <= most

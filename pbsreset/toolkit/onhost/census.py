@@ -125,7 +125,10 @@ class Census:
         return True
 
     def _may_be_in_a_unit(self, name: str) -> bool:
-        """Under systemd a daemon may write no pid file, by which alone a user could tell it."""
+        """Whether an unreadable process in a systemd unit may be this daemon.
+
+        There it may write no pid file, which is an ordinary user's only way to identify it.
+        """
         return any(
             self._layout.unreadable_name(process) == name
             and processes.is_unreadable(process.pid)

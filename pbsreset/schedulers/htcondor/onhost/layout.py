@@ -41,7 +41,7 @@ def _entries(folder: Union[str, Path]) -> List[Path]:
 
 
 def _objection_to_folders(config: Config, kept: List[str]) -> Optional[str]:
-    """Unless SPOOL and EXECUTE are recognisably HTCondor's, and HTCondor's alone."""
+    """Why SPOOL and EXECUTE must not be emptied, if they are not clearly HTCondor's alone."""
     cause = _objection_to_spool(config) if config.has_queue else None
     if cause:
         return cause

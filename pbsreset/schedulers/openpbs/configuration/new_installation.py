@@ -63,7 +63,7 @@ _HOOK = {
     "fail_action": "none",
 }
 _LOCAL_LINES = {
-    # All but the settings that say how PBS behaves, rather than where it is.
+    # Every line of pbs.conf is local, except these settings, which name no place or role.
     r"pbs\.conf": r"(?i)(?!\s*(export\s+)?PBS_(LOG_HIGHRES_TIMESTAMP|LOCALLOG|SYSLOG\w*|"
     r"\w+_THREADS|USE_COMPRESSION|USE_MCAST|MAIL_HOST_NAME|REMOTE_VIEWER)\s*=)",
     r"(.*/)?pbs_environment": r"(TZ|PBS_(CONF_FILE|SERVER\w*|DEFAULT|\w+_PORT))=",

@@ -59,7 +59,10 @@ def rebuild(layout: PbsLayout, datastore_user: Optional[str], seconds: float) ->
 
 
 def _make_folders(layout: PbsLayout, environment: Dict[str, str], seconds: float) -> None:
-    """Habitat has this done only if the home is empty, and one that holds the old home is not."""
+    """Run pbs_postinstall to create the home's folders.
+
+    pbs_habitat does that only in an empty home, and this one may hold the old home.
+    """
     programs = layout.conf.exec_dir
     script = f"{programs}/libexec/pbs_postinstall"
     if files.names(layout.home) and os.path.exists(script):

@@ -43,7 +43,10 @@ def number(job: str) -> str:
 
 
 def held(user: Optional[str]) -> List[str]:
-    """The jobs that the MoMs still hold. A further one that is dead may be so for good."""
+    """The jobs that the MoMs still hold.
+
+    A further MoM that is dead is left out, since it may never be started again.
+    """
     settings = conf.load()
     first, *others = further_moms.homes(settings, processes.scan())
     homes = [first, *filter(further_moms.is_running, others)]

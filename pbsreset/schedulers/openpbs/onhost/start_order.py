@@ -20,7 +20,10 @@ _HOLD_WITHIN_SECONDS = 1.7
 
 
 def mom_starts_early(layout: PbsLayout) -> bool:
-    """With short pauses its first greeting counts, so it is best started after the server."""
+    """Whether the MoM is dead, and should be started before the server answers.
+
+    Not with short pauses: its first greeting then counts, so the server should be up by then.
+    """
     is_quick = short_pauses.will_have(layout.short_pauses, layout.startups.get("pbs_mom"))
     return not is_quick and Census(layout).is_dead("pbs_mom")
 

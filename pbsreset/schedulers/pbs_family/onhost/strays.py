@@ -68,11 +68,17 @@ class _Mom:
             self._clock_steps += [step] if step and not -1 < step < _STARTING_SECONDS else []
 
     def starts(self, process: Process) -> List[float]:
-        """By the clock as it is, and as it was at the MoM's start if it has been set since."""
+        """The process's start time by the present clock, and by the old one if it has been set.
+
+        The old clock is that at the MoM's start.
+        """
         return [processes.start_time(process) + step for step in self._clock_steps]
 
     def with_own_children(self, mark: Mark) -> Mark:
-        """A session's leader that is still the MoM's child needs no clock to be told."""
+        """Add the job's session leaders that are still the MoM's children, and their cgroups.
+
+        Their parent proves whose they are, so no start time has to be compared.
+        """
         leaders = filter(None, (self._everyone.get(session) for session, _ in mark.sessions))
         children = [one for one in leaders if self._process and one.parent == self._process.pid]
         groups = [
@@ -86,7 +92,10 @@ class _Mom:
     def oldest_by_cookie(
         self, recorded: List[Mark], loose: List[Process]
     ) -> Dict[Tuple[str, str], Process]:
-        """For each job and cookie that no job file has, if that process is no one else's child."""
+        """The oldest process with each job id and cookie that no job file records.
+
+        It counts only if it is an orphan or the MoM's child.
+        """
         known_jobs = {mark.job for mark in recorded if mark.secrets}
         oldest: Dict[Tuple[str, str], Process] = {}
         # An orphan is adopted by init, or by the subreaper that adopted the MoM.
@@ -142,7 +151,10 @@ class _Mom:
         return []
 
     def by_time(self, process: Process, known: List[Life]) -> List[Mark]:
-        """No tie, only what the survey needs to report it: a job that ran when it was started."""
+        """A mark for a job of this user that was running when the process started.
+
+        It lets the survey report the process as a suspect, and is no evidence for killing it.
+        """
         user, now = orphans.starter(process), processes.start_time(process)
         # If a job's owner is unknown, consider any user but root, whose services start processes
         # all the time.

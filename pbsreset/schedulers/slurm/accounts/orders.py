@@ -77,7 +77,8 @@ def _where(section: str, cluster: str) -> Order:
     account, user, partition = names_in(section)
     if not user:
         return [ACCOUNT, "where", f"name={account}", f"cluster={cluster}"]
-    # An empty partition means the association that has none. Without one, all would be meant.
+    # Always pass partition=. Empty, it selects the association with no partition. Left out, it
+    # would select all of them.
     place = f"account={account}", f'partition="{partition}"'
     return [USER, "where", f"name={user}", f"cluster={cluster}", *place]
 
@@ -93,13 +94,15 @@ def _changes(section: str, wanted: Values, present: Values, cluster: str) -> Ite
                 if listed := ",".join(sorted(set(items(names)) - set(items(others)))):
                     yield [verb, "coordinator", f"account={name_of(section)}", f"names={listed}"]
         elif key == "DefaultAccount":
-            # A user has one on each cluster. It goes with the user's last association there.
+            # A default account is set per cluster, and never unset: it goes with the user's last
+            # association there.
             if want:
                 yield ["modify", *where, f"cluster={cluster}", "set", f"{key}={want}"]
         elif key == "Parent":
             yield ["modify", *where, "set", f"{key}={want}"]
         elif key == "QOS" and want[:1] in ("+", "-") and have:
-            # These are added to those of the parent, or taken away. sacctmgr would merge them.
+            # Clear the list first. A QOS with + or - is relative to the parent's list, and sacctmgr
+            # would merge it with the present value.
             yield ["modify", *where, "set", "QOS=", "DefaultQOS=-1"]
             settings += [f"QOS={want}", f"DefaultQOS={wanted.get('DefaultQOS', -1)}"]
         elif "TRES" in key:

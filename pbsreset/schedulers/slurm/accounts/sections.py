@@ -114,7 +114,8 @@ def parse(answers: Mapping[str, str], cluster: str) -> Rows:
             elif all(_NAME.fullmatch(name) for name in names if name) and names[0]:
                 coordinators[section] = items(values.pop("Coordinators", ""))
                 found.ours[section] = _normal(section, values, must_fit=False)
-    # sacctmgr also lists the coordinators of the accounts above, so one of both stands twice.
+    # Keep only an account's own coordinators. sacctmgr also lists those inherited from its parents,
+    # and lists twice a user who is both.
     for section in of_kind(found.ours, ACCOUNT):
         parent = found.ours.get(association(name_of(section)), {}).get("Parent")
         listed, above = coordinators[section], coordinators.get(f"{ACCOUNT} {parent}", [])
@@ -223,7 +224,8 @@ def checked(imported: Configuration, present: Configuration) -> Configuration:
     for section, values in wanted.items():
         for missing in sorted(named_by(section, values) - wanted.keys() - present.keys()):
             raise Mistake(f"there is no [{missing}], which [{section}] needs", section)
-    # What the file names and only the database has must not be deleted.
+    # Keep the objects that the file refers to without defining them, or the reset would delete
+    # them.
     while needed := {one for name in wanted for one in named_by(name, wanted[name])} - set(wanted):
         wanted |= {section: present.get(section, {}) for section in sorted(needed)}
         _add_implied(wanted)

@@ -124,7 +124,7 @@ class Slurmdbd:
     def repair(self) -> list[str]:
         """Start or wake it, and wait for its answer. Its database is left to its owner."""
         layout, deadline = self._layout(), self._context.deadline
-        # One that answers runs out of our sight, such as in a container of its own.
+        # Start none if slurmdbd answers although no process is visible, as from another container.
         if not (layout and self._seen_here() and self.problems()):
             return []
         done = daemon_control.revive(layout, deadline.allowance(_ANSWER_SECONDS)).done
@@ -235,20 +235,20 @@ class Slurmdbd:
                 return
 
     def highest_job(self) -> int:
-        """Of all that the database has for this cluster. 0 if it has none."""
+        """The highest job id that the database has for this cluster, or 0."""
         since = "--starttime=1970-01-03", "--endtime=now"
         options = "--allusers", "--allocations", "--noheader", "--parsable2", "--format=JobIDRaw"
         listed = self._cluster.commands.run("sacct", *options, *since, f"--clusters={self._name}")
         return max((int(job) & _JOB_NUMBER_BITS for job in re.findall(r"\d+", listed)), default=0)
 
     def await_records(self) -> None:
-        """Until slurmctld has handed over all that it had to report."""
+        """Wait until slurmctld's queue of records for slurmdbd is empty."""
         for _ in self._context.deadline.poll("slurmdbd to take slurmctld's records"):
             if not re.search(r"DBD Agent queue size: *[1-9]", self._cluster.ask("sdiag")):
                 return
 
     def let_records_arrive(self) -> None:
-        """Otherwise sacct could show a job as running for a moment after the reset."""
+        """Wait a while for slurmctld's records, or sacct could still show a job as running."""
         if not self.problems():
             with suppress(TimedOut), self._context.deadline.limited(_REPORT_SECONDS):
                 self.await_records()

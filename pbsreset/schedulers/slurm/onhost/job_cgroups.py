@@ -13,7 +13,10 @@ _NAME = re.compile(r"job_(\d+)|s[0-9A-Z]{13}")
 
 
 def by_job(layout: SlurmLayout) -> Dict[str, List[str]]:
-    """Those of an unknown job are under "". None if this Slurm makes none: they are another's."""
+    """The cgroups of each job, with those of unknown jobs under "".
+
+    Empty if this Slurm uses no cgroups, since any that exist then belong to another Slurm.
+    """
     conf = layout.conf
     plugins = [conf["ProctrackType"] or "cgroup", conf["TaskPlugin"], conf["JobAcctGatherType"]]
     if layout.user or not layout.nodes or not any("cgroup" in one for one in plugins):
@@ -34,7 +37,7 @@ def by_job(layout: SlurmLayout) -> Dict[str, List[str]]:
 
 
 def remove(found: Dict[str, List[str]], alive: Collection[object] = ()) -> None:
-    """A later job of the same number would inherit the counters of one, and its being frozen.
+    """Remove ended jobs' cgroups, or a job that reuses the id inherits counters and freezer state.
 
     The jobs that are `alive` keep theirs, which are empty for a moment as a step starts.
     """

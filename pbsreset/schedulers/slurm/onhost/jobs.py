@@ -123,7 +123,10 @@ def _by_variables(
 def _by_time(
     layout: SlurmLayout, everyone: Dict[int, Process], lives: Sequence[Life]
 ) -> Iterator[Mark]:
-    """No tie, only what the survey needs to report an orphan: a job that ran at its start."""
+    """For each orphan, a mark for a job of its user that was running when it started.
+
+    It lets the survey report the orphan as a suspect, and is no evidence for killing it.
+    """
     for process in orphans.among(everyone, OWN_PROGRAMS) if lives else ():
         user, born = orphans.starter(process), processes.start_time(process)
         for job, uid, nodes, began, ended in lives:

@@ -33,7 +33,8 @@ _MARIADB_OPTIONS = """
     --loose-innodb-undo-tablespaces=0 --aria-pagecache-buffer-size=1M --key-buffer-size=64K
 """
 _OF_A_STEP = re.compile(r"(?P<node>.+)_(?P<job>\d+)\.\d+(\.\d+|\.xml)?|job(?P<folder>\d{5,})")
-# Those of 22.05 to 26.05, but for -F, whose value is optional, and --systemd, which is a unit's.
+# slurmd's options from 22.05 to 26.05, for getopt. Left out are -F, whose value is optional, and
+# --systemd, which only a unit passes.
 _SLURMD_OPTIONS = "bcd:Df:L:Mn:N:svZ"
 _SLURMD_LONG_OPTIONS = [
     *("authinfo=", "ca-cert-file=", "conf=", "conf-server=", "extra=", "instance-id="),

@@ -97,7 +97,10 @@ def number_jobs_from(layout: SlurmLayout, number: int, release: str) -> None:
 
 
 def note_partition_states(layout: SlurmLayout, states: Dict[str, str]) -> None:
-    """Before a reset gives them back, since slurmctld takes up to five seconds to save them."""
+    """Write down the partition states that a reset is about to restore.
+
+    slurmctld takes up to five seconds to save them, and may die before that.
+    """
     if layout.state and states:
         lines = "".join(f"{state} {name}\n" for name, state in states.items())
         # Go on if the disk is full: the note matters only if slurmctld then dies at once.

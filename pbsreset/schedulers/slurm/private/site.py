@@ -144,7 +144,7 @@ class SmallCopy:
         return found | self._node_sections() | (self._accounts(own) if own.has_accounting else {})
 
     def _check_keys(self) -> None:
-        """A key that no release has is a slip if it is like a known one, and else a vendor's."""
+        """Reject an unknown key that looks like a typo. Any other is taken for a vendor's own."""
         site = self._site
         given = [(site.settings, keys.SETTINGS)]
         given += [(one, keys.OF_A_PARTITION) for one in site.partitions.values()]
