@@ -14,7 +14,6 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from pbsreset.errors import Message, Option, UsageError
-from pbsreset.toolkit.onhost import hostlists
 
 MOST_CPUS, MOST_NODES, MOST_GPUS, MOST_PARTITIONS = 1024, 256, 64, 256
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,62}")
@@ -38,6 +37,8 @@ def _count(least: int, most: int, value: object) -> int:
 
 def _names(most: int, reserved: tuple[str, ...], value: object) -> list[str]:
     """From a list of names, or from text such as `login,nid[00-02]`."""
+    from pbsreset.toolkit.onhost import hostlists
+
     items = value if isinstance(value, (list, tuple)) else [value]
     names = []
     for item in items:

@@ -64,7 +64,8 @@ def test_jobs_still_go_where_the_installation_can_have_no_baseline(toy, run):
         "class Odd(Complete):\n    def configuration(self): raise Refused('it is odd')\n"
     )
     toy.install("odd", source, schedulers={"odd": "odd:Odd"})
-    program = "from pbsreset.testing import CleanPbs\nwith CleanPbs(scheduler='odd'): pass"
+    program = "from pbsreset.testing import CleanPbs\n"
+    program += "with CleanPbs(scheduler='odd', server='toyserver'): pass"
     done = subprocess.run(
         [sys.executable, "-c", program], env=os.environ | toy.environment, capture_output=True
     )

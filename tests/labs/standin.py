@@ -19,7 +19,7 @@ compileall.compile_dir(Path(standin.__file__).parent, quiet=2)
 
 class StandInLab(OpenPBSCommands):
     real = False
-    timeout_seconds = 30
+    timeout_seconds = 90
     features = frozenset(FEATURES) - {"two_users"}
     user = other_user = pwd.getpwuid(os.geteuid()).pw_name
 

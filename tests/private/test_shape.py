@@ -78,4 +78,5 @@ def test_any_text_gives_plain_distinct_names_or_a_usage_error():
 def test_each_option_is_an_argument_and_reaches_the_plugin():
     arguments = inspect.signature(PrivateScheduler).parameters
     assert shape.OPTIONS.keys() <= arguments.keys()
-    assert shape.OPTIONS.keys() <= {field.name for field in dataclasses.fields(PrivatePlace)}
+    fields = {field.name for field in dataclasses.fields(PrivatePlace)}
+    assert shape.OPTIONS.keys() - fields == {"ssh"}, "only the login is the core's to start"

@@ -21,7 +21,7 @@ def test_does_nothing_and_imports_little_until_asked(suite, lab):
         def test_plain():
             ours = {name for name in sys.modules if name.startswith("pbsreset.")}
             assert {name.rpartition(".")[2] for name in ours} == {
-                "errors", "testing", "pytest", "options", "plugin"
+                "errors", "testing", "pytest", "options", "plugin", "private", "shape"
             }
 
         def test_leaves_a_change():

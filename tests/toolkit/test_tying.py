@@ -126,7 +126,7 @@ def test_a_lookalike_is_reported_and_not_tied(start, secret):
     )
     evidence = [Mark("1", ME, [f"COOKIE={secret}"])]
     pinned, alive, suspects, own_job = marks.survey(evidence, LOOKS_LIKE_A_JOB, None)
-    assert (alive, own_job) == ([f"pid {tied} (sleep) of job 1"], None)
+    assert (alive, own_job) == ({"1": [f"pid {tied} (sleep)"]}, None)
     assert f"pid {lookalike} (sleep) with {LOOKS_LIKE_A_JOB}='1'" in suspects
     assert kill(*pinned) == 1 and is_alive(lookalike)
 
