@@ -280,7 +280,7 @@ class _LocalLines:
             own = list(filter(local.match, lines))
             if section in wanted:
                 shared = self._split(self.without(section, wanted[section])["content"])
-                content = _woven(shared, lines, local.match)
+                content = _with_local_lines(shared, lines, local.match)
             elif self._portability.is_only_included(section):
                 section = f"file {host_of(section)} {self._portability.main_file}"
                 content = _joined([*self._split(result[section]["content"]), *own])
@@ -296,7 +296,9 @@ class _LocalLines:
         return next(found, None)
 
 
-def _woven(shared: list[str], present: list[str], is_local: Callable[[str], object]) -> str:
+def _with_local_lines(
+    shared: list[str], present: list[str], is_local: Callable[[str], object]
+) -> str:
     """Put the present local lines among others, each after the line that it follows now."""
     new, old, local = list(shared), list[str](), list[tuple[int, str]]()
     for line in present:

@@ -7,9 +7,8 @@ from collections.abc import Mapping, Sequence
 
 from pbsreset.errors import Message, Option, Refused
 from pbsreset.plugin.context import SchedulerContext
-from pbsreset.plugin.guarding import DormantHosts, TellAge
 from pbsreset.plugin.model import Request, SiteFacts
-from pbsreset.plugin.scheduler import Scheduler
+from pbsreset.plugin.scheduler import DormantHosts, Scheduler, TellAge
 from pbsreset.results import Workload
 from pbsreset.toolkit.machine import own_name
 

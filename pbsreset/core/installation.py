@@ -14,10 +14,9 @@ from pbsreset.core.journal import Journal
 from pbsreset.core.replacement import Replacement
 from pbsreset.errors import HostsUninspected, Message, Refused, ResetFailed
 from pbsreset.plugin.context import SchedulerContext
-from pbsreset.plugin.guarding import Disarm
 from pbsreset.plugin.model import Request
 from pbsreset.plugin.recovery import FULL_DISK, CutOutput
-from pbsreset.plugin.scheduler import CAPABILITIES, Configure, Scheduler, require
+from pbsreset.plugin.scheduler import CAPABILITIES, Configure, Disarm, Scheduler, require
 from pbsreset.results import Problem, ProblemKind, Workload
 from pbsreset.transport import remote, signals
 

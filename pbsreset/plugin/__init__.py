@@ -2,7 +2,6 @@
 
 from pbsreset.errors import Refused, ResetFailed, SchedulerError, TimedOut, Unhealthy
 from pbsreset.plugin.context import SchedulerContext
-from pbsreset.plugin.guarding import TellAge
 from pbsreset.plugin.model import Configuration, Costs, EndState, Job, Settings, SiteFacts
 from pbsreset.plugin.portability import Mistake, Portability, Portable
 from pbsreset.plugin.private import Private, PrivatePlace, PrivateSetup
@@ -19,6 +18,7 @@ from pbsreset.plugin.scheduler import (
     Restore,
     Scheduler,
     TagJobs,
+    TellAge,
 )
 from pbsreset.plugin.strategy import ObservedSituation, Plan, Step, StepContext, Strategy
 from pbsreset.results import Problem, ProblemKind, Workload

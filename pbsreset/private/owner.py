@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from pbsreset import errors
-from pbsreset.baselines.naming import name_or_file
+from pbsreset.baselines.store import name_or_file
 from pbsreset.core.enclosing import aimed_environment, switch_environment
 from pbsreset.core.options import request_for
 from pbsreset.errors import ResetFailed

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
-from pbsreset.baselines.naming import name_or_file
+from pbsreset.baselines.store import name_or_file
 from pbsreset.core.options import Target
 from pbsreset.errors import PbsResetError, UsageError, Wording, as_argument, worded
 from pbsreset.results import Report

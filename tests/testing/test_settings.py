@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from pbsreset.baselines.naming import name_or_file
+from pbsreset.baselines.store import name_or_file
 from pbsreset.errors import Message, Option, Refused, UsageError, as_argument, worded
 from pbsreset.testing.pytest.settings import as_setting
 from tests.testing.suites import run

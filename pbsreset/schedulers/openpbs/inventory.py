@@ -212,7 +212,7 @@ class Inventory:
                 starting |= {job for job in listed if listed[job].get("substate") == _STARTING}
         return starting - held
 
-    def deserted(self) -> list[str]:
+    def without_processes(self) -> list[str]:
         """The jobs that a MoM takes to be running, though their sessions have no process left."""
         marks = self.marks()
         live = self._context.hosts.everywhere(processes.sessions)

@@ -230,7 +230,7 @@ class PbsJobs(ConfigurableScheduler):
 
     def _wake_moms(self) -> None:
         """Send signal 0 to jobs with no process left, or their MoM takes 10 s to notice."""
-        for job in self._inventory.deserted():
+        for job in self._inventory.without_processes():
             with suppress(Rejected):
                 self._server.request(f"signal job {job}", "signal", job, "0")
 

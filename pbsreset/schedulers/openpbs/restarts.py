@@ -119,12 +119,14 @@ class Purging:
         release_clients()
         nodes.remember_for_restart(self._cluster)
         unset = dict.fromkeys(sorted(set(_SET_AT_START) - self._attributes()))
-        self._context.remember({PURGE_SECTION: {"daemons": "running", **unset, **self._fragile()}})
+        self._context.remember(
+            {PURGE_SECTION: {"daemons": "running", **unset, **self._settings_lost_at_restart()}}
+        )
         for warning in (_SIDE_EFFECTS, *risks):
             self._context.warn(warning)
         self._stop_daemons()
 
-    def _fragile(self) -> dict[str, str]:
+    def _settings_lost_at_restart(self) -> dict[str, str]:
         """The settings of routing queues with no destinations. A starting server loses some."""
         # Imported late, since most resets restart nothing.
         from pbsreset.schedulers.openpbs.configuration import reading
@@ -182,7 +184,7 @@ class Purging:
         unset = set(earlier) & self._attributes()
         self._server.assign("server", dict.fromkeys(sorted(unset)))
         if names := {name for name in earlier if name.startswith("queue ")}:
-            for name in sorted(names - self._fragile().keys()):
+            for name in sorted(names - self._settings_lost_at_restart().keys()):
                 section, _, key = name.rpartition(" ")
                 with suppress(Rejected):
                     self._server.assign(section, {key: earlier[name]})

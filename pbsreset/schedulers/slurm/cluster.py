@@ -221,7 +221,7 @@ class SlurmCluster(Cluster[SlurmLayout]):
         for name in self.unlisted.missing(nodes):
             yield self.passing(f"node {name}", "its slurmd has not registered again", CONTROLLER)
         for name, node in nodes.items():
-            if runtime.is_lost(node) or runtime.is_unheard(node):
+            if runtime.is_lost(node) or runtime.has_not_reported(node):
                 why = node.get("Reason", "its slurmd has not reported")
                 daemon = SLURMD if self.here.nodes == [name] else CONTROLLER
                 yield self.passing(f"node {name}", f"{node['State']} ({why})", daemon)
@@ -230,7 +230,7 @@ class SlurmCluster(Cluster[SlurmLayout]):
         for name, node in () if is_any_up and self.context.request.user else nodes.items():
             if _is_rejected(node):
                 advice = "make its line in slurm.conf match `slurmd -C`, and restart the daemons"
-            elif runtime.is_spoilt(node):
+            elif runtime.is_out_for_a_fault(node):
                 advice = "Slurm took it out of use, and a reset of all jobs undrains it"
             else:
                 continue
@@ -245,7 +245,7 @@ class SlurmCluster(Cluster[SlurmLayout]):
         """Those that Slurm itself has drained, as after a failed Epilog. Says what was done."""
         done = []
         for name, node in () if self.context.request.user else self.nodes().items():
-            if runtime.is_spoilt(node) and not _is_rejected(node):
+            if runtime.is_out_for_a_fault(node) and not _is_rejected(node):
                 change = "State=UNDRAIN" if runtime.use_of(node) == "DRAIN" else "State=RESUME"
                 self.scontrol("update", f"nodename={name}", change)
                 done.append(f"undrained node {name}, which Slurm had drained ({node['Reason']})")

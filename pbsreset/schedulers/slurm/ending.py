@@ -72,7 +72,7 @@ class Ending:
         self._await_accounting(job, state)
         for _ in self._deadline.poll(f"the nodes of job {named} to be usable"):
             nodes = self._cluster.nodes()
-            if not any(runtime.is_unheard(nodes[name]) for name in job.nodes):
+            if not any(runtime.has_not_reported(nodes[name]) for name in job.nodes):
                 break
 
     def _listed(self, *selection: str) -> list[_Job]:
@@ -224,7 +224,7 @@ class Ending:
             stack.enter_context(
                 self._partition_set(job.partition, PreemptMode="CANCEL", GraceTime="0")
             )
-            stack.enter_context(self._standing_aside(others[node]))
+            stack.enter_context(self._suspended(others[node]))
             cluster.scontrol(
                 *("create", f"PartitionName={_PREEMPTOR}", f"Nodes={node}", "Hidden=YES"),
                 f"PriorityTier={_TOP_TIER}",
@@ -252,7 +252,7 @@ class Ending:
                     return
 
     @contextmanager
-    def _standing_aside(self, others: Sequence[_Job]) -> Iterator[None]:
+    def _suspended(self, others: Sequence[_Job]) -> Iterator[None]:
         """Suspend these jobs. They then hold no CPUs, so Slurm gains nothing by preempting them."""
         running = ",".join(one.number for one in others if one.state == "RUNNING")
         with ExitStack() as stack:

@@ -95,13 +95,13 @@ class SlurmJobs(ConfigurableScheduler):
         if STOPPED in earlier and not self.restart.is_complete:
             self.restart.start()
         for name, node in cluster.nodes().items():
-            if f"node {name}" in earlier and runtime.is_spoilt(node):
+            if f"node {name}" in earlier and runtime.is_out_for_a_fault(node):
                 cluster.scontrol("update", f"nodename={name}", "State=UNDRAIN")
                 self.context.warn(
                     f"undrained node {name}, which this reset drained: {node['Reason']}"
                 )
         if cluster.keeps_history and self._cancelled_at:
-            cluster.slurmdbd.let_records_arrive()
+            cluster.slurmdbd.await_records_briefly()
         existing = runtime.partitions(cluster)
         states = {
             name_of(section): str(values["State"])
@@ -193,14 +193,16 @@ class SlurmJobs(ConfigurableScheduler):
         self._cancelled_at = self._cancelled_at or time.monotonic()
         self.clear_triggers()
         if unfinished := [job for job in listed if not job.is_finished]:
-            deaf = {} if are_killed else self._deaf(unfinished)
+            to_kill = {} if are_killed else self._ignoring_sigterm(unfinished)
             # Cancel the pending jobs first, so that none starts when a job that it depends on ends.
             waiting = {job.whole for job in unfinished if job.is_waiting}
             self._scancel(waiting)
             seconds = self.context.deadline.remaining()
-            self.context.hosts.each(killing.kill_jobs, {one: (deaf[one], seconds) for one in deaf})
+            self.context.hosts.each(
+                killing.kill_jobs, {one: (to_kill[one], seconds) for one in to_kill}
+            )
             # Let the killed jobs end by themselves: after a scancel, slurmd sleeps for a second.
-            killed = {mark.job for marks in deaf.values() for mark in marks}
+            killed = {mark.job for marks in to_kill.values() for mark in marks}
             going = [job for job in unfinished if job.state != "COMPLETING"]
             self._scancel({job.whole for job in going if job.id not in killed} - waiting)
             if ending := _ending(listed):
@@ -211,10 +213,10 @@ class SlurmJobs(ConfigurableScheduler):
         if (listed or self._accounted_jobs()) and not self.restart.obstacle and not self._held():
             self.forget_history()
 
-    def _deaf(self, unfinished: list[Listed]) -> dict[str, list[Mark]]:
+    def _ignoring_sigterm(self, unfinished: list[Listed]) -> dict[str, list[Mark]]:
         """By host, the running jobs that ignore SIGTERM in all their parts and on all nodes."""
         running = [job for job in unfinished if job.state == "RUNNING"]
-        found = self.cluster.everywhere(jobs.deaf) if running else {}
+        found = self.cluster.everywhere(jobs.ignoring_sigterm) if running else {}
         hosts = Counter(mark.job for marks in found.values() for mark in marks)
         heeding = {job.whole for job in running if hosts[job.id] < len(expand(job.nodes))}
         ids = {job.id for job in running if job.whole not in heeding}

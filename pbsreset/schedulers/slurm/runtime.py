@@ -20,6 +20,8 @@ CHANGED = "changed since it was read"
 UP = "UP"
 POWER = "Power"
 """A key that a node has only while it is powered down on request. scontrol cannot set it back."""
+# The settings that baselines cover: the controller's, each with the scontrol command that sets it,
+# then a node's. For a partition, they cover all that scontrol shows, except what Slurm derives.
 _SETTERS = {
     "SlurmctldDebug": "setdebug",
     "SlurmSchedLogLevel": "schedloglevel",
@@ -32,7 +34,7 @@ _UNSET = ("(null)", "N/A")
 # The reasons for which Slurm itself takes a node out of use: one whose slurmd was gone, and one on
 # which a job ended badly or that once had less than slurm.conf says.
 _LOST = ("Not responding", "Node unexpectedly rebooted")
-_SPOILT = re.compile(
+_FAULT_REASONS = re.compile(
     r"Kill task failed( \(JobId=.*\))?|(Epi|Pro)log error|Duplicate jobid"
     r"|batch job complete failure|Prolog/Epilog failure|SlurmdSpoolDir is full"
     r"|Low (socket\*core|CPUs|RealMemory|TmpDisk).*|gres/\S+ count (too low|reported lower).*"
@@ -108,11 +110,11 @@ def is_lost(node: Mapping[str, str]) -> bool:
     return "DOWN" in node["State"] and node.get("Reason") in _LOST
 
 
-def is_spoilt(node: Mapping[str, str]) -> bool:
-    return use_of(node) != UP and bool(_SPOILT.fullmatch(node.get("Reason", "")))
+def is_out_for_a_fault(node: Mapping[str, str]) -> bool:
+    return use_of(node) != UP and bool(_FAULT_REASONS.fullmatch(node.get("Reason", "")))
 
 
-def is_unheard(node: Mapping[str, str]) -> bool:
+def has_not_reported(node: Mapping[str, str]) -> bool:
     """Whether it is meant to be in use, and slurmctld is waiting to hear from it."""
     state = node["State"]
     is_silent = re.search(r"UNKNOWN|NOT_RESPONDING|\*", state) and "POWER" not in state
@@ -126,8 +128,8 @@ def read(cluster: Controller, settings: Values | None = None) -> Configuration:
     listed, in_file = partitions(cluster), {node.name: node for node in cluster.conf.nodes()}
     for name, node in cluster.nodes().items():
         values = found[f"node {name}"] = {"State": use_of(node), **_set(node, _NODE_KEYS)}
-        if is_spoilt(node):
-            # That is a fault to repair, and no setting to save.
+        if is_out_for_a_fault(node):
+            # Save the node as up: a drain after a fault is to be repaired, and is no setting.
             values["State"] = UP
             del values["Reason"]
         if line := in_file.get(name):

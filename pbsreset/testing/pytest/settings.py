@@ -10,7 +10,7 @@ from typing import Any
 
 import pytest
 
-from pbsreset.baselines.naming import name_or_file
+from pbsreset.baselines.store import name_or_file
 from pbsreset.core import registry
 from pbsreset.core.options import Target
 from pbsreset.errors import Option, UsageError, as_flag

@@ -54,7 +54,7 @@ def kill_trees(roots: Iterable[Process], seconds: float) -> None:
         kill_jobs([Mark("a daemon's helper", "", processes=identities)], seconds)
 
 
-def deaf_to(number: int, marks: List[Mark]) -> List[Mark]:
+def jobs_ignoring(number: int, marks: List[Mark]) -> List[Mark]:
     """The jobs whose processes all ignore this signal, each with just those processes."""
     ties = Ties(marks)
     of_jobs: Dict[str, List[Process]] = {}

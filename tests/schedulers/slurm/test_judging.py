@@ -66,9 +66,9 @@ def test_only_an_include_that_is_nowhere_is_missing(tmp_path):
     [
         (runtime.is_lost, "Not responding"),
         (runtime.is_lost, "Node unexpectedly rebooted"),
-        (runtime.is_spoilt, "Epilog error"),
-        (runtime.is_spoilt, "batch job complete failure"),
-        (runtime.is_spoilt, "Kill task failed (JobId=1 StepId=0)"),
+        (runtime.is_out_for_a_fault, "Epilog error"),
+        (runtime.is_out_for_a_fault, "batch job complete failure"),
+        (runtime.is_out_for_a_fault, "Kill task failed (JobId=1 StepId=0)"),
     ],
 )
 def test_a_reason_that_only_begins_like_slurms_is_the_sites(judge, reason):

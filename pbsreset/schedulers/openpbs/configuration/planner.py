@@ -60,7 +60,7 @@ def clearing(
     wanted: Configuration, present: Configuration, released: Collection[Pair] = ()
 ) -> list[Operation]:
     """Delete the objects and unset the attributes that are in the way, and the `released` ones."""
-    doomed = _doomed(wanted, present)
+    doomed = _objects_to_delete(wanted, present)
     dropped = {
         (section, key)
         for section in of_kind(present, "server", "sched", "queue", "node")
@@ -88,7 +88,7 @@ def clearing(
     ]
 
 
-def _doomed(wanted: Configuration, present: Configuration) -> set[str]:
+def _objects_to_delete(wanted: Configuration, present: Configuration) -> set[str]:
     """The objects to delete: those that are not wanted, and those that cannot be changed back."""
     doomed = set()
     for section in of_kind(present, "resource", "sched", "queue", "node", "hook"):

@@ -247,7 +247,7 @@ class Slurmdbd:
             if not re.search(r"DBD Agent queue size: *[1-9]", self._cluster.ask("sdiag")):
                 return
 
-    def let_records_arrive(self) -> None:
+    def await_records_briefly(self) -> None:
         """Wait a while for slurmctld's records, or sacct could still show a job as running."""
         if not self.problems():
             with suppress(TimedOut), self._context.deadline.limited(_REPORT_SECONDS):
@@ -256,7 +256,7 @@ class Slurmdbd:
     def end_runaways(self) -> None:
         """End the records of this cluster's jobs that slurmctld no longer knows."""
         cause = ""
-        self.let_records_arrive()
+        self.await_records_briefly()
         # This is refused until the restarted slurmctld has registered.
         for _ in self._while_slurmctld_reports():
             try:

@@ -149,12 +149,12 @@ def _names_a_cluster(client: Process, environment: bytes) -> bool:
     return by_option or any(processes.variable(environment, name) is not None for name in names)
 
 
-def deaf(layout: SlurmLayout) -> List[Mark]:
+def ignoring_sigterm(layout: SlurmLayout) -> List[Mark]:
     """The jobs whose processes here all ignore SIGTERM, so that waiting out KillWait is in vain.
 
     Ask before the signal is sent: a script often ignores further ones while it cleans up.
     """
-    return killing.deaf_to(signal.SIGTERM, marks(layout, False))
+    return killing.jobs_ignoring(signal.SIGTERM, marks(layout, False))
 
 
 def kill_lingering(layout: SlurmLayout, ending: List[str], seconds: float) -> None:
