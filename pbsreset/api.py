@@ -129,7 +129,7 @@ def export_baseline(name: str, file: str | os.PathLike[str], **target: Unpack[Ta
 def export_and_list_secrets(
     name: str, file: str | os.PathLike[str], for_private: bool = False, **target: Unpack[Target]
 ) -> list[str]:
-    """For the command and for private schedulers: `export_baseline`, which names those texts."""
+    """Like `export_baseline`, and return the titles of the secret parts. Not public."""
     from pbsreset.core import baseline_files
 
     checked_name(name)

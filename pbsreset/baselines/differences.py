@@ -96,7 +96,10 @@ def between(
 
 
 def unrecorded_hosts(configuration: Configuration, hosts: Iterable[str]) -> list[Difference]:
-    """For each of these hosts whose files it lacks. Some plugins record no files at all."""
+    """A difference for each of these hosts whose files the configuration does not record.
+
+    There is none if it records no host at all, as with some plugins.
+    """
     recorded = hosts_of(configuration)
     lacking = [host for host in hosts if recorded and host not in recorded]
     return [Difference(Change.HOST_UNRECORDED, f"daemons {host}") for host in lacking]

@@ -115,7 +115,7 @@ class Baselines:
         )
 
     def saved_at(self, name: str) -> float:
-        """By the clock that files' times follow, which is finer than the document's `saved`."""
+        """The document's mtime, which is finer than `saved` and comparable with files' times."""
         return self._existing(name).stat().st_mtime
 
     def defaults(self, other_hosts: list[str]) -> Baseline | None:

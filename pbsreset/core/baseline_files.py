@@ -40,7 +40,10 @@ _OTHER_HOST = re.compile(r"host\d+")
 def export(
     installation: OpenInstallation, name: str, file: Path, for_private: bool = False
 ) -> list[str]:
-    """Returns the titles of the parts for whose sake only the file's owner may read it."""
+    """Write the file, and return the titles of its secret parts.
+
+    If it has any, only its owner may read it.
+    """
     with inspection.configurable(installation) as scheduler:
         baseline = installation.baselines.load(name)
         # Number them from 2: the first host is this one.

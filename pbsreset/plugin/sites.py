@@ -18,10 +18,13 @@ class SiteCopy(Protocol):
     """The fields of PrivatePlace with which the private scheduler starts, such as its nodes."""
 
     def baseline(self, place: PrivatePlace) -> Configuration:
-        """Once it runs: the sections of the baseline file that makes it the copy."""
+        """The baseline that turns the running private scheduler into the copy."""
 
     def notes(self) -> Sequence[str]:
-        """After that: how it differs from the site. Each completes "the copy ..."."""
+        """How the copy differs from the site.
+
+        Called after `baseline`. Each note completes the sentence "the copy ...".
+        """
 
 
 @runtime_checkable

@@ -62,7 +62,8 @@ class _Watch:
 
     def in_fork(self, work: Callable[[], Answer], only_if_wanted: bool = False) -> Answer:
         with tempfile.TemporaryFile("w+") as result:
-            # A signal that reached the fork before it had dropped our handlers would be lost.
+            # Block signals across the fork. One that reached the child before it had dropped our
+            # handlers would be lost.
             signal.pthread_sigmask(signal.SIG_BLOCK, _ENDING)
             if not (pid := os.fork()):
                 try:

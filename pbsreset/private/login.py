@@ -137,7 +137,10 @@ def _is_listening(port: int) -> bool:
 
 
 def _become_client(owner: pwd.struct_passwd, folder: Path) -> None:
-    """With the tests' tag, a login finds its scheduler under sudo too, and no reset kills it."""
+    """Take the tests' tag and the owner's identity.
+
+    With that tag a login finds its scheduler under sudo too, and no reset kills it.
+    """
     most = resource.getrlimit(procfs.RLIMIT_LOCKS)[1]
     if most == resource.RLIM_INFINITY and (tag := private_tags.client_tag_of(str(folder))):
         resource.setrlimit(procfs.RLIMIT_LOCKS, (tag, most))

@@ -108,7 +108,10 @@ class _Patches:
 
     @contextmanager
     def _handing_over(self, task: str, reason: object) -> Iterator[None]:
-        """PTL's reverts call its clean-ups, which then do not count again."""
+        """Record that PTL does this task itself.
+
+        Its reverts call its clean-ups, so a nested block is not counted again.
+        """
         if self._is_handed_over:
             yield
             return
@@ -194,7 +197,7 @@ class _Patches:
         if not _keeps_roles(cls):
             return  # An imported baseline leaves each host's nodes and daemons as they are.
         self._why_no_baseline = "the first with this installation, whose result is kept"
-        # Leave out the class's own setUp, for the same reason.
+        # Run only PTL's setUp. The class's own may change the host, and the result must suit all.
         self.set_up(PBSTestSuite.setUp.__wrapped__, object.__new__(cls))
         if self._reverted:
             resets.store_revert(file, cls.server, self._reverted)

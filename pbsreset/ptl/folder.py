@@ -33,7 +33,7 @@ class Folder:
         self.times: dict[str, float] = {}
         """Each test's seconds when it last ran, by CLASS.TEST."""
         self._numbers = count(1)
-        # They only decide the order, so a damaged file is simply replaced.
+        # Ignore a damaged file of times: they only decide the tests' order.
         with suppress(OSError, ValueError, KeyError, TypeError, AttributeError):
             saved = json.loads((path / _TIMES).read_bytes())
             if saved["format"] == _TIMES_FORMAT:

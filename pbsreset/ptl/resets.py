@@ -215,7 +215,10 @@ def node_order(server: Any) -> list[str]:
 
 
 def _renew_queue(server: Any) -> None:
-    """As PTL does. A queue that has run a job shows resources_assigned for as long as it exists."""
+    """Delete and create workq, as PTL does.
+
+    A queue that has run a job shows resources_assigned for as long as it exists.
+    """
     for directive in _NEW_QUEUE:
         done = _qmgr(server, directive)
         if done["rc"]:
@@ -229,7 +232,7 @@ def _qmgr(server: Any, directive: str) -> Any:
 
 
 def _rewrite_config(mom: Any, differences: list[Difference], parameters: dict[str, Any]) -> None:
-    """As PTL does, so that the MoM keeps the same options: SIGHUP does not take all back."""
+    """Rewrite the MoM's config as PTL does, since SIGHUP does not reset every option."""
     changed = {
         one.name for one in differences if one.host and one.host.partition(".")[0] == mom.shortname
     }

@@ -132,7 +132,7 @@ def run(words: Sequence[str], options: Options, listener: Listener) -> Outcome:
 def _configured(
     words: Sequence[str], options: Options
 ) -> Iterator[tuple[RunConfig, Callable[[], object]]]:
-    """With the function that ends the run."""
+    """Yield the run's configuration, and a function that ends the run."""
     parsed, here = arguments.parse(words), Path.cwd()
     checks.check_machine((options.hosts or 1) - 1)
     ptl = Ptl()

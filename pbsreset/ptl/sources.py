@@ -33,7 +33,7 @@ class Sources:
         trees = [*map(tree_around, named), _tree_for(here), *map(tree_around, extra)]
         self.tree = next(filter(None, trees), installed)
         """The folder that `import tests` is to mean."""
-        # Where the user is comes first, since the first class of a name wins.
+        # Search the current folder first, since the first class of a name wins.
         outside = [one for one in (here, *extra) if not tree_around(one)]
         self._here, self._folders = here, [one for one in (*outside, self.tree) if one.is_dir()]
 

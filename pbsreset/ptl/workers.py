@@ -84,7 +84,7 @@ class SharedState:
                 raise Stopped
 
     def next_test(self, group: Group) -> str | None:
-        """If there is none, the worker has left the group."""
+        """Take the group's next test. If there is none, the worker leaves the group."""
         with self._lock:
             if group.waiting:
                 return group.waiting.popleft()

@@ -50,7 +50,7 @@ def first_few(lines: Sequence[str]) -> list[str]:
 
 
 def details(jobs: Sequence[Job]) -> list[str]:
-    """Of the newest, since a scheduler may still list the finished jobs of earlier tests."""
+    """A line for each of the newest jobs. Older ones may be earlier tests' finished jobs."""
     lines = [f"{len(jobs) - _MOST_JOBS} more, and:"] if jobs[_MOST_JOBS:] else []
     for job in jobs[-_MOST_JOBS:]:
         status = f", exit status {job.exit_status}" if job.exit_status else ""

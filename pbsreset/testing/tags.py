@@ -34,7 +34,10 @@ class Tagging(NamedTuple):
 
 
 def of_this_process() -> str:
-    """Its sessions share one, since a client library may read the environment only once."""
+    """This process's tag.
+
+    All its sessions share it, since a client library may read the environment only once.
+    """
     return _of_process(os.getpid())
 
 
@@ -48,7 +51,10 @@ def is_in(text: str, wanted: Collection[str]) -> bool:
 
 
 def carries(job: Job, wanted: Collection[str]) -> bool:
-    """A program that builds its own request, and reads no variable, can put the tag in the name."""
+    """Whether the job has one of these tags.
+
+    Its name counts too, for programs that build their own requests and read no variable.
+    """
     return is_in(job.tagged_with, wanted) or is_in(job.name, wanted)
 
 

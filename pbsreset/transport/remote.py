@@ -186,7 +186,7 @@ def _close_all(channels: Collection[Channel]) -> None:
 
 
 def _typed(result: Any, function: Callable[..., Any]) -> Any:
-    """As the function's annotation says. Without one that fits, it stays plain JSON."""
+    """Convert a JSON result to the function's return type. If that fails, it stays as it is."""
     with suppress(TypeError, NameError, KeyError):
         return conform(result, _annotations(function)["return"])
     return result

@@ -106,7 +106,7 @@ def _devices() -> None:
     """No disk, console or other hardware."""
     mount("tmpfs", "root/dev", "tmpfs", options="mode=755")
     for name in _HARMLESS_DEVICES:
-        # A node of its own: through a bind mount, chmod would reach the machine's.
+        # Create a new device node: through a bind mount, chmod would change the machine's.
         os.mknod(f"root/dev/{name}", stat.S_IFCHR, os.stat(f"/dev/{name}").st_rdev)
         os.chmod(f"root/dev/{name}", 0o666)
     for name, target in _DEVICE_LINKS.items():
@@ -132,7 +132,7 @@ def _empty_run() -> None:
 
 
 def boot(name: str, outside: str, stage: str, shared: list[str], hidden: list[str]) -> None:
-    # In the mount namespace `outside`, all that follows would happen to the machine itself.
+    # Refuse to run in the machine's own mount namespace, where the mounts below would wreck it.
     if os.getpid() != 1 or os.readlink("/proc/self/ns/mnt") == outside:
         raise OSError("it is not in namespaces of its own")
     mount("", "/", flags=_PRIVATE | RECURSIVE)

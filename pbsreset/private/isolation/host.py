@@ -131,7 +131,8 @@ class IsolatedHost:
             "outside": os.readlink("/proc/self/ns/mnt"),
             "stage": str(self._folder.path),
             "shared": list(map(str, [*self._shared, *map(folders.part, ("templates", "failed"))])),
-            # Locks do not show through an overlay, so all these would look abandoned.
+            # Hide the other private schedulers' folders. Locks do not show through an overlay, so
+            # they would look abandoned.
             "hidden": [str(self._folder.path.parent)],
         }
         script = [sys.executable, "-ISc", _RUN_BOOT, str(Path(__file__).parents[3])]

@@ -55,7 +55,7 @@ def parse_priorities(listing: str) -> Configuration:
 class CondorConfigurator(Configurator[Pool]):
     def __init__(self, pool: Pool) -> None:
         super().__init__(pool)
-        # As `objects` last found them.
+        # The startds' addresses and the users, as `objects` last found them.
         self._startd_addresses: dict[str, str] = {}
         self._users: set[str] = set()
 

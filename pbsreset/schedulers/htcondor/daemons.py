@@ -138,7 +138,7 @@ def job_id(ad: Ad) -> str:
 
 
 def _for_the_master(entries: Iterable[str]) -> list[str]:
-    """Without a test run's tag, which the daemons would keep after that run."""
+    """The variables to pass to the master, less a test run's tag, which would outlive that run."""
     return [one for one in entries if one.upper().startswith(_MASTER_VARIABLES) and _TAG not in one]
 
 
@@ -223,7 +223,8 @@ class Pool(Cluster[CondorLayout]):
         for host in sorted(set(self.context.hosts.others) - self.foreign_hosts):
             if host not in {machine for _, machine in ads}:
                 yield self.passing(f"master on {host}", "is not known to the collector", "master")
-        # A startd of our own was looked for above. Jobs may also run in other pools.
+        # Report a pool with no slots. Not if this host should run a startd, which was checked
+        # above, nor if jobs may run in other pools.
         may_have_none = config["COLLECTOR_HOST"] and "STARTD" not in config.daemons
         if may_have_none and "Machine" not in dict(ads) and not self.dormant_hosts():
             message = "the collector knows of none, so no job can run; start a condor_startd"

@@ -42,7 +42,10 @@ def on_the_server(cluster: PbsCluster, moment: float) -> list[str]:
 
 
 def in_the_accounting(home: str, moment: float) -> list[str]:
-    """Those whose end is not on record. The datastore cannot be read while it is down."""
+    """The jobs and reservations from before `moment` that the accounting log shows no end of.
+
+    It is for a server that is down, whose datastore cannot be read.
+    """
     made: dict[bytes, bytes] = {}
     for path in sorted(files.matching(home, ["server_priv/accounting/[0-9]*"]))[-_MOST_DAYS_READ:]:
         with suppress(OSError), paths.reading(path) as file:

@@ -24,7 +24,7 @@ _IS_NEW = "the private server is new"
 
 
 def adapt_new_home(cluster: PbsCluster) -> None:
-    """Before the daemons first start in it."""
+    """Adapt a private scheduler's new home, before the daemons first start in it."""
     home, settings = cluster.here.home, cluster.here.conf
     if not (access := Access.of(home)):
         return
@@ -45,7 +45,10 @@ def adapt_new_home(cluster: PbsCluster) -> None:
 
 
 def adapt_new_server(cluster: PbsCluster) -> None:
-    """Once it answers, if `adapt_new_home` has run. That may have been in a run that was killed."""
+    """Set a new private server's access rules and nodes, once it answers.
+
+    This happens only after `adapt_new_home`, which may have been in a run that was killed.
+    """
     if cluster.context.fact(_IS_NEW) and (access := Access.of(cluster.here.home)):
         cluster.server.assign("server", access.enforced(_HIDE_JOBS))
         private_nodes.create(cluster)

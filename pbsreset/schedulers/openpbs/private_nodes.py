@@ -73,7 +73,7 @@ def further_daemons() -> set[str]:
 
 
 def create(cluster: PbsCluster) -> None:
-    """In a new server, in place of the one node that habitat has made."""
+    """Create the named nodes in a new server, in place of the one that pbs_habitat has made."""
     if not (wanted := identities()):
         return
     present = cluster.server.status("node", attributes=["resources_available"])

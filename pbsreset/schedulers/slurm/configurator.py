@@ -102,7 +102,10 @@ class SlurmConfigurator(Configurator[SlurmCluster]):
             self._has_settled_accounts = True
 
     def provide_qos(self, wanted: Configuration) -> None:
-        """Before a slurmctld starts on restored files. It ends if they name a QOS that is gone."""
+        """Add the baseline's QOS before slurmctld starts on restored files.
+
+        It exits if they name a QOS that does not exist.
+        """
         cluster = self.cluster
         texts = (wanted[section].get("content", "") for section in of_kind(wanted, "file"))
         if cluster.has_database and _accounts(wanted) and re.search("(?i)qos *=", "".join(texts)):

@@ -95,7 +95,7 @@ class Restart:
             self._context.warn("slurmdbd's job history remains")
 
     def note_dropped_jobs(self) -> None:
-        """Before the stopped slurmctld loses jobs that may not have ended."""
+        """Journal that slurmdbd may get runaway jobs, unless every job's end was recorded."""
         if self._cluster.keeps_history:
             recorded = self.ends_recorded_below
             if not recorded or state.next_job(self._cluster.here) > recorded:
@@ -117,7 +117,7 @@ class Restart:
         self._context.keep_fact(_SETTINGS, self._of_old_home)
 
     def abandon_settings(self) -> None:
-        """For a route that ends with other settings than it found."""
+        """Forget the journalled settings, for a route that is meant to end with others."""
         self._context.keep_fact(_SETTINGS, None)
 
     def start(self) -> list[str]:

@@ -117,7 +117,7 @@ class Slurm(SlurmJobs):
         return super().health() or self.delays()
 
     def repair(self) -> Sequence[str]:
-        # A reboot also waits for a dead slurmd.
+        # Cancel pending reboots first: one may only be waiting for a dead slurmd to come back.
         self._cancel_reboots_if_answered()
         return [*self.restart.start(), *self.cluster.undrain_nodes()]
 

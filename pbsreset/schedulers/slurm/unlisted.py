@@ -80,7 +80,7 @@ class UnlistedNodes:
                 self._dormant.append(node)
 
     def take_in_saved(self) -> None:
-        """For when slurmctld does not answer."""
+        """Read the nodes from slurmctld's saved state, since it does not answer."""
         conf = self._cluster.conf
         self.listed, self._dormant = {}, conf.nodes(on_demand=True)
         if not (conf["MaxNodeCount"] or self._dormant):

@@ -292,7 +292,10 @@ class TorqueConfigurator(Configurator[TorqueCluster]):
         self.cluster.replace_nodes(list(nodes))
 
     def _drop_from_database(self, attributes: Iterable[str]) -> None:
-        """The server must be stopped. It saves each change at once, as XML."""
+        """Remove attributes from serverdb, the XML file in which the server saves each change.
+
+        The server must be stopped.
+        """
         path = f"{self.cluster.programs.home}/server_priv/serverdb"
         text = re.sub(rf"<({'|'.join(attributes)})>[^<]*</\1>\n?", "", files.text(path))
         files.write(path, os.fsencode(text), 0o600)

@@ -176,7 +176,7 @@ class PrivateTorque:
 
 
 def _check_memory_can_be_locked() -> None:
-    """Otherwise pbs_mom ends as it starts, and its log does not say why."""
+    """Refuse if pbs_mom could not lock its memory. It would exit, and not log why."""
     limit = resource.getrlimit(resource.RLIMIT_MEMLOCK)[1]
     if not procfs.has_capability(procfs.CAP_IPC_LOCK) and 0 <= limit < _LOCKED_BYTES:
         raise Refused(
@@ -224,7 +224,8 @@ def _join_shared_authd(
             return
         built_in_home.mkdir(parents=True, exist_ok=True)
         environment = dict([_AUTHD_TAG])
-        # It tells clients which server to call if they name none, which must not be a private one.
+        # Give trqauthd the machine's name as its default server. It passes that on to clients that
+        # name none, so it must not be a private one.
         if not (built_in_home / "server_name").exists():
             environment["PBS_DEFAULT"] = socket.gethostname()
         if libraries := os.environ.get("LD_LIBRARY_PATH"):

@@ -106,7 +106,10 @@ class Run:
             self.warn(warning)
 
     def tag_jobs(self) -> None:
-        """An error waits for `begin`: a session fixture may yet provide the server."""
+        """Start tagging jobs.
+
+        An error is left for `begin` to report: a session fixture may yet provide the server.
+        """
         if self._is_tagging:
             return
         with suppress(PbsResetError, pytest.UsageError), self._clock.our_time():
@@ -304,7 +307,10 @@ class Run:
             yield
 
     def warn(self, text: str) -> None:
-        """In the summary, where a suite that turns warnings into errors does not trip over it."""
+        """Keep a warning for the summary.
+
+        Python's own warnings would fail a suite that turns them into errors.
+        """
         self._account["warnings"].append(worded(text, as_setting))
 
 

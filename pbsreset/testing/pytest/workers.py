@@ -17,7 +17,7 @@ LAST_WORDS = "pbsreset_last_words"
 
 
 class Controller:
-    """A plugin."""
+    """The plugin in pytest-xdist's controller process."""
 
     def __init__(self, session: pytest.Session) -> None:
         self._session = session

@@ -39,7 +39,10 @@ def setter(name: str, hosts_file: str) -> Callable[[], None]:
 
 
 def can_be_set() -> bool:
-    """Docker's defaults deny the namespaces, and Ubuntu's AppArmor denies their use."""
+    """Whether a child can get a host name of its own, found by trying.
+
+    Docker's defaults deny the namespaces, and Ubuntu's AppArmor denies their use.
+    """
     try:
         subprocess.run(["/bin/sh", "-c", ":"], preexec_fn=setter("trial", "/etc/hosts"))
     except subprocess.SubprocessError:

@@ -97,7 +97,10 @@ def drop(layout: Layout) -> None:
 
 
 def _is_ours(path: str) -> bool:
-    """A home may belong to a service account, which could put something else in this place."""
+    """Whether we own the path, and it is no link.
+
+    A home may belong to a service account, which could put something else in this place.
+    """
     status = _status(path)
     return bool(status and status.st_uid == os.geteuid() and not stat.S_ISLNK(status.st_mode))
 
@@ -150,7 +153,10 @@ def _mirror(source: str, target: str, chosen: Choice, mounts: Set[str]) -> None:
 
 
 def _is_same(source: str, target: str, wanted: os.stat_result, present: os.stat_result) -> bool:
-    """A copy counts too: a file that could not be linked, such as a mount, may not be removable."""
+    """Whether `target` is a hard link to `source`, or an equal copy.
+
+    A copy counts since a file that could not be linked, such as a mount, may not be removable.
+    """
     facts = attrgetter("st_mode", "st_uid", "st_gid", "st_mtime_ns")
     may_be_copy = stat.S_ISREG(wanted.st_mode) and facts(wanted) == facts(present)
     return os.path.samestat(wanted, present) or (may_be_copy and filecmp.cmp(source, target, False))

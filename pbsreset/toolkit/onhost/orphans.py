@@ -8,7 +8,10 @@ from pbsreset.toolkit.onhost.processes import Process, user_name
 
 
 def among(everyone: Dict[int, Process], own_programs: Sequence[str]) -> List[Process]:
-    """`own_programs` is how the names of the scheduler's daemons and commands begin."""
+    """The orphans that a job may have left.
+
+    `own_programs` has the prefixes of the names of the scheduler's daemons and commands.
+    """
     own = {pid for pid, one in everyone.items() if one.name.startswith(tuple(own_programs))}
     # An orphan is adopted by init, or by the subreaper that adopted the scheduler's daemons.
     # Count only root's and our own as daemons: another user's command may lead a session too.

@@ -49,7 +49,7 @@ def _programs(services: Iterable[Service]) -> List[Service]:
 
 
 def unit(service: Optional[Service]) -> Optional[systemd.Unit]:
-    """None unless it is one that systemd has now."""
+    """The service's systemd unit. None if systemd does not run, or does not know it."""
     names = _units([service]) if service and systemd.is_init() else []
     return next(iter(systemd.show(names)), None)
 
@@ -66,7 +66,7 @@ def is_up(service: Service) -> Optional[bool]:
 
 
 def start(services: Collection[Service], seconds: float) -> None:
-    """It may return before their daemons have begun."""
+    """Ask the managers to start these services. Their daemons may begin only later."""
     for program in _programs(services):
         _supervisord(program).order_start(program.name)
     if _units(services):

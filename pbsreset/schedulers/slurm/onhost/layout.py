@@ -249,7 +249,7 @@ class SlurmLayout(Layout):
     def munge_socket(self) -> Optional[str]:
         if self.has_munged or self.conf["AuthType"].lower() not in ("", "auth/munge"):
             return None
-        # Once, AuthInfo held only the path.
+        # AuthInfo is socket=PATH, or in its older form the bare path.
         named = re.search(r"(?:^|socket=)(/[^,]*)", self.conf["AuthInfo"])
         return named.group(1) if named else ""
 

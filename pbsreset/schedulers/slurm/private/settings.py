@@ -96,7 +96,7 @@ def folder_of(place: PrivatePlace) -> Path:
 
 
 def make_folder(place: PrivatePlace) -> None:
-    """With all but the configuration files: subfolders, MUNGE's key, and the nodes' host names."""
+    """Create all but the configuration files: subfolders, MUNGE's key, and the nodes' names."""
     folder, nodes = folder_of(place), _nodes(place)
     munge = folder / OWN_MUNGE_FOLDER
     spool = _spool(place)

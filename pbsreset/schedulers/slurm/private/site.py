@@ -299,7 +299,7 @@ class SmallCopy:
         return {name: values for name, values in found.items() if values}
 
     def _accounts(self, own: _Own) -> Configuration:
-        """The export's. Without any, those that the partitions name, with no limits."""
+        """The exported accounts. If there are none, those that the partitions name, unlimited."""
         if self._has_accounts:
             return {
                 name: dict(values)
