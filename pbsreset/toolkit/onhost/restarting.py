@@ -13,6 +13,7 @@ from pbsreset.toolkit.onhost import (
     processes,
     procfs,
     service_managers,
+    short_pauses,
     systemd,
 )
 from pbsreset.toolkit.onhost.census import Census
@@ -153,6 +154,8 @@ def plan(layout: Layout, census: Census, name: str) -> Start:
         inherited = sibling and sibling.environment
         substitute = "a standard one" if inherited is None else "another daemon's"
         differences.append(f"{name}: its environment was hidden, so it has {substitute}")
+    if inherited and not (before and before.environment):
+        inherited = short_pauses.without_library(inherited)
     environment = layout.environment if inherited is None else layout.environment_again(inherited)
     identity = before.identity if before and not daemon.changes_user else None
     set_attributes = attributes.setter(

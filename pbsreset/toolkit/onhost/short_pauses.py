@@ -7,7 +7,7 @@ a repair finds it too, and no other installation has one.
 import os
 import re
 from contextlib import suppress
-from typing import List, Optional
+from typing import Dict, List, Optional
 
 from pbsreset.toolkit.onhost import files, paths, private_tags
 from pbsreset.toolkit.onhost.layout import Startup
@@ -35,3 +35,11 @@ def will_have(library: Optional[str], before: Optional[Startup]) -> bool:
     """A daemon that somebody has started without the library is restarted without it."""
     earlier = ((before and before.environment) or {}).get("LD_PRELOAD", "")
     return bool(prefix(library, before) or (library and library in earlier))
+
+
+def without_library(environment: Dict[str, str]) -> Dict[str, str]:
+    """For a daemon that gets another's environment. `prefix` gives it the library if it is due."""
+    is_ours = environment.get("LD_PRELOAD", "").endswith(f"/{FILE}")
+    return {
+        name: one for name, one in environment.items() if not (is_ours and name == "LD_PRELOAD")
+    }
