@@ -15,7 +15,7 @@ from pbsreset.core.replacement import Replacement
 from pbsreset.errors import HostsUninspected, Message, Refused, ResetFailed
 from pbsreset.plugin.context import SchedulerContext
 from pbsreset.plugin.model import Request
-from pbsreset.plugin.recovery import FULL_DISK, CutOutput
+from pbsreset.plugin.recovery import CutOutput
 from pbsreset.plugin.scheduler import CAPABILITIES, Configure, Disarm, Scheduler, require
 from pbsreset.results import Problem, ProblemKind, Workload
 from pbsreset.transport import remote, signals
@@ -159,7 +159,7 @@ class OpenInstallation:
 
 
 def has_full_disk(problems: Sequence[Problem]) -> bool:
-    return any(problem.part.partition(" ")[0] == FULL_DISK for problem in problems)
+    return any(problem.kind == ProblemKind.FULL_DISK for problem in problems)
 
 
 @contextmanager

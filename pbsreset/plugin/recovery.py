@@ -5,9 +5,6 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Protocol, runtime_checkable
 
-FULL_DISK = "disk"
-"""The `part` of a Problem that is a full disk. ' on HOST' follows it for another host."""
-
 
 @runtime_checkable
 class KeepOldHome(Protocol):

@@ -22,7 +22,7 @@ class Full(Complete):
         return super().look()
 
     def health(self):
-        problem = Problem("disk", "no space", kind=ProblemKind.FULL_DISK)
+        problem = Problem("spool", "no space", kind=ProblemKind.FULL_DISK)
         full = [problem] if (self.home / "output").exists() else []
         return [*super().health(), *full]
 
