@@ -186,17 +186,19 @@ def with_options(name: str, options: Sequence[str]) -> Iterator[None]:
     commands = re.findall(r"^\s*ExecStart\s*=(.+)", _ask("cat", name).replace("\\\n", " "), re.M)
     folder = f"/run/systemd/system/{name}.d"
     file = f"{folder}/zz-pbsreset.conf"
+    lines = ["[Service]", "ExecStart=", f"ExecStart={commands[-1]} {' '.join(options)}"]
+    # The start itself removes the file too, in case this reset is killed.
+    lines.append(f"ExecStartPost=-+/bin/rm -f {file}")
     os.makedirs(folder, 0o755, exist_ok=True)
     try:
         with open(file, "w") as drop_in:
-            drop_in.write(f"[Service]\nExecStart=\nExecStart={commands[-1]} {' '.join(options)}\n")
+            drop_in.write("\n".join([*lines, ""]))
         _ask("daemon-reload")
-    finally:
-        # Remove it as soon as systemd has read it, so that a reset that is killed leaves no file.
-        with suppress(OSError):
-            os.remove(file)
-            os.rmdir(folder)
-    try:
+        # The file must last until the start: systemd reads a stopped unit from disk anew.
         yield
     finally:
+        with suppress(FileNotFoundError):
+            os.remove(file)
+        with suppress(OSError):
+            os.rmdir(folder)
         _ask("daemon-reload")
