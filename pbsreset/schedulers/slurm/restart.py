@@ -10,7 +10,7 @@ from functools import cached_property
 from pbsreset.plugin import Configuration, Refused, ResetFailed, TimedOut
 from pbsreset.schedulers.slurm import commands, runtime
 from pbsreset.schedulers.slurm.cluster import SlurmCluster
-from pbsreset.schedulers.slurm.onhost import edits, jobs, layout, state
+from pbsreset.schedulers.slurm.onhost import ages, edits, jobs, layout, state
 from pbsreset.schedulers.slurm.onhost.layout import CONTROLLER
 
 _SETTINGS, _NEXT_JOB = "settings before the restart", "next job"
@@ -99,7 +99,17 @@ class Restart:
         if self._cluster.keeps_history:
             recorded = self.ends_recorded_below
             if not recorded or state.next_job(self._cluster.here) > recorded:
-                self._context.keep_fact(_RUNAWAYS, True)
+                self._note_runaways(ages.traces(self._cluster.here, self._held()))
+
+    def _note_runaways(self, traces: ages.Traces) -> None:
+        """Add to what an interrupted reset has journalled, since it may have removed the files."""
+        earlier = self._context.fact(_RUNAWAYS, ages.Traces) or ages.Traces([], [], [])
+        self._context.keep_fact(
+            _RUNAWAYS, [sorted({*old, *new}) for old, new in zip(earlier, traces)]
+        )
+
+    def _held(self) -> list[str]:
+        return [job for found in self._cluster.everywhere(jobs.held).values() for job in found]
 
     def note_settings(self) -> None:
         """Journal the settings before a cold route's first stop.
@@ -130,9 +140,10 @@ class Restart:
         unsaved = {}
         if cluster.site.server_is_here and not (self._has_forgotten or cluster.has_controller()):
             unsaved = state.unsaved_partition_states(cluster.here)
-            held = [job for found in cluster.everywhere(jobs.held).values() for job in found]
-            if state.skip_lost_numbers(cluster.here, held) and cluster.keeps_history:
-                self._context.keep_fact(_RUNAWAYS, True)
+            held = self._held()
+            traces = ages.traces(cluster.here, held) if cluster.keeps_history else None
+            if state.skip_lost_numbers(cluster.here, held) and traces:
+                self._note_runaways(traces)
         done = cluster.revive()
         for name in unsaved.keys() & runtime.partitions(cluster).keys() if unsaved else ():
             cluster.scontrol("update", f"partitionname={name}", f"State={unsaved[name]}")
@@ -146,8 +157,8 @@ class Restart:
                 if runtime.is_lost(node):
                     cluster.scontrol("update", f"nodename={name}", "State=RESUME")
                     done.append(f"resumed node {name}, which was down ({node['Reason']})")
-        if self._context.fact(_RUNAWAYS) and cluster.keeps_history:
-            cluster.slurmdbd.end_runaways()
+        if cluster.keeps_history and (dropped := self._context.fact(_RUNAWAYS, ages.Traces)):
+            cluster.slurmdbd.end_runaways(dropped)
             self._context.keep_fact(_RUNAWAYS, None)
         self.is_complete = True
         if self.only_edits_hinder and done:

@@ -102,6 +102,27 @@ def test_job_numbers_go_past_the_databases_after_they_had_started_again(site):
     assert site.submit("--hold") > max(jobs)
 
 
+def test_only_the_runaways_of_dropped_jobs_are_ended(site):
+    def wipe_without_slurmctld():
+        jobs = site.keep_busy()
+        # It has neither a script nor a step, so only job_state tells of it.
+        site.start("timeout 60 salloc --no-shell --uid=alice --job-name=bare &")
+        site.until("grep -q bare /var/spool/slurm/state/job_state")
+        site.kill("/run/slurmctld.pid")
+        return jobs[0], str(site.reset("--strategy", "wipe")["warnings"])
+
+    first, warnings = wipe_without_slurmctld()
+    assert "sacct shows them as completed" in warnings
+    site.assert_empty_and_usable()
+
+    aged = "time_end=0, state=1, time_submit=time_submit-3600"
+    site.sh(f"mariadb slurm_acct_db -e 'UPDATE site_job_table SET {aged} WHERE id_job={first}'")
+    _, warnings = wipe_without_slurmctld()
+
+    assert site.sh(f"sacct -nXPj {first} -o state,end") == "RUNNING|Unknown\n"
+    assert f"of 1 from before this reset, such as job {first}" in warnings
+
+
 def test_a_database_that_is_down_is_not_healthy(site):
     site.kill("/run/mysqld/pid")
 

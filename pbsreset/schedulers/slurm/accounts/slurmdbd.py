@@ -21,6 +21,7 @@ from pbsreset.schedulers.slurm.accounts import orders, sections
 from pbsreset.schedulers.slurm.accounts.sections import ASSOCIATION, KINDS, QOS, USER
 from pbsreset.schedulers.slurm.commands import Commands
 from pbsreset.schedulers.slurm.database import OwnDatabase
+from pbsreset.schedulers.slurm.onhost.ages import Traces
 from pbsreset.schedulers.slurm.onhost.conf import Conf
 from pbsreset.schedulers.slurm.onhost.layout import SlurmLayout
 from pbsreset.schedulers.slurm.onhost.slurmdbd import NAME, SlurmdbdLayout
@@ -253,25 +254,47 @@ class Slurmdbd:
             with suppress(TimedOut), self._context.deadline.limited(_REPORT_SECONDS):
                 self.await_records()
 
-    def end_runaways(self) -> None:
-        """End the records of this cluster's jobs that slurmctld no longer knows."""
-        cause = ""
+    def end_runaways(self, dropped: Traces) -> None:
+        """End the records of the jobs that were dropped before slurmdbd had heard of their end.
+
+        sacctmgr ends all of a cluster's runaway jobs or none, and older ones are not ours to alter.
+        """
+        runaways = self._runaways()
+        older = dropped.strangers(runaways)
+        if not (count := len(runaways) - len(older)):
+            return
+        unheard = f"slurmdbd had not heard of the end of {count:,} of the jobs"
+        if older:
+            self._context.warn(
+                f"{unheard}; `sacctmgr show runawayjobs` ends them, but would also alter the "
+                f"records of {len(older):,} from before this reset, such as job {older[0]}"
+            )
+            return
+        self._sacctmgr("show", "runawayjobs", self._name)
+        self._context.warn(f"{unheard}, so sacct shows them as completed")
+
+    def _runaways(self) -> dict[str, int]:
+        """When each job was submitted that has no end in the database, and that slurmctld lacks."""
+        cause, commands = "", self._cluster.commands
         self.await_records_briefly()
         # This is refused until the restarted slurmctld has registered.
         for _ in self._while_slurmctld_reports():
             try:
-                said = self._sacctmgr("show", "runawayjobs", self._name, "format=ID")
+                said = self._context.command(
+                    *(commands.path("sacctmgr"), "-nP", "show", "runawayjobs", self._name),
+                    "format=ID,Submit",
+                    # It offers to end them.
+                    stdin="N\n",
+                    environment=commands.environment | {"SLURM_TIME_FORMAT": "%s"},
+                )
             except TimedOut:
                 raise
             except ResetFailed as error:
                 cause = str(error)
                 continue
-            if ended := re.findall(r"^\d+\b", said, re.M):
-                self._context.warn(
-                    f"slurmdbd had not heard of the end of {len(ended):,} of the jobs, "
-                    "so sacct shows them as completed"
-                )
-            return
+            # Sorted so that a number that was used twice gets its earlier time.
+            rows = re.findall(r"^(\d+)\|(\d*)", said.out, re.M)
+            return dict(sorted(((job, int(moment or 0)) for job, moment in rows), reverse=True))
         raise ResetFailed(f"slurmdbd still lists the dropped jobs as running: {cause}")
 
 

@@ -4,19 +4,53 @@ import os
 import re
 from contextlib import suppress
 from datetime import datetime
-from typing import Dict, List
+from typing import Dict, Iterable, List, NamedTuple
 
 from pbsreset.schedulers.slurm.onhost.layout import SlurmLayout
 from pbsreset.toolkit.onhost import files, paths
 
 _STAMP = re.compile(rb"\[(\d{4}-\d\d-\d\dT\d\d:\d\d:\d\d)")
 _CREATED = re.compile(rb"\S+ sched: Created reservation=(\S+) ")
+# job_state holds each time in eight bytes, the highest first. The rest differs by release.
+_SAVED_TIME = re.compile(rb"\0{4}(?=([\x50-\xff]...))", re.S)
+_JOB_FOLDERS = ["hash.[0-9]/job.[0-9]*"]
+
+
+class Traces(NamedTuple):
+    """What shows that a slurmctld which no longer runs had a job. None of them covers every job."""
+
+    jobs: List[str]
+    """Those with files: batch jobs, and jobs that run."""
+    times: List[int]
+    """Every time in job_state, and so each saved job's time of submission."""
+    saved_at: List[int]
+    """When job_state was written, if there is one. A later job was lost with slurmctld."""
+
+    def strangers(self, submitted: Dict[str, int]) -> List[str]:
+        """Those of these jobs, each with its time of submission, that have left no trace."""
+        jobs, times = set(self.jobs), set(self.times)
+        return [
+            job
+            for job, moment in submitted.items()
+            if not (job in jobs or moment in times or any(moment >= one for one in self.saved_at))
+        ]
+
+
+def traces(layout: SlurmLayout, on_hosts: Iterable[str]) -> Traces:
+    folders = files.matching(layout.state, _JOB_FOLDERS) if layout.state else []
+    found = Traces([*on_hosts, *(folder.rpartition(".")[2] for folder in folders)], [], [])
+    with suppress(FileNotFoundError), paths.reading(f"{layout.state}/job_state") as file:
+        found.times.extend(
+            int.from_bytes(one, "big") for one in {*_SAVED_TIME.findall(file.read())}
+        )
+        found.saved_at.append(int(os.fstat(file.fileno()).st_mtime))
+    return found
 
 
 def jobs_stored_before(layout: SlurmLayout, moment: float) -> List[str]:
     """A batch job's folder is written once, when the job is submitted."""
     found = []
-    for folder in files.matching(layout.state, ["hash.[0-9]/job.[0-9]*"]) if layout.state else ():
+    for folder in files.matching(layout.state, _JOB_FOLDERS) if layout.state else ():
         with suppress(OSError):
             if os.lstat(folder).st_mtime < moment:
                 found.append(folder.rpartition(".")[2])
