@@ -6,7 +6,7 @@ import re
 import signal
 import time
 from contextlib import suppress
-from typing import Callable, Dict, Iterator, List, NamedTuple, Optional
+from typing import Callable, Dict, Iterator, List, NamedTuple, Optional, Set
 
 from pbsreset.toolkit.onhost import procfs
 
@@ -51,6 +51,14 @@ def read(pid: int) -> Optional[Process]:
     return Process(pid, name, fields[0].decode(), parent, group, session, int(fields[19]))
 
 
+def _kernel_threads() -> Set[int]:
+    """They are most of a quiet machine's pids, and one file lists them as kthreadd's children."""
+    fields = procfs.read(2, "stat").rpartition(b") ")[2].split()
+    # In a container, pid 2 is an ordinary process.
+    is_kthreadd = fields and int(fields[6]) & _KERNEL_THREAD
+    return set(map(int, procfs.read(2, "task/2/children").split())) if is_kthreadd else set()
+
+
 def _last_pid() -> int:
     return int(procfs.content("/proc/loadavg").split()[-1])
 
@@ -63,7 +71,8 @@ def scan() -> Iterator[Process]:
             f"root; mount it without, or {procfs.PTRACE_REMEDY}"
         )
     last = _last_pid()
-    pids = procfs.pids()
+    kernel = _kernel_threads()
+    pids = [pid for pid in procfs.pids() if pid not in kernel]
     budget = len(pids) + _MOST_NEW_PIDS
     while pids and budget > 0:
         yield from filter(None, map(read, pids))
