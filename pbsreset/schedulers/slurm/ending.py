@@ -53,6 +53,7 @@ class Ending:
 
     def end(self, named: str, how: str, grace: float) -> None:
         job = self._running(named)
+        marks = self._marks(job)
         {
             "timeout": self._time_out,
             "node-fail": self._fail_node,
@@ -74,6 +75,8 @@ class Ending:
             nodes = self._cluster.nodes()
             if not any(runtime.has_not_reported(nodes[name]) for name in job.nodes):
                 break
+        # Without cgroups, Slurm misses a process that has left its parent.
+        self._kill(marks)
 
     def _listed(self, *selection: str) -> list[_Job]:
         words = ("--all", "--noheader", "--array", "--format=%A|%T|%P|%N|%r", *selection)
@@ -118,6 +121,9 @@ class Ending:
         arguments = {host: (marks[host], self._deadline.remaining()) for host in marks}
         self._context.hosts.each(killing.kill_jobs, arguments)
 
+    def _kill_tasks(self, marks: dict[str, list[Mark]]) -> None:
+        self._context.hosts.each(jobs.kill_tasks, {host: (marks[host],) for host in marks})
+
     def _await_accounting(self, job: _Job, state: str) -> None:
         if not self._cluster.has_database:
             return
@@ -149,7 +155,7 @@ class Ending:
         with self._library() as library:
             marks = self._marks(job)
             self._complete(library, job, _OUT_OF_MEMORY)
-        self._kill(marks)
+            self._kill_tasks(marks)
 
     def _library(self) -> closing[Worker]:
         cluster = self._cluster
@@ -193,7 +199,7 @@ class Ending:
                         "update", f"NodeName={name}", "State=DOWN", "Reason=Not responding"
                     )
             if self._state(job) != "RUNNING":
-                self._kill(marks)
+                self._kill_tasks(marks)
 
     def _return_to_use(self, name: str, earlier: runtime.Values) -> None:
         with self._deadline.tidying():

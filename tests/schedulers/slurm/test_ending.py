@@ -74,6 +74,20 @@ def test_the_job_ends_so_and_all_else_goes_on(private, tmp_path, how):
 
 
 @real
+@pytest.mark.parametrize("how", STATES)
+def test_steps_and_detached_processes_end_with_their_job(private, tmp_path, how):
+    script = "echo $$ >> pids; exec sleep 600"
+    job = submit("-N2", script=f"(setsid sh -c '{script}' &); srun sh -c '{script}'; : > went-on")
+    pids = tmp_path / "pids"
+    wait_until(lambda: pids.exists() and len(pids.read_text().split()) == 3, "the job to begin")
+
+    run(sys.executable, "-m", "pbsreset", "end", job, "--as", how)
+
+    assert state(job) == STATES[how] and not (tmp_path / "went-on").exists()
+    assert not run("sh", "-c", 'ps -o stat= -p "$(paste -sd, pids)" | grep -v Z || :')
+
+
+@real
 def test_one_task_of_an_array_ends_from_a_test(private):
     with CleanPbs(scope="own") as clean:
         array = submit("--array=1-2", "--time=5")

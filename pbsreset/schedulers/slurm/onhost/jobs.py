@@ -49,6 +49,16 @@ def marks(layout: SlurmLayout, with_stepds: bool, lives: Sequence[Life] = ()) ->
     return found + list(_by_variables(layout, everyone, {one.pid for one in stepds}))
 
 
+def kill_tasks(found: Sequence[Mark]) -> None:
+    """Spare srun, which ends by itself. slurmstepd would try for seconds to reach a dead one."""
+    tasks = [one for row in found for one in Mark(*row).processes]
+    # The oldest go first, or a script would go on to its next line.
+    for started, pid in sorted((started, pid) for pid, started in tasks):
+        process = processes.read(pid)
+        if process and process.started == started and process.name != "srun":
+            processes.send(process, signal.SIGKILL)
+
+
 def _by_cgroup(layout: SlurmLayout, with_stepd: Set[str]) -> Iterator[Mark]:
     """The jobs whose slurmstepd has died, which leaves their processes in their cgroups."""
     lost = set(held(layout)) - with_stepd
