@@ -10,7 +10,7 @@ pytest.register_assert_rewrite("tests.labs", "tests.faults.scene", "pbsreset.tes
 
 from pbsreset.testing import PrivateScheduler  # noqa: E402
 from pbsreset.testing.contract.running import ContractPlugin  # noqa: E402
-from tests.labs import shape_of  # noqa: E402
+from tests.labs import shape_of, unmarked  # noqa: E402
 from tests.labs.playground import Playground  # noqa: E402
 
 _MARKERS = [
@@ -144,3 +144,9 @@ def _private_scheduler(request):
 @pytest.fixture
 def toy(tmp_path):
     return Playground(tmp_path)
+
+
+@pytest.fixture
+def guarded(lab):
+    """The lab's command heeds the signs of production, as it would not on a throw-away host."""
+    lab.command = unmarked.command(lab)

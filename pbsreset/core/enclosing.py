@@ -119,7 +119,9 @@ class Enclosing:
             for value, ours in zip(present, variables.values())
         ):
             return os.environ
-        return aimed_environment(self.record, os.environ)
+        # The start dropped pbsreset's own variables, so one that is here now was set on purpose.
+        own = {name: value for name, value in os.environ.items() if name.startswith("PBSRESET_")}
+        return {**own, **aimed_environment(self.record, os.environ)}
 
     def _is_mounted_over(self, path: str) -> bool:
         """Whether the private scheduler's file is mounted over this standard path, or inside it."""

@@ -28,6 +28,7 @@ def test_a_prefix_replaces_ssh(cluster, lab):
     cluster.assert_empty()
 
 
+@pytest.mark.usefixtures("guarded")
 def test_the_other_hosts_are_found_with_the_server_dead(cluster, lab):
     cluster.start_spanning_job(*cluster.others[:2])
     os.kill(lab.daemon_pids()["pbs_server"], SIGKILL)
@@ -37,6 +38,7 @@ def test_the_other_hosts_are_found_with_the_server_dead(cluster, lab):
     cluster.assert_empty()
 
 
+@pytest.mark.usefixtures("guarded")
 def test_hosts_that_only_the_restarted_server_knows_still_raise_the_guard(cluster, lab):
     job = cluster.start_spanning_job(*cluster.others[:2])
     os.kill(lab.daemon_pids()["pbs_server"], SIGKILL)

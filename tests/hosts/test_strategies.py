@@ -33,6 +33,7 @@ def change_mom_config(cluster, host):
     cluster.sh(host, f"echo '$usecp changed-by-a-test:/ /' >> {file}")
 
 
+@pytest.mark.usefixtures("guarded")
 def test_a_cluster_is_refused_until_its_server_is_named(cluster, lab):
     job = cluster.start_spanning_job(*cluster.others[:2])
     outcome = lab.pbsreset()

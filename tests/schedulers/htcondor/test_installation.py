@@ -17,6 +17,7 @@ from tests.labs.htcondor import SETTINGS, HTCondorLab
 pytestmark = pytest.mark.real("htcondor")
 
 
+@pytest.mark.usefixtures("guarded")
 def test_what_cannot_or_may_not_be_done_is_refused_by_name(lab):
     lab.submit(state="held")
     before, variable = everything(lab), lab.pool.root / "var"
@@ -32,6 +33,7 @@ def test_what_cannot_or_may_not_be_done_is_refused_by_name(lab):
     assert everything(lab) == before
 
 
+@pytest.mark.usefixtures("guarded")
 def test_another_host_in_the_collector_raises_the_guard(lab):
     lab.submit(state="held")
     ad = 'MyType = "Machine"\nName = "far.invalid"\nMachine = "far.invalid"\n'

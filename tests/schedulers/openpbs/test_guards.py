@@ -35,6 +35,7 @@ def refusal(lab):
     return refused
 
 
+@pytest.mark.usefixtures("guarded")
 def test_a_server_elsewhere_is_refused(lab, refusal):
     remote = lab.conf_with(PBS_SERVER=_ELSEWHERE, PBS_SERVER_HOST_NAME=_ELSEWHERE)
 
@@ -42,6 +43,7 @@ def test_a_server_elsewhere_is_refused(lab, refusal):
     assert _ELSEWHERE in refusal("--server", server_name(lab), environment=remote)
 
 
+@pytest.mark.usefixtures("guarded")
 def test_a_failover_pair_needs_naming_and_is_never_wiped(lab, refusal):
     server = server_name(lab)
     pair = lab.conf_with(PBS_PRIMARY=lab.node, PBS_SECONDARY=_ELSEWHERE)

@@ -214,6 +214,7 @@ def test_an_edit_that_is_not_in_force_is_not_put_into_force(lab):
         ("SlurmctldHost=spare.invalid", "failover pair"),
     ],
 )
+@pytest.mark.usefixtures("guarded")
 def test_what_looks_like_a_real_cluster_is_refused(lab, line, sign):
     lab.submit(state="held")
     before, copy = everything(lab), lab.script(f"{lab.conf.read_text()}{line}")
