@@ -92,7 +92,8 @@ def test_a_dead_or_frozen_slurmdbd_is_brought_back(site, signal, route):
 
 
 def test_job_numbers_go_past_the_databases_after_they_had_started_again(site):
-    jobs = site.keep_busy()
+    # sacct lists a job that was never eligible only if it is asked for by number.
+    jobs = [*site.keep_busy(), site.submit("--begin=now+1day"), site.submit("--hold")]
     site.reset()
     site.kill("/run/slurmctld.pid")
     site.sh("rm -r /var/spool/slurm/state/*")

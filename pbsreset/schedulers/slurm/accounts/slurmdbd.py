@@ -37,6 +37,7 @@ _REPORT_SECONDS = 20.0
 _MOST_ROUNDS = 4
 # The bits above these name a federation's cluster.
 _JOB_NUMBER_BITS = (1 << 26) - 1
+_JOBS_AT_ONCE = 1000
 
 
 class AccountedCluster(Protocol):
@@ -237,9 +238,19 @@ class Slurmdbd:
 
     def highest_job(self) -> int:
         """The highest job id that the database has for this cluster, or 0."""
-        since = "--starttime=1970-01-03", "--endtime=now"
+        highest = self._highest_of("--starttime=1970-01-03", "--endtime=now")
+        # sacct lists a job that was never eligible, such as a held one, only if it is named.
+        while True:
+            following = ",".join(map(str, range(highest + 1, highest + 1 + _JOBS_AT_ONCE)))
+            if (found := self._highest_of(f"--jobs={following}")) <= highest:
+                return highest
+            highest = found
+
+    def _highest_of(self, *selection: str) -> int:
         options = "--allusers", "--allocations", "--noheader", "--parsable2", "--format=JobIDRaw"
-        listed = self._cluster.commands.run("sacct", *options, *since, f"--clusters={self._name}")
+        listed = self._cluster.commands.run(
+            "sacct", *options, *selection, f"--clusters={self._name}"
+        )
         return max((int(job) & _JOB_NUMBER_BITS for job in re.findall(r"\d+", listed)), default=0)
 
     def await_records(self) -> None:
