@@ -103,10 +103,9 @@ class Restart:
 
     def _note_runaways(self, traces: ages.Traces) -> None:
         """Add to what an interrupted reset has journalled, since it may have removed the files."""
-        earlier = self._context.fact(_RUNAWAYS, ages.Traces) or ages.Traces([], [], [])
-        self._context.keep_fact(
-            _RUNAWAYS, [sorted({*old, *new}) for old, new in zip(earlier, traces)]
-        )
+        old = self._context.fact(_RUNAWAYS, ages.Traces) or ages.Traces([], [], [])
+        both = [old.jobs + traces.jobs, old.times + traces.times, old.saved_at + traces.saved_at]
+        self._context.keep_fact(_RUNAWAYS, both)
 
     def _held(self) -> list[str]:
         return [job for found in self._cluster.everywhere(jobs.held).values() for job in found]

@@ -86,7 +86,8 @@ def test_a_job_sees_the_sites_rules_and_none_of_its_programs_runs(lab, options):
     program = lab.scratch / "program"
     program.write_text(f"#!/bin/sh\ntouch {lab.scratch}/ran\n")
     program.chmod(0o755)
-    file = write_site(lab.scratch, "".join(f"{key}={program}\n" for key in site_keys.PROGRAMS))
+    lines = "".join(f"{key}={program}\n" for key in [*site_keys.PROGRAMS, "JobCompLoc"])
+    file = write_site(lab.scratch, f"{lines}JobCompType=jobcomp/script\n")
     (lab.scratch / "plugstack.conf").write_text(f"required {program}\n")
 
     outcome = run_in_copy(lab, file, CHECKS, *options)
@@ -99,6 +100,7 @@ def test_a_job_sees_the_sites_rules_and_none_of_its_programs_runs(lab, options):
     assert not (lab.scratch / "ran").exists()
     for told in ("6 of 420 nodes", "ResumeProgram", "plugstack.conf", "JobSubmitPlugins=vendors"):
         assert told in outcome.err
+    assert "JobCompType" in outcome.err
 
 
 @pytest.mark.real("slurm")

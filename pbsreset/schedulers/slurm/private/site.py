@@ -36,7 +36,7 @@ _ALWAYS_COUNTED = ("cpu", "mem", "energy", "node", "billing", "fs/disk", "vmem",
 _NEED_ACCOUNTING = ("accountingstoragetres", "accountingstoreflags", "trackwckey")
 # The account and the QOS that a private Slurm gives its owner.
 _OWN = {"allowaccounts": "tests", "allowqos": "normal"}
-_NOT_IN_USE = re.compile(r"(.*/)?(none|default|flat|script|true|no|0)|/tmp|", re.I)
+_NOT_IN_USE = re.compile(r"(.*/)?(none|default|flat|true|no|0)|(prep/)?script|/tmp|", re.I)
 _NAME = re.compile(r"\w[\w.-]{0,62}", re.ASCII)
 _MOST_NAMED = 12
 
