@@ -104,7 +104,8 @@ def test_restarts_do_not_meet_the_start_limit(lab):
 @slurm
 def test_a_dead_and_a_stopped_daemon_come_back_in_their_units(lab):
     lab.scontrol("create", "partitionname=made", "nodes=ALL")
-    lab.change_configuration()
+    # Not a node's weight, which slurmctld does not save, and so loses with its end.
+    lab.scontrol("update", "partitionname=debug", "MaxTime=77")
     before, unit = lab.configuration(), systemctl("cat", "slurmctld")
     lab.start()
     systemctl("stop", "slurmctld")
