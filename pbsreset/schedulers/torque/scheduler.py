@@ -55,7 +55,6 @@ class Torque(TorqueJobs):
         )
         super().__init__(TorqueCluster(context, site, found))
         self._has_stopped = False
-        self._before_stop: Configuration = {}
 
     tag_variables = staticmethod(tag_variables)
 
@@ -86,17 +85,16 @@ class Torque(TorqueJobs):
         self.make_configurator().write_nodes(wanted)
 
     def stop(self) -> None:
-        # Read the nodes now, for a rollback: a server that is killed does not save them.
+        # Save the nodes, since a server that is killed does not, and a rollback needs them.
+        objects: Configuration = {}
         if not self._has_stopped:
             with suppress(Refused, ResetFailed), self.context.deadline.limited(_ASKING_SECONDS):
-                self._before_stop = self.make_configurator().objects()
+                objects = self.make_configurator().objects()
         self._has_stopped = True
         super().stop()
-
-    def bring_back_old_home(self, token: str) -> None:
-        super().bring_back_old_home(token)
-        if of_kind(self._before_stop, "node"):
-            self.make_configurator().write_nodes(self._before_stop)
+        if of_kind(objects, "node"):
+            with suppress(OSError):  # A full disk must not stop the wipe that will cure it.
+                self.make_configurator().write_nodes(objects)
 
     def rebuild(self) -> None:
         cluster, here, left = self.cluster, self.context.hosts.here, self.context.deadline.remaining
