@@ -5,10 +5,11 @@ The other host is a network namespace, and the owner may use sudo, so these need
 
 import os
 import shutil
+import signal
 import socket
 import subprocess
 import sys
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 import psutil
@@ -18,7 +19,7 @@ from pbsreset.plugin import SchedulerContext
 from pbsreset.plugin.model import ISOLATION_MARKER, Request
 from pbsreset.private import choice
 from pbsreset.testing.contract.hiding import DETACHED
-from pbsreset.testing.contract.lab import wait_until
+from pbsreset.testing.contract.lab import is_alive, wait_until
 from pbsreset.toolkit.onhost import procfs
 
 pytestmark = [
@@ -146,6 +147,46 @@ def test_its_jobs_submit_to_it_and_only_its_owner_sees_and_manages_it(lab, sudoe
 
             assert lab.jobs() == [], after
             assert private.listing(sudoer) and not private.listing(lab.other_user), after
+
+
+@pytest.mark.needs("two_users")
+@pytest.mark.real("slurm")
+def test_only_its_owner_reads_the_log_of_finished_jobs_that_a_site_keeps(lab, sudoer):
+    site = lab.scratch / "slurm.conf"
+    site.write_text("JobCompType=jobcomp/filetxt\nJobCompLoc=/var/log/jobs\n")
+    with running(lab, "--sudo", "--no-accounting", "--baseline", site, user=sudoer) as private:
+        search = ["grep", "-rls", "Name=confidential", Path(private.path.split(":")[0]).parent]
+        submission = ["sbatch", "-W", "-J", "confidential", "-o", "/dev/null", "--wrap", "true"]
+        for _ in range(2):
+            private.run(*submission, user=sudoer)
+            wait_until(lambda: lab.run(*search, user=sudoer, check=False).out, "the record")
+
+            assert lab.run(*search, user=lab.other_user, check=False).out == ""
+            private.run(*PBSRESET, "--strategy", "wipe")
+
+
+@pytest.mark.long
+@pytest.mark.real("slurm")
+def test_its_slurmdbd_started_by_hand_writes_nothing_into_the_machines_mariadb(lab):
+    if not all(map(shutil.which, ["mariadb", "mariadb-install-db", "mariadbd", "slurmdbd"])):
+        pytest.skip("needs slurmdbd and all of MariaDB")
+    data = ["--user=mysql", f"--datadir={lab.scratch}/data"]
+    lab.run("install", "-d", "-o", "mysql", "/run/mysqld")
+    lab.run("mariadb-install-db", *data)
+    listing = ["mariadb", "-Ne", "SHOW DATABASES"]
+    with lab.spawn("mariadbd", *data, "--skip-networking") as machines, ExitStack() as stack:
+        stack.callback(machines.terminate)
+        before = wait_until(lambda: lab.run(*listing, check=False).out, "MariaDB")
+        private = stack.enter_context(running(lab))
+        folder = Path(private.path.split(":")[0]).with_name("site") / "slurm"
+        pid = int((folder / "slurmdbd.pid").read_text())
+        os.kill(pid, signal.SIGTERM)
+        wait_until(lambda: not is_alive(pid), "slurmdbd to end")
+
+        words = f"SLURM_CONF={folder}/slurm.conf", "timeout", "-k1", "5", "slurmdbd", "-D"
+        said = private.run(*words, check=False).err
+
+        assert lab.run(*listing).out == before and "Access denied" in said, said
 
 
 @needs_namespaces

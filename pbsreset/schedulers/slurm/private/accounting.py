@@ -37,6 +37,8 @@ PidFile={folder}/slurmdbd.pid
 StorageType=accounting_storage/mysql
 StorageHost=localhost
 StorageLoc={schema}
+# Started by hand, slurmdbd finds the machine's own MariaDB. That admits root, but not this user.
+StorageUser=pbsreset-private
 """
 
 

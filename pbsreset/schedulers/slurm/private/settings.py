@@ -120,8 +120,10 @@ def make_folder(place: PrivatePlace) -> None:
     # its owner, so nobody else may reach munged for the credential that the ports ask for.
     munge.chmod(0o700 if os.geteuid() else 0o755)
     files.write(f"{munge}/key", os.urandom(_KEY_BYTES), 0o600)
-    if os.geteuid() == 0:
-        shutil.chown(folder / "state", place.owner)
+    # Slurm lets everybody read a log of finished jobs, and creates it as SlurmUser.
+    (folder / "log").chmod(0o700)
+    for name in ("state", "log") if os.geteuid() == 0 else ():
+        shutil.chown(folder / name, place.owner)
     if host_names.can_be_set():
         # Each node has an address of its own, so that a reverse look-up gives its name. They come
         # first, in case the machine knows hosts of the same names.
