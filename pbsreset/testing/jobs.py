@@ -183,23 +183,31 @@ def remove_all(request: Request, name_them: bool) -> Outcome:
                 named = Found(list(listed), _surveyed_processes(installation)).lines()
                 named += [counted(workload.triggers, "trigger")] * bool(workload.triggers)
 
-    report = engine.reset(request, None, None, name_jobs if name_them else None)
+    reports = _repair_silent_server(request) if request.spared else []
+    reports.append(engine.reset(request, None, None, name_jobs if name_them else None))
+    report = _summed(reports)
     return Outcome(report, job_lines.counts(report) if named is None else named)
 
 
 def remove_chosen(
-    request: Request, wanted: Collection[str] | None, lasting: Collection[str] = ()
+    request: Request,
+    wanted: Collection[str] | None,
+    lasting: Collection[str] = (),
+    killed_tags: Collection[str] = (),
 ) -> Outcome:
     """Reset the jobs with one of these tags, and then whatever they submitted meanwhile.
 
-    With None, jobs need no tag. Those whose name matches a pattern in `lasting` stay.
+    With None, jobs need no tag. Those whose name matches a pattern in `lasting` stay, unless a
+    killed run left them.
     Each round names the jobs that may go, so another that arrives during it is never touched.
     """
     chosen, removed, reports = frozenset[str](), list[str](), list[Report]()
+    reports += _repair_silent_server(request) if wanted is None else []
     for _ in Deadline(request.timeout).poll("the tests' jobs to stop submitting others"):
         found = find(request)
         ours = found if wanted is None else found.tagged(wanted)
-        ours = ours.without(chosen | Found(found.unfinished, {}).named(lasting).numbers)
+        staying = Found(found.unfinished, {}).named(lasting)
+        ours = ours.without(chosen | (staying.numbers - staying.tagged(killed_tags).numbers))
         if reports and not ours.numbers:
             break
         chosen |= ours.numbers
@@ -211,6 +219,14 @@ def remove_chosen(
     return Outcome(_summed(reports), removed, () if wanted is None else tuple(untagged.unfinished))
 
 
+def _repair_silent_server(request: Request) -> list[Report]:
+    """By a reset that removes no job. It takes the server to tell which of them are to stay."""
+    with opened(request) as installation:
+        if installation.workload_if_known() is not None:
+            return []
+    return [engine.reset(replace(request, chosen=frozenset()), None, None)]
+
+
 def _summed(reports: list[Report]) -> Report:
     return replace(
         reports[-1],
@@ -218,7 +234,7 @@ def _summed(reports: list[Report]) -> Report:
         history_removed=sum(one.history_removed for one in reports),
         reservations_removed=sum(one.reservations_removed for one in reports),
         processes_killed=sum(one.processes_killed for one in reports),
-        drift=reports[0].drift,
+        drift=next((one.drift for one in reports if one.drift), ()),
         repaired=reports[0].repaired,
         warnings=tuple(dict.fromkeys(text for one in reports for text in one.warnings)),
         seconds=sum(one.seconds for one in reports),

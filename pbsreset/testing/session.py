@@ -220,7 +220,7 @@ class Session:
         lasting = self.config.session_jobs if self.has_begun else ()
         if self.config.is_own or lasting:
             wanted = [self._tag, *self._killed_tags] if self.config.is_own else None
-            outcome = call(jobs.remove_chosen, _aimed(request), wanted, lasting)
+            outcome = call(jobs.remove_chosen, _aimed(request), wanted, lasting, self._killed_tags)
             self._mention_strangers(outcome)
         else:
             outcome = call(jobs.remove_all, _aimed(request), name_jobs or is_first)

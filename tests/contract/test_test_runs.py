@@ -1,7 +1,9 @@
 """What a test run gets on every scheduler: only its own jobs go, and they are put into words."""
 
 import json
+import os
 import re
+import signal
 import subprocess
 import sys
 from contextlib import contextmanager
@@ -9,7 +11,7 @@ from unittest import mock
 
 import pytest
 
-from pbsreset.testing.contract.lab import wait_until
+from pbsreset.testing.contract.lab import is_alive, wait_until
 
 # The scheduler of an isolated host counts as private, and these tests are about the others.
 _AS_IF_SHARED = """
@@ -110,6 +112,75 @@ def test_the_next_run_removes_a_killed_runs_job_and_not_one_submitted_since(lab,
 
     assert "2 passed" in output and f"removed: job {left} " in output, output
     assert unfinished(lab) == since
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("scope", ["own", "all"])
+def test_a_killed_runs_job_goes_at_once_though_its_name_would_keep_it(lab, scope, may_purge):
+    user, settings = lab.user if scope == "own" else None, (f"scope={scope}", "session_jobs=*")
+    killed = Pytest(lab, *settings, user=user)
+    with killed.as_its_test():
+        lab.submit(state="held")
+    killed.process.kill()
+    killed.process.wait()
+
+    with Pytest(lab, *settings, user=user).as_its_test():
+        assert unfinished(lab) == []
+
+
+_LAYER = """
+import pytest, sys
+
+@pytest.fixture(scope="session", autouse=True)
+def layer(clean_pbs_session):
+    print(flush=True)
+    sys.stdin.readline()
+"""
+
+
+@pytest.mark.thorough
+@pytest.mark.real("slurm", "openpbs")
+@pytest.mark.parametrize("kept_by", ["name", "layer"])
+def test_a_server_that_a_test_ended_is_repaired_while_jobs_are_kept(lab, kept_by):
+    if kept_by == "layer":
+        (lab.scratch / "conftest.py").write_text(_LAYER)
+        run = Pytest(lab)
+        run.process.stdout.readline()
+        lab.submit(state="held")
+        run.process.stdin.write(b"\n")
+        run.process.stdin.flush()
+    else:
+        run = Pytest(lab, "session_jobs=pilot")
+    with run.as_its_test():
+        lab.start()
+        pid = lab.pid("slurmctld") if lab.scheduler == "slurm" else lab.daemon_pids()["pbs_server"]
+        os.kill(pid, signal.SIGTERM)
+        wait_until(lambda: not is_alive(pid), "the server to end")
+
+    output = run.output()
+
+    assert run.process.returncode == 0 and "has gone" not in output, output
+    assert (unfinished(lab), lab.processes()) == ([], [])
+
+
+_TRIGGERING = """
+import subprocess
+
+def test_leaves_a_pilot_and_a_trigger(clean_pbs):
+    subprocess.check_call("sbatch --hold --job-name=pilot --wrap true".split())
+    subprocess.check_call("strigger --set --node --down --program=/bin/true".split(), user={user!r})
+
+def test_next(clean_pbs):
+    assert subprocess.getoutput("squeue -ho %j; strigger --get --noheader") == "pilot"
+"""
+
+
+@pytest.mark.real("slurm")
+def test_a_tests_trigger_goes_while_a_job_is_kept(lab):
+    user = lab.setting("SlurmUser") if os.geteuid() == 0 else None
+    (lab.scratch / "test_it.py").write_text(_TRIGGERING.format(user=user))
+    settings = "-opbsreset_scheduler=slurm", "-opbsreset_session_jobs=pilot"
+    assert "2 passed" in lab.run(sys.executable, "-m", "pytest", *settings).out
 
 
 def test_a_run_stops_at_older_jobs_until_the_server_is_named(lab):

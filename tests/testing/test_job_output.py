@@ -59,3 +59,29 @@ def test_only_new_files_of_the_jobs_user_are_shown(lab):
 
     assert shown == {f"job 1, {new}": ["of this test"]}
     assert bookmark.output_since([JobOutput("1", stranger, patterns)]) == {}
+
+
+# A job whose file has a part that the scheduler fills in, and a file of the user's that is like it.
+_LOOKALIKES = [
+    ("slurm", "sbatch -J mine --output=%x.txt job.sh", "token.txt"),
+    ("slurm", "sbatch --array=7 --output=%u-%3a-%N job.sh", "my-api-token"),
+    ("openpbs", "qsub -f -J 1-2 -o said -j oe job.sh", "said-token"),
+    ("torque", "qsub -t 1 -o said -j oe job.sh", "said-token"),
+]
+
+
+@pytest.mark.parametrize(
+    ("command", "other"),
+    [pytest.param(*rest, marks=pytest.mark.real(name)) for name, *rest in _LOOKALIKES],
+)
+def test_no_other_file_of_the_user_passes_for_a_jobs_output(lab, command, other):
+    job = lab.scratch / "job.sh"
+    writing = f"echo its output; cd {lab.scratch}; echo made-up-secret >{other}; : >written"
+    job.write_text(f"#!/bin/sh\n{writing}\nexec {lab.sleep}\n")
+    user = lab.user if os.geteuid() == 0 else None
+    (lab.scratch / "test_it.py").write_text(_TEST.format(command=command, user=user))
+    setting = f"pbsreset_scheduler={lab.scheduler}"
+
+    said = lab.run(sys.executable, "-m", "pytest", "-o", setting, check=False, seconds=120).out
+
+    assert "\nits output\n" in said and "made-up-secret" not in said, said

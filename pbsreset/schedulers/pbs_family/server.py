@@ -58,7 +58,8 @@ def job_outputs(jobs: Objects, mom_home: str) -> list[JobOutput]:
         for attribute in OUTPUT_ATTRIBUTES[1:]:
             path = glob.escape(job.get(attribute, "").partition(":")[2])
             # A subjob's file has its index in this place, or on Torque at the end.
-            patterns.append(path.replace("^array_index^", "*") + "*" * ("[" in name))
+            patterns.append(path.replace("^array_index^", "[0-9]*"))
+            patterns += [f"{path}-[0-9]*"] * ("[" in name)
         with suppress(KeyError):
             owner = pwd.getpwnam(job.get("Job_Owner", "").partition("@")[0])
             found.append(JobOutput(name, owner.pw_uid, patterns))

@@ -34,6 +34,8 @@ _FINISHED = frozenset(
 _WAITING = frozenset(["PENDING", "REQUEUED", "REQUEUE_FED", "REQUEUE_HOLD", "SPECIAL_EXIT"])
 _FIELDS = ["JobID", "ArrayJobID", "HetJobID", "State", "UserID", "Reservation"]
 _FIELDS += ["NodeList", "SubmitTime", "StartTime", "EndTime"]
+# In the name of an output file: %a for a job that is no array, and the most digits of padding.
+_NO_TASK, _WIDEST_NUMBER = 4294967294, 10
 # A trigger's number, its kind, and for a job's trigger that job. Only SlurmUser can set one.
 _TRIGGER = re.compile(r"^ *(\d+) +(\S+) +(\S+)", re.M)
 # A name may hold spaces, equals signs and newlines, so it takes several fields to mark its end.
@@ -131,16 +133,17 @@ class Inventory:
         return [*map("job {}".format, wholes), *map("reservation {}".format, reservations)]
 
     def triggers(self) -> list[str]:
-        """In a narrowed scope, only those that wait for one of its jobs."""
+        """A job's trigger stays with its job. The others are the site's, and no one user's."""
         request = self._request
         if not self._cluster.site.privileged or request.own_scope:
             return []
         listed = _TRIGGER.findall(self._cluster.ask("strigger", "--get", "--noheader"))
-        is_narrowed = request.spares_jobs or request.only
+        if not (request.spares_jobs or request.only):
+            return [number for number, _, _ in listed]
         return [
             number
             for number, kind, job in listed
-            if not is_narrowed or (kind == "job" and job in self.seen)
+            if (job in self.seen if kind == "job" else not (request.user or request.only))
         ]
 
     def for_people(self) -> list[Job]:
@@ -165,19 +168,39 @@ class Inventory:
 
     def outputs(self) -> list[JobOutput]:
         found = []
-        for job in sorted(self.jobs("WorkDir", "StdOut", "StdErr"), key=lambda job: int(job.id)):
-            folder, *files = job.details
-            # Before 24.05, squeue shows a task's default file as if it were a plain job's.
-            files.append(f"slurm-{job.whole}_%a.out")
-            patterns = [os.path.join(glob.escape(folder), _as_glob(file, job)) for file in files]
-            found.append(JobOutput(job.whole, job.uid, patterns))
+        fields = "WorkDir", "StdOut", "StdErr", "Name", "UserName", "ArrayTaskID", "BatchHost"
+        for job in sorted(self.jobs(*fields), key=lambda job: int(job.id)):
+            folder, out, errors, name, user, task, node = job.details
+            files, number = [out, errors], int(job.id)
+            symbols = {"x": name, "u": user, "s": "batch", "%": "%", "n": 0, "t": 0}
+            symbols |= {"j": number, "J": number, "A": number, "a": _NO_TASK}
+            if task.isdecimal():
+                symbols |= {"A": int(job.whole), "a": int(task), "b": int(task) % 10}
+                # Before 24.05, squeue shows a task's default file as if it were a plain job's.
+                files.append("slurm-%A_%a.out")
+            # %N is the host's name, which need not be the node's.
+            paths = {
+                os.path.join(folder, _expanded(file, symbols | {"N": host})): None
+                for file in files
+                for host in (node, os.uname().nodename.partition(".")[0])
+            }
+            found.append(JobOutput(job.whole, job.uid, list(map(glob.escape, paths))))
         return found
 
 
-def _as_glob(file: str, job: Listed) -> str:
-    """From one of sbatch's filename patterns. A number may be padded, as in %4j."""
-    known = {"j": f"*{job.id}", "A": f"*{job.whole}", "%": "%"}
-    return re.sub(r"%\d*(.)", lambda found: known.get(found[1], "*"), glob.escape(file))
+def _expanded(file: str, symbols: Mapping[str, object]) -> str:
+    """The file that one of sbatch's filename patterns names. A number may be padded, as in %4j.
+
+    A wildcard in a symbol's place would bring the user's other files into a test's report.
+    """
+    if "\\" in file:  # It turns the symbols off.
+        return file.replace("\\", "")
+
+    def value_of(found: re.Match[str]) -> str:
+        value, width = symbols.get(found[2], found[0]), min(int(found[1] or 0), _WIDEST_NUMBER)
+        return str(value).zfill(width if isinstance(value, int) else 0)
+
+    return re.sub(r"%(\d{0,9})(.)", value_of, file)
 
 
 def _is_before(shown: str, moment: float) -> bool:

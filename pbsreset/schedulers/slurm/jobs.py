@@ -172,7 +172,8 @@ class SlurmJobs(ConfigurableScheduler):
     def job_marks(self) -> dict[str, list[Mark]]:
         found = self.cluster.everywhere(jobs.marks, self._privileged, self.inventory.lives())
         only_reserved = self._request.only == "reservations"
-        if (only_reserved or self._request.names_jobs) and any(found.values()):
+        spares_some = self._request.names_jobs and self._request.chosen != frozenset()
+        if (only_reserved or spares_some) and any(found.values()):
             # Only slurmctld knows the array or reservation of a job.
             self.inventory.jobs()
         seen, spared = self.inventory.seen, self.inventory.spared
