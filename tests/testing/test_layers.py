@@ -156,7 +156,8 @@ def test_a_session_layer_lasts_for_the_whole_run(suite, lab):
 
 
 @pytest.mark.openpbs
-@pytest.mark.parametrize("scope", ["all", "own"])
+# On a real server these tests run as root and submit as a user, whose jobs are not root's own.
+@pytest.mark.parametrize("scope", ["all", pytest.param("own", marks=pytest.mark.standin)])
 def test_a_setting_keeps_jobs_by_name_until_the_run_ends(suite, lab, scope):
     result = run(
         suite,
