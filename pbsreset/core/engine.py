@@ -140,7 +140,7 @@ def _look(installation: OpenInstallation, request: Request) -> ObservedSituation
     installation.processes.survey()
     if job := installation.processes.own_job:
         raise Refused(f"pbsreset is running inside job {job} and would end itself; run it outside")
-    with installation.impatient():
+    with installation.short_timeout():
         problems = installation.health.problems()
     if baseline and workload and isinstance(scheduler, Configure):
         installation.context.baseline_saved_at = installation.baselines.saved_at(baseline.name)

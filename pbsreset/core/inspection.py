@@ -20,7 +20,7 @@ def status(installation: OpenInstallation) -> Status:
     context, site = installation.context, installation.site
     installation.find_hosts()
     workload = installation.workload_if_known()
-    with installation.impatient():
+    with installation.short_timeout():
         problems = installation.health.problems() + installation.health.stale_records(workload)
     installation.processes.survey()
     for doubt in installation.processes.hidden:

@@ -58,7 +58,7 @@ class OpenInstallation:
             yield
 
     @contextmanager
-    def impatient(self) -> Iterator[None]:
+    def short_timeout(self) -> Iterator[None]:
         """Give a block of read-only queries a short timeout, in case the server hangs."""
         deadline, began = self.context.deadline, time.monotonic()
         seconds = min(self._answer_seconds, deadline.remaining() / 3)
@@ -70,7 +70,7 @@ class OpenInstallation:
                 self._answer_seconds = _FURTHER_ANSWER_SECONDS
 
     def find_hosts(self, also: Sequence[str] = ()) -> list[str]:
-        with self.impatient():
+        with self.short_timeout():
             hosts = {*self.scheduler.other_hosts(), *also}
         self.journal.hosts_found(hosts | self._remembered_hosts(hosts))
         self.context.hosts.include(self.journal.hosts)
@@ -109,13 +109,13 @@ class OpenInstallation:
     def make_room(self, if_full: bool = False) -> bool:
         """Kill the jobs' processes and cut their output. Whether there was any to cut."""
         if if_full:
-            with self.impatient():
+            with self.short_timeout():
                 if not has_full_disk(self.health.problems()):
                     return False
         self.has_made_room = True
         if self.site.privileged and isinstance(self.scheduler, Disarm):
             # On a full disk the server may be dead, or unable to save the change.
-            with suppress(ResetFailed, OSError), self.impatient():
+            with suppress(ResetFailed, OSError), self.short_timeout():
                 self.scheduler.disarm()
         self.processes.record()
         self.processes.kill()
@@ -130,7 +130,7 @@ class OpenInstallation:
 
     def workload_if_known(self) -> Workload | None:
         try:
-            with self.impatient():
+            with self.short_timeout():
                 return self.scheduler.look()
         except ResetFailed:
             return None

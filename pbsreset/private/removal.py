@@ -75,7 +75,7 @@ def _stop_jobs_and_daemons(place: PrivatePlace) -> None:
 
         def kill_jobs() -> None:
             # Record the jobs' processes if possible. That may need the server, which may be down.
-            with suppress(PbsResetError), installation.impatient():
+            with suppress(PbsResetError), installation.short_timeout():
                 jobs.record()
             jobs.kill()
 

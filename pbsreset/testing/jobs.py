@@ -119,7 +119,8 @@ def check_nothing_is_lost(
 
     Returns the finished jobs that were there. They hinder no test, so they are only spared.
     """
-    # In both cases another session has checked, and has had the scheduler to itself ever since.
+    # In a nested session or after a worker's crash, an earlier session has made this check, and has
+    # had the scheduler to itself ever since.
     was_checked = is_nested or config.follows_crash
     with opened(request := config.request()) as installation:
         site = installation.site
@@ -177,7 +178,7 @@ def remove_all(request: Request, name_them: bool) -> Outcome:
         nonlocal named
         scheduler, workload = installation.scheduler, seen.workload
         if isinstance(scheduler, ListJobs) and workload and workload.total <= _MOST_JOBS_NAMED:
-            with suppress(PbsResetError, OSError), installation.impatient():
+            with suppress(PbsResetError, OSError), installation.short_timeout():
                 # Finished jobs are not named.
                 listed = scheduler.list_jobs() if workload.total > workload.history else []
                 named = Found(list(listed), _surveyed_processes(installation)).lines()

@@ -170,7 +170,10 @@ class Session:
         self._tell_what_went(reason, outcome)
 
     def hand_over(self) -> None:
-        """Call it before, not after, code that may use the scheduler: that may be interrupted."""
+        """Mark the scheduler as dirty.
+
+        Call it before code that may use the scheduler, since that code may be interrupted.
+        """
         self.is_clean, self._was_handed_over = False, True
 
     def snapshot(self) -> Snapshot:

@@ -184,5 +184,5 @@ def leads_nowhere(queue: Mapping[str, str]) -> bool:
 
 
 def with_a_destination(section: str, queue: Mapping[str, str]) -> dict[str, str]:
-    """Its attributes for as long as it takes to enable it. It routes to itself."""
+    """A routing queue's attributes, with itself as a temporary destination to get it enabled."""
     return {**queue, DESTINATIONS: name_of(section)}

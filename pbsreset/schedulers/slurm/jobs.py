@@ -288,7 +288,10 @@ class SlurmJobs(ConfigurableScheduler):
         return Problem(f"job {self._ending[0]}", f"{waits}; {advice}", passing=True)
 
     def record_ends(self) -> None:
-        """Before the jobs are dropped. A site's slurmdbd would list them as running for ever."""
+        """Have a site's slurmdbd record the jobs' ends before they are dropped.
+
+        It would otherwise list them as running for ever.
+        """
         self.clear_triggers()
         if not self.cluster.keeps_history:
             return
@@ -306,13 +309,13 @@ class SlurmJobs(ConfigurableScheduler):
             self.restart.ends_recorded_below = below
 
     def drop_jobs(self) -> None:
-        """With slurmctld and every slurmd stopped."""
+        """Delete the saved jobs and the spools. slurmctld and every slurmd must be stopped."""
         self.restart.note_dropped_jobs()
         self.restart.forget_jobs()
         self.cluster.everywhere(state.clear_spools)
 
     def clear_triggers(self) -> None:
-        """Before the jobs go, which would set them off."""
+        """Delete the triggers. Call it before the jobs are removed, which would fire them."""
         for number in self.inventory.triggers():
             self.cluster.ask("strigger", "--clear", f"--id={number}", check=False)
 
@@ -348,7 +351,10 @@ class DeferredActions:
             )
 
     def cancel_power_downs(self, nodes: Nodes) -> None:
-        """No command does that, so slurmctld is restarted without its record of the nodes."""
+        """Cancel pending power-downs.
+
+        No command does that, so slurmctld is restarted without its saved state of the nodes.
+        """
         if obstacle := self.obstacle(nodes):
             raise ResetFailed(obstacle)
         if not (waiting := self._awaiting_power_down(nodes)):
