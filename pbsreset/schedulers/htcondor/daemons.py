@@ -110,9 +110,10 @@ def load_config(context: SchedulerContext) -> Config:
         raise Refused(str(error)) from None
 
 
-def tag_variables(tag: str, environment: Mapping[str, str]) -> dict[str, str]:
+def tag_variables(config: Config, tag: str, environment: Mapping[str, str]) -> dict[str, str]:
     """condor_submit and the bindings add these attributes to a job, and DAGMan passes them on."""
-    attributes = environment.get("_CONDOR_SUBMIT_ATTRS", "$(SUBMIT_ATTRS)")
+    # Spell out the site's own. Where it has none, HTCondor expands $(SUBMIT_ATTRS) for ever.
+    attributes = environment.get("_CONDOR_SUBMIT_ATTRS", config["SUBMIT_ATTRS"])
     return {
         "_CONDOR_SUBMIT_ATTRS": attributes if _TAG in attributes else f"{attributes} {_TAG}",
         f"_CONDOR_{_TAG}": literal(tag),

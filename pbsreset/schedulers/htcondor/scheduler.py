@@ -3,7 +3,7 @@
 import glob
 import os
 import pwd
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import TYPE_CHECKING
 
@@ -37,7 +37,8 @@ class HTCondor(CondorJobs):
 
         return PrivateHTCondor(context)
 
-    tag_variables = staticmethod(tag_variables)
+    def tag_variables(self, tag: str, environment: Mapping[str, str]) -> dict[str, str]:
+        return tag_variables(self.cluster.config, tag, environment)
 
     def list_jobs(self) -> list[Job]:
         return self.cluster.list_jobs()
