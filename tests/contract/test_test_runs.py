@@ -83,7 +83,8 @@ def test_the_own_scope_removes_the_tests_jobs_and_no_other(lab, strategy, may_pu
     assert unfinished(lab) == sorted([*others, meanwhile])
     assert (lab.processes("job/other"), lab.processes("job/test")) == (processes, [])
     assert re.findall(r"left alone.*: job (\S+)", mentioned) == [meanwhile]
-    assert sorted(re.findall(r"(?m)^  (\S+ \S+)", leaks)) == sorted(f"job {one}" for one in tests)
+    named = re.findall(r"(?m)^  (\S+ \S+)", "\n".join(lab.own(leaks.splitlines())))
+    assert sorted(named) == sorted(f"job {one}" for one in tests)
 
 
 @pytest.mark.thorough

@@ -118,10 +118,11 @@ def test_a_disk_that_fills_during_the_archiving_loses_nothing(scene, small_disk)
     (lab.home / "server_logs/20010101").write_bytes(b"an old line\n" * 100_000)
     changed = lab.configuration()
     fill = f"""if True:
-        import subprocess, pbsreset
+        import shutil, subprocess, pbsreset
         def progress(text):
             if text == "archive the logs":
-                subprocess.run(["fallocate", "-l", "511M", "{small_disk}/filler"], check=True)
+                size = shutil.disk_usage("{small_disk}").free - 500_000
+                subprocess.run(["fallocate", "-l", str(size), "{small_disk}/filler"], check=True)
         pbsreset.reset(
             "wipe", scheduler="openpbs", archive_dir="{scene.archives}", progress=progress
         )"""

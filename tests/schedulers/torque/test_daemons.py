@@ -49,6 +49,7 @@ def test_an_ailing_daemon_is_named_and_brought_back(lab, daemon, fate):
     lab.assert_runs_a_job()
 
 
+@pytest.mark.usefixtures("guarded")
 def test_another_execution_host_is_guarded_and_never_passed_in_silence(lab):
     lab.start()
     processes = lab.processes()
