@@ -13,7 +13,7 @@ from typing import Dict, List, Optional, Pattern, Tuple
 
 from pbsreset.schedulers.pbs_family.onhost import lives
 from pbsreset.schedulers.pbs_family.onhost.lives import Life
-from pbsreset.toolkit.onhost import files, orphans, processes, procfs
+from pbsreset.toolkit.onhost import files, orphans, private_tags, processes, procfs
 from pbsreset.toolkit.onhost.census import lock_holder
 from pbsreset.toolkit.onhost.marks import Mark
 from pbsreset.toolkit.onhost.processes import Process, user_name
@@ -131,7 +131,9 @@ class _Mom:
             return []
         spans = [(life.began - _EARLY_SECONDS, life.ended) for life in known]
         in_time = any(began <= at <= ended for began, ended in spans for at in self.starts(process))
-        if in_time or self.by_output(process):
+        # A private scheduler's logs are closed to most users, but its tag shows the descent.
+        is_tagged = private_tags.is_tagged_for(self._home, process.pid)
+        if in_time or is_tagged or self.by_output(process):
             return [Mark(job, user, [f"PBS_JOBCOOKIE={cookie}\0PBS_JOBID={job}"])]
         if known or not node_file:
             return []
