@@ -19,6 +19,7 @@ MOST_LINES = 100
 _MOST_BYTES = 1 << 20
 _LONGEST_LINE = 1000
 _MOST_FILES = 20
+_DATED = re.compile(r"(_logs|/accounting)/\d{8}$")
 _MOST_OUTPUT_LINES = 20
 # A file's time comes from a clock that is updated only at each of the kernel's ticks.
 _TICK_SECONDS = 0.01
@@ -42,6 +43,9 @@ class Bookmark:
         """The last new lines of each log, by its name in the home."""
         files, archives = self._survey()
         archived = [pair for folder in sorted(archives - self._archives) for pair in _in(folder)]
+        # An archive also holds settings and the site's files, which may be secret.
+        known = {*self._ends, *(name for name, _ in files)}
+        archived = [pair for pair in archived if pair[0] in known or _DATED.search(pair[0])]
         found: dict[str, list[str]] = {}
         for name, path in [*archived, *files]:
             with suppress(OSError), paths.reading(str(path), trust_folder=True) as file:

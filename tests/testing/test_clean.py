@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import pbsreset
+from pbsreset.core.enclosing import Enclosing
 from pbsreset.plugin import SchedulerContext
 from pbsreset.plugin.model import Request, SiteFacts
 from pbsreset.plugin.scheduler import CAPABILITIES, Configure
@@ -61,6 +62,7 @@ def test_a_stopped_server_is_started_and_its_jobs_stay(lab, monkeypatch):
 @pytest.mark.openpbs
 def test_finished_jobs_from_before_stop_nothing_and_stay(lab, monkeypatch):
     monkeypatch.setattr(SiteFacts, "is_private", False)
+    monkeypatch.setattr(Enclosing, "check", lambda *_: None)
     lab.set_server("job_history_enable", "True")
     lab.wait_for_state(finished := lab.submit("true"), "finished")
     with pytest.warns(match="1 finished job from before"), CleanPbs():

@@ -47,4 +47,6 @@ def test_lines_are_followed_into_an_archive(write):
     assert pbsreset.reset("restore", baseline="frameworks").archive
     pbsreset.delete_baseline("frameworks")
     write(TODAY, b"after, and longer than all before\n")
-    assert bookmark.lines_since()[TODAY] == ["before", "after, and longer than all before"]
+    found = bookmark.lines_since()
+    assert found[TODAY] == ["before", "after, and longer than all before"]
+    assert not [name for name in found if "config" in name]
