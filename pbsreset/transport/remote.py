@@ -9,7 +9,7 @@ import re
 import shlex
 import threading
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from functools import cache
 from typing import Any, NamedTuple, get_type_hints
 
@@ -80,7 +80,11 @@ class _Pool:
 
 
 _pool = _Pool()
-channels_kept_open = _pool.kept_open
+
+
+def channels_kept_open() -> AbstractContextManager[None]:
+    """A function and no bound method, so that a root process can be told to call it by name."""
+    return _pool.kept_open()
 
 
 class Caller:

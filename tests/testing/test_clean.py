@@ -51,6 +51,7 @@ def test_a_block_starts_and_ends_empty_even_if_it_raises(lab):
 @pytest.mark.openpbs
 def test_a_stopped_server_is_started_and_its_jobs_stay(lab, monkeypatch):
     monkeypatch.setattr(SiteFacts, "is_private", False)
+    monkeypatch.setattr(Enclosing, "check", lambda *_: None)
     (job,) = lab.submit(state="held")
     os.kill(server := lab.daemon_pids()["pbs_server"], signal.SIGKILL)
     wait_until(lambda: not is_alive(server), "the server to die")
