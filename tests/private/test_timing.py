@@ -151,6 +151,10 @@ def test_its_daemons_keep_their_timing_through_a_restart_and_no_job_inherits_it(
                 run("qsub", "-f", "-o/dev/null", "-joe", "--", "/bin/sh", job, user=lab.user)
             wait_until(seen.exists, "the job")
             assert b"pauses" not in seen.read_bytes() and b"libc" in seen.read_bytes()
+            if lab.scheduler == "slurm":
+                step = ["srun", "cat", "/proc/self/maps", "/proc/self/environ"]
+                said = subprocess.check_output(step, env=private.environment, cwd=lab.scratch)
+                assert b"short-pauses" not in said and b"libc" in said
             assert preloaded(private) == (set() if stock_timing else _PRELOADED[lab.scheduler])
 
         run_a_job(lab.scratch / "first")
@@ -159,3 +163,41 @@ def test_its_daemons_keep_their_timing_through_a_restart_and_no_job_inherits_it(
             run("scontrol", "reconfigure")
         run_a_job(lab.scratch / "second")
         assert "pauses" not in str(private.environment)
+
+
+_HOOK = """
+import os, subprocess, time, pbs
+began = time.monotonic()
+time.sleep(1)
+child = subprocess.check_output(["/bin/cat", "/proc/self/maps", "/proc/self/environ"])
+with open("{seen}.new", "w") as file:
+    print(time.monotonic() - began, dict(os.environ), child, file=file)
+os.rename("{seen}.new", "{seen}")
+pbs.event().accept()
+"""
+
+
+@needs_library
+@pytest.mark.real("openpbs")
+def test_no_hook_of_the_server_or_the_mom_inherits_it(lab):
+    with PrivateScheduler("openpbs", set_environment=False) as private:
+        if preloaded(private) != _PRELOADED["openpbs"]:
+            pytest.skip("this release runs at its stock speed")
+
+        def run(*words, user=None):
+            place = {"env": private.environment, "cwd": lab.scratch, **identity(user)}
+            subprocess.run(words, check=True, **place)
+
+        seen = {event: lab.scratch / event for event in ("queuejob", "exechost_periodic")}
+        for event, file in seen.items():
+            (script := file.with_suffix(".py")).write_text(_HOOK.format(seen=file))
+            often = ",freq=1" if "periodic" in event else ""
+            run("qmgr", "-c", f"create hook {event} event={event}{often}")
+            run("qmgr", "-c", f"import hook {event} application/x-python default {script}")
+        run("qsub", "-f", "-h", "--", "/bin/true", user=lab.user)
+
+        for event, file in seen.items():
+            wait_until(file.exists, f"the {event} hook")
+            slept, _, inherited = file.read_text().partition(" ")
+            assert float(slept) >= 1
+            assert "short-pauses" not in inherited and "libc" in inherited
