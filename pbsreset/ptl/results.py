@@ -269,7 +269,7 @@ def read(path: Path) -> Saved:
 def merged(paths: Sequence[Path]) -> Results:
     """The shards' results as one run's. A test that no shard has taken counts as not run."""
     whole: Results | None = None
-    own, others = set[Test](), set[Test]()
+    own, others, first_count = set[Test](), set[Test](), ""
     for path in paths:
         with _reading(path) as (document, ours):
             if "shard" not in ours:
@@ -281,6 +281,14 @@ def merged(paths: Sequence[Path]) -> Results:
             whole = whole or Results([], asked, began=began)
             if asked != whole.run:
                 raise UsageError(f"{path} is from a run with other arguments than {paths[0]}")
+            # A run with fewer shards leaves the last folders of the one before, with old verdicts.
+            count = ours["shard"]["name"].partition("/")[2]
+            first_count = first_count or count
+            if count != first_count:
+                raise UsageError(
+                    f"{path} is from a run with {count} shards, and {paths[0]} from one with "
+                    f"{first_count}; leave out the folders of the earlier run"
+                )
             whole.began, whole.ended = min(began, whole.began), max(ended, whole.ended or ended)
             own |= {(suite, test) for suite, test in ours["shard"]["own"]}
             others |= {(suite, test) for suite, test in ours["shard"]["others"]}

@@ -165,9 +165,9 @@ def test_a_folder_of_version_1_0_opens_whole(tmp_path):
     assert folder.Folder(old).times.keys() > times.keys()
 
 
-def shard(path, verdicts, others, arguments=("-t", "A")):
+def shard(path, verdicts, others, arguments=("-t", "A"), name="1/2"):
     run = finished(verdicts, why="why")
-    place = {"name": "1/2", "own": run.chosen, "others": [name.split(".") for name in others]}
+    place = {"name": name, "own": run.chosen, "others": [one.split(".") for one in others]}
     run.run |= {"arguments": list(arguments), "timeout": None, "shard": place}
     with folder.opened(path) as kept:
         kept.write(run)
@@ -202,6 +202,7 @@ def test_only_shards_of_one_run_merge_and_never_over_one_of_them(tmp_path):
     for other, place, named in (
         (shard(tmp_path / "2", {"B.a": "PASS"}, [], ["-t", "B"]), whole, "other arguments"),
         (saved(tmp_path / "3", {"A.b": "PASS"}), whole, "not from a run with --shard"),
+        (shard(tmp_path / "4", {"A.a": "FAIL"}, [], name="4/4"), whole, "with 4 shards"),
         (first, first, "would replace"),
     ):
         with pytest.raises(UsageError, match=named):
