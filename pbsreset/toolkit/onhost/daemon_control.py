@@ -115,10 +115,12 @@ def revive(layout: Layout, seconds: float, only: Optional[Sequence[str]] = None)
             raise OSError(f"will not restart {name} to start {', '.join(dead)}: {dependence}")
     if names:
         orphans = [name for name in census.names() if layout.daemon(name).parent in names]
-        _ask_to_end(census, {name: layout.daemon(name).orphan_signal for name in orphans})
         # Record how they run before killing them: a parent whose child has died is still alive.
-        layout.startups = {**layout.startups, **restarting.observe(layout, names).startups}
-        _kill(layout, names, seconds, {}, with_children=False)
+        observed = restarting.observe(layout, names, census=census)
+        layout.startups = {**layout.startups, **observed.startups}
+        if census.members(*names, *orphans):
+            _ask_to_end(census, {name: layout.daemon(name).orphan_signal for name in orphans})
+            _kill(layout, names, seconds, {}, with_children=False)
         differences = start(layout, names, seconds)
     return Revival(done + [f"started {name}, which was not running" for name in dead], differences)
 

@@ -50,12 +50,17 @@ class Start(NamedTuple):
     """What a unit is to add to its command, for this start only."""
 
 
-def observe(layout: Layout, names: Optional[Sequence[str]], sparing: bool = False) -> Observation:
+def observe(
+    layout: Layout,
+    names: Optional[Sequence[str]],
+    sparing: bool = False,
+    census: Optional[Census] = None,
+) -> Observation:
     """Record how these daemons, or all, run. Skip those that another daemon starts.
 
-    `sparing` says that some jobs must outlive the restart.
+    `sparing` says that some jobs must outlive the restart. A fresh `census` saves a scan.
     """
-    census, found = Census(layout), Observation({}, [])
+    census, found = census or Census(layout), Observation({}, [])
     for name in _independent(layout, census):
         main = census.main(name)
         try:
