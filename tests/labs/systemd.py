@@ -83,7 +83,9 @@ class SystemdSlurmLab(SystemdLab, SlurmLab):
                 folder.rmdir()
         # The job numbers start again, so the database must not have them.
         tables = "DELETE FROM lab_job_table; DELETE FROM lab_step_table"
-        self.run("mariadb", "slurm_acct_db", "--execute", tables)
+        emptied = self.run("mariadb", "slurm_acct_db", "--execute", tables, check=False)
+        # Just after a boot, the cluster may not have been registered yet.
+        assert not emptied.code or "doesn't exist" in emptied.err, emptied
         super().start_afresh()
 
     def job_cgroups(self):
