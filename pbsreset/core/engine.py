@@ -214,7 +214,7 @@ def _summarise(report: Report, installation: OpenInstallation, routes: list[Rout
         report,
         scheduler=installation.name,
         server=installation.site.server,
-        processes_killed=installation.processes.killed,
+        processes_killed=installation.processes.killed + installation.context.processes_killed,
         repaired=tuple(installation.health.repaired),
         suspects=tuple(installation.processes.suspects),
         uninspected_hosts=dict(installation.context.hosts.uninspected),

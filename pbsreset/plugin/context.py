@@ -60,6 +60,8 @@ class SchedulerContext:
         """Given how long a removal has yet to run, says whether to stop it for a quicker route."""
         self.request_timeout = math.inf
         """How long one request or command may go unanswered in the present step."""
+        self.processes_killed = 0
+        """A plugin adds the job processes that it kills by itself, for the report."""
         self.baseline_saved_at = math.inf
         """When the baseline that is being compared was saved, in seconds since 1970."""
 

@@ -199,15 +199,17 @@ class SlurmJobs(ConfigurableScheduler):
             waiting = {job.whole for job in unfinished if job.is_waiting}
             self._scancel(waiting)
             seconds = self.context.deadline.remaining()
-            self.context.hosts.each(
+            counts = self.context.hosts.each(
                 killing.kill_jobs, {one: (to_kill[one], seconds) for one in to_kill}
             )
+            self.context.processes_killed += sum(counts.values())
             # Let the killed jobs end by themselves: after a scancel, slurmd sleeps for a second.
             killed = {mark.job for marks in to_kill.values() for mark in marks}
             going = [job for job in unfinished if job.state != "COMPLETING"]
             self._scancel({job.whole for job in going if job.id not in killed} - waiting)
             if ending := _ending(listed):
-                self.cluster.everywhere(jobs.kill_lingering, ending, seconds)
+                counts = self.cluster.everywhere(jobs.kill_lingering, ending, seconds)
+                self.context.processes_killed += sum(counts.values())
             return
         self._discard_dead_steps()
         self.delete_reservations()

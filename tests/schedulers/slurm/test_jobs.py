@@ -72,10 +72,10 @@ def test_only_a_job_that_was_ignoring_sigterm_is_killed_without_waiting(lab):
     lab.start(f"trap '{clean_up}' TERM; {lab.sleeper('job/tidy')} & wait")
     wait_until(lambda: lab.processes("job/tidy"), "the trap to be set")
 
-    lab.reset("--strategy", "qdel")
+    report = lab.reset("--strategy", "qdel")
 
     lab.assert_empty()
-    assert cleaned.exists()
+    assert cleaned.exists() and report["processes_killed"] >= 1
 
 
 def test_variables_do_not_narrow_what_is_seen(lab):

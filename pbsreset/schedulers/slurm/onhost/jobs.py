@@ -167,8 +167,8 @@ def ignoring_sigterm(layout: SlurmLayout) -> List[Mark]:
     return killing.jobs_ignoring(signal.SIGTERM, marks(layout, False))
 
 
-def kill_lingering(layout: SlurmLayout, ending: List[str], seconds: float) -> None:
-    """Kill the orphans of those of these jobs that have no task left.
+def kill_lingering(layout: SlurmLayout, ending: List[str], seconds: float) -> int:
+    """Kill and count the orphans of those of these jobs that have no task left.
 
     Slurm never signals them, but slurmstepd waits for them to close the step's output, and after
     a minute has the node drained.
@@ -177,7 +177,7 @@ def kill_lingering(layout: SlurmLayout, ending: List[str], seconds: float) -> No
     parents = {process.parent for process in everyone.values()}
     busy = {job for stepd, job in _stepds(layout, everyone).items() if stepd.pid in parents}
     done = set(ending) - busy
-    killing.kill_jobs([mark for mark in marks(layout, False) if mark.job in done], seconds)
+    return killing.kill_jobs([mark for mark in marks(layout, False) if mark.job in done], seconds)
 
 
 def held(layout: SlurmLayout) -> List[str]:
