@@ -111,6 +111,9 @@ class MachinePool(PrivatePool):
             for entry in self.folders[name].iterdir():
                 shutil.rmtree(entry) if entry.is_dir() else entry.unlink()
         start("condor")
+        self.wait_until_ready()
+
+    def wait_until_ready(self):
         wait_until(lambda: not self._not_ready(), "the pool")
 
     def stop(self):
@@ -124,6 +127,11 @@ class SystemdCondorLab(SystemdLab, HTCondorLab):
 
     def __init__(self, through_sudo):
         super().__init__(through_sudo, MachinePool())
+
+    def open(self):
+        """Daemons that their unit has only just started do not answer yet."""
+        super().open()
+        self.pool.wait_until_ready()
 
     def assert_in_units(self):
         assert set(map(unit_of, self.daemon_pids().values())) == {"condor"}
