@@ -69,7 +69,8 @@ def test_only_a_job_that_was_ignoring_sigterm_is_killed_without_waiting(lab):
     cleaned = lab.scratch / "cleaned"
     lab.start(f"trap '' TERM; exec {lab.sleep}")
     clean_up = f'trap "" TERM; sleep 2; touch {cleaned}; exit'
-    lab.start(f"trap '{clean_up}' TERM; {lab.sleeper('job/tidy')} & wait")
+    # Slurm signals the child first, so the shell must not end when that does.
+    lab.start(f"trap '{clean_up}' TERM; {lab.sleeper('job/tidy')} & wait; {lab.sleep} & wait")
     wait_until(lambda: lab.processes("job/tidy"), "the trap to be set")
 
     report = lab.reset("--strategy", "qdel")
