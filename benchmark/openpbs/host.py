@@ -63,9 +63,15 @@ class Host:
             run("qmgr", "-c", directive, timeout=TIMEOUT_SECONDS)
 
     def start(self) -> None:
-        """All four at once, which is quicker than the init script."""
-        script = """for name in comm mom sched server; do
-            (. "$0/lib/init.d/limits.pbs_$name"; exec "$0/sbin/pbs_$name") & done; wait"""
+        """All four at once, which is quicker than the init script.
+
+        On an isolated host with short pauses, the server and the MoM get those again.
+        """
+        script = """library=$(cat /run/pbsreset-isolated 2>/dev/null)/short-pauses.so
+        for name in comm mom sched server; do (
+            [[ -f $library && $name == @(mom|server) ]] && export LD_PRELOAD=$library
+            . "$0/lib/init.d/limits.pbs_$name"; exec "$0/sbin/pbs_$name"
+        ) & done; wait"""
         run("bash", "-c", script, self.exec_dir, timeout=TIMEOUT_SECONDS)
 
     def shut_down(self) -> None:
