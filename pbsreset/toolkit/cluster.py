@@ -117,20 +117,21 @@ class Cluster(ABC, Generic[L]):
         return self.context.hosts.chain(calls)
 
     def health(self) -> list[Problem]:
+        by_host, here = self.everywhere(daemon_control.problems), self.context.hosts.here
         problems = [
             Problem(
-                one.part if host == self.context.hosts.here else f"{one.part} on {host}",
+                one.part if host == here else f"{one.part} on {host}",
                 one.message,
                 tuple(one.log),
                 happened_at=one.happened_at,
                 kind=ProblemKind(one.kind),
             )
-            for host, found in self.everywhere(daemon_control.problems).items()
+            for host, found in by_host.items()
             for one in found
         ]
         if ProblemKind.DEAD in {one.kind for one in problems} and (why := self.start_obstacle()):
             problems.insert(0, Problem("host", why))
-        if any(problem.part in self.server_daemons for problem in problems):
+        if any(one.daemon in self.server_daemons for one in by_host.get(here, ())):
             return problems
         try:
             return [*problems, *self.problems_seen_by_server()]

@@ -38,6 +38,8 @@ class HostProblem(NamedTuple):
     message: str
     log: Sequence[str] = ()
     happened_at: Optional[float] = None
+    daemon: Optional[str] = None
+    """The one that is dead or frozen. `part` and `message` are only for people."""
 
 
 class Revival(NamedTuple):
@@ -51,7 +53,11 @@ def problems(layout: Layout) -> List[HostProblem]:
     census = Census(layout)
     found = [
         HostProblem(
-            "dead" if census.is_dead(name) else "frozen", name, problem, log_tail(layout, name)
+            "dead" if census.is_dead(name) else "frozen",
+            name,
+            problem,
+            log_tail(layout, name),
+            daemon=name,
         )
         for name, problem in census.problems().items()
     ]

@@ -102,7 +102,7 @@ class Slurmdbd:
         return [
             Problem(one.part, one.message, tuple(one.log), kind=ProblemKind(one.kind))
             for one in (daemon_control.problems(layout) if layout else ())
-            if one.part == NAME
+            if one.daemon == NAME
         ]
 
     def problems(self) -> list[Problem]:
