@@ -123,7 +123,7 @@ _EDITED = """\
 GresTypes=widget
 SlurmctldDebug=4
 PartitionName=DEFAULT DefaultTime=5 Priority=3
-PartitionName=long Nodes={{host}} MaxTime=1-2 DefMemPerCPU=1 DenyQos=Low Shared=force Hidden=1
+PartitionName=long Nodes={{host}} MaxTime=1-2 DefMemPerCPU=1 DenyQos=All Shared=force Hidden=1
 PartitionName=gpu Nodes=ALL MaxTime=90:30 DefMemPerGPU=5 DefCpuPerGPU=1 MaxNodes=infinite
 """
 

@@ -27,7 +27,8 @@ def test_what_scontrol_set_outlasts_a_restart_and_comes_back_with_a_baseline(lab
     lab.reset("baseline", "export", "plain", file)
     assert not re.search(r"^Node(Addr|HostName)", file.read_text(), re.M)
     memory = ["DefMemPerCPU=100", "MaxMemPerCPU=200"]
-    lab.scontrol("update", "partitionname=debug", *memory, "DenyAccounts=x", "DenyQos=y")
+    # Without slurmdbd, 26.05 takes no other name for a QOS than ALL.
+    lab.scontrol("update", "partitionname=debug", *memory, "DenyAccounts=x", "DenyQos=ALL")
     lab.scontrol("create", "partitionname=billed", "nodes=ALL", "TRESBillingWeights=CPU=2.0")
     lab.scontrol("update", f"nodename={lab.node}", "NodeAddr=127.0.0.2", "NodeHostName=localhost")
     changed = shown(lab)
