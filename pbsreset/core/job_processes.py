@@ -32,7 +32,8 @@ class JobProcesses:
         """A warning for each process that may be a job's, but is unreadable."""
         self.own_job: str | None = None
         """The job inside which pbsreset itself runs."""
-        self._marks: dict[str, list[Mark]] = {}
+        self.surveyed: dict[str, list[Mark]] = {}
+        """Each host's marks as of the last survey, with the processes that are in doubt."""
         self._reserved: set[str] = set()
         """The numbers of the jobs that this run has seen in reservations."""
 
@@ -51,14 +52,13 @@ class JobProcesses:
         }
         evidence[hosts.here] += self._escapees(evidence[hosts.here])
         arguments = {host: (found, *common) for host, found in evidence.items()}
-        self._marks, self.alive, self.suspects, self.hidden = {}, [], [], []
+        self.surveyed, self.alive, self.suspects, self.hidden = {}, [], [], []
         for host, found in hosts.each(marks.survey, arguments).items():
             # Filter spared jobs out after the scan. Without their marks, the scan would report
             # their processes as suspects.
             ours = [mark for mark in found.marks if not spares(mark.job)]
             self.hidden += [f"on {host}, {doubt}" for mark in ours for doubt in mark.hidden]
-            # Do not journal these warnings; each scan computes them again.
-            self._marks[host] = [mark._replace(hidden=()) for mark in ours]
+            self.surveyed[host] = ours
             self.alive += [
                 f"{process} of job {mark.job} on {host}"
                 for mark in ours
@@ -80,20 +80,23 @@ class JobProcesses:
             )
 
     def marks(self) -> dict[str, list[Mark]]:
-        """Each host's marks, as of the last survey."""
-        return self._marks
+        """The surveyed marks without their doubts, which each scan finds anew."""
+        return {
+            host: [mark._replace(hidden=(), doubted=()) for mark in found]
+            for host, found in self.surveyed.items()
+        }
 
     def record(self) -> None:
         """Journal the evidence, which the scheduler destroys along with each job."""
         self.survey()
         journal = self._journal()
-        for host, found in self._marks.items():
+        for host, found in self.marks().items():
             if found:
                 journal.replace_marks(host, [*self._out_of_scope(host), *found])
         journal.save()
 
     def kill(self) -> None:
-        jobs = [(host, mark) for host, found in self._marks.items() for mark in found]
+        jobs = [(host, mark) for host, found in self.surveyed.items() for mark in found]
         rate = self._context.request.kill_rate
         if rate is None:
             self._kill(jobs)
@@ -140,7 +143,7 @@ class JobProcesses:
 
     def _out_of_scope(self, host: str) -> list[Mark]:
         """The journal's evidence for jobs that the last survey left out, such as other users'."""
-        surveyed = {mark.job for mark in self._marks.get(host, [])}
+        surveyed = {mark.job for mark in self.surveyed.get(host, [])}
         return [mark for mark in self._journal().marks.get(host, []) if mark.job not in surveyed]
 
     def _kill(self, jobs: list[tuple[str, Mark]]) -> None:

@@ -84,8 +84,8 @@ def _marks(value: Any) -> dict[str, list[Mark]]:
 
 
 def _row(mark: Mark) -> tuple[Any, ...]:
-    """A mark as it is stored. The fields after the first five are left out if all are empty."""
-    return mark if any(mark[5:]) else mark[:5]
+    """A mark as it is stored: without its doubts, and without cgroups and lives if it has none."""
+    return mark[: 7 if mark.cgroups or mark.lives else 5]
 
 
 # For each key of the file: the field that holds it, and the function that validates and reads it.

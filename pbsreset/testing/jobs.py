@@ -96,10 +96,12 @@ def _find(installation: OpenInstallation) -> Found:
 
 def _surveyed_processes(installation: OpenInstallation) -> dict[str, list[job_lines.Process]]:
     processes: dict[str, list[job_lines.Process]] = {}
-    for host, marks in installation.processes.marks().items():
+    for host, marks in installation.processes.surveyed.items():
         elsewhere = None if host == installation.context.hosts.here else host
         for mark in marks:
-            for pid, _started in mark.processes:
+            # Count those in doubt too. Otherwise a reset of chosen jobs would spare their job, and
+            # pass without a word.
+            for pid in [*(pid for pid, _started in mark.processes), *mark.doubted]:
                 found = processes.setdefault(job_number(mark.job), [])
                 found.append(job_lines.Process(pid, elsewhere))
     return processes

@@ -87,16 +87,48 @@ def test_the_own_scope_removes_the_tests_jobs_and_no_other(lab, strategy, may_pu
     assert sorted(named) == sorted(f"job {one}" for one in tests)
 
 
+def leave_an_orphan(lab):
+    """The job waits until the orphan has left its session, or it would end along with the job."""
+    ready = lab.scratch / "ready"
+    detached = f"setsid sh -c ': >{ready}; exec {lab.sleep}' </dev/null >/dev/null 2>&1"
+    lab.submit(f"{detached} & until [ -e {ready} ]; do sleep 0.1; done")
+    wait_until(lambda: ready.exists() and not unfinished(lab), "the job to end")
+
+
 @pytest.mark.thorough
 def test_the_own_scope_removes_an_array_and_what_an_ended_job_left(lab, may_purge):
     lab.require("arrays", "survivors")
     run = Pytest(lab, "scope=own", user=lab.user)
     with run.as_its_test():
-        lab.submit(f"setsid {lab.sleep} </dev/null >/dev/null 2>&1 & sleep 1")
-        wait_until(lambda: lab.processes() and not unfinished(lab), "the job to end")
+        leave_an_orphan(lab)
         lab.start(array=2)
     assert "which has ended" in run.output()
     assert (unfinished(lab), lab.processes()) == ([], [])
+
+
+@pytest.mark.long
+@pytest.mark.real("openpbs")
+def test_the_own_scope_removes_an_orphan_after_the_daemons_were_started_by_hand(lab):
+    lab.undo.callback(lab.init_script, "stop")
+    lab.init_script("restart", with_tag=False)
+    lab.reset()
+    run = Pytest(lab, "scope=own", user=lab.user)
+    with run.as_its_test():
+        leave_an_orphan(lab)
+    assert "which has ended" in run.output()
+    assert lab.processes() == []
+
+
+@pytest.mark.standin
+@pytest.mark.parametrize("setting", ["scope=own", "session_jobs=pilot"])
+def test_an_orphan_in_doubt_fails_a_reset_that_spares_other_jobs(lab, setting):
+    job = {"PBS_JOBID": "77.x", "PBS_JOBCOOKIE": "0" * 32, "PBS_NODEFILE": f"{lab.home}/aux/77.x"}
+    run = Pytest(lab, setting)
+    with run.as_its_test():
+        lab.run("setsid", "-f", *lab.sleeper("unknown").split(), environment=job)
+        (pid,) = wait_until(lambda: lab.processes("unknown"), "the orphan")
+    assert "no log says when that job ran" in run.output()
+    assert run.process.returncode != 0 and is_alive(pid)
 
 
 @pytest.mark.parametrize("scope", ["own", "all"])

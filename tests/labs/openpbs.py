@@ -14,6 +14,7 @@ import pytest
 from pbsreset.schedulers.openpbs.onhost import config_files
 from pbsreset.schedulers.openpbs.onhost.layout import PbsLayout
 from pbsreset.testing.contract.lab import FEATURES, Job, Lab, is_alive, wait_until
+from pbsreset.toolkit.onhost import private_tags
 
 LOCKS = {
     "pbs_server": "server_priv/server.lock",
@@ -168,8 +169,11 @@ class OpenPBSLab(OpenPBSCommands):
             self.open()
         return self._defaults
 
-    def init_script(self, verb):
-        self.run(self.bin.parent / "libexec/pbs_init.d", verb, check=False)
+    def init_script(self, verb, with_tag=True):
+        """A private scheduler's daemons get their tag again, since later tests count on it."""
+        tag = private_tags.tag_of(str(self.home))
+        prefix = ["prlimit", f"--locks={tag}:"] if tag and with_tag else []
+        self.run(*prefix, self.bin.parent / "libexec/pbs_init.d", verb, check=False)
 
     def start_daemons(self):
         for pid in self.daemon_pids().values():

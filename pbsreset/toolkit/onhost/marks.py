@@ -35,6 +35,8 @@ class Mark(NamedTuple):
     """When it ran. An orphan that its owner started then is reported, but not killed."""
     hidden: Sequence[str] = ()
     """Messages about unreadable processes that may be the job's. Any fails the reset."""
+    doubted: Sequence[int] = ()
+    """The pids that those messages are about."""
 
 
 class Ties:
@@ -169,7 +171,8 @@ def survey(
         )
         if processes.is_unreadable(process.pid):
             message += f", and cannot be looked into; end it, or {procfs.PTRACE_REMEDY}"
-            pinned[job] = pinned[job]._replace(hidden=[*pinned[job].hidden, message])
+            hidden, doubted = [*pinned[job].hidden, message], [*pinned[job].doubted, process.pid]
+            pinned[job] = pinned[job]._replace(hidden=hidden, doubted=doubted)
         else:
             suspects[message] = job
     alive = {job: [processes.describe(one) for one in found] for job, found in members.items()}
@@ -196,6 +199,7 @@ def _merged(marks: List[Mark], found: List[Process], sessions: List[Tuple[int, f
         sorted({path for mark in marks for path in mark.cgroups}),
         sorted(lives),
         [message for mark in marks if not found for message in mark.hidden],
+        [pid for mark in marks if not found for pid in mark.doubted],
     )
 
 

@@ -3,7 +3,7 @@
 A private scheduler is known by the name of its folder, which is part of its home's path and of
 its jobs' environment. Its daemons and jobs also carry a tag made from that name, as their limit
 on file locks. Linux does not enforce that limit, it survives `env -i`, and anyone can read it.
-The tests that run beside it carry a second tag, for which nothing is ever killed.
+The tests that run beside it carry a second tag, which alone gets nothing killed.
 """
 
 import os

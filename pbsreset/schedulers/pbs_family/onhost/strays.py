@@ -131,9 +131,7 @@ class _Mom:
             return []
         spans = [(life.began - _EARLY_SECONDS, life.ended) for life in known]
         in_time = any(began <= at <= ended for began, ended in spans for at in self.starts(process))
-        # A private scheduler's logs are closed to most users, but its tag shows the descent.
-        is_tagged = private_tags.is_tagged_for(self._home, process.pid)
-        if in_time or is_tagged or self.by_output(process):
+        if in_time or self._has_our_tag(process) or self.by_output(process):
             return [Mark(job, user, [f"PBS_JOBCOOKIE={cookie}\0PBS_JOBID={job}"])]
         if known or not node_file:
             return []
@@ -141,7 +139,18 @@ class _Mom:
             f"{processes.describe(process)} has the variables of job {job[:80]!a}, but no log "
             "says when that job ran; end it if it is the job's"
         )
-        return [Mark(job, user, hidden=[message])]
+        return [Mark(job, user, hidden=[message], doubted=[process.pid])]
+
+    def _has_our_tag(self, process: Process) -> bool:
+        """A private scheduler's logs are closed to most users, but its tag shows the descent."""
+        if private_tags.is_tagged_for(self._home, process.pid):
+            return True
+        # A MoM that a test has started by hand passes the tests' tag on to its jobs. Any process of
+        # the tests has that one, so let it count only if the logs cannot decide.
+        if not self._process or os.access(f"{self._home}/mom_logs", os.R_OK):
+            return False
+        tags = {procfs.lock_limit(one.pid) for one in (process, self._process)}
+        return tags == {private_tags.client_tag_of(self._home)} != {None}
 
     def by_output(self, process: Process) -> List[Mark]:
         for stream in ("fd/1", "fd/2"):
