@@ -9,7 +9,15 @@ from enum import Enum, auto
 
 from pbsreset.plugin.model import Configuration
 from pbsreset.results import counted
-from pbsreset.toolkit.configuration import TEXT_KEYS, host_of, hosts_of, kind_of, name_of, title_of
+from pbsreset.toolkit.configuration import (
+    TEXT_KEYS,
+    host_of,
+    hosts_of,
+    kind_of,
+    name_of,
+    of_kind,
+    title_of,
+)
 
 Differing = Callable[[str, Mapping[str, str], Mapping[str, str]], list[str]]
 """Given a section, and its earlier and present values, names the keys that differ."""
@@ -26,6 +34,8 @@ class Change(Enum):
     SECTION_REMOVED = auto()
     VALUE = auto()
     """One key of a section was set, unset or given another value."""
+    ORDER = auto()
+    """The section has lost its place among those of its kind. `now` names the one that has it."""
     HOST_UNRECORDED = auto()
     """The earlier configuration has none of a host's files, so any of them may differ."""
 
@@ -95,6 +105,14 @@ def between(
     return found
 
 
+def in_order(earlier: Configuration, present: Configuration, kind: str) -> list[Difference]:
+    """The first difference in the order of those sections of this kind that both have."""
+    was = [section for section in of_kind(earlier, kind) if section in present]
+    now = [section for section in of_kind(present, kind) if section in earlier]
+    moved = [(one, other) for one, other in zip(was, now) if one != other]
+    return [Difference(Change.ORDER, one, now=other) for one, other in moved[:1]]
+
+
 def unrecorded_hosts(configuration: Configuration, hosts: Iterable[str]) -> list[Difference]:
     """A difference for each of these hosts whose files the configuration does not record.
 
@@ -113,6 +131,8 @@ def applied(configuration: Configuration, differences: Iterable[Difference]) -> 
             result.pop(one.section, None)
         elif one.change is Change.SECTION_ADDED:
             result.setdefault(one.section, {}).update(one.values)
+        elif one.change is not Change.VALUE:
+            continue
         elif one.now is None:
             result.get(one.section, {}).pop(one.key, None)
         else:
@@ -145,6 +165,8 @@ def _in_words(difference: Difference) -> str:
         return f"{title}: added"
     if difference.change is Change.SECTION_REMOVED:
         return f"{title}: removed"
+    if difference.change is Change.ORDER:
+        return f"{title}: listed after {difference.now}, was before it"
     if difference.kind == "daemons":
         return f"{key} on {difference.host}: {'stopped' if difference.now is None else 'started'}"
     if key == REWRITTEN:

@@ -7,6 +7,7 @@ names, so they may not change.
 from __future__ import annotations
 
 from collections.abc import Mapping
+from itertools import dropwhile
 
 from pbsreset.plugin import Configuration
 
@@ -25,6 +26,28 @@ def name_of(section: str) -> str:
 def of_kind(configuration: Configuration, *kinds: str) -> list[str]:
     """In the order of `kinds`, and within one kind in the configuration's order."""
     return [section for kind in kinds for section in configuration if kind_of(section) == kind]
+
+
+def out_of_order(wanted: Configuration, present: Configuration, kind: str) -> list[str]:
+    """The present sections that must be created again to get the wanted order, in that order.
+
+    A new object is listed last, so these are all from the first that is missing or misplaced.
+    """
+    # Each `in` consumes the iterator up to its match.
+    listed = iter(of_kind(present, kind))
+    rest = dropwhile(lambda section: section in listed, of_kind(wanted, kind))
+    return [section for section in rest if section in present]
+
+
+def in_present_order(wanted: Configuration, present: Configuration, *kinds: str) -> Configuration:
+    """For an import, since a file holds no order. A kind with a new section keeps its own."""
+    for kind in kinds:
+        if all(section in present for section in of_kind(wanted, kind)):
+            places = {section: place for place, section in enumerate(present)}
+            ordered = iter(sorted(of_kind(wanted, kind), key=places.__getitem__))
+            names = [next(ordered) if kind_of(name) == kind else name for name in wanted]
+            wanted = {name: wanted[name] for name in names}
+    return wanted
 
 
 def host_of(section: str) -> str | None:

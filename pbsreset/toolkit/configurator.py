@@ -46,6 +46,10 @@ class Configurator(ABC, Generic[C]):
         """The keys whose values differ."""
         return differences.differing_keys(section, wanted, present)
 
+    def ordered_kinds(self, wanted: Configuration) -> Collection[str]:
+        """The kinds of section whose order the scheduler acts on, and `converge` puts back."""
+        return ()
+
     def expected(self, wanted: Configuration, present: Configuration) -> Configuration:
         """The baseline as it applies now, with what may come and go by itself as it is present."""
         return wanted
@@ -77,7 +81,10 @@ class Configurator(ABC, Generic[C]):
 
     def drift(self, wanted: Configuration) -> list[Difference]:
         present = self._with_rewritten_marked(wanted, self.read(wanted))
-        found = differences.between(self._applicable(wanted, present), present, self.differing)
+        wanted = self._applicable(wanted, present)
+        found = differences.between(wanted, present, self.differing)
+        for kind in self.ordered_kinds(wanted):
+            found += differences.in_order(wanted, present, kind)
         edited = {one.section for one in found if one.kind == "file" and one.key == "content"}
         closed = self.in_closed_folders(edited)
         closed |= secrecy.closed_files(wanted) | secrecy.closed_files(present)

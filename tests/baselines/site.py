@@ -135,12 +135,13 @@ class Site:
         assert [key for key in shown | expected if shown.get(key) != expected.get(key)] == []
 
     def shown(self):
-        """Sorted, because an object that was made again is listed last."""
+        """Sorted, because a resource or hook that was made again is listed last."""
         listings = ["print server", "print sched", "print node @default", "print hook"]
         text = "".join(self.lab.qmgr(listing, check=False) for listing in listings)
         lines = [line for line in text.split("\n") if not _CHANGES_BY_ITSELF.match(line)]
         return {
             "qmgr": sorted(lines),
+            "order": re.findall(r"(?m)^create ((?:queue|node) \S+)", text),
             "offline": sorted(
                 block.split()[0]
                 for block in self.lab.pbs("pbsnodes", "-av").out.split("\n\n")

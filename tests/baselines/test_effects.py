@@ -82,6 +82,45 @@ def test_defined_vnodes_come_and_go(site):
     assert "sharing = default_excl" in site.node("v[0]")
 
 
+def test_jobs_run_where_they_did_after_a_vnode_has_lost_its_place(site):
+    lab = site.lab
+
+    def vnode_of_a_job():
+        (job,) = lab.start(flags=["-l", "ncpus=1"])
+        return re.search(r"exec_vnode = \(([^:]+)", lab.pbs("qstat", "-f", job).out)[1]
+
+    site.define_vnodes("three", *(f"v[{one}]: resources_available.ncpus = 1" for one in range(3)))
+    site.qmgr(f"set node {lab.node} resources_available.ncpus=0")
+    site.save()
+    saved, first = site.shown(), vnode_of_a_job()
+    lab.reset()
+    site.qmgr(f"delete node {first}")
+    site.restart_mom()
+    wait_until(lambda: "state = free" in site.node(first), "the vnode")
+    assert vnode_of_a_job() != first
+
+    assert f"node {first}: listed after node v[" in " ".join(site.reset().drift)
+
+    site.assert_shows(saved)
+    assert vnode_of_a_job() == first
+
+
+def test_jobs_start_in_the_order_that_they_did_after_a_queue_was_deleted(site):
+    lab = site.lab
+    for queue in ("early", "late"):
+        site.qmgr(f"create queue {queue} queue_type=e,enabled=t,started=t")
+    site.qmgr(f"set node {lab.node} resources_available.ncpus=1", "set server scheduling=False")
+    site.save()
+    site.qmgr("delete queue early")
+    site.reset()
+
+    _, early = (lab.submit(flags=["-q", queue, "-l", "ncpus=1"])[0] for queue in ("late", "early"))
+    site.qmgr("set server scheduling=True")
+
+    wait_until(lambda: lab.count("running"), "a job to start")
+    assert [job.id for job in lab.jobs() if job.state == "running"] == [early]
+
+
 def test_vnodes_that_are_defined_right_after_a_reset_appear(site):
     site.save()
     for name in ("first", "second"):

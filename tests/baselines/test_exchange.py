@@ -76,6 +76,25 @@ def test_a_hooks_script_may_be_given_by_its_path(site):
     assert (site.home / "server_priv/hooks/git.PY").read_bytes() == script.encode()
 
 
+@pytest.mark.real("openpbs")
+def test_a_hook_that_was_given_by_its_path_runs(site):
+    (site.lab.scratch / "check.py").write_text("import pbs\npbs.event().reject('not today')\n")
+    run_import(site, "format = 1\n[hook git]\nevent = queuejob\nscript = check.py\n")
+    site.reset()
+    refusal = site.lab.pbs("qsub", "-f", "--", "/bin/true", user=site.lab.user, check=False)
+    assert refusal.code and "not today" in refusal.err
+
+
+def test_an_import_keeps_the_order_of_the_queues(site):
+    site.qmgr("create queue first queue_type=e", "unset server default_queue", "delete queue workq")
+    site.qmgr("create queue workq queue_type=e,enabled=t,started=t")
+    site.save("original")
+    file = site.lab.scratch / "site.baseline"
+    site.lab.pbsreset("baseline", "export", "original", str(file))
+    run_import(site, file.read_text())
+    assert site.diff() == []
+
+
 def test_a_dash_is_not_taken_for_a_files_name(site):
     site.save("original")
     outcome = site.lab.pbsreset("baseline", "export", "original", "-")

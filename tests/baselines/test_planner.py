@@ -7,6 +7,7 @@ import pytest
 
 from pbsreset.schedulers.openpbs.configuration import planner
 from pbsreset.schedulers.openpbs.configuration.planner import Operation
+from pbsreset.toolkit.configuration import of_kind
 
 RESOURCES, QUEUES, NODES = ["ra", "rb"], ["qa", "qb"], ["host", "va", "vb"]
 LIMITS = {"max_run": ["[u:a=1]", "[u:b=2]"], "max_user_run": ["1"]}
@@ -41,6 +42,7 @@ NEW = {
     **{f"sched {name}": [{}] for name in ("sa", "sb")},
     "hook h": [{}],
 }
+ORDERED = ("queue", "node")
 FILLED_IN = {"sched": {"scheduling": "False"}, "hook": {"enabled": "true"}}
 
 
@@ -124,7 +126,7 @@ def wandered(state, random, steps):
 def converged(wanted, state):
     done = []
     for stage, *kinds in [
-        (planner.clearing,),
+        (planner.clearing, ORDERED),
         (planner.creating, "resource", "hook", "node", "queue", "sched"),
         (planner.setting_hooks,),
         (planner.setting,),
@@ -142,7 +144,9 @@ def test_the_server_accepts_every_step_and_ends_as_wanted(first_seed):
         random = Random(seed)
         wanted = wandered({"server": {}}, random, 120)
         present = wandered(wanted, random, random.choice([3, 30, 120]))
-        assert converged(wanted, present)[0] == wanted, seed
+        reached = converged(wanted, present)[0]
+        assert reached == wanted, seed
+        assert of_kind(reached, *ORDERED) == of_kind(wanted, *ORDERED), seed
         assert converged(wanted, wanted)[1] == [], seed
 
 
@@ -150,6 +154,17 @@ def test_only_what_differs_is_touched():
     wanted = {"server": {"comment": "a", "log_events": "511"}, "queue q": {"Priority": "1"}}
     present = {**wanted, "server": {"comment": "b", "log_events": "511"}}
     assert converged(wanted, present)[1] == [Operation("set", "server", (("comment", "=", "a"),))]
+
+
+@pytest.mark.parametrize(
+    ("listed", "created"), [("abc", ""), ("ab", "c"), ("ac", "bc"), ("bca", "bc")]
+)
+def test_only_what_follows_a_gap_is_created_again(listed, created):
+    wanted, present = (
+        {"server": {}} | {f"queue {name}": {} for name in names} for names in ("abc", listed)
+    )
+    done = converged(wanted, present)[1]
+    assert "".join(one.section[-1] for one in done if one.command == "create") == created
 
 
 def test_an_unset_attribute_is_the_same_as_one_at_its_default():

@@ -46,10 +46,11 @@ def test_they_share_a_baseline_and_outlast_a_wipe(lab):
     file.write_text(BASELINE.replace("PROLOGUES", str(proof)))
     script = """pbsnodes -a | grep -c 'of all'; pbsnodes b | grep available.ncpus
         qsub -W block=true -l select=vnode=c -- /bin/true >/dev/null
-        qmgr -c 'delete node c'; "$@" --baseline private >&2; pbsnodes -a | grep -c 'of all'
+        qmgr -c 'delete node b'; "$@" --baseline private >&2; pbsnodes -a | grep -c 'of all'
+        pbsnodes -a | grep '^[^ ]'
         "$@" --strategy wipe >&2; spread -W block=true -- /opt/pbs/bin/pbsdsh -- /bin/true"""
 
     shown = run_inside(lab, script, "--nodes", "a,b,c", "--baseline", file)
 
-    assert shown.split() == ["3", "resources_available.ncpus", "=", "7", "3"]
+    assert shown.split() == ["3", "resources_available.ncpus", "=", "7", "3", "a", "b", "c"]
     assert len(proof.read_text().split()) == 1

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from pathlib import Path
 
@@ -48,10 +48,23 @@ class PbsConfigurator(Configurator[PbsCluster]):
     def objects(self) -> Configuration:
         return reading.objects(self.cluster.server)
 
+    def ordered_kinds(self, wanted: Configuration) -> Collection[str]:
+        """Among equals, the scheduler takes the first queue's jobs and fills the first vnode.
+
+        A vnode that is created again is usable only once its MoM has restarted. So the vnodes are
+        put in order only if every host can be reached.
+        """
+        hosts = self.context.hosts
+        others = {*hosts.reachable()} & {*hosts_of(wanted)}
+        moms = attributes.vnodes_by_mom(wanted)
+        can_restart = all(mom in others or is_this_host(mom) for mom in moms)
+        return ("queue", "node") if can_restart else ("queue",)
+
     def converge(self, wanted: Configuration, present: Configuration) -> None:
         if any(stale_files(wanted, present, host) for host in hosts_of(wanted)):
             self._nodes_that_were_up = nodes.those_up(self.cluster)
-        _Convergence(self.cluster, wanted, present).run(self.trying_files(wanted, present))
+        convergence = _Convergence(self.cluster, wanted, present)
+        convergence.run(self.ordered_kinds(wanted), self.trying_files(wanted, present))
 
     def go_back(self, wanted: Configuration, earlier: Configuration) -> None:
         """Restart only the daemons that were given new files."""
@@ -128,14 +141,14 @@ class _Convergence:
         self._outdated: set[str] = set()
         self._moms = Moms(cluster, wanted)
 
-    def run(self, trying_files: AbstractContextManager[None]) -> None:
+    def run(self, ordered: Collection[str], trying_files: AbstractContextManager[None]) -> None:
         found = self._present
-        self._do(planner.clearing)
+        self._do(planner.clearing, ordered)
         # Clear again: an unset gives CPUs to a vnode that had none, which then has to be deleted.
-        self._do(planner.clearing)
+        self._do(planner.clearing, ordered)
         reloads = self._plan_reloads(found)
         released = {pair for reload in reloads.values() for pair in reload.released}
-        self._do(planner.clearing, released)
+        self._do(planner.clearing, ordered, released)
         self._build_resources_and_hooks()
         self._do(planner.creating, "node")
         with trying_files:

@@ -22,7 +22,14 @@ from pbsreset.schedulers.pbs_family.spelling import (
     size,
     user_on_host,
 )
-from pbsreset.toolkit.configuration import host_of, hosts_of, kind_of, name_of, of_kind
+from pbsreset.toolkit.configuration import (
+    host_of,
+    hosts_of,
+    in_present_order,
+    kind_of,
+    name_of,
+    of_kind,
+)
 from pbsreset.toolkit.machine import is_this_host
 from pbsreset.toolkit.worker import Rejected
 
@@ -168,6 +175,7 @@ class Checker:
         folders = reading.scheduler_folders(wanted).values()
         for section in of_kind(wanted, "file"):
             _check_file(section, wanted, [*folders])
+        wanted = in_present_order(wanted, self._present, "queue", "node")
         return attributes.without_agreeing_mirrors(wanted)
 
     def _check_name(self, section: str) -> None:

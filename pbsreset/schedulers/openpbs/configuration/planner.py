@@ -29,7 +29,7 @@ from pbsreset.schedulers.pbs_family.server import (
     leads_nowhere,
     with_a_destination,
 )
-from pbsreset.toolkit.configuration import kind_of, name_of, of_kind
+from pbsreset.toolkit.configuration import kind_of, name_of, of_kind, out_of_order
 
 _HOST, _VNODE = "resources_available.host", "resources_available.vnode"
 _GIVEN_AT_CREATION = {
@@ -57,10 +57,16 @@ class Operation(NamedTuple):
 
 
 def clearing(
-    wanted: Configuration, present: Configuration, released: Collection[Pair] = ()
+    wanted: Configuration,
+    present: Configuration,
+    ordered: Collection[str] = (),
+    released: Collection[Pair] = (),
 ) -> list[Operation]:
-    """Delete the objects and unset the attributes that are in the way, and the `released` ones."""
-    doomed = _objects_to_delete(wanted, present)
+    """Delete the objects and unset the attributes that are in the way, and the `released` ones.
+
+    Objects of the `ordered` kinds are also in the way of an earlier one that has to be created.
+    """
+    doomed = _objects_to_delete(wanted, present, ordered)
     dropped = {
         (section, key)
         for section in of_kind(present, "server", "sched", "queue", "node")
@@ -88,7 +94,9 @@ def clearing(
     ]
 
 
-def _objects_to_delete(wanted: Configuration, present: Configuration) -> set[str]:
+def _objects_to_delete(
+    wanted: Configuration, present: Configuration, ordered: Collection[str]
+) -> set[str]:
     """The objects to delete: those that are not wanted, and those that cannot be changed back."""
     doomed = set()
     for section in of_kind(present, "resource", "sched", "queue", "node", "hook"):
@@ -107,7 +115,9 @@ def _objects_to_delete(wanted: Configuration, present: Configuration) -> set[str
     for mom, vnodes in vnodes_by_mom(present).items():
         if vnodes[0] in doomed or vnodes[:1] != wanted_vnodes.get(mom, [])[:1]:
             doomed.update(vnodes)
-    return doomed
+    # A natural vnode that goes for its place takes its MoM's others along, since they follow it.
+    kept = {section: values for section, values in present.items() if section not in doomed}
+    return doomed.union(*(out_of_order(wanted, kept, kind) for kind in ordered))
 
 
 def _in_the_way(
