@@ -21,11 +21,14 @@ from pbsreset.toolkit import locks, machine
 from pbsreset.toolkit.onhost import daemon_control, files
 
 _STANDARD_CONF, _STANDARD_HOME = Path("/etc/pbs.conf"), Path("/var/spool/pbs")
-_PORTS = ("BATCH_SERVICE_PORT", "DATA_SERVICE_PORT", "MOM_SERVICE_PORT", "MANAGER_SERVICE_PORT")
-# At each start of the datastore, pbs_ds_systemd moves it into the cgroup of the machine's
-# pbs.service. That script begins by sourcing pbs.conf, so this line ends it there. PBS's own
-# parser skips a line without an equals sign.
-_LEAVE_SYSTEMD_ALONE = "case $0 in */pbs_ds_systemd) exit 0 ;; esac\n"
+# Only up to 20.0.1 does pbs_sched listen.
+_PORTS = [f"{name}_SERVICE_PORT" for name in ("BATCH", "DATA", "MOM", "MANAGER", "SCHEDULER")]
+# At each start of the datastore, a script moves it into the cgroup of the machine's pbs.service:
+# pbs_ds_systemd, or in 20.0.1 pbs_dataservice. Both begin by sourcing pbs.conf, so this line ends
+# the one and hides systemd from the other. PBS's own parser skips a line without an equals sign.
+_LEAVE_SYSTEMD_ALONE = (
+    "case $0 in */pbs_ds_systemd) exit 0 ;; */pbs_dataservice) systemctl() { false; } ;; esac\n"
+)
 
 _FORMAT = 1
 _STANDARD_MOM_PORT = "15002"
@@ -43,7 +46,8 @@ class PrivateOpenPBS:
     has_standard_places = True
     variables = VARIABLES
     shape_options = ("cpus", "nodes")
-    known_releases: tuple[str, ...] = ("23.06.",)
+    # 22.05.11 calls itself 20.0.0.
+    known_releases: tuple[str, ...] = ("20.0.", "23.06.")
     commands: Sequence[str] = (
         *COMMANDS,
         *("pbs_ralter", "pbs_rdel", "pbs_release_nodes", "pbs_rstat", "pbs_rsub", "pbsfs"),
@@ -189,8 +193,11 @@ def postgres(context: SchedulerContext) -> Path:
     """The PostgreSQL that OpenPBS's own scripts choose."""
     settings = conf.load()
     environment = {**settings.client_environment(), "PBS_EXEC": settings.exec_dir}
-    script = '. "$PBS_EXEC/libexec/pbs_db_env" && echo "$PGSQL_BIN"'
-    said = context.command("bash", "-c", script, environment=environment).out
+    chooser = Path(settings.exec_dir, "libexec/pbs_db_env")
+    if not chooser.exists():
+        chooser = chooser.with_name("pbs_pgsql_env.sh")  # Up to 20.0.1.
+    script = '. "$0"; echo "${PGSQL_BIN:?}"'
+    said = context.command("bash", "-c", script, chooser, environment=environment).out
     return Path(said.strip(), "postgres")
 
 

@@ -28,6 +28,7 @@ _UNORDERED = {
     *("acl_resv_users", "acl_resv_groups", "acl_resv_hosts", "queued_jobs_threshold_res"),
     *("max_queued_res", "max_run_res", "max_run_res_soft"),
 }
+SCHEDULER_PORT = "sched_port"
 THROUGHPUT, RUN_WAIT = "throughput_mode", "job_run_wait"
 _THROUGHPUT_FOR = {"runjob_hook": "True", "execjob_hook": "False"}
 
@@ -64,10 +65,13 @@ def differing(section: str, wanted: Mapping[str, str], present: Mapping[str, str
     if ARCH in present and ARCH not in wanted and kind_of(section) == "node":
         # If the baseline has no arch, any is right: the MoM's next report would fill it in again.
         defaults = defaults | {ARCH: present[ARCH]}
+    # Up to 20.0.1 the default scheduler reports pbs.conf's port, from its first cycle on.
+    reported = SCHEDULER_PORT if section == "sched default" else None
     return [
         key
         for key in {**wanted, **present}
-        if _comparable(key, wanted.get(key, defaults.get(key)))
+        if key != reported
+        and _comparable(key, wanted.get(key, defaults.get(key)))
         != _comparable(key, present.get(key, defaults.get(key)))
     ]
 

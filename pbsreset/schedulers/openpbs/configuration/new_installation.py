@@ -51,7 +51,7 @@ _WHERE_SHOWN = {
         "resend_term_delay": "5",
         "clear_topjob_estimates_enable": "False",
     },
-    "sched": {"job_run_wait": "runjob_hook", "sched_port": "15004"},
+    "sched": {"job_run_wait": "runjob_hook"},
 }
 _HOOK = {
     "enabled": "true",
@@ -104,9 +104,10 @@ class _Installed:
             "sched_priv": f"{home}/sched_priv",
             "sched_log": f"{home}/sched_logs",
         }
-        # Only the later releases give it a partition, which cannot be changed.
-        if partition := present.get("sched default", {}).get("partition"):
-            default["partition"] = partition
+        # Only some releases give it these, and neither can be changed.
+        for key in ("partition", attributes.SCHEDULER_PORT):
+            if value := present.get("sched default", {}).get(key):
+                default[key] = value
         return {
             **{name: present[name] for name in built_in},
             "server": _SERVER | self._where_shown("server"),
@@ -122,8 +123,7 @@ class _Installed:
         if kind == "sched":
             folders = {"sched_priv": f"{home}/sched_priv_{name}"}
             folders["sched_log"] = f"{home}/sched_logs_{name}"
-            shown = self._where_shown("sched default")
-            return _SCHEDULER | {key: shown[key] for key in shown if key != "sched_port"} | folders
+            return _SCHEDULER | self._where_shown("sched default") | folders
         if kind == "node":
             return self._vnode(name, self.mom_here) | {"Port": self._port}
         if kind == "file":
