@@ -217,7 +217,8 @@ int listen(int socket, int backlog)
 }
 
 /* A MoM first tries to greet the server just before it notices that it has reached pbs_comm, and
- * then waits up to two seconds. So wait here for the connection, and tell the MoM of it. */
+ * then waits up to two seconds. So wait here for the connection, and tell the MoM of it. Before
+ * 23.06 a MoM is linked with its own copy of this function, and never gets here. */
 int tpp_init(void *configuration)
 {
     REAL(tpp_init);

@@ -167,6 +167,11 @@ def test_only_what_follows_a_gap_is_created_again(listed, created):
     assert "".join(one.section[-1] for one in done if one.command == "create") == created
 
 
+def test_the_port_that_an_old_default_scheduler_reports_is_left_alone():
+    plain, reported = {"sched default": {}}, {"sched default": {"sched_port": "20004"}}
+    assert converged(plain, reported)[1] == converged(reported, plain)[1] == []
+
+
 def test_an_unset_attribute_is_the_same_as_one_at_its_default():
     wanted, present = {"server": {"resend_term_delay": "5"}}, {"server": {"flatuid": "False"}}
     assert converged(wanted, present)[1] == converged(present, wanted)[1] == []
