@@ -195,13 +195,13 @@ def remove_all(request: Request, name_them: bool) -> Outcome:
 def remove_chosen(
     request: Request,
     wanted: Collection[str] | None,
-    lasting: Collection[str] = (),
+    session_jobs: Collection[str] = (),
     killed_tags: Collection[str] = (),
 ) -> Outcome:
     """Reset the jobs with one of these tags, and then whatever they submitted meanwhile.
 
-    With None, jobs need no tag. Those whose name matches a pattern in `lasting` stay, unless a
-    killed run left them.
+    With None, jobs need no tag. Those whose name matches a pattern in `session_jobs` stay,
+    unless a killed run left them.
     Each round names the jobs that may go, so another that arrives during it is never touched.
     """
     chosen, removed, reports = frozenset[str](), list[str](), list[Report]()
@@ -209,7 +209,7 @@ def remove_chosen(
     for _ in Deadline(request.timeout).poll("the tests' jobs to stop submitting others"):
         found = find(request)
         ours = found if wanted is None else found.tagged(wanted)
-        staying = Found(found.unfinished, {}).named(lasting)
+        staying = Found(found.unfinished, {}).named(session_jobs)
         ours = ours.without(chosen | (staying.numbers - staying.tagged(killed_tags).numbers))
         if reports and not ours.numbers:
             break
@@ -244,27 +244,20 @@ def _summed(reports: list[Report]) -> Report:
     )
 
 
-def describe(request: Request) -> list[str]:
-    """For the report of a test that failed."""
+def evidence(request: Request, tag: str) -> tuple[list[str], list[JobOutput]]:
+    """For the report of a test that failed: a line for each job, and where their output is."""
     with opened(request) as installation:
         scheduler, workload = installation.scheduler, installation.workload_if_known()
         if workload is None:
-            return ["the server does not answer"]
-        if isinstance(scheduler, ListJobs) and workload.total <= _MOST_JOBS_NAMED:
-            return job_lines.details(scheduler.list_jobs())
-        return [str(workload)] if workload.total else []
-
-
-def outputs(request: Request, tag: str) -> list[JobOutput]:
-    """For the same report. In the scope own, the user's other work is none of its business."""
-    with opened(request) as installation:
-        scheduler, workload = installation.scheduler, installation.workload_if_known()
-        if not (isinstance(scheduler, FindOutput) and workload):
-            return []
+            return ["the server does not answer"], []
+        lines = [str(workload)] if workload.total else []
         if workload.total > _MOST_JOBS_NAMED:
-            return []
-        found = list(scheduler.job_outputs())
-        if not request.own_scope:
-            return found
-        ours = _find(installation).tagged([tag]).numbers
-        return [output for output in found if job_number(output.job) in ours]
+            return lines, []
+        if isinstance(scheduler, ListJobs):
+            lines = job_lines.details(scheduler.list_jobs())
+        outputs = list(scheduler.job_outputs()) if isinstance(scheduler, FindOutput) else []
+        if request.own_scope:
+            # What the user's other jobs have written does not belong in a test's report.
+            ours = _find(installation).tagged([tag]).numbers
+            outputs = [output for output in outputs if job_number(output.job) in ours]
+        return lines, outputs

@@ -206,8 +206,9 @@ class Session:
     def evidence(self, bookmark: Bookmark) -> dict[str, list[str]]:
         """The jobs, and what they and the daemons have written since the bookmark."""
         call, request = self._runner.call, self._request_now([])
-        logs, described = call(bookmark.lines_since), call(jobs.describe, request)
-        written = call(bookmark.output_since, call(jobs.outputs, request, self._tag))
+        logs = call(bookmark.lines_since)
+        described, outputs = call(jobs.evidence, request, self._tag)
+        written = call(bookmark.output_since, outputs)
         return {**({"jobs": described} if described else {}), **written, **logs}
 
     def reset(self, strategy: str | None = None, name_jobs: bool = False) -> Outcome:
@@ -220,10 +221,12 @@ class Session:
             baseline=self._baseline_with_layers(),
         )
         call, is_first = self._runner.call, not self._has_reset
-        lasting = self.config.session_jobs if self.has_begun else ()
-        if self.config.is_own or lasting:
+        session_jobs = self.config.session_jobs if self.has_begun else ()
+        if self.config.is_own or session_jobs:
             wanted = [self._tag, *self._killed_tags] if self.config.is_own else None
-            outcome = call(jobs.remove_chosen, _aimed(request), wanted, lasting, self._killed_tags)
+            outcome = call(
+                jobs.remove_chosen, _aimed(request), wanted, session_jobs, self._killed_tags
+            )
             self._mention_strangers(outcome)
         else:
             outcome = call(jobs.remove_all, _aimed(request), name_jobs or is_first)
