@@ -66,8 +66,8 @@ def test_a_session_goes_with_all_its_groups_and_its_neighbour_stays(start):
     leader, members = start(f"timeout 60 {SLEEP} & exec {SLEEP}", 2)
     assert len({os.getpgid(pid) for pid in members}) == 2
     _, (neighbour,) = start(f"exec {SLEEP}")
-    # The kernel may hang up on the orphaned group before it is killed.
-    assert 1 <= kill(Mark("1", ME, sessions=[(leader.pid, now())])) <= 3
+    # All count, though the kernel may hang up on the orphaned group before it is killed.
+    assert kill(Mark("1", ME, sessions=[(leader.pid, now())])) == 3
     assert not any(map(is_alive, members)) and is_alive(neighbour)
 
 

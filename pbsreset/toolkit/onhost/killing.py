@@ -29,12 +29,13 @@ def kill_jobs(marks: List[Mark], seconds: float) -> int:
             for process in ties.scan():
                 if process.pid not in spared and process.pid not in left:
                     left[process.pid] = process
-                    _freeze(process, ties)
+                    # Count it now: a parent's death may take it along before its own signal.
+                    if _freeze(process, ties):
+                        killed.add((process.pid, process.started))
             if len(left) == known:
                 break
         for process in left.values():
-            if processes.send(process, signal.SIGKILL):
-                killed.add((process.pid, process.started))
+            processes.send(process, signal.SIGKILL)
         cgroups.thaw(its_cgroups if left else ())
         with suppress(TimeoutError):
             processes.wait_for(lambda: not any(map(processes.is_alive, left.values())), 1, names)
@@ -67,11 +68,13 @@ def jobs_ignoring(number: int, marks: List[Mark]) -> List[Mark]:
     ]
 
 
-def _freeze(process: Process, ties: Ties) -> None:
+def _freeze(process: Process, ties: Ties) -> bool:
+    """False if it has gone, or may not be signalled."""
     if processes.send(process, signal.SIGSTOP):
-        return
+        return True
     # It has ended already, so suspend its process group: only that is quick enough to catch what
     # it forked. A group lies within one session, so every member of this one is the job's.
     if process.session in ties.sessions and process.session != os.getsid(0) and process.group > 1:
         with suppress(ProcessLookupError, PermissionError):
             os.killpg(process.group, signal.SIGSTOP)
+    return False

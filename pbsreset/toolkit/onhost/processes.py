@@ -6,6 +6,7 @@ import re
 import signal
 import time
 from contextlib import suppress
+from functools import lru_cache
 from typing import Callable, Dict, Iterator, List, NamedTuple, Optional, Set
 
 from pbsreset.toolkit.onhost import procfs
@@ -70,6 +71,7 @@ def scan() -> Iterator[Process]:
             "/proc is mounted with hidepid, which hides other users' processes even from this "
             f"root; mount it without, or {procfs.PTRACE_REMEDY}"
         )
+    user_name.cache_clear()
     last = _last_pid()
     kernel = _kernel_threads()
     pids = [pid for pid in procfs.pids() if pid not in kernel]
@@ -219,7 +221,9 @@ def describe(process: Process) -> str:
     return f"pid {process.pid} ({ascii(process.name)[1:-1]})"
 
 
+@lru_cache(maxsize=None)
 def user_name(uid: Optional[int]) -> str:
+    """Remembered until the next scan, since a thousand processes may have one owner."""
     try:
         return "" if uid is None else pwd.getpwuid(uid).pw_name
     except KeyError:

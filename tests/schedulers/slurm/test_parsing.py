@@ -13,6 +13,7 @@ from pbsreset.schedulers.slurm.inventory import exit_status
 from pbsreset.schedulers.slurm.onhost import state
 from pbsreset.schedulers.slurm.onhost.conf import Conf, Node, expand
 from pbsreset.schedulers.slurm.onhost.layout import SlurmLayout
+from pbsreset.testing.contract.lab import wait_until
 
 CLEAN = "SlurmctldHost=head(10.0.0.1)\nStateSaveLocation=/s\nNodeName=n[1-2] NodeHostname=h[1-2]\n"
 AS_TYPED = {
@@ -121,17 +122,21 @@ def layout(tmp_path):
     return SlurmLayout(conf.path, False, "/nowhere", True, ["n"])
 
 
-def test_a_wipe_takes_only_slurms_files_out_of_a_shared_folder(tmp_path, layout):
+@pytest.mark.parametrize("jobs", [1, 200])
+def test_a_wipe_takes_only_slurms_files_out_of_a_shared_folder(tmp_path, layout, jobs):
     slurms = ["job_state", "node_state.old", "cred_state", "n_7.4294967291", "n_7.0.1"]
     others = ["mail", "dbd.messages", "jwt_hs256.key", "app_1.2.tar", "job00001.txt", "my_state"]
     for name in [*slurms, *others]:
         (tmp_path / name).touch()
-    for name in ("hash.7/job.7", "job00007"):
-        (tmp_path / name).mkdir(parents=True)
+    for job in range(1, jobs + 1):
+        for name in (f"hash.{job % 10}/job.{job}", f"job{job:05}"):
+            (tmp_path / name).mkdir(parents=True)
 
     state.clear(layout)
 
-    assert sorted(os.listdir(tmp_path)) == sorted([*others, "slurm.conf"])
+    left = [name for name in os.listdir(tmp_path) if not name.startswith(".")]
+    assert sorted(left) == sorted([*others, "slurm.conf"])
+    wait_until(lambda: len(os.listdir(tmp_path)) == len(left), "the trash to be deleted")
 
 
 @pytest.mark.parametrize(("protocol", "backfill"), [(36 << 8, b""), (42 << 8, b"12345678")])

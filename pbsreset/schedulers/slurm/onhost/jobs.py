@@ -23,6 +23,10 @@ OWN_PROGRAMS = ("slurm", "munged", "mariadbd")
 Life = Tuple[str, int, str, int, int]
 """A finished job, its owner's uid, its list of nodes, and when it began and ended."""
 
+# The socket and job of each slurmstepd at the last look, by its pid and start. With hundreds of
+# them, going through their open files again would be most of a survey's time.
+_known_stepds: Dict[Tuple[int, int], Tuple[str, str]] = {}
+
 
 def marks(layout: SlurmLayout, with_stepds: bool, lives: Sequence[Life] = ()) -> List[Mark]:
     """`with_stepds` makes each slurmstepd one of its job's processes. Not everyone may kill it."""
@@ -77,15 +81,29 @@ def _stepds(layout: SlurmLayout, everyone: Dict[int, Process]) -> Dict[Process, 
     candidates = [one for one in everyone.values() if one.name == "slurmstepd"]
     sockets, found = _listening(layout) if candidates else {}, {}
     jobs = _served(layout, sockets)
+    earlier = dict(_known_stepds)
+    _known_stepds.clear()
     for process in candidates:
-        title = _TITLE.match(" ".join(processes.arguments(process.pid)))
-        is_eligible = user_name(processes.owner(process.pid)) in ("root", layout.user)
-        if title and is_eligible and not processes.in_container(process.pid):
-            is_ours = any(one in sockets for one in processes.open_files(process.pid))
-            # Identify an unreadable process by the job number in its title.
-            if is_ours or (title.group(1) in jobs and processes.is_unreadable(process.pid)):
-                found[process] = title.group(1)
+        identity = process.pid, process.started
+        socket, job = earlier.get(identity, ("", ""))
+        if socket not in sockets:
+            socket, job = _socket_and_job(layout, process, sockets)
+        if socket:
+            _known_stepds[identity] = socket, job
+        # Identify an unreadable process by the job number in its title.
+        if socket or (job in jobs and processes.is_unreadable(process.pid)):
+            found[process] = job
     return found
+
+
+def _socket_and_job(
+    layout: SlurmLayout, stepd: Process, sockets: Dict[str, str]
+) -> Tuple[str, str]:
+    """Which of these sockets it has open, and the job in its title. Each is empty if unknown."""
+    title = _TITLE.match(" ".join(processes.arguments(stepd.pid)))
+    if not title or _user(stepd) not in ("root", layout.user) or processes.in_container(stepd.pid):
+        return "", ""
+    return next((one for one in processes.open_files(stepd.pid) if one in sockets), ""), title[1]
 
 
 def _listening(layout: SlurmLayout) -> Dict[str, str]:

@@ -153,9 +153,8 @@ def forget_settings(layout: SlurmLayout, keeps_nodes: bool) -> None:
 def clear_spools(layout: SlurmLayout) -> None:
     job_cgroups.remove(job_cgroups.by_job(layout))
     for spool in layout.spools:
-        files.remove(
-            *(f"{spool}/{name}" for name in files.names(spool) if layout.job_of_file(name))
-        )
+        found = [f"{spool}/{name}" for name in files.names(spool) if layout.job_of_file(name)]
+        _discard(spool, found, sum(map(os.path.isdir, found)))
 
 
 def clear(layout: SlurmLayout, keeps_nodes: bool = False) -> None:
@@ -177,14 +176,20 @@ def clear(layout: SlurmLayout, keeps_nodes: bool = False) -> None:
 
 
 def _discard_job_folders(state: str) -> None:
-    folders: List[str] = files.matching(state, [_JOB_FOLDERS])
-    if sum(len(files.names(folder)) for folder in folders) <= _FEW:
-        files.remove(*folders)
+    folders = files.matching(state, [_JOB_FOLDERS])
+    _discard(state, folders, sum(len(files.names(folder)) for folder in folders))
+
+
+def _discard(parent: str, entries: List[str], jobs: int) -> None:
+    """Remove these entries of a folder, which hold the files of that many jobs."""
+    if jobs <= _FEW:
+        files.remove(*entries)
         return
-    trash = tempfile.mkdtemp(prefix=_TRASH, dir=state)
-    for folder in folders:
-        os.rename(folder, os.path.join(trash, os.path.basename(folder)))
+    trash = tempfile.mkdtemp(prefix=_TRASH, dir=parent)
+    for entry in entries:
+        with suppress(FileNotFoundError):
+            os.rename(entry, os.path.join(trash, os.path.basename(entry)))
     # Also delete earlier runs' trash folders, in case their removal was interrupted.
-    remove = ["nice", "rm", "-rf", "--one-file-system", *files.matching(state, [f"{_TRASH}*"])]
+    remove = ["nice", "rm", "-rf", "--one-file-system", *files.matching(parent, [f"{_TRASH}*"])]
     in_background = ["/bin/sh", "-c", '"$@" &', "sh", *remove]
     daemon_control.launch({"rm": in_background}, {"PATH": os.defpath}, _SHELL_SECONDS)
