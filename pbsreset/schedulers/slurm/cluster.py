@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import closing
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -40,6 +41,7 @@ from pbsreset.toolkit.onhost.processes import user_name
 
 if TYPE_CHECKING:
     from pbsreset.schedulers.slurm.accounts.slurmdbd import Slurmdbd
+    from pbsreset.toolkit.worker import Worker
 
 _COSTS = Costs(
     cancel_running=0.04,
@@ -132,6 +134,24 @@ class SlurmCluster(Cluster[SlurmLayout]):
 
     def scontrol(self, *words: str) -> str:
         return self.ask("scontrol", "--all", "--local", *words)
+
+    def library(self) -> closing[Worker]:
+        """A worker that has begun to load Slurm's client library."""
+        from pbsreset.toolkit.worker import Worker
+
+        plugins = runtime.controller(self).get("PluginDir", "").split(":")
+        places = [Path(folder, "libslurmfull.so") for folder in plugins]
+        path = next(filter(Path.exists, places), self.commands.prefix / "lib/libslurm.so")
+        merged = {**os.environ, **self.commands.environment}
+        worker = Worker(
+            self.context,
+            "pbsreset.schedulers.slurm.libslurm:Client",
+            [str(path), self.site.version],
+            lambda: {name: value for name, value in merged.items() if value is not None},
+            self.server_problem,
+        )
+        worker.open()
+        return closing(worker)
 
     def nodes(self) -> dict[str, runtime.Values]:
         """Without the FUTURE ones. The answer that `other_hosts` got is used once more."""

@@ -243,8 +243,10 @@ class SlurmConfigurator(Configurator[SlurmCluster]):
             else:
                 self.write_files(wanted, present)
                 cluster.read_conf_again()
+                nodes = cluster.unlisted.listed
                 cluster.scontrol("reconfigure")
                 cluster.await_server()
+                self._restart.reports.wait(nodes)
                 if self._restart.only_edits_hinder:
                     self.context.warn("finished jobs stay listed until the next reset")
 

@@ -5,12 +5,10 @@ Each way has slurmctld itself decide on the state, so that squeue, sacct and dep
 
 from __future__ import annotations
 
-import os
 import re
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, closing, contextmanager, suppress
-from pathlib import Path
+from contextlib import ExitStack, contextmanager, suppress
 from typing import NamedTuple
 
 from pbsreset.plugin import Mark, Refused, SchedulerError
@@ -135,7 +133,10 @@ class Ending:
     def _time_out(self, job: _Job) -> None:
         # slurmctld looks for overdue jobs only every 30 s. But a job that completes after its end
         # time has also timed out.
-        with self._partition_set(job.partition, OverTimeLimit="0"), self._library() as library:
+        with (
+            self._partition_set(job.partition, OverTimeLimit="0"),
+            self._cluster.library() as library,
+        ):
             for _ in self._deadline.poll("slurmctld to take the job's end time"):
                 try:
                     self._cluster.scontrol("update", f"JobId={job.number}", "EndTime=now")
@@ -152,26 +153,10 @@ class Ending:
             self._complete(library, job, 0)
 
     def _run_out_of_memory(self, job: _Job) -> None:
-        with self._library() as library:
+        with self._cluster.library() as library:
             marks = self._marks(job)
             self._complete(library, job, _OUT_OF_MEMORY)
             self._kill_tasks(marks)
-
-    def _library(self) -> closing[Worker]:
-        cluster = self._cluster
-        plugins = runtime.controller(cluster).get("PluginDir", "").split(":")
-        places = [Path(folder, "libslurmfull.so") for folder in plugins]
-        path = next(filter(Path.exists, places), cluster.commands.prefix / "lib/libslurm.so")
-        merged = {**os.environ, **cluster.commands.environment}
-        worker = Worker(
-            self._context,
-            "pbsreset.schedulers.slurm.libslurm:Client",
-            [str(path), cluster.site.version],
-            lambda: {name: value for name, value in merged.items() if value is not None},
-            cluster.server_problem,
-        )
-        worker.open()
-        return closing(worker)
 
     def _complete(self, library: Worker, job: _Job, status: int) -> None:
         # If the job has ended meanwhile, its state says how.

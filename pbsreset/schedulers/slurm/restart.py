@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import signal
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from functools import cached_property
 
 from pbsreset.plugin import Configuration, Refused, ResetFailed, TimedOut
@@ -12,11 +12,10 @@ from pbsreset.schedulers.slurm import commands, runtime
 from pbsreset.schedulers.slurm.cluster import SlurmCluster
 from pbsreset.schedulers.slurm.onhost import ages, edits, jobs, layout, state
 from pbsreset.schedulers.slurm.onhost.layout import CONTROLLER
+from pbsreset.schedulers.slurm.reports import REPORT_SECONDS, Reports
 
 _SETTINGS, _NEXT_JOB = "settings before the restart", "next job"
 _RUNAWAYS = "slurmdbd has missed the end of jobs"
-# A restarted slurmd reports at once. One that has not by then is left to the health check.
-_REPORT_SECONDS = 10.0
 # A cold route waits no longer for a slurmctld that runs but does not answer.
 _ASKING_SECONDS = 5.0
 
@@ -24,6 +23,7 @@ _ASKING_SECONDS = 5.0
 class Restart:
     def __init__(self, cluster: SlurmCluster) -> None:
         self._cluster, self._context = cluster, cluster.context
+        self.reports = Reports(cluster)
         self._has_forgotten = self._has_stopped_slurmds = False
         self.is_complete = False
         """Whether this run has started the daemons, and not stopped them since."""
@@ -58,12 +58,13 @@ class Restart:
 
     @contextmanager
     def stopped(self, with_slurmds: bool) -> Iterator[None]:
-        try:
-            self.stop(with_slurmds)
-            yield
-        finally:
-            with self._context.deadline.tidying():
-                self.start()
+        with nullcontext() if with_slurmds else self.reports.prepared():
+            try:
+                self.stop(with_slurmds)
+                yield
+            finally:
+                with self._context.deadline.tidying():
+                    self.start()
 
     def stop(self, with_slurmds: bool) -> None:
         cluster, context = self._cluster, self._context
@@ -143,7 +144,9 @@ class Restart:
             traces = ages.traces(cluster.here, held) if cluster.keeps_history else None
             if state.skip_lost_numbers(cluster.here, held) and traces:
                 self._note_runaways(traces)
-        done = cluster.revive()
+        nodes = cluster.unlisted.listed
+        if done := cluster.revive():
+            self.reports.wait(nodes)
         for name in unsaved.keys() & runtime.partitions(cluster).keys() if unsaved else ():
             cluster.scontrol("update", f"partitionname={name}", f"State={unsaved[name]}")
         if self._has_forgotten and self._has_stopped_slurmds:
@@ -184,7 +187,7 @@ class Restart:
     def _await_free_nodes(self) -> None:
         """Wait until no node is busy. slurmctld shows the old state until a new slurmd reports."""
         deadline = self._context.deadline
-        with suppress(TimedOut), deadline.limited(_REPORT_SECONDS):
+        with suppress(TimedOut), deadline.limited(REPORT_SECONDS):
             for _ in deadline.poll("the nodes to report"):
                 if not any(map(runtime.is_busy, self._cluster.nodes().values())):
                     return

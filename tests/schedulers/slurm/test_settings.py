@@ -43,6 +43,35 @@ def test_what_scontrol_set_outlasts_a_restart_and_comes_back_with_a_baseline(lab
         assert (lab.reset(*words)["warnings"], shown(lab)) == ([], wanted)
 
 
+@pytest.mark.parametrize(
+    ("state", "strategy"),
+    [
+        ("UP", "qdel"),
+        ("DRAIN", "qdel"),
+        pytest.param("DOWN", "fast-kill", marks=LONG),
+        pytest.param("UP", "purge", marks=LONG),
+        pytest.param("DRAIN", "purge", marks=LONG),
+        pytest.param("UP", "wipe", marks=LONG),
+    ],
+)
+def test_after_a_restart_a_node_shows_what_only_its_slurmd_knows(lab, state, strategy):
+    def reported():
+        node = lab.slurm("scontrol", "show", "node")
+        return re.findall(
+            r"\b(?:Version|Arch|OS)=\S+|(?:Boot|SlurmdStart)Time=2|FreeMem=(?=\d)", node
+        )
+
+    if state != "UP":
+        lab.scontrol("update", f"nodename={lab.node}", f"State={state}", "Reason=test")
+    before, controller = reported(), lab.pid("slurmctld")
+    assert len(before) == 6 * len(lab.nodes)
+    lab.submit(state="held")
+
+    lab.reset("--strategy", strategy)
+
+    assert reported() == before and lab.pid("slurmctld") != controller
+
+
 def test_an_edited_companion_stays_out_of_force_until_it_is_read_or_undone(lab):
     def switch():
         return re.search(r"SwitchName=(\w+)", lab.slurm("scontrol", "show", "topology"))[1]
