@@ -105,6 +105,19 @@ def test_jobs_run_where_they_did_after_a_vnode_has_lost_its_place(site):
     assert vnode_of_a_job() == first
 
 
+@pytest.mark.long
+def test_the_order_of_many_vnodes_outlasts_restarts_of_the_server(site):
+    site.define_vnodes("many", *(f"v[{one}]: resources_available.ncpus = 1" for one in range(30)))
+    site.qmgr(*(f"set node v[{one}] comment=x" for one in (17, 3, 25, 9)))
+    site.save(copy=True)
+    saved = site.shown()
+
+    for strategy in ("qdel", "restore"):
+        site.append("pbs_environment", "ADDED=yes\n")
+        site.reset(strategy)
+        site.assert_shows(saved)
+
+
 def test_jobs_start_in_the_order_that_they_did_after_a_queue_was_deleted(site):
     lab = site.lab
     for queue in ("early", "late"):
