@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
 from itertools import product
 
 from pbsreset.plugin import Configuration, Mistake, Portability, Refused, ResetFailed, hint
@@ -204,7 +205,7 @@ class TorqueConfigurator(Configurator[TorqueCluster]):
         server = self.cluster.server
         found = {"server": _settings(server.attributes())}
         found |= {f"queue {name}": _settings(one) for name, one in server.status("queue").items()}
-        # Ask the server for the nodes: it writes many changes to their file only as it ends.
+        # Ask the server for the nodes: a change such as a new np does not reach their file.
         for name, node in server.status("node").items():
             values = {key: node[key] for key in _NODE_KEYS if node.get(key)}
             offline = {"state": "offline"} if "offline" in node_states(node) else {}
@@ -255,6 +256,8 @@ class TorqueConfigurator(Configurator[TorqueCluster]):
         stuck = _UNSET_BY_RESTART & (present["server"].keys() - wanted["server"].keys())
         stale += ["server_priv/serverdb"] if stuck else []
         if readers := _readers_of(stale):
+            if "pbs_server" in readers:
+                self.save_nodes(present)
             # Stop the daemons before writing. If this run is killed, the next one starts dead
             # daemons, but could not tell that a running one has old settings.
             self.cluster.disconnect()
@@ -284,12 +287,24 @@ class TorqueConfigurator(Configurator[TorqueCluster]):
             for node in of_kind(wanted | present, "node")
         )
 
+    def save_nodes(self, present: Configuration) -> None:
+        """Write the running server's nodes to their file, so that they outlive it.
+
+        The server itself does not when np changes, not even as it shuts down.
+        """
+        # Neither a full disk nor a value that the file cannot hold may stop the cure for it.
+        with suppress(OSError, ResetFailed):
+            if of_kind(present, "node"):
+                self._write_nodes_file(present)
+
     def write_nodes(self, wanted: Configuration) -> None:
         """The server must be stopped."""
-        nodes = {name_of(section): wanted[section] for section in of_kind(wanted, "node")}
-        text = "".join(_node_line(name, values) for name, values in nodes.items())
+        self._write_nodes_file(wanted)
+        self.cluster.replace_nodes(list(map(name_of, of_kind(wanted, "node"))))
+
+    def _write_nodes_file(self, nodes: Configuration) -> None:
+        text = "".join(_node_line(name_of(one), nodes[one]) for one in of_kind(nodes, "node"))
         files.write(self._nodes_file, os.fsencode(text), 0o644)
-        self.cluster.replace_nodes(list(nodes))
 
     def _drop_from_database(self, attributes: Iterable[str]) -> None:
         """Remove attributes from serverdb, the XML file in which the server saves each change.

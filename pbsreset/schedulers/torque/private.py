@@ -15,6 +15,7 @@ from typing import Any, Protocol
 
 from pbsreset.plugin import PrivatePlace, Refused, SchedulerContext
 from pbsreset.schedulers.pbs_family.private import COMMANDS, VARIABLES, Access
+from pbsreset.schedulers.torque.configuration import TorqueConfigurator
 from pbsreset.schedulers.torque.daemons import TorqueCluster
 from pbsreset.schedulers.torque.onhost.layout import LAUNCHERS, NODE_PORTS, OWN_SCHEDULER
 from pbsreset.toolkit import locks, machine
@@ -119,6 +120,8 @@ class PrivateTorque:
         with closing(self._open_torque(self._context)) as torque:
             for node in torque.cluster.server.status("node", attributes=["state"]):
                 torque.cluster.server.assign(f"node {node}", {"np": str(count)})
+            configurator = TorqueConfigurator(torque.cluster)
+            configurator.save_nodes(configurator.objects())
 
     def submission(self, script: Path) -> tuple[list[str], str]:
         words = ["qsub", "-S", "/bin/sh", "-o", os.devnull, "-e", os.devnull]

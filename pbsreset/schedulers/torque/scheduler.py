@@ -21,7 +21,6 @@ from pbsreset.schedulers.torque.daemons import TorqueCluster, find_programs
 from pbsreset.schedulers.torque.jobs import TorqueCanary, TorqueJobs
 from pbsreset.schedulers.torque.onhost import home_folder
 from pbsreset.schedulers.torque.onhost.layout import reinstall, site_files_set_aside
-from pbsreset.toolkit.configuration import of_kind
 from pbsreset.toolkit.machine import is_this_host
 from pbsreset.toolkit.onhost import daemon_control, files
 
@@ -85,16 +84,13 @@ class Torque(TorqueJobs):
         self.make_configurator().write_nodes(wanted)
 
     def stop(self) -> None:
-        # Save the nodes, since a server that is killed does not, and a rollback needs them.
-        objects: Configuration = {}
+        # Save the nodes for a rollback. A later stop is that of the new home, which is given up.
         if not self._has_stopped:
+            configurator = self.make_configurator()
             with suppress(Refused, ResetFailed), self.context.deadline.limited(_ASKING_SECONDS):
-                objects = self.make_configurator().objects()
+                configurator.save_nodes(configurator.objects())
         self._has_stopped = True
         super().stop()
-        if of_kind(objects, "node"):
-            with suppress(OSError):  # A full disk must not stop the wipe that will cure it.
-                self.make_configurator().write_nodes(objects)
 
     def rebuild(self) -> None:
         cluster, here, left = self.cluster, self.context.hosts.here, self.context.deadline.remaining

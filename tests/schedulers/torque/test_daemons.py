@@ -1,6 +1,8 @@
 """Health, repair, guards and wipes on a real Torque."""
 
 import os
+import re
+import shlex
 import signal
 import socket
 import subprocess
@@ -23,6 +25,13 @@ def kill(lab, daemon):
     wait_until(lambda: not is_alive(pid), f"{daemon} to die")
 
 
+def save_np(lab):
+    """Put the node's np into its file, as a site must. The server keeps qmgr's only in memory."""
+    nodes = lab.home / "server_priv/nodes"
+    (np,) = re.findall(r"np = (\d+)", lab.configuration())
+    nodes.write_text(re.sub(r"\bnp=\d+", f"np={np}", nodes.read_text()))
+
+
 @pytest.mark.parametrize(
     ("daemon", "fate"),
     [
@@ -32,6 +41,7 @@ def kill(lab, daemon):
     ],
 )
 def test_an_ailing_daemon_is_named_and_brought_back(lab, daemon, fate):
+    save_np(lab)
     lab.start()
     before = lab.configuration()
     if fate == "dead":
@@ -47,6 +57,41 @@ def test_an_ailing_daemon_is_named_and_brought_back(lab, daemon, fate):
     lab.assert_empty()
     assert lab.configuration() == before
     lab.assert_runs_a_job()
+
+
+@_LONG
+@pytest.mark.parametrize(
+    "route", [["--strategy", "wipe"], ["--strategy", "qdel", "--baseline", "site"]], ids=" ".join
+)
+def test_an_unsaved_np_outlives_a_reset_that_is_killed_as_it_stops_the_server(lab, route):
+    lab.environment["PBSRESET_STATE_DIR"] = str(lab.scratch / "state")
+    save_np(lab)
+    lab.qmgr(f"set node {lab.node} np = 77")
+    assert "np=77" not in (lab.home / "server_priv/nodes").read_text()
+    lab.reset("baseline", "save", "site")
+    # The server reads this file only as it starts, so a return to the baseline restarts it.
+    lab.write("pbs_environment", (lab.home / "pbs_environment").read_text() + "ADDED=1\n")
+    server = lab.daemon_pids()["pbs_server"]
+    with lab.spawn(*lab.command(*route), stdout=subprocess.DEVNULL) as first:
+        while is_alive(server):
+            assert first.poll() is None
+        first.kill()
+    has_begun_anew = not (lab.home / "mom_priv/config").exists()
+
+    lab.reset()
+
+    assert has_begun_anew or "np = 77\n" in lab.configuration()
+
+
+@_LONG
+def test_a_private_torques_cpus_outlive_its_server(lab):
+    script = f"""
+        kill -9 $(cat $PBS_SERVER_HOME/server_priv/server.lock)
+        while qstat -B >/dev/null 2>&1; do :; done
+        {shlex.join(lab.command())} && pbsnodes
+    """
+    words = [*lab.command("private", "--cpus", "77"), "--", "sh", "-c", script]
+    assert "np = 77\n" in lab.run(*words).out
 
 
 @pytest.mark.usefixtures("guarded")
