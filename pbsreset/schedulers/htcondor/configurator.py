@@ -11,7 +11,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 
 from pbsreset.plugin import Configuration, Portability, Refused, ResetFailed, TimedOut
-from pbsreset.schedulers.htcondor import portable
+from pbsreset.schedulers.htcondor import portable, queue_log
 from pbsreset.schedulers.htcondor.daemons import Pool, is_here, load_config, parse_ads, site_facts
 from pbsreset.schedulers.htcondor.onhost import layout
 from pbsreset.schedulers.htcondor.onhost.config import parse
@@ -50,6 +50,10 @@ def parse_priorities(listing: str) -> Configuration:
         for record in records.values()
         if "Name" in record and record.get("IsAccountingGroup") != "true"
     }
+
+
+def _disabled_users(configuration: Configuration) -> set[str]:
+    return set(configuration.get(SCHEDD, {}).get(DISABLED_USERS, "").split())
 
 
 class CondorConfigurator(Configurator[Pool]):
@@ -110,11 +114,7 @@ class CondorConfigurator(Configurator[Pool]):
         }
         ours = {name: wanted.get(name, present[name]) for name in of_kind(present, SCHEDD, "node")}
         if SCHEDD in ours:
-            # Only a user who has submitted has a record to disable, and a wipe drops them all.
-            named = set(ours[SCHEDD][DISABLED_USERS].split())
-            ours[SCHEDD] = {DISABLED_USERS: " ".join(sorted(named & self._users))}
-            for user in sorted(named - self._users):
-                self.context.warn(f"the schedd has no record of {user}, who is thus not disabled")
+            ours[SCHEDD] = {DISABLED_USERS: " ".join(sorted(_disabled_users(ours)))}
         return others | ours
 
     def drift(self, wanted: Configuration) -> list[Difference]:
@@ -130,12 +130,18 @@ class CondorConfigurator(Configurator[Pool]):
     def converge(self, wanted: Configuration, present: Configuration) -> None:
         pool = self.cluster
         runtime = of_kind(wanted | present, "runtime")
-        if any(wanted.get(section) != present.get(section) for section in runtime) or any(
-            stale_files(wanted, present, host) for host in hosts_of(wanted)
+        # Only a user with a record can be disabled, and a new spool has none.
+        unknown = sorted(_disabled_users(wanted) - self._users)
+        if (
+            unknown
+            or any(wanted.get(section) != present.get(section) for section in runtime)
+            or any(stale_files(wanted, present, host) for host in hosts_of(wanted))
         ):
             # Stop the daemons before writing. If this run is killed, the next one starts dead
             # daemons, but could not tell that a running one has old settings.
             pool.stop()
+            if unknown:
+                queue_log.add_users(queue_log.path(pool.config), unknown)
             with self.trying_files(wanted, present):
                 self.write_files(wanted)
                 pool.revive()
@@ -192,9 +198,7 @@ class CondorConfigurator(Configurator[Pool]):
             if wanted[section] != present[section]:
                 cancel = ["-cancel"] if wanted[section][DRAINING] == "false" else []
                 self.cluster.tool("condor_drain", *cancel, self._startd_addresses[name_of(section)])
-        was, now = (
-            set(side.get(SCHEDD, {}).get(DISABLED_USERS, "").split()) for side in (wanted, present)
-        )
+        was, now = _disabled_users(wanted), _disabled_users(present)
         for option, users in (("-disable", was - now), ("-enable", now - was)):
             for user in sorted(users):
                 self.cluster.tool("condor_qusers", option, "-user", user)

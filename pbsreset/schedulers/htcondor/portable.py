@@ -99,7 +99,7 @@ def _check(config: Config, present: Configuration, typed: Configuration) -> Conf
         elif kind_of(section) == "node":
             wanted[section] = _only_value(section, values, DRAINING, "true|false", "true or false")
         elif kind_of(section) == SCHEDD:
-            names = r"([^\s@]+@\S+(\s+|$))*"
+            names = r'([^\s@"\\\0]+@[^\s"\\\0]+(\s+|$))*'
             wanted[SCHEDD] = _only_value(section, values, DISABLED_USERS, names, "USER@DOMAIN ...")
         elif settings := _runtime_settings(section, values):
             own = present.get(section.lower(), {})

@@ -64,9 +64,7 @@ class HTCondor(CondorJobs):
         ]
 
     def stored_before(self, moment: float) -> Sequence[str]:
-        config = self.cluster.config
-        log = config["JOB_QUEUE_LOG"] or f"{config.spool}/job_queue.log"
-        dates = queue_log.submission_times(log)
+        dates = queue_log.submission_times(queue_log.path(self.cluster.config))
         return [f"job {cluster}" for cluster, queued in dates.items() if queued < moment]
 
     def canary(self) -> CondorCanary:

@@ -8,6 +8,7 @@ import pytest
 
 from benchmark.htcondor_pool import PrivatePool
 from pbsreset.testing.contract.lab import wait_until
+from pbsreset.testing.contract.witness import files_under
 from tests.labs.htcondor import SETTINGS, HTCondorLab
 
 pytestmark = pytest.mark.real("htcondor")
@@ -102,7 +103,36 @@ def test_a_drain_and_a_disabled_user_are_undone_and_made_again(lab):
     assert shown() == changed
 
     report = lab.reset("--strategy", "restore", "--baseline", "changed")
-    assert is_draining(lab) and any("not disabled" in line for line in report["warnings"])
+    assert shown() == changed and lab.own(report["warnings"]) == []
+
+
+@pytest.mark.long
+def test_a_wipe_enables_a_user_and_the_baseline_disables_them_again(lab):
+    def may_submit():
+        text = f"{lab.description(lab.script(''))}hold = true\nqueue\n"
+        said = lab.run("condor_submit", "-terse", "-", user=lab.user, stdin=text, check=False)
+        assert not said.code or "disabled" in said.err, said
+        return not said.code
+
+    assert may_submit()
+    lab.run("condor_qusers", "-disable", lab.user)
+    lab.reset("baseline", "save", "barred")
+
+    report = lab.reset("--strategy", "wipe")
+    assert lab.own(report["warnings"]) == [] and may_submit()
+    archived = b"".join(map(Path.read_bytes, files_under(report["archive"])))
+    assert f"disabled_users = {lab.user}@".encode() in archived
+
+    lab.reset("--strategy", "wipe")
+    assert lab.pbsreset("baseline", "diff", "barred").code == 1
+    lab.reset("--strategy", "qdel", "--baseline", "barred")
+    assert not may_submit()
+
+    lab.run("condor_qusers", "-enable", lab.user)
+    # In 23.9.6 a refusal also fails the next submission, whoever makes it.
+    may_submit()
+    lab.other_user = lab.user
+    lab.assert_runs_a_job()
 
 
 @pytest.mark.parametrize("daemon", ["startd", "negotiator"])

@@ -6,7 +6,7 @@ import re
 import pytest
 
 from pbsreset.errors import SchedulerError
-from pbsreset.schedulers.htcondor import detect
+from pbsreset.schedulers.htcondor import detect, queue_log
 from pbsreset.schedulers.htcondor.daemons import host_of, parse_ads
 from pbsreset.schedulers.htcondor.jobs import dag_files, dag_leftovers, split_arguments
 from pbsreset.schedulers.htcondor.onhost import jobs, layout
@@ -147,3 +147,17 @@ def test_a_wipe_touches_only_htcondors_files_in_shared_folders(tmp_path):
 )
 def test_a_folder_that_may_hold_other_things_is_refused(tmp_path, files, words):
     assert re.search(words, layout._objection_to_folders(installation(tmp_path, *files), []))
+
+
+def test_added_users_get_new_numbers_ahead_of_a_torn_transaction(tmp_path):
+    heading = "107 1 CreationTimestamp 5\n"
+    rest = "101 0.7 Owner (empty)\n105 \n101 012.-1 Job Machine\n103 012.-1 Cm"
+    log = tmp_path / "job_queue.log"
+    log.write_text(heading + rest)
+    log.chmod(0o640)
+
+    queue_log.add_users(str(log), ["ann@lab", "bo@lab"])
+
+    added = re.fullmatch(f"{heading}(.*){re.escape(rest)}", log.read_text(), re.S)[1]
+    assert re.findall(r"103 (\S+) User (.*)", added) == [("0.8", '"ann@lab"'), ("0.9", '"bo@lab"')]
+    assert log.stat().st_mode & 0o777 == 0o640
