@@ -3,7 +3,7 @@
 Each message is one line of JSON on a socket, and is answered by one. So the runner can look at
 the host's logs between two tests.
 
-loaded      Once, with the tests. The answer says whether a failure is to keep the host.
+loaded      Once, with the tests and the imported files. The answer: does a failure keep the host?
 idle        Between classes. The answer is the next class.
 next        Between a class's tests. The answer is the next test, or none to end the class.
 limited     PTL has set its alarm. The answer says whether the runner has its own limit.
@@ -74,6 +74,7 @@ class Agent(Plugin):  # type: ignore[misc]
         self._socket.set_inheritable(False)
         self._channel = self._socket.makefile("rw")
         self._files: dict[type, str] = {}
+        self._modules: set[str] = set()
         self._failed_in: set[tuple[str, str]] = set()
         self._cause: dict[str, Any] | None = None
         self._keeps_host = False
@@ -109,7 +110,10 @@ class Agent(Plugin):  # type: ignore[misc]
         pdb.Pdb.__init__ = on_the_terminal  # type: ignore[method-assign]
 
     def afterImport(self, file: str, module: str) -> None:  # noqa: N802
-        """Log why an import failed. If -t names a class in it, PTL only calls that unknown."""
+        # Note the files now, since nose drops a module when it finds another of the same name.
+        files = (getattr(one, "__file__", None) for one in list(sys.modules.values()))
+        self._modules |= {one for one in (file, *files) if isinstance(one, str)}
+        # Log why an import failed. If -t names a class in it, PTL only calls that unknown.
         if error := sys.exc_info()[1]:
             if isinstance(error, SyntaxError):
                 place, why = f"{error.filename}:{error.lineno}", error.msg
@@ -139,7 +143,9 @@ class Agent(Plugin):  # type: ignore[misc]
                 name: self._describe(suite.context, list(tests))
                 for name, (suite, tests) in classes.items()
             }
-            self._keeps_host = self._ask("loaded", classes=found, unloadable=unloadable)
+            self._keeps_host = self._ask(
+                "loaded", classes=found, unloadable=unloadable, modules=sorted(self._modules)
+            )
             while name := self._ask("idle"):
                 suite, tests = classes[name]
                 suite._tests = partial(self._as_asked_for, tests)

@@ -22,6 +22,8 @@ DEFAULT = "ptl-results"
 RESULTS, JUNIT, FAILED, HOSTS = "ptl_test_results.json", "junit.xml", "failed", "hosts"
 _TIMES, _TIMES_FORMAT = "times.json", 1
 """It also marks the folder as pbsreset's."""
+_OUTDATED = "outdated"
+"""An empty file, there from a shard's start until it first writes its results."""
 _LOGS = ("*_logs*/*", "server_priv/accounting/*")
 # Of each log, the end is kept. A test that logs in a loop must not fill the user's disk.
 _MOST_BYTES = 20_000_000
@@ -51,9 +53,9 @@ class Folder:
     def logs_of(self, test: Test) -> Path:
         return self.path / FAILED / re.sub(r"[^\w.-]", "_", ".".join(test))
 
-    def write(self, results: Results) -> None:
+    def write(self, results: Results, keep_times: bool = False) -> None:
         # A shard leaves the times to the merge, or the shards of the next run would split unalike.
-        if "shard" not in results.run:
+        if not (keep_times or "shard" in results.run):
             self.times |= {".".join(test): seconds_of(one) for test, one in results.cases.items()}
         times = json.dumps({"format": _TIMES_FORMAT, "seconds": self.times}, indent=0)
         for name, content in {
@@ -62,6 +64,7 @@ class Folder:
             JUNIT: results.as_junit(),
         }.items():
             files.write(str(self.path / name), content, 0o644)
+        (self.path / _OUTDATED).unlink(missing_ok=True)
 
 
 @contextmanager
@@ -81,6 +84,13 @@ def opened(path: Path) -> Iterator[Folder]:
         os.close(descriptor)
 
 
+def mark_outdated(path: Path) -> None:
+    """Keep an earlier run's results out of a merge, should this run fail before it has its own."""
+    if (path / RESULTS).exists():
+        with opened(path):
+            files.write(str(path / _OUTDATED), b"", 0o644)
+
+
 def merge(shards: Sequence[Path], path: Path) -> tuple[Results, str | None]:
     """Join these folders into that at `path`. Returns the results, and what is amiss with them."""
     shards = list(dict.fromkeys(one.resolve() for one in shards))
@@ -90,19 +100,25 @@ def merge(shards: Sequence[Path], path: Path) -> tuple[Results, str | None]:
         for logs in (FAILED, HOSTS)
     ):
         raise UsageError(f"the merge would replace the shard in {path}; choose other --results")
+    if outdated := [str(one) for one in shards if (one / _OUTDATED).exists()]:
+        raise UsageError(
+            f"the latest run in {', '.join(outdated)} did not get as far as its tests, so the "
+            "results there are older; run each such shard again, or leave its folder out"
+        )
     results = merged([one / RESULTS for one in shards])
     with opened(path) as whole:
-        for shard in shards:
+        # A shard that has yet to run must find the times by which the others were split.
+        for shard in () if results.not_run else shards:
             whole.times = Folder(shard).times | whole.times
-        whole.write(results)
+        whole.write(results, keep_times=bool(results.not_run))
         whole.clear()
         for number, shard in enumerate(shards, 1):
             if (shard / FAILED).is_dir():
                 shutil.copytree(shard / FAILED, path / FAILED, symlinks=True, dirs_exist_ok=True)
             for log in (shard / HOSTS).glob("*.log"):
                 shutil.copyfile(log, path / HOSTS / f"{number}-{log.name}", follow_symlinks=False)
-    causes = "a shard is missing or was cut short, or the shards' times.json differed"
-    return results, f"not all tests ran: {causes}" if results.not_run else None
+    amiss = "not all tests ran: a shard is missing or was cut short"
+    return results, amiss if results.not_run else None
 
 
 class TestLogs:

@@ -49,6 +49,10 @@ class Ptl:
         self.tests = self._bin.parent / "tests"
         # PTL is plain Python, so its folder serves whichever version it was installed for.
         self._libraries = sorted(self._bin.parent.glob("lib*/python*/site-packages"))
+        self.own_folders = [self._bin, *(folder / "ptl" for folder in self._libraries)]
+        """PTL's programs and library, without its tests."""
+        self.pbs_folders = [self._pbs / "bin", self._pbs / "sbin", *self._pbs.glob("lib*")]
+        """OpenPBS's programs and libraries."""
         if missing := [name for name in _NEEDED if not find_spec(name)]:
             raise Refused(f"PTL needs {', '.join(missing)}; pip install 'pbsreset[ptl]'")
         if not shutil.which("sudo"):
@@ -68,8 +72,7 @@ class Ptl:
     @cached_property
     def _cache(self) -> Path:
         """Hosts see this folder as it is. Those of earlier states of these programs are deleted."""
-        places = [self._pbs, self._bin, *(folder / "ptl" for folder in self._libraries)]
-        places.append(Path(pbsreset.__file__).parent)
+        places = [self._pbs, *self.own_folders, Path(pbsreset.__file__).parent]
         # The node's resources are part of the revert's result.
         hardware = os.cpu_count(), len(os.sched_getaffinity(0)), psutil.virtual_memory().total
         state = [*_file_states([*places, *map(Path, _ACCOUNT_FILES)]), sys.version, hardware]

@@ -38,6 +38,14 @@ _COUNTS = {
 _JUNIT = {"FAIL": "failure", "ERROR": "error", "TIMEDOUT": "error", "SKIP": "skipped"}
 _UNKNOWN_SUITE = {"module": "", "file": "", "docstring": ""}
 _NOT_XML = re.compile("[^\t\n\r\x20-\ud7ff\ue000-\ufffd\U00010000-\U0010ffff]")
+# Each digest that shards must share, and what a shard that differs in it had.
+_TESTED = {
+    "sources": "other sources of the tests",
+    "parameters": "another --param-file",
+    "openpbs": "another build of OpenPBS",
+    "ptl": "another PTL",
+    "plan": "another times.json, or other tests to split,",
+}
 # All of PTL's tests together make a file of about 3 MB.
 _LARGEST_BYTES = 200_000_000
 
@@ -216,7 +224,7 @@ class Saved:
     postponed: frozenset[Test] = frozenset()
     """What failed or did not run before this run, whose arguments left it out."""
     shard: dict[str, Any] | None = None
-    """Its `name`, K/N, its `own` tests and the `others`' tests."""
+    """Its `name`, K/N, its `own` tests, the `others`' tests, and digests of what it `tested`."""
 
 
 def _step(name: str, names: Collection[str]) -> str:
@@ -270,6 +278,7 @@ def merged(paths: Sequence[Path]) -> Results:
     """The shards' results as one run's. A test that no shard has taken counts as not run."""
     whole: Results | None = None
     own, others, first_count = set[Test](), set[Test](), ""
+    tested, starts = dict[Path, dict[str, str]](), dict[Path, datetime]()
     for path in paths:
         with _reading(path) as (document, ours):
             if "shard" not in ours:
@@ -289,21 +298,36 @@ def merged(paths: Sequence[Path]) -> Results:
                     f"{path} is from a run with {count} shards, and {paths[0]} from one with "
                     f"{first_count}; leave out the folders of the earlier run"
                 )
+            tested[path] = {key: str(ours["shard"]["tested"][key]) for key in _TESTED}
+            starts[path] = began
             whole.began, whole.ended = min(began, whole.began), max(ended, whole.ended or ended)
             own |= {(suite, test) for suite, test in ours["shard"]["own"]}
             others |= {(suite, test) for suite, test in ours["shard"]["others"]}
             whole.chosen += [(suite, test) for suite, test in ours["not_run"]]
             _add_shard(whole, document, ours)
     assert whole
+    _check_same_subject(tested, newest=max(starts, key=starts.__getitem__))
     whole.chosen = sorted({*whole.chosen, *(own & whole.cases.keys()), *(others - own)})
     return whole
+
+
+def _check_same_subject(tested: Mapping[Path, Mapping[str, str]], newest: Path) -> None:
+    """A task that never started leaves its folder of an earlier run, with that run's verdicts."""
+    for key, difference in _TESTED.items():
+        if stale := [
+            str(path.parent) for path in tested if tested[path][key] != tested[newest][key]
+        ]:
+            raise UsageError(
+                f"{', '.join(stale)} had {difference} than {newest.parent}; "
+                "run each such shard again, or leave its folder out"
+            )
 
 
 def _add_shard(whole: Results, document: Any, ours: Any) -> None:
     whole.account.add(ours["account"])
     for suite, entry in document["testsuites"].items():
         for name, case in entry.pop("testcases").items():
-            # Shards that went by different times may both have run a test. A failure then counts.
+            # A shard that was run twice may have two folders. A failure in either counts.
             if (suite, name) not in whole.cases or status_of(case) in FAILURES:
                 ended = {
                     "case": case,

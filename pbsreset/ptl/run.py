@@ -16,7 +16,7 @@ from typing import Any
 from pbsreset.core.installation import readable_errors
 from pbsreset.errors import PbsResetError, UsageError
 from pbsreset.private.isolation import checks
-from pbsreset.ptl import arguments, benchpress, folder, planning, results, sources
+from pbsreset.ptl import arguments, benchpress, fingerprints, folder, planning, results, sources
 from pbsreset.ptl.benchpress import BenchpressLost, RunConfig, Stopped
 from pbsreset.ptl.installation import START_SECONDS, Ptl
 from pbsreset.ptl.planning import HostLayout, Queue, TestClass
@@ -95,17 +95,25 @@ def run(words: Sequence[str], options: Options, listener: Listener) -> Outcome:
         )
     elif not words:
         raise UsageError("choose the tests after --, as in: pbsreset ptl -- -t SmokeTest")
+    elif options.shard:
+        with readable_errors():
+            folder.mark_outdated(place)
     with _configured(words, options) as (config, stop), folder.opened(place) as kept:
         times = kept.times or folder.Folder(config.folder / folder.DEFAULT).times
         fixed_layout = planning.chosen_layout(options.hosts, config.arguments.named_hosts)
         with _Crew(config, stop, fixed_layout or HostLayout()) as crew:
-            classes, found = _load(config, words, options)
+            classes, modules, found = _load(config, words, options)
             files = {suite: one.file for suite, one in classes.items()}
             if earlier:
                 results.narrow_to_failed(found, earlier, files)
             if not (found.chosen or found.cases):
                 return Outcome(found)
             _narrow_to_shard(found, classes, times, options.shard, earlier)
+            if shard := found.run.get("shard"):
+                parameters = config.arguments.file_parameters
+                shard["tested"] = shard.get("tested", {}) | fingerprints.of_subject(
+                    config.ptl, files.values(), modules, parameters
+                )
             kept.write(found)
             kept.clear()
             if not found.chosen:
@@ -161,8 +169,8 @@ def _configured(
 
 def _load(
     config: RunConfig, words: Sequence[str], options: Options
-) -> tuple[dict[str, TestClass], Results]:
-    """The chosen classes, and results that so far hold only what could not be loaded."""
+) -> tuple[dict[str, TestClass], list[str], Results]:
+    """The chosen classes, the imported files, and results of only what could not be loaded."""
     log = Path.cwd() / "loading.log"
     try:
         with benchpress.without_pbs(config) as process:
@@ -184,7 +192,7 @@ def _load(
         found.add((name, LOAD), {"case": case, "cause": failure["cause"]})
     if not (found.chosen or found.cases):
         raise UsageError("the arguments choose no test")
-    return classes, found
+    return classes, loaded["modules"], found
 
 
 def _narrow_to_shard(
@@ -199,9 +207,11 @@ def _narrow_to_shard(
         found.run["shard"] = earlier.shard
     elif shard:
         number, count = planning.parse_shard(shard)
-        own = planning.shards(found.chosen, classes, times, count)[number - 1]
+        parts = planning.shards(found.chosen, classes, times, count)
+        own = parts[number - 1]
         others = sorted(set(found.chosen) - own)
         found.run["shard"] = {"name": f"{number}/{count}", "own": sorted(own), "others": others}
+        found.run["shard"]["tested"] = {"plan": fingerprints.of_plan(parts)}
         found.chosen = [test for test in found.chosen if test in own]
 
 

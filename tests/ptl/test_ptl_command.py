@@ -196,3 +196,23 @@ def test_the_tasks_of_a_job_array_run_each_test_once_and_merge():
     assert verdicts() == first | second and len(verdicts()) == 5
     run("--failed")
     assert verdicts() == {"TestMany.test_0": "FAIL"}
+
+
+@pytest.mark.long
+def test_shards_merge_across_checkouts_but_not_across_an_edit():
+    def run_shard(checkout, number, verdict):
+        Path(checkout).mkdir(exist_ok=True)
+        Path(checkout, "expected.py").write_text(f"VERDICT = {verdict}\n")
+        Path(checkout, "pbs_two.py").write_text(
+            "from tests.functional import *\nimport expected\nclass TestTwo(TestFunctional):\n"
+            + "".join(f"    def test_{one}(self): assert expected.VERDICT\n" for one in "ab")
+        )
+        return run("--shard", f"{number}/2", "--", "-f", "pbs_two.py", cwd=checkout)[0]
+
+    merge = ["--merge", "here/ptl-results-1", "there/ptl-results-2"]
+    assert (run_shard("here", 1, True), run_shard("there", 2, True)) == (0, 0)
+    assert run(*merge)[0] == 0
+
+    assert run_shard("here", 1, "'edited'") == 0
+    code, said = run(*merge)
+    assert code == 2 and "there/ptl-results-2 had other sources" in said["error"], said

@@ -4,6 +4,7 @@ import json
 import shutil
 import time
 from pathlib import Path
+from unittest.mock import Mock
 from xml.etree import ElementTree
 
 import pytest
@@ -165,10 +166,11 @@ def test_a_folder_of_version_1_0_opens_whole(tmp_path):
     assert folder.Folder(old).times.keys() > times.keys()
 
 
-def shard(path, verdicts, others, arguments=("-t", "A"), name="1/2"):
+def shard(path, verdicts, others, arguments=("-t", "A"), name="1/2", **tested):
     run = finished(verdicts, why="why")
+    tested = dict.fromkeys(["sources", "parameters", "openpbs", "ptl", "plan"], "same") | tested
     place = {"name": name, "own": run.chosen, "others": [one.split(".") for one in others]}
-    run.run |= {"arguments": list(arguments), "timeout": None, "shard": place}
+    run.run |= {"arguments": list(arguments), "timeout": None, "shard": place | {"tested": tested}}
     with folder.opened(path) as kept:
         kept.write(run)
         for test in run.failures:
@@ -195,6 +197,41 @@ def test_a_merge_that_lacks_a_shard_fails(tmp_path):
     shards = [shard(tmp_path / "1", {"A.a": "PASS"}, ["A.b"])]
     fields, _ = ptl(merge=shards, results=str(tmp_path / "whole"))
     assert (fields["ok"], fields["not_run"]) == (False, ["A.b"])
+    # The missing shard can still be run, and is split as the first was.
+    assert folder.Folder(tmp_path / "whole").times == {}
+
+
+@pytest.mark.parametrize(
+    ("key", "named"),
+    [
+        ("sources", "other sources"),
+        ("parameters", "--param-file"),
+        ("openpbs", "build of OpenPBS"),
+        ("ptl", "another PTL"),
+        ("plan", "times.json"),
+    ],
+)
+def test_a_shard_of_an_earlier_run_is_named_and_nothing_is_merged(tmp_path, key, named):
+    stale = shard(tmp_path / "1", {"A.a": "PASS"}, ["A.b"], **{key: "earlier"})
+    fresh = shard(tmp_path / "2", {"A.b": "PASS"}, ["A.a"], name="2/2")
+    for shards in ([stale, fresh], [fresh, stale]):
+        with pytest.raises(UsageError, match=f"^{stale} had .*{named}.* than {fresh};"):
+            ptl(merge=shards, results=str(tmp_path / "whole"))
+    assert not (tmp_path / "whole").exists()
+
+
+def test_a_shard_that_could_not_begin_does_not_pass_for_its_earlier_run(tmp_path, monkeypatch):
+    earlier = shard(tmp_path / "1", {"A.a": "PASS"}, [], name="1/1")
+    monkeypatch.setattr("pbsreset.ptl.run.Ptl", Mock(side_effect=Refused("PTL is not installed")))
+    with pytest.raises(Refused):
+        ptl(["-t", "A"], shard="1/1", results=earlier)
+
+    with pytest.raises(UsageError, match="did not get as far as its tests"):
+        ptl(merge=[earlier], results=str(tmp_path / "whole"))
+    assert results.read(Path(earlier, folder.RESULTS)).verdicts == {("A", "a"): "PASS"}
+
+    shard(tmp_path / "1", {"A.a": "PASS"}, [], name="1/1")
+    assert ptl(merge=[earlier], results=str(tmp_path / "whole")).fields["ok"]
 
 
 def test_only_shards_of_one_run_merge_and_never_over_one_of_them(tmp_path):
