@@ -6,6 +6,8 @@ import signal
 
 import pytest
 
+from pbsreset.testing.contract.witness import files_under, whole_lines
+
 # The real command, which sends itself a signal some seconds into a step. It prints when each step
 # began, as the last line of its standard error.
 _INTERRUPTING = """
@@ -31,6 +33,9 @@ _ROUTES = [
     pytest.param("purge", marks=pytest.mark.needs("purge")),
     pytest.param("restore", marks=pytest.mark.needs("baselines")),
 ]
+_SIGNALS = pytest.mark.parametrize(
+    "number", [signal.SIGINT, signal.SIGTERM], ids=lambda one: one.name
+)
 
 
 def _interrupted(lab, arguments, number, step, seconds=0):
@@ -56,30 +61,73 @@ def test_an_interrupt_puts_scheduling_back_and_the_next_run_finishes(lab):
     _assert_next_run_finishes(lab, configuration, "before the removal")
 
 
+def _steps_begun(outcome):
+    return json.loads(outcome.err.splitlines()[-1])
+
+
+def _interrupt_every_step(lab, arguments, number, prepare):
+    """Time one whole run, then interrupt one at the start of each step, and one within it.
+
+    `prepare` is called before each run. Yields each run's outcome, and a text that describes it.
+    """
+    dice = random.Random(f"{arguments[:2]} {number.name}")
+    prepare()
+    whole = _interrupted(lab, [*arguments, "--json"], number, "no such step")
+    assert whole.code == 0, whole
+    steps, began = whole.json["steps"], _steps_begun(whole)
+
+    for step, following in zip(steps, [*steps[1:], steps[-1]]):
+        for seconds in sorted({0, dice.uniform(0, began[following] - began[step])}):
+            prepare()
+            outcome = _interrupted(lab, arguments, number, step, seconds)
+            moment = f"{seconds:.3f} s into {step!r}: {outcome}"
+            # A run that was quicker than the first may have finished before its signal came.
+            is_late = seconds and ("verified healthy" in outcome.out or step in steps[-3:])
+            assert "interrupted" in outcome.err or is_late, moment
+            yield outcome, moment
+
+
 @pytest.mark.long
 @pytest.mark.parametrize("strategy", _ROUTES)
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM], ids=lambda one: one.name)
+@_SIGNALS
 def test_an_interrupt_during_every_step(lab, strategy, number, monkeypatch):
     monkeypatch.setitem(lab.environment, "PBSRESET_STATE_DIR", str(lab.scratch / "state"))
-    arguments, dice = ["--strategy", strategy], random.Random(f"{strategy} {number.name}")
+    arguments = ["--strategy", strategy]
     if strategy == "restore":
         lab.reset("baseline", "save", "site")
         arguments += ["--baseline", "site"]
     configuration, bystander = lab.configuration(), lab.bystander()
-    lab.start()
-    whole = _interrupted(lab, [*arguments, "--json"], number, "no such step")
-    assert whole.code == 0, whole
-    steps, began = whole.json["steps"], json.loads(whole.err.splitlines()[-1])
 
-    for step, following in zip(steps, [*steps[1:], steps[-1]]):
-        seconds = dice.uniform(0, began[following] - began[step]) or 0
-        lab.start()
-        outcome = _interrupted(lab, arguments, number, step, seconds)
-        moment = f"{seconds:.3f} s into {step!r}: {outcome}"
-        # A run that was quicker than the first may have finished before its signal came.
-        is_late = "verified healthy" in outcome.out or step in steps[-3:]
-        assert "interrupted" in outcome.err or is_late, moment
+    for _, moment in _interrupt_every_step(lab, arguments, number, lab.start):
         _assert_next_run_finishes(lab, configuration, moment)
 
     assert bystander.poll() is None
+    lab.assert_runs_a_job()
+
+
+@pytest.mark.long
+@pytest.mark.needs("wipe")
+@_SIGNALS
+def test_an_interrupted_wipe_leaves_the_old_home_or_the_new_one(lab, number, monkeypatch):
+    monkeypatch.setitem(lab.environment, "PBSRESET_STATE_DIR", str(lab.scratch / "state"))
+    archives, before = lab.scratch / "archives", {}
+    defaults = lab.default_configuration()
+
+    def prepare():
+        lab.open()
+        lab.change_configuration()
+        lab.start()
+        before.update(configuration=lab.configuration(), lines=whole_lines(lab.log_files()))
+        before.update(bystander=lab.bystander())
+        assert before["configuration"] != defaults
+
+    arguments = ["--strategy", "wipe", "--archive-dir", archives]
+    for outcome, moment in _interrupt_every_step(lab, arguments, number, prepare):
+        # The new home stays once its daemons have started, which is when this step begins.
+        is_new = "verify that no job or process is left" in _steps_begun(outcome)
+        _assert_next_run_finishes(lab, defaults if is_new else before["configuration"], moment)
+        kept = whole_lines([*lab.log_files(), *files_under(archives)])
+        assert before["lines"] - kept == set(), moment
+        assert before["bystander"].poll() is None, moment
+
     lab.assert_runs_a_job()
