@@ -74,7 +74,9 @@ class TestReverts(PBSTestSuite):
         type(self).first_view = view(self)
         type(self).job = start(server)
         reserve(server)
-        server.manager(MGR_CMD_CREATE, QUEUE, {"queue_type": "execution"}, id="extra")
+        # Enable it, or its listing would end in a wrapped line. PTL then misses the next queue.
+        enabled = {"queue_type": "execution", "enabled": "True"}
+        server.manager(MGR_CMD_CREATE, QUEUE, enabled, id="extra")
         server.manager(MGR_CMD_CREATE, RSC, {"type": "long"}, id="tokens")
         server.manager(MGR_CMD_SET, SERVER, {"comment": "mess", "job_history_enable": "True"})
         server.manager(MGR_CMD_SET, SCHED, {"log_events": 2047}, id="default")

@@ -1,11 +1,15 @@
+import os
 import shutil
+import sys
 from pathlib import Path
 
 import pytest
 
 import pbsreset
 from benchmark.ptl_smoke import Outcome, differences, read_log
+from pbsreset.ptl.installation import Ptl
 from pbsreset.testing import CleanPbs
+from pbsreset.toolkit.onhost.private_tags import ISOLATION_MARKER
 
 LOG = """\
 2030-01-01 23:59:50,000 INFO      Entered SmokeTest setUpClass
@@ -45,8 +49,21 @@ def test_the_comparison_reads_times_and_verdicts_from_ptls_log():
     ]
 
 
+@pytest.fixture
+def with_ptl(lab):
+    """The lab's commands find PTL and its users."""
+    if not os.path.exists(ISOLATION_MARKER):
+        pytest.skip("needs --isolated, since PTL adds users, edits /etc and clears out /tmp")
+    try:
+        ptl = Ptl()
+    except pbsreset.Refused as reason:
+        pytest.skip(str(reason))
+    lab.environment |= ptl.environment(os.environ | lab.environment)
+    lab.run(sys.executable, ptl.benchpress.with_name("pbs_config"), "--make-ug")
+
+
 @pytest.mark.real("openpbs")
-@pytest.mark.skipif(not shutil.which("pbs_benchpress"), reason="needs PTL's pbs_benchpress on PATH")
+@pytest.mark.usefixtures("with_ptl")
 @pytest.mark.parametrize("drop_in", [True, pytest.param(False, marks=pytest.mark.long)])
 def test_a_ptl_suite(lab, drop_in):
     suite = shutil.copy(Path(__file__).with_name("ptl_suite.py"), lab.scratch / "pbs_suite.py")
@@ -59,7 +76,8 @@ def test_a_ptl_suite(lab, drop_in):
         baselines = pbsreset.list_baselines()
         log = lab.run(*words, check=False, seconds=600).err
         assert pbsreset.list_baselines() == baselines
-    assert list(read_log(log.splitlines()).verdicts.values()) == ["ok"] * 11, log[-8000:]
+    print(log)  # pytest shows it if the test fails.
+    assert list(read_log(log.splitlines()).verdicts.values()) == ["ok"] * 11
     # PTL itself reverts first, as a fallback, where it keeps a change, and where a switch is off.
     assert log.count("server " + lab.node + ": reverting configuration") == (5 if drop_in else 11)
     if drop_in:
