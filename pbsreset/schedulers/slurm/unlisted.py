@@ -6,6 +6,7 @@ so register again.
 
 from __future__ import annotations
 
+import os
 import re
 from collections.abc import Collection, Mapping
 from contextlib import suppress
@@ -13,7 +14,7 @@ from typing import NamedTuple
 
 from pbsreset.plugin import Configuration, ResetFailed, SchedulerContext, TimedOut
 from pbsreset.schedulers.slurm import runtime
-from pbsreset.schedulers.slurm.onhost import registration
+from pbsreset.schedulers.slurm.onhost import ages, registration
 from pbsreset.schedulers.slurm.onhost.conf import Node, expand
 from pbsreset.toolkit.configuration import name_of, of_kind
 
@@ -55,6 +56,8 @@ class UnlistedNodes:
         self._dormant: list[Node] = []
         self.listed: dict[str, runtime.Values] = {}
         """The last answer of slurmctld, with all its nodes. Empty if it did not answer."""
+        self.are_unknown = False
+        """Whether there may be such nodes, and neither slurmctld nor its files tell of them."""
 
     @property
     def awake(self) -> dict[str, Awake]:
@@ -65,7 +68,11 @@ class UnlistedNodes:
         return self._context.fact(_STOPPED_FACT, dict[str, Awake]) or {}
 
     def take_in_listed(self) -> None:
-        conf, here, listed = self._cluster.conf, self._context.hosts.here, self.listed
+        self.are_unknown = False
+        self._take_in(self.listed)
+
+    def _take_in(self, listed: Mapping[str, runtime.Values]) -> None:
+        conf, here = self._cluster.conf, self._context.hosts.here
         self._seen, self._dormant = {}, conf.nodes(on_demand=True)
         for name in sorted(listed.keys() - {node.name for node in conf.nodes()}):
             about, flags = listed[name], runtime.flags(listed[name])
@@ -80,17 +87,25 @@ class UnlistedNodes:
                 self._dormant.append(node)
 
     def take_in_saved(self) -> None:
-        """Read the nodes from slurmctld's saved state, since it does not answer."""
-        conf = self._cluster.conf
+        """Read the nodes from slurmctld's saved state and its log, since it does not answer."""
+        conf, seen = self._cluster.conf, self._seen
         self.listed, self._dormant = {}, conf.nodes(on_demand=True)
         if not (conf["MaxNodeCount"] or self._dormant):
             return
-        fixed, on_demand = {node.name for node in conf.nodes()}, {n.name: n for n in self._dormant}
-        for node in registration.saved(conf["StateSaveLocation"]):
-            line = on_demand.get(node.name)
-            # An address that slurm.conf gives says nothing of whether the node is up.
-            if node.name not in fixed and (line is None or line.address != node.address):
-                self._seen.setdefault(node.name, Awake(node, [] if line else ["-Z"], True))
+        on_demand, folder = {node.name: node for node in self._dormant}, conf["StateSaveLocation"]
+        saved = registration.saved(folder)
+        nodes = {n: one for n, one in (saved or {}).items() if n in on_demand or _is_unfixed(one)}
+        # It saves the nodes seconds after it has started a job, and minutes after one has come up.
+        saved_at = 0.0 if saved is None else os.path.getmtime(f"{folder}/node_state")
+        used = ages.nodes_used_since(conf["SlurmctldLogFile"], saved_at)
+        for name in used if conf["MaxNodeCount"] else used & on_demand.keys():
+            _, host, address = on_demand.get(name, Node(name, name, name))
+            kind = "CLOUD" if name in on_demand else "DYNAMIC_NORM"
+            place = nodes.get(name, {"NodeHostName": host, "NodeAddr": address})
+            nodes[name] = place | {"State": f"ALLOCATED+{kind}"}
+        self.are_unknown = saved is None and not used
+        self._take_in(nodes)
+        self._seen |= seen
 
     def take_in_running(self, by_host: Mapping[str, list[str]]) -> None:
         """Add the nodes of the slurmds that were found, which slurmctld may have deleted."""
@@ -240,4 +255,4 @@ def _options(node: Mapping[str, str]) -> list[str]:
     # Slurm adds the sockets to which a GRES is bound, in brackets.
     values = {key: re.sub(r"\(.*?\)", "", node.get(shown, "")) for shown, key in _SHAPE.items()}
     line = " ".join(f"{key}={value}" for key, value in values.items() if value)
-    return ["-Z", "--conf", line] if _is_dynamic(node) else []
+    return ["-Z", *(["--conf", line] if line else [])] if _is_dynamic(node) else []

@@ -1,16 +1,21 @@
-"""What slurmctld's files tell of when its jobs and reservations were made."""
+"""What slurmctld's files tell of when jobs and reservations were made, and nodes were used."""
 
 import os
 import re
 from contextlib import suppress
 from datetime import datetime
-from typing import Dict, Iterable, List, NamedTuple
+from typing import Dict, Iterable, List, NamedTuple, Set
 
+from pbsreset.schedulers.slurm.onhost.conf import expand
 from pbsreset.schedulers.slurm.onhost.layout import SlurmLayout
 from pbsreset.toolkit.onhost import files, paths
 
 _STAMP = re.compile(rb"\[(\d{4}-\d\d-\d\dT\d\d:\d\d:\d\d)")
 _CREATED = re.compile(rb"\S+ sched: Created reservation=(\S+) ")
+_USED = re.compile(
+    rb"^\[.* (?:JobId=\S+ (?:NodeList=|in \S+ on )(?!\(null\))(\S+)|Node (\S+) now responding)"
+)
+_MOST_LOG_BYTES = 4 << 20
 # job_state holds each time in eight bytes, the highest first. The rest differs by release.
 _SAVED_TIME = re.compile(rb"\0{4}(?=([\x50-\xff]...))", re.S)
 _JOB_FOLDERS = ["hash.[0-9]/job.[0-9]*"]
@@ -74,6 +79,21 @@ def reservations_created(log: str) -> Dict[str, float]:
             for name, line in stamps.items()
         }
     return {}
+
+
+def nodes_used_since(log: str, moment: float) -> Set[str]:
+    """Those that the end of slurmctld's log shows to have got a job, or to have come up."""
+    found: Set[str] = set()
+    with suppress(OSError, ValueError), paths.reading(log) as file:
+        status = os.fstat(file.fileno())
+        file.seek(max(0, status.st_size - _MOST_LOG_BYTES))
+        lines = [line for line in file if _STAMP.match(line)]
+        for used in filter(None, map(_USED.match, lines)):
+            age = (_moment(lines[-1]) - _moment(used.string)).total_seconds()
+            # The stamps are cut to whole seconds.
+            if status.st_mtime - age + 1 >= moment:
+                found.update(expand(os.fsdecode(used.group(1) or used.group(2))))
+    return found
 
 
 def _moment(line: bytes) -> datetime:
