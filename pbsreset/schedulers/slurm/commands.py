@@ -65,8 +65,9 @@ class Commands:
             return self._answers[query]
         if name != "squeue":
             self._answers.clear()
-        # Have squeue give times as seconds since 1970, which no time zone shifts.
-        environment = self.environment | ({"SLURM_TIME_FORMAT": "%s"} if name == "squeue" else {})
+        # Have jobs' times given as seconds since 1970, which no time zone shifts.
+        times = {"SLURM_TIME_FORMAT": "%s"} if name in ("squeue", "sacct") else {}
+        environment = self.environment | times
         return self._context.query(
             self.path(name), *words, environment=environment, check=check
         ).out

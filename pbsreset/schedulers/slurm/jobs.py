@@ -258,6 +258,7 @@ class SlurmJobs(ConfigurableScheduler):
             return
         if not self._obstacle_to_dropping():
             self.record_ends()
+            self.require_recorded_ends()
             with self.restart.stopped(with_slurmds=True):
                 self.drop_jobs()
         # A test run that spares jobs keeps waiting, since a purge would drop those too.
@@ -289,7 +290,7 @@ class SlurmJobs(ConfigurableScheduler):
         waits = f"still completing, and Slurm may be waiting for {causes}"
         return Problem(f"job {self._ending[0]}", f"{waits}; {advice}", passing=True)
 
-    def record_ends(self) -> None:
+    def record_ends(self, seconds: float = _RECORDING_SECONDS) -> None:
         """Have a site's slurmdbd record the jobs' ends before they are dropped.
 
         It would otherwise list them as running for ever.
@@ -303,12 +304,33 @@ class SlurmJobs(ConfigurableScheduler):
             self.context.remember({STOPPED: {"slurmd": "running"}})
             self.restart.stop_slurmds()
         # What this misses is ended after the restart, as a runaway job.
-        with suppress(ResetFailed), self.context.deadline.limited(_RECORDING_SECONDS):
+        with suppress(ResetFailed), self.context.deadline.limited(seconds):
             waiting = {job.whole for job in unfinished if job.is_waiting}
             self._scancel(waiting)
             self._scancel({job.whole for job in unfinished} - waiting)
             self.cluster.slurmdbd.await_records()
             self.restart.ends_recorded_below = below
+
+    def require_recorded_ends(self) -> None:
+        """Beside older runaway jobs, only slurmctld can end ours, however long that takes.
+
+        sacctmgr would end them all, and alter history that is not ours.
+        """
+        if not (older := self.restart.older_runaway()):
+            return
+        cause = "it did not finish in time"
+        try:
+            self.restart.start()
+            self.record_ends(self.context.deadline.remaining())
+        except ResetFailed as error:
+            cause = str(error)
+        if not self.restart.ends_recorded_below:
+            raise ResetFailed(
+                "will not drop the jobs, since sacctmgr cannot end their records without altering "
+                f"older runaway jobs, such as job {older}, and slurmctld could not: {cause}\n  "
+                "if its state is damaged, start `slurmctld -i`, and end them all with "
+                "`sacctmgr show runawayjobs`"
+            )
 
     def drop_jobs(self) -> None:
         """Delete the saved jobs and the spools. slurmctld and every slurmd must be stopped."""

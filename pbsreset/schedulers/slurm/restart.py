@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext, suppress
 from functools import cached_property
 
-from pbsreset.plugin import Configuration, Refused, ResetFailed, TimedOut
+from pbsreset.plugin import Configuration, Refused, ResetFailed, SchedulerError, TimedOut
 from pbsreset.schedulers.slurm import commands, runtime
 from pbsreset.schedulers.slurm.cluster import SlurmCluster
 from pbsreset.schedulers.slurm.onhost import ages, edits, jobs, layout, state
@@ -101,6 +101,16 @@ class Restart:
             recorded = self.ends_recorded_below
             if not recorded or state.next_job(self._cluster.here) > recorded:
                 self._note_runaways(ages.traces(self._cluster.here, self._held()))
+
+    def older_runaway(self) -> str | None:
+        """One in a site's slurmdbd, if it also lacks the end of jobs that are to be dropped."""
+        cluster, unfinished = self._cluster, dict[str, int]()
+        # sacct would wait for minutes for a slurmdbd that is frozen.
+        if cluster.keeps_history and not (self.ends_recorded_below or cluster.slurmdbd.problems()):
+            with suppress(SchedulerError):
+                unfinished = cluster.slurmdbd.unfinished_jobs()
+        older = ages.traces(cluster.here, self._held()).strangers(unfinished) if unfinished else []
+        return older[0] if older and unfinished.keys() - older else None
 
     def _note_runaways(self, traces: ages.Traces) -> None:
         """Add to what an interrupted reset has journalled, since it may have removed the files."""

@@ -51,6 +51,8 @@ class Slurm(SlurmJobs):
     log_noise = _LOG_NOISE
     configurator: SlurmConfigurator
     _has_purged = False
+    _may_decline_stop = False
+    """False once a home is being replaced, which then has to be finished or undone."""
 
     def __init__(self, context: SchedulerContext) -> None:
         super().__init__(SlurmCluster(context))
@@ -131,6 +133,7 @@ class Slurm(SlurmJobs):
         if obstacle := self.restart.obstacle:
             raise ResetFailed(f"will not purge: {obstacle}")
         self.record_ends()
+        self.require_recorded_ends()
         self.context.remember({STOPPED: {"slurmctld": "running"}})
         self.restart.stop(with_slurmds=True)
 
@@ -151,6 +154,12 @@ class Slurm(SlurmJobs):
         super().check_rebuild(kept)
         if self.cluster.keeps_history and (obstacle := self.cluster.slurmdbd.obstacle()):
             raise Refused(f"a slurmctld with no state needs slurmdbd to start: {obstacle}")
+        if self.cluster.unlisted.are_unknown and ages.traces(self.cluster.here, []).jobs:
+            raise Refused(
+                "slurmctld does not answer, and neither node_state nor its log says which nodes "
+                "its jobs run on; start it, and restart the slurmd of each cloud or dynamic node"
+            )
+        self._may_decline_stop = True
         if self.context.request.baseline is None:
             try:
                 # Have Slurm parse the files, with a command that needs no slurmctld.
@@ -170,9 +179,14 @@ class Slurm(SlurmJobs):
         cluster = self.cluster
         if cluster.keeps_history:
             cluster.slurmdbd.repair()
-        if (cluster.keeps_history or cluster.conf["BurstBufferType"]) and cluster.unlisted.listed:
+        has_records = cluster.keeps_history or cluster.conf["BurstBufferType"]
+        if has_records and cluster.unlisted.listed:
             with suppress(ResetFailed), self.context.deadline.limited(_ENDING_SECONDS):
                 self.record_ends()
+        if self._may_decline_stop:
+            self.require_recorded_ends()
+            self._may_decline_stop = False
+        if has_records and cluster.unlisted.listed:
             self.restart.stop_slurmds()
             # On SIGTERM it saves the next job's number, and which burst buffers there are.
             cluster.stop([CONTROLLER], {CONTROLLER: signal.SIGTERM})

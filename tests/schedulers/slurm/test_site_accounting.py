@@ -1,5 +1,7 @@
 """A slurmdbd that is the machine's own, and that another cluster uses too."""
 
+import re
+
 import pytest
 
 from tests.labs.slurm_site import running_site
@@ -103,25 +105,68 @@ def test_job_numbers_go_past_the_databases_after_they_had_started_again(site):
     assert site.submit("--hold") > max(jobs)
 
 
-def test_only_the_runaways_of_dropped_jobs_are_ended(site):
-    def wipe_without_slurmctld():
-        jobs = site.keep_busy()
-        # It has neither a script nor a step, so only job_state tells of it.
-        site.start("timeout 60 salloc --no-shell --uid=alice --job-name=bare &")
-        site.until("grep -q bare /var/spool/slurm/state/job_state")
-        site.kill("/run/slurmctld.pid")
-        return jobs[0], str(site.reset("--strategy", "wipe")["warnings"])
+def kill_controller_with_jobs(site):
+    jobs = site.keep_busy()
+    # It has neither a script nor a step, so only job_state tells of it.
+    site.start("timeout 60 salloc --no-shell --uid=alice --job-name=bare &")
+    site.until("grep -q bare /var/spool/slurm/state/job_state")
+    site.kill("/run/slurmctld.pid")
+    return jobs
 
-    first, warnings = wipe_without_slurmctld()
-    assert "sacct shows them as completed" in warnings
+
+def test_the_jobs_of_a_dead_controller_are_ended_as_runaways(site):
+    kill_controller_with_jobs(site)
+
+    assert "sacct shows them as completed" in str(site.reset("--strategy", "wipe")["warnings"])
+
     site.assert_empty_and_usable()
 
-    aged = "time_end=0, state=1, time_submit=time_submit-3600"
-    site.sh(f"mariadb slurm_acct_db -e 'UPDATE site_job_table SET {aged} WHERE id_job={first}'")
-    _, warnings = wipe_without_slurmctld()
 
-    assert site.sh(f"sacct -nXPj {first} -o state,end") == "RUNNING|Unknown\n"
-    assert f"of 1 from before this reset, such as job {first}" in warnings
+@pytest.fixture(params=["state=1", "state=0, time_eligible=0, time_start=0"], ids=["ran", "held"])
+def older_runaway(site, request):
+    """Gives a function that fails unless this is the only runaway job, and is as it was."""
+    job = site.keep_busy()[0]
+    site.reset()
+
+    def sql(statement):
+        return site.sh(f"mariadb slurm_acct_db -Ne '{statement} WHERE id_job={job}'")
+
+    def assert_alone_and_unchanged():
+        said = site.sh("echo N | sacctmgr -nP show runawayjobs format=ID")
+        assert re.findall(r"^\d+", said, re.M) == [str(job)]
+        assert sql("SELECT * FROM site_job_table") == row
+
+    sql(f"UPDATE site_job_table SET time_end=0, time_submit=time_submit-3600, {request.param}")
+    row = sql("SELECT * FROM site_job_table")
+    yield assert_alone_and_unchanged
+    sql("UPDATE site_job_table SET time_end=time_submit, state=3")
+
+
+@pytest.mark.parametrize("route", ["--strategy=wipe", "--strategy=purge", "--baseline=site"])
+def test_beside_an_older_runaway_a_dead_controller_ends_its_jobs(site, older_runaway, route):
+    jobs = kill_controller_with_jobs(site)
+    if route == "--baseline=site":
+        site.kill(SLURMDBD)
+
+    assert "runaway" not in str(site.reset(route)["warnings"])
+
+    older_runaway()
+    assert site.sh(f"sacct -nXPj {jobs[0]} -o state").startswith("CANCELLED")
+    assert site.run("pgrep -u alice -x sleep").stdout == ""
+
+
+def test_beside_an_older_runaway_the_jobs_stay_if_it_will_not_start(site, older_runaway):
+    kill_controller_with_jobs(site)
+    state = "/var/spool/slurm/state/job_state"
+    site.sh(f"cp -p {state} /run/whole; truncate --size=-9 {state}")
+
+    outcome = site.pbsreset("--strategy", "wipe")
+
+    assert outcome.returncode == 1 and "will not drop the jobs" in outcome.stderr, outcome.stderr
+    assert site.sh("pgrep -u alice -x sleep")
+    site.sh(f"cp -p /run/whole {state}")
+    site.reset("--strategy", "wipe")
+    older_runaway()
 
 
 def test_a_database_that_is_down_is_not_healthy(site):

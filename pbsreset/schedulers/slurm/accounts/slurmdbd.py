@@ -6,7 +6,8 @@ import re
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from functools import partial
-from typing import Protocol
+from itertools import islice
+from typing import NamedTuple, Protocol
 
 from pbsreset.plugin import (
     Configuration,
@@ -38,6 +39,12 @@ _MOST_ROUNDS = 4
 # The bits above these name a federation's cluster.
 _JOB_NUMBER_BITS = (1 << 26) - 1
 _JOBS_AT_ONCE = 1000
+
+
+class _Record(NamedTuple):
+    number: int
+    submitted: int
+    has_ended: bool
 
 
 class AccountedCluster(Protocol):
@@ -238,20 +245,44 @@ class Slurmdbd:
 
     def highest_job(self) -> int:
         """The highest job id that the database has for this cluster, or 0."""
-        highest = self._highest_of("--starttime=1970-01-03", "--endtime=now")
-        # sacct lists a job that was never eligible, such as a held one, only if it is named.
-        while True:
-            following = ",".join(map(str, range(highest + 1, highest + 1 + _JOBS_AT_ONCE)))
-            if (found := self._highest_of(f"--jobs={following}")) <= highest:
-                return highest
-            highest = found
+        return max((job.number for job in self._records()), default=0)
 
-    def _highest_of(self, *selection: str) -> int:
-        options = "--allusers", "--allocations", "--noheader", "--parsable2", "--format=JobIDRaw"
+    def unfinished_jobs(self) -> dict[str, int]:
+        """When each job was submitted that has no end in the database. It needs no slurmctld."""
+        records = self._records()
+        known = {job.number for job in records}
+        lowest, highest = max(1, min(known, default=1) - _JOBS_AT_ONCE), max(known, default=0)
+        gaps = (number for number in range(lowest, highest) if number not in known)
+        while some := list(islice(gaps, _JOBS_AT_ONCE)):
+            records += self._numbered(some)
+        # Sorted so that a number that was used twice gets its earlier time.
+        rows = sorted(records, reverse=True)
+        return {str(job.number): job.submitted for job in rows if not job.has_ended}
+
+    def _records(self) -> list[_Record]:
+        """Of the jobs that have been eligible, and of all with higher numbers."""
+        found = self._sacct("--starttime=1970-01-03", "--endtime=now")
+        while True:
+            first = max((job.number for job in found), default=0) + 1
+            following = self._numbered(range(first, first + _JOBS_AT_ONCE))
+            if not any(job.number >= first for job in following):
+                return found
+            found += following
+
+    def _numbered(self, numbers: Iterable[int]) -> list[_Record]:
+        """sacct lists a job that was never eligible, such as a held one, only if it is named."""
+        return self._sacct(f"--jobs={','.join(map(str, numbers))}")
+
+    def _sacct(self, *selection: str) -> list[_Record]:
+        options = "--allusers", "--allocations", "--duplicates", "--noheader", "--parsable2"
+        form = "--format=JobIDRaw,Submit,End"
         listed = self._cluster.commands.run(
-            "sacct", *options, *selection, f"--clusters={self._name}"
+            "sacct", *options, form, *selection, f"--clusters={self._name}"
         )
-        return max((int(job) & _JOB_NUMBER_BITS for job in re.findall(r"\d+", listed)), default=0)
+        return [
+            _Record(int(job) & _JOB_NUMBER_BITS, int(submitted or 0), bool(end))
+            for job, submitted, end in re.findall(r"^(\d+)[^|]*\|(\d*)[^|]*\|(\d*)", listed, re.M)
+        ]
 
     def await_records(self) -> None:
         """Wait until slurmctld's queue of records for slurmdbd is empty."""
@@ -269,20 +300,24 @@ class Slurmdbd:
         """End the records of the jobs that were dropped before slurmdbd had heard of their end.
 
         sacctmgr ends all of a cluster's runaway jobs or none, and older ones are not ours to alter.
+        So beside those no route drops such a job, and only a crash of slurmctld can lose one.
         """
         runaways = self._runaways()
         older = dropped.strangers(runaways)
         if not (count := len(runaways) - len(older)):
             return
-        unheard = f"slurmdbd had not heard of the end of {count:,} of the jobs"
         if older:
             self._context.warn(
-                f"{unheard}; `sacctmgr show runawayjobs` ends them, but would also alter the "
+                f"slurmctld had lost {count:,} of the jobs when it died, so slurmdbd has no end "
+                "for them; `sacctmgr show runawayjobs` ends them, but would also alter the "
                 f"records of {len(older):,} from before this reset, such as job {older[0]}"
             )
             return
         self._sacctmgr("show", "runawayjobs", self._name)
-        self._context.warn(f"{unheard}, so sacct shows them as completed")
+        self._context.warn(
+            f"slurmdbd had not heard of the end of {count:,} of the jobs, "
+            "so sacct shows them as completed"
+        )
 
     def _runaways(self) -> dict[str, int]:
         """When each job was submitted that has no end in the database, and that slurmctld lacks."""
