@@ -83,7 +83,13 @@ class Session:
 
     def tag_jobs(self) -> None:
         """`begin` does this too. Call it sooner for the jobs that are submitted before that."""
-        holding = self._runner.entered(tags.recorded, self._request, self._tag, dict(os.environ))
+        holding = self._runner.entered(
+            tags.recorded,
+            self._request,
+            self._tag,
+            dict(os.environ),
+            bool(self.config.session_jobs),
+        )
         if tagging := self._until_close.enter_context(holding):
             self._records.append(tagging.record)
             self._until_close.enter_context(tags.in_environment(tagging.variables))

@@ -60,14 +60,19 @@ def carries(job: Job, wanted: Collection[str]) -> bool:
 
 @contextmanager
 def recorded(
-    request: Request, tag: str, environment: Mapping[str, str]
+    request: Request, tag: str, environment: Mapping[str, str], keeps_by_name: bool = False
 ) -> Iterator[Tagging | None]:
-    """Hold a record of the tag. None if jobs get no tag, since all may go or none can have one."""
+    """Hold a record of the tag. None if jobs get no tag, since all may go or none can have one.
+
+    Where jobs are kept by name, it takes a tag to tell that one of them is a killed run's.
+    """
     with opened(request) as installation:
         scheduler, site = installation.scheduler, installation.site
         if request.own_scope:
             installation.require(TagJobs)
-    if not isinstance(scheduler, TagJobs) or may_remove_anything(request, site):
+    if not isinstance(scheduler, TagJobs) or (
+        may_remove_anything(request, site) and not keeps_by_name
+    ):
         yield None
         return
     record = _folder(site) / f"{tag}.{time.time_ns()}"

@@ -148,9 +148,10 @@ def test_the_next_run_removes_a_killed_runs_job_and_not_one_submitted_since(lab,
 
 
 @pytest.mark.thorough
-@pytest.mark.parametrize("scope", ["own", "all"])
+@pytest.mark.parametrize("scope", ["own", "all", "named"])
 def test_a_killed_runs_job_goes_at_once_though_its_name_would_keep_it(lab, scope, may_purge):
-    user, settings = lab.user if scope == "own" else None, (f"scope={scope}", "session_jobs=*")
+    reach = f"server={lab.reset()['server']}" if scope == "named" else f"scope={scope}"
+    user, settings = lab.user if scope == "own" else None, (reach, "session_jobs=*")
     killed = Pytest(lab, *settings, user=user)
     with killed.as_its_test():
         lab.submit(state="held")
