@@ -51,7 +51,10 @@ class JobProcesses:
             host: [*known.get(host, []), *fresh.get(host, [])] for host in hosts.reachable()
         }
         evidence[hosts.here] += self._escapees(evidence[hosts.here])
-        arguments = {host: (found, *common) for host, found in evidence.items()}
+        arguments = {
+            host: (found, *common, [mark.job for mark in found if spares(mark.job)])
+            for host, found in evidence.items()
+        }
         self.surveyed, self.alive, self.suspects, self.hidden = {}, [], [], []
         for host, found in hosts.each(marks.survey, arguments).items():
             # Filter spared jobs out after the scan. Without their marks, the scan would report
@@ -121,13 +124,14 @@ class JobProcesses:
     def _escapees(self, known: Sequence[Mark]) -> list[Mark]:
         """Marks for processes that only a private scheduler's tag ties to its jobs.
 
-        The tag does not name the job, so there are none if particular jobs must be spared.
+        The tag does not name the job, so there are none if a spared job may have started them.
+        A request that chooses its jobs has to choose these marks too.
         """
         request, scheduler = self._context.request, self._scheduler
-        if request.names_jobs or request.only == "reservations":
+        if request.spared or request.only == "reservations":
             return []
         if scheduler.site.is_private and isinstance(scheduler, FindsEscapees):
-            return scheduler.escapees(known)
+            return [mark for mark in scheduler.escapees(known) if not request.spares(mark.job)]
         return []
 
     def _recorded_in_scope(self, fresh: Mapping[str, Sequence[Mark]]) -> dict[str, list[Mark]]:

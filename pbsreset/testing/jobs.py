@@ -208,9 +208,12 @@ def remove_chosen(
     reports += _repair_silent_server(request) if wanted is None else []
     for _ in Deadline(request.timeout).poll("the tests' jobs to stop submitting others"):
         found = find(request)
+        named = Found(found.unfinished, {}).named(session_jobs)
+        staying = named.numbers - named.tagged(killed_tags).numbers
         ours = found if wanted is None else found.tagged(wanted)
-        staying = Found(found.unfinished, {}).named(session_jobs)
-        ours = ours.without(chosen | (staying.numbers - staying.tagged(killed_tags).numbers))
+        if staying & found.processes.keys():
+            ours = ours.without(_of_no_known_job(request, found, staying))
+        ours = ours.without(chosen | staying)
         if reports and not ours.numbers:
             break
         chosen |= ours.numbers
@@ -220,6 +223,12 @@ def remove_chosen(
             break
     untagged = found.without(found.tagged([tags.ANY]).numbers)
     return Outcome(_summed(reports), removed, () if wanted is None else tuple(untagged.unfinished))
+
+
+def _of_no_known_job(request: Request, found: Found, staying: frozenset[str]) -> frozenset[str]:
+    """The numbers of the processes that any job may have started, even one that stays."""
+    unlisted = found.without(Found(found.listed, {}).numbers).numbers
+    return unlisted and unlisted - find(replace(request, spared=request.spared | staying)).numbers
 
 
 def _repair_silent_server(request: Request) -> list[Report]:

@@ -147,8 +147,12 @@ def survey(
     user: Optional[str],
     own_programs: Sequence[str] = (),
     home: str = "",
+    spared: Sequence[str] = (),
 ) -> Survey:
-    """`own_programs` is how the names of the scheduler's daemons and commands begin."""
+    """`own_programs` is how the names of the scheduler's daemons and commands begin.
+
+    An orphan is put down to one of the `spared` jobs only if no other can have started it.
+    """
     began = time.time()
     ties = Ties(row for row in marks if user in (None, row[1]))
     evidence: Dict[str, List[Mark]] = {}
@@ -162,8 +166,9 @@ def survey(
         sessions[job].append((session, began))
     pinned = {job: _merged(evidence[job], members[job], sessions[job]) for job in evidence}
     suspects = _with_job_variable(ties, job_variable, user, home)
+    spared_first = sorted(pinned.values(), key=lambda mark: mark.job not in spared)
     for process, job in _orphans_started_during_jobs(
-        ties, pinned.values(), job_variable, own_programs, home
+        ties, spared_first, job_variable, own_programs, home
     ):
         owner = pinned[job].user
         message = (

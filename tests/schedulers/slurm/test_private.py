@@ -41,6 +41,44 @@ def test_an_orphan_with_no_tie_is_killed_by_an_ordinary_users_reset(lab):
     assert lab.run(*private("--", "sh", "-ec", script), user=lab.user).json["suspects"] == []
 
 
+_ESCAPING = """
+import os, subprocess, time
+
+def run_until(file, name, script):
+    subprocess.check_call(["sbatch", "-o", "/dev/null", "-J", name, "--wrap", script])
+    while not os.path.exists(file):
+        time.sleep(0.02)
+
+def test_starts_the_pilot():
+    if {pilot!r} == "held":
+        subprocess.check_call("sbatch --hold -J pilot --wrap true".split())
+    elif {pilot!r} == "running":
+        run_until("piloting", "pilot", ": > piloting; sleep 600")
+
+def test_leaks():
+    run_until("begun", "other", "sh {job}")
+
+def test_next():
+    assert bool(subprocess.getoutput("pgrep -f '^{sleep}'")) == ({pilot!r} == "running")
+    assert subprocess.getoutput("squeue -ho %j") == ("pilot" if {pilot!r} else "")
+"""
+
+
+@pytest.mark.parametrize("pilot", ["held", "running", pytest.param("", marks=pytest.mark.long)])
+def test_an_orphan_with_no_tie_goes_unless_a_kept_job_may_have_started_it(lab, pilot):
+    job = lab.script(f"setsid -w env -i sh -c '{lab.sleep} &' {DETACHED}; : > begun; sleep 600")
+    test = _ESCAPING.format(pilot=pilot, job=job, sleep=lab.sleep)
+    (lab.scratch / "test_it.py").write_text(test)
+    settings = "private=true", "private_accounting=false", "scheduler=slurm", "session_jobs=pilot"
+    words = ["--pbsreset", "-pno:cacheprovider", *(f"-opbsreset_{one}" for one in settings)]
+
+    said = lab.run(sys.executable, "-m", "pytest", *words, user=lab.user).out
+
+    assert "3 passed" in said and "test_leaks left" in said and "test_next left" not in said, said
+    assert ("is an orphan" in said) == (pilot == "running"), said
+    lab.assert_empty()
+
+
 def test_it_keeps_a_suites_own_variables(lab):
     names = ["SLURM_TEST_PARTITION", "SLURM_PARTITION", "SBATCH_ACCOUNT", "SLURM_JOB_ID"]
     environment = {name: name for name in names}
