@@ -81,3 +81,20 @@ def test_a_host_that_missed_going_back_is_taken_back_by_the_next_reset(cluster, 
     assert f"{lost} went back to its old home" in lab.reset(*cluster.named)["warnings"]
     assert cluster.sh(lost, f"cat {config}") == before and own_file() == "ours\n"
     cluster.assert_each_host_runs_a_job()
+
+
+@pytest.mark.long
+def test_a_deleted_node_gets_its_place_back_if_every_host_can_be_reached(cluster, lab, own_file):
+    def listed():
+        return [line for line in lab.pbs("pbsnodes", "-a").out.split("\n") if line[:1].strip()]
+
+    saved = listed()
+    assert saved[0] == lab.node
+    lab.qmgr(f"delete node {lab.node}")
+    lab.reset("--baseline", "saved", "--strategy", "qdel", "--server-only", *cluster.named)
+    assert listed() == [*saved[1:], lab.node]
+
+    lab.reset("--baseline", "saved", "--strategy", "qdel", *cluster.named)
+
+    assert listed() == saved
+    cluster.assert_each_host_runs_a_job()

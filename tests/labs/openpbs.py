@@ -59,6 +59,14 @@ class OpenPBSCommands(Lab):
             self.undo.callback(self.pbs, "qmgr", "-c", undo, check=False)
         return self.pbs("qmgr", "-c", directive, **options).out
 
+    @property
+    def is_before_22_05(self):
+        return (self.bin.parent / "libexec/pbs_pgsql_env.sh").exists()
+
+    def require_22_05(self, what):
+        if self.is_before_22_05:
+            pytest.skip(f"this release has no {what}")
+
     def set_server(self, attribute, value):
         undo = f"unset server {attribute}"
         if attribute == "scheduling":

@@ -30,6 +30,8 @@ _LEAVE_SYSTEMD_ALONE = (
     "case $0 in */pbs_ds_systemd) exit 0 ;; */pbs_dataservice) systemctl() { false; } ;; esac\n"
 )
 
+_POSTGRES_CHOOSER, _OLD_POSTGRES_CHOOSER = "libexec/pbs_db_env", "libexec/pbs_pgsql_env.sh"
+
 _FORMAT = 1
 _STANDARD_MOM_PORT = "15002"
 # The datastore holds the scheduler's folders and the MoM's port. A value is "FLAGS.TEXT".
@@ -79,6 +81,11 @@ class PrivateOpenPBS:
     def start(self, place: PrivatePlace) -> None:
         if place.nodes and place.hosts:
             raise Refused("an isolated OpenPBS gets its further nodes from --hosts, not --nodes")
+        if place.nodes and _is_before_22_05(self._exec):
+            raise Refused(
+                f"OpenPBS {self.release()} cannot have --nodes, since its MoMs need host names "
+                "of their own; use --isolate with --hosts"
+            )
         (self._take_standard_places if place.hosts else self._write_own_conf)(place)
         cluster = PbsCluster(self._context)
         if obstacle := cluster.start_obstacle():
@@ -193,12 +200,16 @@ def postgres(context: SchedulerContext) -> Path:
     """The PostgreSQL that OpenPBS's own scripts choose."""
     settings = conf.load()
     environment = {**settings.client_environment(), "PBS_EXEC": settings.exec_dir}
-    chooser = Path(settings.exec_dir, "libexec/pbs_db_env")
-    if not chooser.exists():
-        chooser = chooser.with_name("pbs_pgsql_env.sh")  # Up to 20.0.1.
+    is_old = _is_before_22_05(Path(settings.exec_dir))
+    chooser = Path(settings.exec_dir, _OLD_POSTGRES_CHOOSER if is_old else _POSTGRES_CHOOSER)
     script = '. "$0"; echo "${PGSQL_BIN:?}"'
     said = context.command("bash", "-c", script, chooser, environment=environment).out
     return Path(said.strip(), "postgres")
+
+
+def _is_before_22_05(programs: Path) -> bool:
+    """The version string does not tell."""
+    return (programs / _OLD_POSTGRES_CHOOSER).exists()
 
 
 def _template_name(postgres_program: Path) -> str:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import pwd
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 from pbsreset.plugin import SchedulerContext
 from pbsreset.schedulers.openpbs.onhost import conf
@@ -27,6 +27,25 @@ class Server(server.Server):
         super().__init__(
             context, client, [library], lambda: conf.load().client_environment(), trouble, user
         )
+
+    def manage(
+        self, command: str, kind: str, name: str, changes: Iterable[server.Change] = ()
+    ) -> None:
+        """Switches the default scheduler through the server, whose `scheduling` mirrors its own.
+
+        Setting either sets both. But up to 20.0.1 only this way also saves both, and the server's
+        would be stale after a crash.
+        """
+        changes = list(changes)
+        keys = [key for key, _, _ in changes]
+        if (command, kind, name, keys) == ("set", "sched", "default", ["scheduling"]):
+            kind, name = "server", ""
+        super().manage(command, kind, name, changes)
+
+    def is_scheduling(self) -> bool:
+        """Asks the scheduler, since the server's mirror may be stale."""
+        found = self.status("sched", attributes=["scheduling"])
+        return found.get("default", {}).get("scheduling") == "True"
 
     def with_history(self) -> str:
         """The option that makes a listing include finished jobs, which is an error without any."""

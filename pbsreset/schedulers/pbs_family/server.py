@@ -153,8 +153,11 @@ class Server(Worker):
         """One to a request. Returns the error number for each that was refused."""
         return dict(self.request(f"delete {kind}s", "delete_each", kind, names, extend))
 
+    def is_scheduling(self) -> bool:
+        return self.attribute("scheduling") == "True"
+
     def why_no_job_starts(self) -> str | None:
-        if self.attribute("scheduling") != "True":
+        if not self.is_scheduling():
             return "scheduling is off"
         nodes = self.status("node", attributes=["state"]).values()
         if all("offline" in node_states(node) for node in nodes):

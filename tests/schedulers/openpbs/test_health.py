@@ -113,6 +113,25 @@ def test_the_canary_is_an_ordinary_users_job_and_leaves_no_history(lab):
     lab.assert_empty()
 
 
+@pytest.mark.real("openpbs")
+def test_the_canary_goes_by_the_schedulers_switch_and_not_the_servers_stale_copy(lab):
+    lab.set_server("scheduling", "False")
+    lab.qmgr("unset sched scheduling")
+
+    assert lab.reset("wait", "--canary")["ok"]
+
+
+@pytest.mark.real("openpbs")
+def test_scheduling_is_still_on_if_the_server_crashes_after_a_reset(lab):
+    lab.start()
+    lab.reset("--strategy", "fast-kill")
+    kill(lab.daemon_pids()["pbs_server"])
+
+    lab.reset()
+
+    assert "scheduling = True" in lab.qmgr("list server scheduling")
+
+
 def drop_core_file(lab):
     core = lab.home / "mom_priv/core.4242"
     lab.undo.callback(core.unlink, missing_ok=True)

@@ -8,9 +8,10 @@ from pbsreset.testing.contract.witness import Witness
 pytestmark = pytest.mark.openpbs
 
 _SUBMIT = """
-import os, subprocess, time
+import os, pwd, subprocess, time
 def submit():
-    subprocess.run(["{qsub}", "-f", "-h", "--", "/bin/true"], user="{user}", cwd="/")
+    become = lambda: os.setuid(pwd.getpwnam("{user}").pw_uid)
+    subprocess.run(["{qsub}", "-f", "-h", "--", "/bin/true"], preexec_fn=become, cwd="/")
 """
 # Its first run lasts a minute and fights the reset. Later runs do nothing.
 _ONE_LONG_RUN = """
@@ -94,6 +95,7 @@ def test_under_qdel_epilogues_and_end_hooks_run_for_every_job(lab):
 @pytest.mark.real("openpbs")
 @pytest.mark.parametrize("running", [True, False])
 def test_fast_kill_sends_no_mail_and_leaves_mail_working(lab, running):
+    lab.require_22_05("mailer")
     mailbox = lab.scratch / "mailbox"
     mailbox.touch()
     lab.qmgr(

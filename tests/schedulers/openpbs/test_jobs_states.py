@@ -49,9 +49,10 @@ def load_every_state(lab):
         chain = lab.submit(flags=["-W", f"depend={kind}:{chain[0]}"])
     lab.pbs("qsig", "-s", "suspend", *lab.start())
     lab.start(array=3)
-    # One subjob has finished, two run and two wait.
+    # One subjob has finished and two run. Two more wait, if this release can limit them.
     text = f'[ "$PBS_ARRAY_INDEX" = 1 ] || exec {lab.sleeper("job/subjob")}'
-    lab.submit(text, array=5, flags=["-W", "max_run_subjobs=2"])
+    limited = {"array": 5, "flags": ["-W", "max_run_subjobs=2"]}
+    lab.submit(text, **({"array": 3} if lab.is_before_22_05 else limited))
     wait_until(lambda: len(lab.processes("job/subjob")) == 2, "the subjobs")
 
 

@@ -148,7 +148,7 @@ def test_a_mom_is_not_restarted_with_a_file_that_it_has_not_read(lab, monkeypatc
     config.write_text(f"{text}$nonsense 1\n")
     lab.start()
 
-    assert str(config) in force_with_new_moms(monkeypatch).warnings[0]
+    assert str(config) in " ".join(force_with_new_moms(monkeypatch).warnings)
     assert lab.daemon_pids()["pbs_mom"] == mom
 
     # A return to a baseline has it read the file, and so does anybody's SIGHUP.

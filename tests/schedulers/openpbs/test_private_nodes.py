@@ -25,6 +25,7 @@ show() { pbsnodes -a | awk '/^[^ ]/ { printf $1 } /available.ncpus/ { print $3 }
 
 
 def run_inside(lab, script, *options):
+    lab.require_22_05("named nodes on one host")
     private = ["private", "--scheduler", "openpbs", *options]
     return lab.run(*PBSRESET, *private, "--", "sh", "-ec", SPREAD + script, "sh", *PBSRESET).out
 
@@ -38,6 +39,19 @@ def test_a_job_is_spread_over_them_and_a_reset_ends_it_on_all(lab):
     shown = run_inside(lab, script, "--nodes", "3", "--cpus", "5")
 
     assert shown.split() == ["node15", "node25", "node35", "0"]
+
+
+def test_a_release_that_cannot_have_them_is_refused(lab):
+    programs = lab.scratch / "old"
+    for name in ("sbin/pbs_server.bin", "libexec/pbs_pgsql_env.sh", "libexec/pbs_habitat"):
+        (programs / name).parent.mkdir(parents=True, exist_ok=True)
+        (programs / name).write_text("PBS_VERSION=20.0.1\n")
+        (programs / name).chmod(0o755)
+    words = ["private", "--scheduler", "openpbs", "--nodes", "2", "--", "true"]
+
+    outcome = lab.run(*PBSRESET, *words, environment={"PBS_EXEC": str(programs)}, check=False)
+
+    assert outcome.code == 3 and "20.0.1 cannot have --nodes" in outcome.err
 
 
 @pytest.mark.long

@@ -31,7 +31,8 @@ def test_reservations_go_with_their_queues_and_the_side_effects_are_reported(lab
     witness = Witness(lab, "purge")
     lab.keep_history()
     if lab.real:
-        lab.qmgr("unset server resend_term_delay", "set server resend_term_delay=5")
+        # Before 23.06 there is no such attribute.
+        lab.qmgr("unset server resend_term_delay", "set server resend_term_delay=5", check=False)
     witness.look()
     (first,) = lab.start(f"(setsid {lab.sleep} &); exec {lab.sleep}")
     lab.submit(flags=["-q", lab.reserve(3600)])
