@@ -171,6 +171,7 @@ def test_a_scheduler_that_loops_on_a_deleted_job_is_restarted(lab, deleted_befor
     def logged(folder, text):
         return sum(text in line for line in whole_lines(lab.home.glob(f"{folder}/*")))
 
+    lab.require_22_05("such loop")
     lab.hook("no_resuming", "execjob_preresume", "import pbs\npbs.event().reject('no')\n")
     (job,) = lab.start()
     lab.pbs("qsig", "-s", "suspend", job)

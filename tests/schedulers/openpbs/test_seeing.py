@@ -184,12 +184,11 @@ class SecondMom:
     node = "second"
 
     def __init__(self, lab, conf):
+        lab.require_22_05("named nodes on one host")
         self._lab, self.home = lab, lab.home.with_name("pbs_second")
         settings = dict(re.findall(r"^(\w+)=(.*)$", lab.conf.read_text(), re.MULTILINE))
         settings |= {f"PBS_START_{name}": 0 for name in ("SERVER", "SCHED", "COMM")}
         settings |= {"PBS_HOME": self.home, "PBS_MOM_NODE_NAME": self.node}
-        if lab.is_before_22_05:
-            del settings["PBS_MOM_NODE_NAME"]  # It would have to be a host's name.
         settings |= {"PBS_MOM_SERVICE_PORT": 15011, "PBS_MANAGER_SERVICE_PORT": 15012}
         conf.write_text("".join(f"{key}={value}\n" for key, value in settings.items()))
         lab.undo.callback(conf.unlink)
