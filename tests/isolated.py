@@ -22,6 +22,15 @@ for user in alice bob; do id $user >/dev/null 2>&1 || useradd --create-home $use
 usermod --shell /bin/sh root >/dev/null 2>&1
 chmod o+x "$@"
 """
+# What the machine writes meanwhile shows through on a host, and tests that look for leftovers would
+# take it for theirs. So each temporary folder is replaced by one with only the entries given.
+_TEMPORARY_FOLDERS = (Path("/tmp"), Path("/var/tmp"))
+_REPLACE_FOLDER = """
+folder=$1 new=$(mktemp -d -p /run); shift
+mount -t tmpfs tmpfs $new
+for name; do mkdir "$new/$name"; mount --rbind "$folder/$name" "$new/$name"; done
+mount --move $new $folder
+"""
 
 
 def parse():
@@ -43,8 +52,14 @@ def run(options, for_pytest):
     # The current folder is the machine's own, so nothing in it is changed.
     above = {one for path in needed for one in path.parents if not one.is_relative_to(Path.cwd())}
     os.environ["PATH"] = f"{Path(sys.executable).parent}:{os.environ['PATH']}:/usr/sbin:/sbin"
+    os.environ.pop("TMPDIR", None)
+    in_use = [*needed, *filter(Path.is_dir, map(Path, os.get_exec_path()))]
+    in_use = {one for path in in_use for one in (path, *path.parents)}
     with IsolatedHost(hosts=options.hosts) as host:
         for name in host.names:
+            for folder in _TEMPORARY_FOLDERS:
+                kept = [path.name for path in in_use if path.parent == folder]
+                host.run(["sh", "-ec", _REPLACE_FOLDER, "sh", folder, *kept], on=name, check=True)
             host.run(["sh", "-c", _PREPARE, "sh", *above], on=name, check=True)
         if "--private" not in [*pytest, *for_pytest]:
             shape = shape_of(options.scheduler, "--cluster" in for_pytest)

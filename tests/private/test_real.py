@@ -40,8 +40,6 @@ _FILES += [f"{folder}/{name}" for folder in ("tmp", "var/tmp") for name in _NAME
 def footprint():
     """The processes, listening ports, shared memory and files that a private one could leave."""
     files = [path for pattern in _FILES for path in Path("/").glob(pattern)]
-    # Leave out stand-ins: an isolated host sees those of tests that run on the machine meanwhile.
-    files = [path for path in files if not path.name.startswith("pbsreset-standin")]
     segments = Path("/proc/sysvipc/shm").read_text().splitlines()
     living = psutil.process_iter(["name", "status"])
     return {
