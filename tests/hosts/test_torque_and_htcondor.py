@@ -162,3 +162,19 @@ def test_every_route_clears_both_hosts(kind, tmp_path, monkeypatch):
         assert (two.sleepers(), two.jobs()) == ([0, 0], "")
         assert two.sh(f"find {archive}/{two.other} -type f", two.other)
         two.start_jobs()
+
+
+@pytest.mark.long
+@pytest.mark.real("torque")
+def test_a_torque_node_that_was_created_again_gets_its_place_back(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with IsolatedHost(hosts=1) as hosts:
+        two = Torque(hosts, "torque")
+        two.start()
+        two.reset("baseline", "save", "site")
+        two.sh(f"qmgr -c 'delete node {two.head}'; qmgr -c 'create node {two.head}'")
+
+        report = two.reset("--strategy", "qdel", "--baseline", "site")
+
+        assert f"node {two.head}: listed after node {two.other}, was before it" in report["drift"]
+        assert two.sh("pbsnodes -l all").split()[::2] == [two.head, two.other]

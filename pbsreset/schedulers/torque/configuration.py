@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import suppress
 from itertools import product
 
@@ -23,7 +23,15 @@ from pbsreset.schedulers.torque.onhost.layout import (
 )
 from pbsreset.schedulers.torque.vocabulary import ATTRIBUTES, OF_QUEUE_TYPE, RESOURCES
 from pbsreset.toolkit import machine
-from pbsreset.toolkit.configuration import hosts_of, kind_of, name_of, of_kind, stale_files
+from pbsreset.toolkit.configuration import (
+    hosts_of,
+    in_present_order,
+    kind_of,
+    name_of,
+    of_kind,
+    out_of_order,
+    stale_files,
+)
 from pbsreset.toolkit.configurator import Configurator
 from pbsreset.toolkit.onhost import file_records, files
 
@@ -78,7 +86,7 @@ def portability(layout: TorqueLayout, here: str, present: Configuration) -> Port
     installed = {"server": with_access(_SERVER)}
 
     def check(typed: Configuration) -> Configuration:
-        wanted = _checked(typed, present)
+        wanted = in_present_order(_checked(typed, present), present, "node")
         return wanted | {"server": with_access(wanted["server"])}
 
     for section in of_kind(present, "node"):
@@ -241,6 +249,10 @@ class TorqueConfigurator(Configurator[TorqueCluster]):
             or set(wanted.get(key, "").split(",")) != set(present.get(key, "").split(","))
         ]
 
+    def ordered_kinds(self, wanted: Configuration) -> Collection[str]:
+        """A job gets the first node that fits. The queues' order changes at any restart."""
+        return ("node",)
+
     def unread_files(
         self, names: Mapping[str, list[str]], moment: float
     ) -> Mapping[str, list[str]]:
@@ -281,7 +293,7 @@ class TorqueConfigurator(Configurator[TorqueCluster]):
         return f"{self.cluster.programs.home}/server_priv/nodes"
 
     def _nodes_need_restart(self, wanted: Configuration, present: Configuration) -> bool:
-        return any(
+        return bool(out_of_order(wanted, present, "node")) or any(
             set(self.differing(node, wanted.get(node, {}), present.get(node, {})))
             - _SET_WHILE_RUNNING
             for node in of_kind(wanted | present, "node")
