@@ -38,6 +38,8 @@ _TOP_TIER = 65533
 class _Job(NamedTuple):
     number: str
     """Its own, also for a task of an array."""
+    task: str
+    """As in 123_4, or else `number`. To scontrol, the last task's number means the whole array."""
     state: str
     partition: str
     nodes: list[str]
@@ -77,9 +79,12 @@ class Ending:
         self._kill(marks)
 
     def _listed(self, *selection: str) -> list[_Job]:
-        words = ("--all", "--noheader", "--array", "--format=%A|%T|%P|%N|%r", *selection)
-        rows = (line.split("|", 4) for line in self._cluster.ask("squeue", *words).splitlines())
-        return [_Job(row[0], row[1], row[2], expand(row[3]), row[4]) for row in rows if row[4:]]
+        words = ("--all", "--noheader", "--array", "--format=%A|%i|%T|%P|%N|%r", *selection)
+        rows = (line.split("|", 5) for line in self._cluster.ask("squeue", *words).splitlines())
+        return [
+            _Job(number, shown if "_" in shown else number, state, partition, expand(nodes), reason)
+            for number, shown, state, partition, nodes, reason in (row for row in rows if row[5:])
+        ]
 
     def _running(self, named: str) -> _Job:
         """A job that was only just submitted is waited for."""
@@ -139,7 +144,7 @@ class Ending:
         ):
             for _ in self._deadline.poll("slurmctld to take the job's end time"):
                 try:
-                    self._cluster.scontrol("update", f"JobId={job.number}", "EndTime=now")
+                    self._cluster.scontrol("update", f"JobId={job.task}", "EndTime=now")
                     break
                 except SchedulerError as error:
                     # The clock's next second may have begun while the request was on its way.
@@ -173,7 +178,7 @@ class Ending:
                 f"give job {job.number} a node to itself, as with sbatch --exclusive"
             )
         # Otherwise a batch job would be queued again, and show no end.
-        self._cluster.scontrol("update", f"JobId={job.number}", "Requeue=0")
+        self._cluster.scontrol("update", f"JobId={job.task}", "Requeue=0")
         nodes = self._cluster.nodes()
         # Fail all these, since a job with --no-kill survives the loss of some.
         with ExitStack() as repairs:
@@ -245,7 +250,7 @@ class Ending:
     @contextmanager
     def _suspended(self, others: Sequence[_Job]) -> Iterator[None]:
         """Suspend these jobs. They then hold no CPUs, so Slurm gains nothing by preempting them."""
-        running = ",".join(one.number for one in others if one.state == "RUNNING")
+        running = ",".join(one.task for one in others if one.state == "RUNNING")
         with ExitStack() as stack:
             if running:
                 # No pending job may start on those CPUs meanwhile.

@@ -96,6 +96,23 @@ def test_one_task_of_an_array_ends_from_a_test(private):
         wait_until(lambda: state(f"{array}_1") == "RUNNING", "the first task")
         clean.end(f"{array}_2", "timeout")
         assert [state(f"{array}_{task}") for task in (1, 2)] == ["RUNNING", "TIMEOUT"]
+        assert run("squeue", "-hj", f"{array}_1", "-o%l") == "5:00"
+
+
+@real
+@pytest.mark.parametrize(
+    ("how", "ended", "options"),
+    [("preempted", 1, "--nodelist=node1"), ("node-fail", 2, "--exclusive")],
+)
+def test_an_arrays_other_task_goes_on_as_it_was(private, how, ended, options):
+    array = submit("--array=1-2", options)
+    other = f"{array}_{3 - ended}"
+    wait_until(lambda: state(f"{array}_1") == state(f"{array}_2") == "RUNNING", "both tasks")
+
+    pbsreset.end_job(f"{array}_{ended}", how)
+
+    assert (state(f"{array}_{ended}"), state(other)) == (STATES[how], "RUNNING")
+    assert "Requeue=1" in run("scontrol", "show", "job", other)
 
 
 @real
