@@ -108,7 +108,8 @@ def test_job_numbers_go_past_the_databases_after_they_had_started_again(site):
 def kill_controller_with_jobs(site):
     jobs = site.keep_busy()
     # It has neither a script nor a step, so only job_state tells of it.
-    site.start("timeout 60 salloc --no-shell --uid=alice --job-name=bare &")
+    as_alice = "setpriv --reuid alice --regid alice --init-groups"
+    site.start(f"timeout 60 {as_alice} salloc --no-shell --job-name=bare &")
     site.until("grep -q bare /var/spool/slurm/state/job_state")
     site.kill("/run/slurmctld.pid")
     return jobs
