@@ -193,10 +193,18 @@ def test_the_canary_copes_with_a_server_that_keeps_no_completed_jobs(lab):
 
 
 @_LONG
-def test_a_canary_that_cannot_run_fails_and_goes(lab):
-    lab.qmgr("set queue batch started = False", undo="set queue batch started = True")
+@pytest.mark.parametrize(
+    ("setting", "undo", "cause"),
+    [
+        ("started = False", "set queue batch started = True", "no queue is both enabled and"),
+        ("max_running = 0", "unset queue batch max_running", "did not finish"),
+    ],
+    ids=["stopped", "full"],
+)
+def test_a_canary_that_cannot_run_fails_and_goes(lab, setting, undo, cause):
+    lab.qmgr(f"set queue batch {setting}", undo=undo)
 
     outcome = lab.pbsreset("wait", "--canary", "--timeout", "10")
 
-    assert outcome.code == 1 and "did not finish" in outcome.err
+    assert outcome.code == 1 and cause in outcome.err
     lab.assert_empty()
