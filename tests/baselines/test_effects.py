@@ -6,7 +6,9 @@ import re
 import psutil
 import pytest
 
+from pbsreset.plugin.model import EndState, Request
 from pbsreset.testing.contract.lab import wait_until
+from pbsreset.testing.jobs import remove_chosen
 
 pytestmark = pytest.mark.real("openpbs")
 
@@ -132,6 +134,23 @@ def test_jobs_start_in_the_order_that_they_did_after_a_queue_was_deleted(site):
 
     wait_until(lambda: lab.count("running"), "a job to start")
     assert [job.id for job in lab.jobs() if job.state == "running"] == [early]
+
+
+def test_a_deleted_queue_comes_back_while_a_later_one_has_a_job_that_stays(site):
+    lab = site.lab
+    for queue in ("early", "late"):
+        site.qmgr(f"create queue {queue} queue_type=e,enabled=t")
+    site.save()
+    saved, pilot = site.shown(), lab.submit(flags=["-q", "late", "-N", "pilot"])
+    site.qmgr("delete queue early")
+    request = Request(end_state=EndState.BASELINE, baseline="saved", scheduler="openpbs")
+
+    remove_chosen(request, None, session_jobs=["pilot"])
+
+    assert site.shown()["qmgr"] == saved["qmgr"]
+    assert [job.id for job in lab.jobs()] == pilot
+    site.reset()
+    site.assert_shows(saved)
 
 
 def test_vnodes_that_are_defined_right_after_a_reset_appear(site):

@@ -54,6 +54,9 @@ class PbsConfigurator(Configurator[PbsCluster]):
         A vnode that is created again is usable only once its MoM has restarted. So the vnodes are
         put in order only if every host can be reached.
         """
+        # The server does not delete a queue or vnode that has a job, so wait until none is kept.
+        if self.context.request.spares_jobs:
+            return ()
         hosts = self.context.hosts
         others = {*hosts.reachable()} & {*hosts_of(wanted)}
         moms = attributes.vnodes_by_mom(wanted)
