@@ -115,8 +115,11 @@ def test_the_own_scope_removes_an_orphan_after_the_daemons_were_started_by_hand(
     run = Pytest(lab, "scope=own", user=lab.user)
     with run.as_its_test():
         leave_an_orphan(lab)
+        mocked = {"PBS_JOBID": "77.x", "PBS_JOBCOOKIE": "0" * 32}
+        lab.run("setsid", "-f", *lab.sleeper("helper").split(), user=lab.user, environment=mocked)
+        (helper,) = wait_until(lambda: lab.processes("helper"), "the test's own helper")
     assert "which has ended" in run.output()
-    assert lab.processes() == []
+    assert lab.processes() == [] and is_alive(helper)
 
 
 @pytest.mark.standin

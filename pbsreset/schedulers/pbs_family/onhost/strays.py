@@ -131,7 +131,10 @@ class _Mom:
             return []
         spans = [(life.began - _EARLY_SECONDS, life.ended) for life in known]
         in_time = any(began <= at <= ended for began, ended in spans for at in self.starts(process))
-        if in_time or self._has_our_tag(process) or self.by_output(process):
+        # A private scheduler's logs are closed to most users, but its tag shows the descent.
+        is_tagged = private_tags.is_tagged_for(self._home, process.pid)
+        is_tagged = is_tagged or (bool(node_file) and self._shares_tests_tag(process))
+        if in_time or is_tagged or self.by_output(process):
             return [Mark(job, user, [f"PBS_JOBCOOKIE={cookie}\0PBS_JOBID={job}"])]
         if known or not node_file:
             return []
@@ -141,16 +144,16 @@ class _Mom:
         )
         return [Mark(job, user, hidden=[message], doubted=[process.pid])]
 
-    def _has_our_tag(self, process: Process) -> bool:
-        """A private scheduler's logs are closed to most users, but its tag shows the descent."""
-        if private_tags.is_tagged_for(self._home, process.pid):
-            return True
-        # A MoM that a test has started by hand passes the tests' tag on to its jobs. Any process of
-        # the tests has that one, so let it count only if the logs cannot decide.
-        if not self._process or os.access(f"{self._home}/mom_logs", os.R_OK):
+    def _shares_tests_tag(self, process: Process) -> bool:
+        """A MoM that a test has started by hand passes the tests' tag on to its jobs.
+
+        Any process of the tests has that tag, and may have a made-up job id and cookie. So it
+        counts only beside the name of one of our node files, and only if the logs cannot decide.
+        """
+        tag = private_tags.client_tag_of(self._home)
+        if not (tag and self._process) or os.access(f"{self._home}/mom_logs", os.R_OK):
             return False
-        tags = {procfs.lock_limit(one.pid) for one in (process, self._process)}
-        return tags == {private_tags.client_tag_of(self._home)} != {None}
+        return procfs.lock_limit(process.pid) == procfs.lock_limit(self._process.pid) == tag
 
     def by_output(self, process: Process) -> List[Mark]:
         for stream in ("fd/1", "fd/2"):
