@@ -199,10 +199,14 @@ class CondorLayout(Layout):
         if parent and parent.name in self.process_names:
             return False
         name = self._names.get(process.name) or process.name[len("condor_") :]
-        log, banner = self.config[f"{name.upper()}_LOG"], b"* PID = %d " % process.pid
+        # The procd's line ends after the number, and the other daemons' lines go on.
+        log, banner = (
+            self.config[f"{name.upper()}_LOG"],
+            re.compile(rb"\* PID = %d\s" % process.pid),
+        )
         for path in (log, f"{log}.old"):
             with suppress(OSError), paths.reading(path) as lines:
-                if predates(process, path) and any(banner in line for line in lines):
+                if predates(process, path) and any(map(banner.search, lines)):
                     return True
         return False
 
