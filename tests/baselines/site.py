@@ -116,9 +116,12 @@ class Site:
     def further_schedulers(self):
         found = {}
         for process in psutil.process_iter(["name"]) if self.lab.real else ():
-            with suppress(psutil.Error):
+            with suppress(psutil.Error, FileNotFoundError):
                 if process.info["name"] == "pbs_sched" and "-I" in process.cmdline():
-                    found[process.cmdline()[-1]] = process
+                    # Another worker's private OpenPBS may have one of the same name.
+                    conf = process.environ().get("PBS_CONF_FILE", "/etc/pbs.conf")
+                    if self.lab.conf.samefile(conf):
+                        found[process.cmdline()[-1]] = process
         return found
 
     def usage(self):

@@ -99,8 +99,9 @@ class TestTwoComms(PBSTestSuite):
     def test_1_finds_both_and_changes_one(self):
         runs_a_job_on(self, ["ptlhost"])
         self.assertTrue(self.comms["ptlhost1"].isUp(max_attempts=1))
-        self.assertNotIn("PBS_COMM_THREADS", self.du.parse_pbs_config("ptlhost1"))
-        self.du.set_pbs_config("ptlhost1", confs={"PBS_COMM_THREADS": "3"})
+        # On a pbs_comm's own host, PTL puts back only a few settings, and removes none.
+        self.assertEqual(self.du.parse_pbs_config("ptlhost1")["PBS_CORE_LIMIT"], "unlimited")
+        self.du.set_pbs_config("ptlhost1", confs={"PBS_CORE_LIMIT": "3"})
 
     def test_2_does_so_again(self):
         self.test_1_finds_both_and_changes_one()
