@@ -108,7 +108,7 @@ class Restart:
         # sacct would wait for minutes for a slurmdbd that is frozen.
         if cluster.keeps_history and not (self.ends_recorded_below or cluster.slurmdbd.problems()):
             with suppress(SchedulerError):
-                unfinished = cluster.slurmdbd.unfinished_jobs()
+                unfinished = cluster.slurmdbd.unfinished_jobs(state.next_job(cluster.here))
         older = ages.traces(cluster.here, self._held()).strangers(unfinished) if unfinished else []
         return older[0] if older and unfinished.keys() - older else None
 

@@ -156,6 +156,22 @@ def test_beside_an_older_runaway_a_dead_controller_ends_its_jobs(site, older_run
     assert site.run("pgrep -u alice -x sleep").stdout == ""
 
 
+def test_an_older_runaway_is_found_though_the_job_numbers_lie_far_apart(site, older_runaway):
+    def renumber(old, new):
+        site.sh(f"mariadb slurm_acct_db -e 'UPDATE site_job_table SET id_job={new} WHERE {old}'")
+
+    finished, far = site.keep_busy()[0], 60_000_000
+    site.reset()
+    renumber(f"id_job={finished}", far)
+    kill_controller_with_jobs(site)
+
+    outcome = site.pbsreset("--strategy=wipe", "--timeout=90")
+
+    renumber(f"id_job={far}", finished)
+    assert outcome.returncode == 0, outcome.stderr
+    older_runaway()
+
+
 def test_beside_an_older_runaway_the_jobs_stay_if_it_will_not_start(site, older_runaway):
     kill_controller_with_jobs(site)
     state = "/var/spool/slurm/state/job_state"

@@ -6,7 +6,6 @@ import re
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from functools import partial
-from itertools import islice
 from typing import NamedTuple, Protocol
 
 from pbsreset.plugin import (
@@ -38,7 +37,7 @@ _REPORT_SECONDS = 20.0
 _MOST_ROUNDS = 4
 # The bits above these name a federation's cluster.
 _JOB_NUMBER_BITS = (1 << 26) - 1
-_JOBS_AT_ONCE = 1000
+_JOBS_AT_ONCE, _RECENT_JOBS = 1000, 20_000
 
 
 class _Record(NamedTuple):
@@ -245,33 +244,29 @@ class Slurmdbd:
 
     def highest_job(self) -> int:
         """The highest job id that the database has for this cluster, or 0."""
-        return max((job.number for job in self._records()), default=0)
+        found, highest = self._sacct("--starttime=1970-01-03", "--endtime=now"), 0
+        while True:
+            highest = max([highest, *(job.number for job in found)])
+            found = self._numbered(highest + 1)
+            if not any(job.number > highest for job in found):
+                return highest
 
-    def unfinished_jobs(self) -> dict[str, int]:
-        """When each job was submitted that has no end in the database. It needs no slurmctld."""
-        records = self._records()
-        known = {job.number for job in records}
-        lowest, highest = max(1, min(known, default=1) - _JOBS_AT_ONCE), max(known, default=0)
-        gaps = (number for number in range(lowest, highest) if number not in known)
-        while some := list(islice(gaps, _JOBS_AT_ONCE)):
-            records += self._numbered(some)
+    def unfinished_jobs(self, next_job: int) -> dict[str, int]:
+        """When each job was submitted that has no end in the database. It needs no slurmctld.
+
+        Those that were never eligible are looked for only among the numbers near `next_job`, since
+        a site may have used millions.
+        """
+        records = self._sacct("--starttime=now", "--endtime=now")
+        for first in range(max(1, next_job - _RECENT_JOBS), next_job + 2, _JOBS_AT_ONCE):
+            records += self._numbered(first)
         # Sorted so that a number that was used twice gets its earlier time.
         rows = sorted(records, reverse=True)
         return {str(job.number): job.submitted for job in rows if not job.has_ended}
 
-    def _records(self) -> list[_Record]:
-        """Of the jobs that have been eligible, and of all with higher numbers."""
-        found = self._sacct("--starttime=1970-01-03", "--endtime=now")
-        while True:
-            first = max((job.number for job in found), default=0) + 1
-            following = self._numbered(range(first, first + _JOBS_AT_ONCE))
-            if not any(job.number >= first for job in following):
-                return found
-            found += following
-
-    def _numbered(self, numbers: Iterable[int]) -> list[_Record]:
+    def _numbered(self, first: int) -> list[_Record]:
         """sacct lists a job that was never eligible, such as a held one, only if it is named."""
-        return self._sacct(f"--jobs={','.join(map(str, numbers))}")
+        return self._sacct(f"--jobs={','.join(map(str, range(first, first + _JOBS_AT_ONCE)))}")
 
     def _sacct(self, *selection: str) -> list[_Record]:
         options = "--allusers", "--allocations", "--duplicates", "--noheader", "--parsable2"
@@ -300,24 +295,22 @@ class Slurmdbd:
         """End the records of the jobs that were dropped before slurmdbd had heard of their end.
 
         sacctmgr ends all of a cluster's runaway jobs or none, and older ones are not ours to alter.
-        So beside those no route drops such a job, and only a crash of slurmctld can lose one.
+        So beside those, slurmctld has ended its jobs first. What is left was lost in a crash, or
+        dropped because the older ones could not be seen.
         """
         runaways = self._runaways()
         older = dropped.strangers(runaways)
         if not (count := len(runaways) - len(older)):
             return
+        unheard = f"slurmdbd had not heard of the end of {count:,} of the jobs"
         if older:
             self._context.warn(
-                f"slurmctld had lost {count:,} of the jobs when it died, so slurmdbd has no end "
-                "for them; `sacctmgr show runawayjobs` ends them, but would also alter the "
+                f"{unheard}; `sacctmgr show runawayjobs` ends them, but would also alter the "
                 f"records of {len(older):,} from before this reset, such as job {older[0]}"
             )
             return
         self._sacctmgr("show", "runawayjobs", self._name)
-        self._context.warn(
-            f"slurmdbd had not heard of the end of {count:,} of the jobs, "
-            "so sacct shows them as completed"
-        )
+        self._context.warn(f"{unheard}, so sacct shows them as completed")
 
     def _runaways(self) -> dict[str, int]:
         """When each job was submitted that has no end in the database, and that slurmctld lacks."""
