@@ -7,8 +7,10 @@ _OBJECTS_BETWEEN_COLLECTIONS = 100_000
 
 def main() -> int:
     gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
-    from pbsreset.cli.main import main as run_command
-
+    try:
+        from pbsreset.cli.main import main as run_command
+    except KeyboardInterrupt:
+        sys.exit("pbsreset: error: interrupted before anything was changed")
     return run_command()
 
 

@@ -6,6 +6,8 @@ import pty
 import re
 import shlex
 import signal
+import subprocess
+import sys
 from contextlib import suppress
 
 import pytest
@@ -163,6 +165,22 @@ def on_a_terminal(toy, typed, *words, **options):
         while more := terminal.read(4096):
             shown += more
     return Outcome(outcome.code, outcome.out, shown.decode())
+
+
+_INTERRUPTED_AT_AN_IMPORT = """
+import runpy, signal, sys
+signal.signal(signal.SIGINT, signal.default_int_handler)
+is_due = lambda event, about: event == "import" and about[0] == "pbsreset.cli.main"
+sys.addaudithook(lambda *event: is_due(*event) and signal.raise_signal(signal.SIGINT))
+runpy.run_module("pbsreset", run_name="__main__")
+"""
+
+
+def test_ctrl_c_while_it_loads_gives_one_line():
+    words = [sys.executable, "-c", _INTERRUPTED_AT_AN_IMPORT, "--version"]
+    done = subprocess.run(words, capture_output=True, text=True)
+    assert done.returncode == 1
+    assert done.stderr == "pbsreset: error: interrupted before anything was changed\n"
 
 
 def test_progress_shows_on_a_terminal(toy):
