@@ -166,6 +166,9 @@ class OpenPBSLab(OpenPBSCommands):
         is_new = not (self.home / "server_priv").exists()
         self.start_daemons()
         if is_new:
+            if private_tags.tag_of(str(self.home)):
+                # This is among a private one's defaults, which the init script does not know.
+                self.qmgr("set server query_other_jobs=False")
             OpenPBSLab._defaults = self.configuration()
         if self.jobs():
             self.remove_jobs()

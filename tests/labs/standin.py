@@ -22,10 +22,13 @@ class StandInLab(OpenPBSCommands):
     timeout_seconds = 90
     features = frozenset(FEATURES) - {"two_users"}
     user = other_user = pwd.getpwuid(os.geteuid()).pw_name
+    standin = None
 
     def open(self):
         from pbsreset.standin.installation import StandIn
 
+        if self.standin:
+            return
         self._pids_seen = set()
         self.standin = self.undo.enter_context(StandIn())
         self.environment = dict(self.standin.environment)
