@@ -1,5 +1,5 @@
-/* Preloaded into four daemons of a private scheduler, to shorten their polling and start-up
- * pauses. It changes no time-out, no limit and no clock. Each function passes every call on as it
+/* Preloaded into four daemons of a private scheduler, to shorten their pauses as they poll, start
+ * and stop. It changes no time-out, no limit and no clock. Each function passes every call on as it
  * is, except the one that its comment describes.
  */
 #undef _FORTIFY_SOURCE /* Its headers define read() themselves. */
@@ -134,6 +134,14 @@ int pthread_cond_timedwait(pthread_cond_t *condition, pthread_mutex_t *mutex,
     soon.tv_nsec %= 1000000000;
     int error = real(condition, mutex, &soon);
     return error == ETIMEDOUT ? 0 : error;
+}
+
+/* slurmctld waits for the disk after each state file, a dozen times as it stops and starts. That
+ * guards only against the machine's crash, which a private scheduler does not outlive. */
+int fsync(int file)
+{
+    REAL(fsync);
+    return program == SLURMCTLD ? 0 : real(file);
 }
 
 /* In 24.11 slurmctld reconfigures by running itself again, and the new one needs this library. */

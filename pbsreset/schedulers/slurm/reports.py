@@ -44,14 +44,22 @@ class Reports:
 
     def wait(self, earlier: Nodes) -> None:
         """`earlier` is the nodes as slurmctld listed them before it was restarted."""
-        deadline, has_asked = self._cluster.context.deadline, False
+        deadline, asked = self._cluster.context.deadline, set[str]()
+
+        def ask_once(nodes: Nodes) -> None:
+            if new := {name: node for name, node in nodes.items() if name not in asked}:
+                self._ask(new)
+                asked.update(new)
+
         with suppress(TimedOut), deadline.limited(REPORT_SECONDS):
+            if self._library:
+                # Ask before the first listing, which then as a rule finds them registered.
+                ask_once({name: node for name, node in earlier.items() if _is_registered(node)})
             for waited in deadline.poll("the nodes to register"):
                 if not (due := _due(self._cluster.nodes(), earlier)):
                     return
-                if not has_asked and (self._library or waited > _UNASKED_SECONDS):
-                    self._ask(due)
-                    has_asked = True
+                if self._library or waited > _UNASKED_SECONDS:
+                    ask_once(due)
 
     def _ask(self, nodes: Nodes) -> None:
         usual = self._cluster.conf["SlurmdPort"] or "6818"
