@@ -65,6 +65,10 @@ class Listed(NamedTuple):
     def is_waiting(self) -> bool:
         return self.state in _WAITING
 
+    def completing_by(self, moment: float) -> bool:
+        """Whether it had ended by then, and slurmctld is still waiting to hear so from a node."""
+        return self.state == "COMPLETING" and _is_before(self.ended, moment)
+
 
 class Inventory:
     def __init__(self, cluster: SlurmCluster) -> None:

@@ -29,6 +29,9 @@ _IDS_AT_ONCE = 5000
 _PAUSED = {"UP": "DOWN", "DRAIN": "INACTIVE"}
 # How long a forced removal waits for a Prolog or Epilog that it may not kill.
 _SCRIPT_SECONDS = 10.0
+# A job with no step and no script that ended this long ago is stuck. Slurm rounds the time down,
+# and slurmd may sleep for a second before it reports.
+_STUCK_SECONDS = 3.0
 # How long a route that drops the jobs spends on having slurmdbd record their end.
 _RECORDING_SECONDS = 10.0
 
@@ -49,6 +52,8 @@ class SlurmJobs(ConfigurableScheduler):
         self.inventory, self.restart = Inventory(cluster), Restart(cluster)
         self.deferred = DeferredActions(cluster, self.inventory, self.restart)
         self._cancelled_at, self._ending = 0.0, list[str]()
+        self._stuck = set[str]()
+        """The jobs that were found waiting for a slurmd that has missed the order to end them."""
         self._has_triggers = True
         """False if the last look found none."""
         self._is_idle = False
@@ -210,11 +215,31 @@ class SlurmJobs(ConfigurableScheduler):
             if ending := _ending(listed):
                 counts = self.cluster.everywhere(jobs.kill_lingering, ending, seconds)
                 self.context.processes_killed += sum(counts.values())
+                self._repeat_missed_orders(unfinished)
             return
         self._discard_dead_steps()
         self.delete_reservations()
         if (listed or self._accounted_jobs()) and not self.restart.obstacle and not self._held():
             self.forget_history()
+
+    def _repeat_missed_orders(self, unfinished: list[Listed]) -> None:
+        """Have slurmctld send the order to end a job again, if a slurmd has died with it.
+
+        slurmctld would wait a minute or two to do so, but does it at once when it is restarted.
+        """
+        ids, limit = [job.id for job in unfinished], time.time() - _STUCK_SECONDS
+        if self._stuck.issuperset(ids) or not all(job.completing_by(limit) for job in unfinished):
+            return
+        if self._held() or self._any_script_runs(ids):
+            return
+        self._stuck.update(ids)
+        if not self.restart.obstacle:
+            with self.restart.stopped(with_slurmds=False):
+                pass
+
+    def _any_script_runs(self, ids: list[str]) -> bool:
+        may_run = ids and self.cluster.scripts
+        return bool(may_run) and any(self.cluster.everywhere(jobs.any_script_runs, ids).values())
 
     def _ignoring_sigterm(self, unfinished: list[Listed]) -> dict[str, list[Mark]]:
         """By host, the running jobs that ignore SIGTERM in all their parts and on all nodes."""
@@ -253,8 +278,7 @@ class SlurmJobs(ConfigurableScheduler):
     def _get_past_scripts(self) -> None:
         """Drop the jobs if a Prolog or Epilog holds one up. If that is barred, do not wait long."""
         self._ending = _ending(self.inventory.jobs())
-        found = self.cluster.everywhere(jobs.any_script_runs, self._ending) if self._ending else {}
-        if not any(found.values()):
+        if not self._any_script_runs(self._ending):
             return
         if not self._obstacle_to_dropping():
             self.record_ends()
@@ -276,7 +300,8 @@ class SlurmJobs(ConfigurableScheduler):
         """Why the jobs may not have gone, if the last look found some that are still ending."""
         # In the scope `own` every problem becomes a warning, so do not report an ordinary wait.
         is_early = self._request.own_scope and not self._has_waited_long()
-        is_held = self._cancelled_at and self._ending and self.cluster.scripts
+        is_stuck = self._stuck.intersection(self._ending) and self.restart.obstacle
+        is_held = is_stuck or (self._cancelled_at and self._ending and self.cluster.scripts)
         return [self._delay()] if is_held and not is_early else []
 
     def _delay(self) -> Problem:
@@ -287,6 +312,8 @@ class SlurmJobs(ConfigurableScheduler):
                 "and a long --timeout, or reset all jobs with --strategy fast-kill or wipe"
             )
         causes = " or ".join([*self.cluster.scripts, "KillWait"])
+        if self._ending[0] in self._stuck:
+            causes = "a slurmd that has missed the order to end it, for up to two minutes"
         waits = f"still completing, and Slurm may be waiting for {causes}"
         return Problem(f"job {self._ending[0]}", f"{waits}; {advice}", passing=True)
 

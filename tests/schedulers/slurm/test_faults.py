@@ -77,6 +77,44 @@ def test_a_job_whose_slurmstepd_has_died_goes(lab):
     lab.assert_empty()
 
 
+def lose_the_order_to_end_a_job(lab):
+    """slurmd dies with slurmctld's order unread. The job then stays completing for a minute."""
+    [job] = lab.start(f"exec {lab.sleep}")
+    freeze(lab, "slurmd")
+    lab.slurm("scancel", job)
+    lab.kill_processes(f"{lab.scratch}/job/")
+    wait_until(lambda: not lab.stepds(), "the job's step to end")
+    lab.kill("slurmd")
+    assert [one.state for one in lab.jobs()] == ["exiting"]
+
+
+@pytest.mark.parametrize(
+    "strategy", ["auto", *(pytest.param(one, marks=LONG) for one in ("qdel", "fast-kill"))]
+)
+def test_a_job_goes_whose_slurmd_died_as_it_ended(lab, strategy):
+    lab.change_configuration()
+    configuration = lab.configuration()
+    lose_the_order_to_end_a_job(lab)
+
+    lab.reset("--strategy", strategy, "--timeout", "30")
+
+    lab.assert_empty()
+    assert (lab.configuration(), lab.node_state()) == (configuration, "idle")
+    lab.assert_runs_a_job()
+
+
+@LONG
+def test_a_reset_that_may_not_restart_slurmctld_names_what_such_a_job_waits_for(lab):
+    lose_the_order_to_end_a_job(lab)
+    controller = lab.pid("slurmctld")
+
+    # Slurm itself does not repeat the order within KillWait and twice MessageTimeout.
+    outcome = lab.pbsreset("--user", lab.user, "--timeout", "12")
+
+    assert outcome.code == 1 and "missed the order to end it" in outcome.err, outcome
+    assert lab.pid("slurmctld") == controller
+
+
 def test_damaged_state_is_named_by_a_plain_reset_and_cured_by_a_wipe(lab):
     load(lab)
     lab.kill("slurmctld")
