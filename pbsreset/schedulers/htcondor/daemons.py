@@ -19,12 +19,13 @@ from pbsreset.plugin import (
     SchedulerContext,
     SchedulerError,
     SiteFacts,
+    TimedOut,
     Workload,
 )
 from pbsreset.schedulers.htcondor.onhost import jobs
 from pbsreset.schedulers.htcondor.onhost.config import DUMP, Config
 from pbsreset.schedulers.htcondor.onhost.jobs import JOB_VARIABLE
-from pbsreset.schedulers.htcondor.onhost.layout import STARTER, CondorLayout
+from pbsreset.schedulers.htcondor.onhost.layout import STARTER, CondorLayout, reconfigure
 from pbsreset.toolkit.cluster import Cluster
 from pbsreset.toolkit.machine import addresses, is_this_host
 from pbsreset.toolkit.onhost import files, processes
@@ -214,13 +215,12 @@ class Pool(Cluster[CondorLayout]):
                 address = files.text(config["STARTD_ADDRESS_FILE"]).partition("\n")[0]
                 self.tool("condor_status", "-direct", address, "-limit", "1", "-af", "Name")
             asked = "collector"
-            ads = {(ad.get("MyType"), ad.get("Machine")) for ad in self.advertised()}
+            ads = self._kinds_and_hosts()
         except (SchedulerError, OSError) as error:
             yield self.passing(asked, f"does not answer: {error}")
             return
-        for name, kind in _ADS.items() if config["COLLECTOR_HOST"] else ():
-            if name.upper() in config.daemons and (kind, config["FULL_HOSTNAME"]) not in ads:
-                yield self.passing(name, "is not known to the collector")
+        for name in self._missing_from(ads):
+            yield self.passing(name, "is not known to the collector")
         for host in sorted(set(self.context.hosts.others) - self.foreign_hosts):
             if host not in {machine for _, machine in ads}:
                 yield self.passing(f"master on {host}", "is not known to the collector", "master")
@@ -231,9 +231,43 @@ class Pool(Cluster[CondorLayout]):
             message = "the collector knows of none, so no job can run; start a condor_startd"
             yield Problem("slots", message, passing=True, kind=ProblemKind.NO_NODE)
 
+    def _kinds_and_hosts(self) -> set[tuple[Any, Any]]:
+        return {(ad.get("MyType"), ad.get("Machine")) for ad in self.advertised()}
+
+    def _missing_from(self, ads: set[tuple[Any, Any]]) -> list[str]:
+        """The daemons of this host that the collector should know, and does not."""
+        config, host = self.config, self.config["FULL_HOSTNAME"]
+        due = [name for name in _ADS if name.upper() in config.daemons and config["COLLECTOR_HOST"]]
+        return [name for name in due if (_ADS[name], host) not in ads]
+
+    def _older_than_collector(self) -> set[str]:
+        census = Census(self.here)
+        started = {name: one.started for name in [*_ADS, "collector"] if (one := census.main(name))}
+        return {name for name in started if started[name] < started.get("collector", 0)}
+
+    def revive(self) -> list[str]:
+        """A restarted collector is empty, and each daemon would take five minutes to report."""
+        done = super().revive()
+        if not (older := self._older_than_collector()):
+            return done
+        has_asked, self._unused_ads = False, None
+        # What is still missing after that time is left to the health check.
+        with suppress(TimedOut), self.context.deadline.limited(self.start_seconds):
+            for _ in self.context.deadline.poll("the daemons to be known to the collector"):
+                with suppress(SchedulerError):
+                    if not older.intersection(self._missing_from(self._kinds_and_hosts())):
+                        break
+                    if not has_asked:
+                        has_asked = True
+                        self.everywhere(reconfigure)
+                        done.append(
+                            "reconfigured the daemons, so that they report to the collector"
+                        )
+        return done
+
     def after_start(self) -> None:
         """Wait for the negotiator's answer, which settings are read from next."""
-        if "NEGOTIATOR" in self.config.daemons:
+        if "NEGOTIATOR" in self.config.daemons and "negotiator" not in self._older_than_collector():
             for _ in self.context.deadline.poll("the negotiator to be known to the collector"):
                 with suppress(SchedulerError):
                     if any(ad.get("MyType") == "Negotiator" for ad in self.advertised()):

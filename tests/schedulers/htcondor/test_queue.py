@@ -125,6 +125,7 @@ def test_reservations_alone_leave_the_jobs(lab):
                 ("startd", signal.SIGKILL),
                 ("schedd", signal.SIGKILL),
                 ("collector", signal.SIGSTOP),
+                ("collector", signal.SIGKILL),
                 ("negotiator", signal.SIGKILL),
             ]
         ],
@@ -140,4 +141,16 @@ def test_an_ailing_daemon_is_named_and_then_revived(lab, daemon, number):
     assert status.code == 1 and f"\n  {daemon}: " in status.out + status.err
     assert report["repaired"]
     lab.assert_empty()
+    lab.assert_runs_a_job()
+
+
+@pytest.mark.long
+def test_a_collector_that_the_master_has_restarted_learns_of_the_daemons(lab):
+    before = lab.daemon_pids()
+    psutil.Process(before.pop("collector")).kill()
+    wait_until(lambda: not lab.run("condor_status", "-any", check=False).code, "a new collector")
+
+    lab.reset()
+
+    assert before.items() < lab.daemon_pids().items()
     lab.assert_runs_a_job()

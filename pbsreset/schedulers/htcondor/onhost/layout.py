@@ -11,7 +11,7 @@ from typing import Dict, List, Optional, Sequence, Union
 from pbsreset.schedulers.htcondor.onhost import jobs
 from pbsreset.schedulers.htcondor.onhost.config import DUMP, Config, ask, sources
 from pbsreset.toolkit.onhost import cgroups, file_records, files, paths, processes
-from pbsreset.toolkit.onhost.census import predates
+from pbsreset.toolkit.onhost.census import Census, predates
 from pbsreset.toolkit.onhost.file_records import Record
 from pbsreset.toolkit.onhost.layout import Daemon, Home, Layout
 from pbsreset.toolkit.onhost.processes import Process
@@ -243,6 +243,13 @@ def objection(layout: CondorLayout, kept: List[str], is_head: bool) -> Optional[
 def clear(layout: CondorLayout) -> None:
     _clear_spool(layout.config)
     remove_slot_cgroups(layout)
+
+
+def reconfigure(layout: CondorLayout) -> None:
+    """As condor_reconfig does, which needs the collector to find another host's master."""
+    master = Census(layout).main("master")
+    if master:
+        processes.send(master, signal.SIGHUP)
 
 
 def remove_slot_cgroups(layout: CondorLayout) -> None:
