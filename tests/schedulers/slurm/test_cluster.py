@@ -81,7 +81,7 @@ class Cluster:
 
     def words(self, script, user=None):
         done = self.attempt(script, user)
-        assert done.returncode == 0, done
+        assert done.returncode == 0, f"{script}\n{done.stdout}{done.stderr}"
         return done.stdout.split()
 
     def accounted(self):
