@@ -28,6 +28,7 @@ from pbsreset.schedulers.slurm.onhost.conf import USUAL_FILES, Conf, Node, conf_
 from pbsreset.schedulers.slurm.onhost.layout import (
     CONTROLLER,
     MUNGED,
+    OWN_MUNGE_FOLDER,
     SLURMD,
     SlurmLayout,
     own_database,
@@ -124,11 +125,12 @@ class SlurmCluster(Cluster[SlurmLayout]):
         return [f"{key}={self.conf[key]}" for key in _SCRIPTS if self.conf[key]]
 
     def ask(self, name: str, *words: str, check: bool = True) -> str:
-        """Run a command that needs slurmctld. Without that, each would go on trying for 9 s."""
+        """Run a command that needs slurmctld and munged. Without one, it would try for seconds."""
         if self.site.server_is_here:
-            listed = processes.read(pid_in(self.conf["SlurmctldPidFile"]) or 0)
-            is_up = listed and listed.name == CONTROLLER and listed.state not in "Tt"
-            if not is_up and (problem := self.server_problem()):
+            pids = {CONTROLLER: pid_in(self.conf["SlurmctldPidFile"]) or 0}
+            if own_munged := pid_in(f"{self.conf.folder}/{OWN_MUNGE_FOLDER}/pid"):
+                pids[MUNGED] = own_munged
+            if not all(map(_is_awake, pids, pids.values())) and (problem := self.server_problem()):
                 raise SchedulerError(f"no answer from the server: {problem}")
         return self.commands.run(name, *words, check=check)
 
@@ -281,6 +283,11 @@ class SlurmCluster(Cluster[SlurmLayout]):
         if is_dead and port.isdecimal() and procfs.is_listened_on(int(port)):
             return f"another program has slurmctld's port, {port}"
         return None
+
+
+def _is_awake(daemon: str, pid: int) -> bool:
+    process = processes.read(pid)
+    return process is not None and process.name == daemon and process.state not in "Tt"
 
 
 def _is_rejected(node: runtime.Values) -> bool:

@@ -52,7 +52,10 @@ class Slurm(SlurmJobs):
     configurator: SlurmConfigurator
     _has_purged = False
     _may_decline_stop = False
-    """False once a home is being replaced, which then has to be finished or undone."""
+    """Whether `stop` may still fail for the sake of slurmdbd's history.
+
+    Only a cold route's first stop may. A later one is needed to finish or undo a new home.
+    """
 
     def __init__(self, context: SchedulerContext) -> None:
         super().__init__(SlurmCluster(context))

@@ -94,7 +94,7 @@ class Cluster:
         wait_until(lambda: self.words(asking) == ["COMPLETED"], "its record")
 
     def daemon(self, name):
-        file = "database/pid" if name == "mariadbd" else f"{name}.pid"
+        file = {"mariadbd": "database/pid", "munged": "munge/pid"}.get(name, f"{name}.pid")
         return psutil.Process(int((self.folder / file).read_text()))
 
 
@@ -214,6 +214,19 @@ def test_a_reset_brings_the_database_back_with_its_accounts(cluster, name, fault
     assert account in cluster.words("sacctmgr -nP show account format=account")
     cluster.run_a_job()
     assert cluster.accounted() == ["COMPLETED"]
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("fault", ["kill", "suspend"])
+def test_a_reset_brings_its_munged_back(cluster, fault):
+    cluster.words("sbatch -o /dev/null --wrap 'sleep 600'")
+    getattr(cluster.daemon("munged"), fault)()
+
+    done = cluster.attempt(PBSRESET)
+
+    assert done.returncode == 0 and "munged" in done.stderr, done
+    assert cluster.words("squeue -htall") == []
+    assert cluster.words("srun -N3 echo ran") == ["ran"] * 3
 
 
 @needs_database
