@@ -12,7 +12,7 @@ import pytest
 from pbsreset import UsageError
 from pbsreset.private import folders
 from pbsreset.testing import IsolatedHost
-from pbsreset.testing.contract.lab import wait_until
+from pbsreset.testing.contract.lab import is_alive, wait_until
 
 pytestmark = pytest.mark.isolation
 ISOLATE = [sys.executable, "-m", "pbsreset", "private", "--isolate", "--scheduler", "none"]
@@ -99,7 +99,7 @@ def test_it_ends_with_its_owner(places):
     assert len(inside) > 3
 
     def is_gone(process):
-        return not process.is_running() or process.status() == psutil.STATUS_ZOMBIE
+        return not (process.is_running() and is_alive(process.pid))
 
     wait_until(lambda: all(map(is_gone, inside)), "the host's processes to end")
     subprocess.run([*ISOLATE, "--", "true"], check=True)

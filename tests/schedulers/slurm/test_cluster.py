@@ -15,6 +15,7 @@ import psutil
 import pytest
 
 from pbsreset.testing.contract.lab import identity, is_alive, wait_until
+from pbsreset.toolkit.onhost import procfs
 from tests.labs.slurm import program
 
 pytestmark = pytest.mark.real("slurm")
@@ -263,7 +264,9 @@ def test_nothing_is_left_when_its_owner_is_killed():
         cluster.words("sbatch -N2 -o /dev/null --wrap 'srun sleep 600'")
         keeper = cluster.daemon("mariadbd").parent()
         family = [keeper, *keeper.children(recursive=True)]
-        assert {"slurmdbd", "slurmd", "munged"} <= {process.name() for process in family}
+        # The job is starting, so some of these live only for a moment.
+        names = {procfs.read(process.pid, "comm").strip() for process in family}
+        assert {b"slurmdbd", b"slurmd", b"munged"} <= names
 
         cluster.owner.kill()
 
