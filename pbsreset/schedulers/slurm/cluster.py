@@ -263,10 +263,22 @@ class SlurmCluster(Cluster[SlurmLayout]):
             message = "there is none, so no job can run; start a slurmd, or add one to slurm.conf"
             yield Problem("nodes", message, passing=True, kind=ProblemKind.NO_NODE)
 
+    def resume_node(self, name: str) -> None:
+        """Put a node that is down back into use."""
+        try:
+            self.scontrol("update", f"nodename={name}", "State=RESUME")
+        except SchedulerError:
+            # Its slurmd may have reported meanwhile, which with ReturnToService also puts it back.
+            if "DOWN" in runtime.flags(self.nodes()[name]):
+                raise
+
     def undrain_nodes(self) -> list[str]:
         """Those that Slurm itself has drained, as after a failed Epilog. Says what was done."""
         done = []
         for name, node in () if self.context.request.user else self.nodes().items():
+            # Leave a node that was up at the pause to the resumption, which warns of its drain.
+            if f"node {name}" in self.context.journal.settings:
+                continue
             if runtime.is_out_for_a_fault(node) and not _is_rejected(node):
                 change = "State=UNDRAIN" if runtime.use_of(node) == "DRAIN" else "State=RESUME"
                 self.scontrol("update", f"nodename={name}", change)

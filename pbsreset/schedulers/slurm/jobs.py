@@ -311,10 +311,13 @@ class SlurmJobs(ConfigurableScheduler):
                 f"that cannot be cut short, since {obstacle}; wait for it with --strategy qdel "
                 "and a long --timeout, or reset all jobs with --strategy fast-kill or wipe"
             )
-        causes = " or ".join([*self.cluster.scripts, "KillWait"])
+        causes = [*self.cluster.scripts, "KillWait"]
         if self._ending[0] in self._stuck:
-            causes = "a slurmd that has missed the order to end it, for up to two minutes"
-        waits = f"still completing, and Slurm may be waiting for {causes}"
+            missed = "a slurmd that has missed the order to end it, for up to two minutes"
+            # The other causes are ruled out only if every host's steps and scripts could be seen.
+            has_seen_all = self._privileged and not self.context.hosts.uninspected
+            causes = [missed] if has_seen_all else [*causes, missed]
+        waits = f"still completing, and Slurm may be waiting for {' or '.join(causes)}"
         return Problem(f"job {self._ending[0]}", f"{waits}; {advice}", passing=True)
 
     def record_ends(self, seconds: float = _RECORDING_SECONDS) -> None:

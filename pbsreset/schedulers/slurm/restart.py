@@ -167,7 +167,7 @@ class Restart:
         elif cluster.site.server_is_here:
             for name, node in cluster.nodes().items():
                 if runtime.is_lost(node):
-                    cluster.scontrol("update", f"nodename={name}", "State=RESUME")
+                    cluster.resume_node(name)
                     done.append(f"resumed node {name}, which was down ({node['Reason']})")
         if cluster.keeps_history and (dropped := self._context.fact(_RUNAWAYS, ages.Traces)):
             cluster.slurmdbd.end_runaways(dropped)

@@ -5,6 +5,8 @@ import signal
 
 import pytest
 
+import pbsreset
+from pbsreset.schedulers.slurm.cluster import SlurmCluster
 from pbsreset.testing.contract.lab import wait_until
 from pbsreset.testing.contract.witness import Witness, files_under, whole_lines
 from tests.faults.test_interruptions import SIGNAL_AT_STEP
@@ -129,11 +131,32 @@ def test_damaged_state_is_named_by_a_plain_reset_and_cured_by_a_wipe(lab):
     lab.assert_runs_a_job()
 
 
-def test_a_node_that_slurm_gave_up_on_is_a_problem_and_is_resumed(lab):
+def give_up_on_the_node(lab):
     lab.scontrol("update", f"nodename={lab.node}", "state=down", "reason=Not responding")
+
+
+def test_a_node_that_slurm_gave_up_on_is_a_problem_and_is_resumed(lab):
+    give_up_on_the_node(lab)
     assert lab.pbsreset("status").code == 1
 
     assert "resumed node" in lab.reset()["repaired"][0]
+    lab.assert_runs_a_job()
+
+
+@LONG
+def test_a_node_that_comes_back_just_before_it_is_resumed_fails_no_reset(lab, monkeypatch):
+    give_up_on_the_node(lab)
+    scontrol = SlurmCluster.scontrol
+
+    def come_too_late(cluster, *words):
+        if "State=RESUME" in words:
+            lab.scontrol(*words)
+        return scontrol(cluster, *words)
+
+    monkeypatch.setattr(SlurmCluster, "scontrol", come_too_late)
+
+    pbsreset.reset("qdel")
+
     lab.assert_runs_a_job()
 
 

@@ -7,6 +7,7 @@ import time
 import pytest
 
 import pbsreset
+from pbsreset.schedulers.slurm.scheduler import Slurm
 from pbsreset.testing import CleanPbs
 from pbsreset.testing.contract.lab import wait_until
 from pbsreset.testing.contract.witness import everything
@@ -143,6 +144,16 @@ def test_an_epilog_that_holds_up_one_users_reset_is_named_and_left(lab):
 
 
 @LONG
+@pytest.mark.needs("two_users")
+def test_an_epilog_is_named_also_to_a_user_who_cannot_see_it(lab):
+    setting = hold_up_a_job(lab, "Epilog")
+
+    outcome = lab.pbsreset("--user", lab.user, "--timeout", "12", user=lab.user)
+
+    assert outcome.code == 1 and setting in outcome.err, outcome
+
+
+@LONG
 def test_a_prologs_old_helper_is_not_taken_for_a_slow_script(lab):
     helper = f"setsid {lab.sleeper('helper')} </dev/null >/dev/null 2>&1 &"
     prolog = lab.write("prolog", f"#!/bin/sh\n{helper}\n/bin/sleep 0.3\n", 0o755)
@@ -164,6 +175,26 @@ def test_a_node_that_an_epilog_drains_during_the_reset_is_undrained(lab):
     report = lab.reset("--strategy", "qdel")
 
     assert lab.node_state() == "idle" and "Epilog error" in report["warnings"][0]
+
+
+@LONG
+def test_a_drain_just_as_a_slow_removal_looks_for_repairs_is_warned_of_too(lab, monkeypatch):
+    gate, repair = lab.scratch / "gate", Slurm.repair
+    script = f"#!/bin/sh\nuntil [ -e {gate} ]; do /bin/sleep 0.05; done\nexit 1\n"
+    lab.configure(f"Epilog={lab.write('epilog', script, 0o755)}")
+    lab.start()
+
+    def drain_and_repair(slurm):
+        gate.touch()
+        wait_until(lambda: lab.node_state() == "drained", "the Epilog to fail")
+        return repair(slurm)
+
+    monkeypatch.setattr(Slurm, "repair", drain_and_repair)
+
+    report = pbsreset.reset("qdel")
+
+    assert (lab.node_state(), report.repaired) == ("idle", ())
+    assert "Epilog error" in report.warnings[0]
 
 
 @pytest.mark.parametrize("strategy", [pytest.param("qdel", marks=LONG), "purge"])
