@@ -6,6 +6,7 @@ Each way has slurmctld itself decide on the state, so that squeue, sacct and dep
 from __future__ import annotations
 
 import re
+import signal
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
@@ -115,9 +116,9 @@ class Ending:
         listed = self._listed("--states=all", f"--jobs={job.number}")
         return next((one.state for one in listed if one.number == job.number), "gone")
 
-    def _marks(self, job: _Job) -> dict[str, list[Mark]]:
-        # Spare slurmstepd, which has to report the end.
-        found = self._cluster.everywhere(jobs.marks, False)
+    def _marks(self, job: _Job, with_stepds: bool = False) -> dict[str, list[Mark]]:
+        """No slurmstepd may be killed, since it has to report the end."""
+        found = self._cluster.everywhere(jobs.marks, with_stepds)
         return {host: [mark for mark in found[host] if mark.job == job.number] for host in found}
 
     def _kill(self, marks: dict[str, list[Mark]]) -> None:
@@ -126,6 +127,22 @@ class Ending:
 
     def _kill_tasks(self, marks: dict[str, list[Mark]]) -> None:
         self._context.hosts.each(jobs.kill_tasks, {host: (marks[host],) for host in marks})
+
+    @contextmanager
+    def _frozen(self, job: _Job) -> Iterator[dict[str, list[Mark]]]:
+        """Suspend the job's tasks, and give their marks.
+
+        Once Slurm has ended a step, the script would go on to its next line until it is killed.
+        Each slurmstepd is suspended too, or it would wake them.
+        """
+        stepds, tasks = self._marks(job, with_stepds=True), self._marks(job)
+        hosts, both = self._context.hosts, {host: stepds[host] + tasks[host] for host in tasks}
+        try:
+            hosts.each(jobs.send, {host: (both[host], int(signal.SIGSTOP)) for host in both})
+            yield tasks
+        finally:
+            with self._deadline.tidying():
+                hosts.each(jobs.send, {host: (both[host], int(signal.SIGCONT)) for host in both})
 
     def _await_accounting(self, job: _Job, state: str) -> None:
         if not self._cluster.has_database:
@@ -158,8 +175,7 @@ class Ending:
             self._complete(library, job, 0)
 
     def _run_out_of_memory(self, job: _Job) -> None:
-        with self._cluster.library() as library:
-            marks = self._marks(job)
+        with self._cluster.library() as library, self._frozen(job) as marks:
             self._complete(library, job, _OUT_OF_MEMORY)
             self._kill_tasks(marks)
 
@@ -169,7 +185,7 @@ class Ending:
             library.request(f"end job {job.number}", "complete", int(job.number), status)
 
     def _fail_node(self, job: _Job) -> None:
-        others, marks = self._neighbours(job), self._marks(job)
+        others = self._neighbours(job)
         alone = [node for node in job.nodes if not others[node]]
         if not alone:
             named = ", ".join(one.number for one in others[job.nodes[0]][:5])
@@ -181,7 +197,7 @@ class Ending:
         self._cluster.scontrol("update", f"JobId={job.task}", "Requeue=0")
         nodes = self._cluster.nodes()
         # Fail all these, since a job with --no-kill survives the loss of some.
-        with ExitStack() as repairs:
+        with ExitStack() as repairs, self._frozen(job) as marks:
             for name in alone:
                 if self._state(job) == "RUNNING":
                     repairs.callback(self._return_to_use, name, nodes[name])
@@ -193,12 +209,7 @@ class Ending:
 
     def _return_to_use(self, name: str, earlier: runtime.Values) -> None:
         with self._deadline.tidying():
-            try:
-                self._cluster.scontrol("update", f"NodeName={name}", "State=RESUME")
-            except SchedulerError:
-                # Its slurmd may have reported meanwhile, which also puts it back.
-                if "DOWN" in runtime.flags(self._cluster.nodes()[name]):
-                    raise
+            self._cluster.resume_node(name)
             if (use := runtime.use_of(earlier)) != runtime.UP:
                 reason = f"Reason={earlier.get('Reason', use)}"
                 self._cluster.scontrol("update", f"NodeName={name}", f"State={use}", reason)

@@ -3,12 +3,14 @@
 import os
 import subprocess
 import sys
+import time
 
 import pytest
 
 import pbsreset
 from pbsreset import Refused, UsageError
 from pbsreset.plugin.model import ISOLATION_MARKER
+from pbsreset.schedulers.slurm.ending import Ending
 from pbsreset.testing import CleanPbs, PrivateScheduler
 from pbsreset.testing.contract.lab import wait_until
 
@@ -77,7 +79,10 @@ def test_the_job_ends_so_and_all_else_goes_on(private, tmp_path, how):
 @pytest.mark.parametrize("how", STATES)
 def test_steps_and_detached_processes_end_with_their_job(private, tmp_path, how):
     script = "echo $$ >> pids; exec sleep 600"
-    job = submit("-N2", script=f"(setsid sh -c '{script}' &); srun sh -c '{script}'; : > went-on")
+    # Slurm may send SIGTERM to a step before its script. One task holds the step open meanwhile.
+    holding = '[ $SLURM_PROCID = 0 ] || trap "" TERM; ' * (how in ("timeout", "preempted"))
+    step = f"srun sh -c '{holding}{script}'"
+    job = submit("-N2", script=f"(setsid sh -c '{script}' &); {step}; : > went-on")
     pids = tmp_path / "pids"
     wait_until(lambda: pids.exists() and len(pids.read_text().split()) == 3, "the job to begin")
 
@@ -85,6 +90,26 @@ def test_steps_and_detached_processes_end_with_their_job(private, tmp_path, how)
 
     assert state(job) == STATES[how] and not (tmp_path / "went-on").exists()
     assert not run("sh", "-c", 'ps -o stat= -p "$(paste -sd, pids)" | grep -v Z || :')
+
+
+@real
+@pytest.mark.long
+@pytest.mark.parametrize("how", ["node-fail", "out-of-memory"])
+def test_a_script_gets_no_further_however_late_it_is_killed(private, tmp_path, monkeypatch, how):
+    step = "srun sh -c 'echo >> begun; exec sleep 600'"
+    job = submit("-N2", script=f"trap ': > asked' TERM; {step}; : > went-on")
+    begun, kill = tmp_path / "begun", Ending._kill_tasks
+    wait_until(lambda: begun.exists() and begun.stat().st_size == 2, "the job to begin")
+
+    def kill_late(*arguments):
+        time.sleep(2)
+        kill(*arguments)
+
+    monkeypatch.setattr(Ending, "_kill_tasks", kill_late)
+
+    pbsreset.end_job(job, how)
+
+    assert (state(job), os.listdir(tmp_path)) == (STATES[how], ["begun"])
 
 
 @real

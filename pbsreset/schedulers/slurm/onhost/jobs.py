@@ -63,6 +63,14 @@ def kill_tasks(found: Sequence[Mark]) -> None:
             processes.send(process, signal.SIGKILL)
 
 
+def send(found: Sequence[Mark], number: int) -> None:
+    """Signal the processes that these marks list, and not their descendants."""
+    for pid, started in (one for row in found for one in Mark(*row).processes):
+        process = processes.read(pid)
+        if process and process.started == started:
+            processes.send(process, number)
+
+
 def _by_cgroup(layout: SlurmLayout, with_stepd: Set[str]) -> Iterator[Mark]:
     """The jobs whose slurmstepd has died, which leaves their processes in their cgroups."""
     lost = set(held(layout)) - with_stepd
