@@ -51,7 +51,9 @@ def test_a_user_needs_no_line_in_the_moms_log_for_her_jobs_start(lab, without_ro
     outcome = without_root("--user", lab.user)
 
     assert outcome.code == 0, outcome
-    lab.assert_empty()
+    assert (lab.processes(), lab.jobs()) == ([], [])
+    # The daemons remove their own files last, from folders that only root can watch.
+    wait_until(lambda: not lab.leftovers(), "the job files to go")
 
 
 def test_a_user_may_look_but_not_reset_more(lab, without_root):

@@ -179,7 +179,9 @@ def test_an_owner_needs_no_root_in_a_queue_that_keeps_no_jobs(lab):
 
     assert reset_without_root(lab).code == 0
 
-    lab.assert_empty()
+    assert (lab.processes(), lab.jobs()) == ([], [])
+    # The daemons remove their own files last, from folders that only root can watch.
+    wait_until(lambda: not lab.leftovers(), "the job files to go")
 
 
 @pytest.mark.long
