@@ -95,6 +95,8 @@ class Inventory:
         self._spares = self._context.request.spares
         self._numbers: set[str] | None = set() if self._only == "reservations" else None
         """The numbers of the jobs seen in reservations, when no other job is in scope."""
+        self._started: set[str] = set()
+        """The jobs and subjobs that had a session when `marks` was last called."""
 
     def groups(self) -> list[Group]:
         extend, queues = self._server.with_history(), [""]
@@ -189,7 +191,18 @@ class Inventory:
         found = self._cluster.everywhere(scripts.marks, not self._context.request.spares_jobs)
         if self._user and not self._site.privileged:
             found[self._context.hosts.here] += self._own_sessions()
+        self._started = {one.job for marks in found.values() for one in marks if one.sessions}
         return {host: [one for one in found[host] if self._covers(one.job)] for host in found}
+
+    def not_started(self, groups: list[Group]) -> list[str]:
+        """The starting jobs for which `marks` found no session, and arrays with such subjobs."""
+        started = Counter(map(jobs.number, self._started))
+        return [
+            job
+            for group in groups
+            for job in group.ids
+            if started[jobs.number(job)] < (group.subjobs_running or group.substate == _STARTING)
+        ]
 
     def missing_on_hosts(self, groups: list[Group]) -> set[str]:
         """The jobs and subjobs that the server takes to be starting, though no MoM has them."""

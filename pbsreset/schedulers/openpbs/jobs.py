@@ -18,6 +18,7 @@ from pbsreset.plugin import (
     SchedulerError,
     Settings,
     SiteFacts,
+    TimedOut,
     Workload,
 )
 from pbsreset.schedulers.openpbs import datastore, nodes, restarts
@@ -33,6 +34,8 @@ from pbsreset.toolkit.worker import Rejected
 
 # Each delete signals the job again, so one that was accepted is repeated only after this long.
 _RESIGNAL_SECONDS = 20.0
+# Wait no longer for a MoM to take a job, or then to start it: a hook or prologue may hold it up.
+_STARTING_SECONDS = 5.0
 # Also unset the duration: 0 means no history, and a short one can end at any moment.
 _LASTING_HISTORY = {"job_history_enable": "True", "job_history_duration": None}
 # The counts from which each shortcut saves time (docs/benchmark.md): commits for turning off the
@@ -115,7 +118,9 @@ class PbsJobs(ConfigurableScheduler):
         # Force-delete only jobs that were missing on their MoM at two polls in a row. An ordinary
         # delete of such a job hangs.
         missed_before, self._missing = self._missing, self._inventory.missing_on_hosts(groups)
-        self._delete.singly("root", sorted(self._missing & missed_before), FORCE)
+        if lost := sorted(self._missing & missed_before):
+            self._await_starts(groups)
+            self._delete.singly("root", lost, FORCE)
         due = any(self._to_signal(group) for group in groups if group.plainly_running)
         if due and (self.site.privileged or not self._differing(_LASTING_HISTORY)):
             # Delete running jobs in lists: singly, each would wait for its MoM's answer.
@@ -188,6 +193,7 @@ class PbsJobs(ConfigurableScheduler):
         running = sum(len(group.ids) * max(1, group.subjobs_running) for group in active)
         if running < _MOM_RESTART_FROM or not self._may_restart_moms():
             kill()
+            self._await_starts(active)
             # Delete as root, since only a manager's forced delete does not wait for the MoM.
             self._delete.singly("root", [job for group in active for job in group.ids], FORCE)
             return
@@ -201,6 +207,20 @@ class PbsJobs(ConfigurableScheduler):
         self._force_as_owners([group for group in active if group not in last])
         with self.cluster.starting_empty_moms():
             self._force_as_owners(last)
+
+    def _await_starts(self, groups: list[Group]) -> None:
+        """Let the MoMs finish starting the jobs that had no session at the last look.
+
+        If such a job is forced out, it may reach its MoM only after the reset. Or the MoM's fork
+        that starts it goes on, and makes a node file and output files that nothing removes.
+        """
+        if not (starting := self._inventory.not_started(groups)):
+            return
+        deadline = self.context.deadline
+        # A MoM answers in order, so by its answer to a signal it has forked for the job.
+        with suppress(TimedOut), deadline.limited(deadline.allowance(_STARTING_SECONDS)):
+            self._send_signal_0(starting)
+        self.cluster.everywhere(scripts.await_moms_forks, deadline.allowance(_STARTING_SECONDS))
 
     def _may_restart_moms(self) -> bool:
         if not self._shortcuts:
@@ -230,7 +250,10 @@ class PbsJobs(ConfigurableScheduler):
 
     def _wake_moms(self) -> None:
         """Send signal 0 to jobs with no process left, or their MoM takes 10 s to notice."""
-        for job in self._inventory.without_processes():
+        self._send_signal_0(self._inventory.without_processes())
+
+    def _send_signal_0(self, ids: list[str]) -> None:
+        for job in ids:
             with suppress(Rejected):
                 self._server.request(f"signal job {job}", "signal", job, "0")
 

@@ -4,6 +4,7 @@ import os
 import re
 import signal
 import time
+from contextlib import suppress
 from typing import Dict, List, Optional
 
 from pbsreset.schedulers.openpbs.onhost import jobs
@@ -66,6 +67,19 @@ def runs_starting_hook(layout: PbsLayout) -> bool:
     """Whether a hook runs for a job's start. Only those have a fail_action that a kill sets off."""
     hooks = (process for process in processes.scan() if process.name == "pbs_python")
     return any(_STARTING_HOOK.search(" ".join(processes.arguments(one.pid))) for one in hooks)
+
+
+def await_moms_forks(layout: PbsLayout, seconds: float) -> None:
+    """Wait, for at most this long, until each present fork has ended or become a job's shell."""
+    census = Census(layout)
+    children = census.children(*layout.moms(census.everyone.values()))
+
+    def is_a_fork(child: processes.Process) -> bool:
+        now = processes.read(child.pid)
+        return now is not None and (now.name, now.started) == ("pbs_mom", child.started)
+
+    with suppress(TimeoutError):
+        processes.wait_for(lambda: not any(map(is_a_fork, children)), seconds, lambda: "the forks")
 
 
 def _server_forks(census: Census) -> List[processes.Process]:
