@@ -52,6 +52,10 @@ class Folder:
         if not locks.try_lock(self._lock):
             self.release()
             raise BlockingIOError(f"{path} is in use")
+        # Its owner releases the lock by removing it, and may have done so since it was opened.
+        if not path.exists():
+            self.release()
+            raise FileNotFoundError(f"{path} has been removed")
 
     @classmethod
     def create(cls, scheduler: str, owner: int) -> Folder:

@@ -11,8 +11,9 @@ from pathlib import Path
 import psutil
 import pytest
 
-from pbsreset.private import owner
+from pbsreset.private import folders, owner
 from pbsreset.testing.contract.lab import wait_until
+from pbsreset.toolkit import locks
 from pbsreset.toolkit.onhost import private_tags
 from tests.labs.playground import Playground
 
@@ -112,6 +113,20 @@ def test_a_folder_of_the_users_own_is_not_taken_for_an_abandoned_one(machine):
         folder.mkdir(mode=0o755)
     assert machine.private("--", "true").code == 0
     assert machine.left() == [theirs]
+
+
+def test_a_folder_that_its_owner_removes_just_then_is_not_abandoned(machine, monkeypatch):
+    monkeypatch.setenv("PBSRESET_PRIVATE_DIR", str(machine.base))
+    folder, try_lock = folders.Folder.create("toy", os.getpid()), locks.try_lock
+
+    def lock_too_late(descriptor, *arguments):
+        if os.readlink(f"/proc/self/fd/{descriptor}") == str(folder.path):
+            folder.remove()
+        return try_lock(descriptor, *arguments)
+
+    monkeypatch.setattr(locks, "try_lock", lock_too_late)
+
+    assert (folders.abandoned(), machine.left()) == ([], [])
 
 
 def test_an_interrupted_start_does_not_advise_a_reset(machine):
