@@ -205,6 +205,8 @@ class Slurm(SlurmJobs):
             highest = self.cluster.slurmdbd.highest_job()
             first_job = max(highest + 1, state.next_job(self.cluster.here))
         self.cluster.everywhere(state.clear, bool(self.context.fact(_KEEPS_NODES)))
+        # The new slurmctld will not know a node that was cut from slurm.conf, so leave it stopped.
+        self.cluster.read_conf_again()
         if self.cluster.own_database:
             self.cluster.own_database.renew()
         elif first_job:

@@ -218,6 +218,20 @@ def test_a_reset_brings_the_database_back_with_its_accounts(cluster, name, fault
 
 
 @pytest.mark.long
+def test_a_wipe_ends_a_node_that_was_cut_from_the_file_and_its_job():
+    with Cluster("--nodes", "2") as cluster:
+        cluster.words("sbatch -w node2 -o /dev/null --wrap 'echo $$ >pid; exec sleep 600'")
+        pid_file, slurmd = cluster.scratch / "pid", cluster.daemon("slurmd-node2")
+        job = int(wait_until(lambda: pid_file.exists() and pid_file.read_text(), "the job"))
+        cluster.words('sed -i /^NodeName=node2/d "$SLURM_CONF"')
+
+        cluster.words(f"{PBSRESET} --strategy wipe")
+
+        assert not (is_alive(job) or is_alive(slurmd.pid))
+        assert cluster.words("sinfo -ho %N; srun printenv SLURMD_NODENAME") == ["node1", "node1"]
+
+
+@pytest.mark.long
 @pytest.mark.parametrize("fault", ["kill", "suspend"])
 def test_a_reset_brings_its_munged_back(cluster, fault):
     cluster.words("sbatch -o /dev/null --wrap 'sleep 600'")
