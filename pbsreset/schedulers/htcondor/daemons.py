@@ -246,7 +246,7 @@ class Pool(Cluster[CondorLayout]):
         return {name for name in started if started[name] < started.get("collector", 0)}
 
     def revive(self) -> list[str]:
-        """A restarted collector is empty, and each daemon would take five minutes to report."""
+        """Also have the daemons report to a restarted collector, which would take five minutes."""
         done = super().revive()
         if not (older := self._older_than_collector()):
             return done

@@ -34,7 +34,7 @@ from pbsreset.toolkit.worker import Rejected
 
 # Each delete signals the job again, so one that was accepted is repeated only after this long.
 _RESIGNAL_SECONDS = 20.0
-# Wait no longer for a MoM to take a job, or then to start it: a hook or prologue may hold it up.
+# The longest wait for a MoM to receive a job, and again to start it. A hook may hold it up.
 _STARTING_SECONDS = 5.0
 # Also unset the duration: 0 means no history, and a short one can end at any moment.
 _LASTING_HISTORY = {"job_history_enable": "True", "job_history_duration": None}
@@ -217,7 +217,7 @@ class PbsJobs(ConfigurableScheduler):
         if not (starting := self._inventory.not_started(groups)):
             return
         deadline = self.context.deadline
-        # A MoM answers in order, so by its answer to a signal it has forked for the job.
+        # A MoM takes requests in order. Once it answers the signal, it has forked to start the job.
         with suppress(TimedOut), deadline.limited(deadline.allowance(_STARTING_SECONDS)):
             self._send_signal_0(starting)
         self.cluster.everywhere(scripts.await_moms_forks, deadline.allowance(_STARTING_SECONDS))

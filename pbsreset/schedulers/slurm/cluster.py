@@ -276,7 +276,7 @@ class SlurmCluster(Cluster[SlurmLayout]):
         """Those that Slurm itself has drained, as after a failed Epilog. Says what was done."""
         done = []
         for name, node in () if self.context.request.user else self.nodes().items():
-            # Leave a node that was up at the pause to the resumption, which warns of its drain.
+            # Skip a node that was drained during this reset: `resume` undrains it, with a warning.
             if f"node {name}" in self.context.journal.settings:
                 continue
             if runtime.is_out_for_a_fault(node) and not _is_rejected(node):

@@ -117,7 +117,7 @@ class Ending:
         return next((one.state for one in listed if one.number == job.number), "gone")
 
     def _marks(self, job: _Job, with_stepds: bool = False) -> dict[str, list[Mark]]:
-        """No slurmstepd may be killed, since it has to report the end."""
+        """Never kill what `with_stepds` gives: slurmstepd has to report the job's end."""
         found = self._cluster.everywhere(jobs.marks, with_stepds)
         return {host: [mark for mark in found[host] if mark.job == job.number] for host in found}
 

@@ -246,7 +246,7 @@ def clear(layout: CondorLayout) -> None:
 
 
 def reconfigure(layout: CondorLayout) -> None:
-    """As condor_reconfig does, which needs the collector to find another host's master."""
+    """Signal the master, since condor_reconfig finds other hosts only through the collector."""
     master = Census(layout).main("master")
     if master:
         processes.send(master, signal.SIGHUP)

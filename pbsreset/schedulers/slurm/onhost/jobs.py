@@ -55,20 +55,23 @@ def marks(layout: SlurmLayout, with_stepds: bool, lives: Sequence[Life] = ()) ->
 
 def kill_tasks(found: Sequence[Mark]) -> None:
     """Spare srun, which ends by itself. slurmstepd would try for seconds to reach a dead one."""
-    tasks = [one for row in found for one in Mark(*row).processes]
     # The oldest go first, or a script would go on to its next line.
-    for started, pid in sorted((started, pid) for pid, started in tasks):
-        process = processes.read(pid)
-        if process and process.started == started and process.name != "srun":
+    for process in sorted(_still_alive(found), key=lambda one: (one.started, one.pid)):
+        if process.name != "srun":
             processes.send(process, signal.SIGKILL)
 
 
 def send(found: Sequence[Mark], number: int) -> None:
     """Signal the processes that these marks list, and not their descendants."""
+    for process in _still_alive(found):
+        processes.send(process, number)
+
+
+def _still_alive(found: Sequence[Mark]) -> Iterator[Process]:
     for pid, started in (one for row in found for one in Mark(*row).processes):
         process = processes.read(pid)
         if process and process.started == started:
-            processes.send(process, number)
+            yield process
 
 
 def _by_cgroup(layout: SlurmLayout, with_stepd: Set[str]) -> Iterator[Mark]:
