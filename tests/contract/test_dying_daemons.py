@@ -2,8 +2,10 @@
 
 import os
 import signal
+import subprocess
 import time
 
+import psutil
 import pytest
 
 from pbsreset.testing.contract.lab import is_alive, wait_until
@@ -36,14 +38,21 @@ def test_a_reset_removes_a_job_that_was_caught_by_the_death_of_any_daemon(lab, e
 
 
 @pytest.mark.real("openpbs", "torque")
-def test_what_a_mom_had_received_of_a_job_when_it_died_goes(lab):
+@pytest.mark.parametrize("strategy", ["auto", "qdel", "fast-kill"])
+@pytest.mark.parametrize("is_restarted", [False, True])
+def test_what_a_mom_had_received_of_a_job_when_it_died_goes(lab, is_restarted, strategy):
     folder, mom = lab.home / "mom_priv/jobs", lab.daemon_pids()["pbs_mom"]
+    command, environment = psutil.Process(mom).cmdline(), psutil.Process(mom).environ()
     os.kill(mom, signal.SIGKILL)
     wait_until(lambda: not is_alive(mom), "the MoM to die")
     (folder / "7.lab.TK").mkdir()
     (folder / "7.lab.SC").write_text("true\n")
+    if is_restarted:
+        # The old one's threads may hold its lock for a moment.
+        wait_until(lambda: not subprocess.call(command, env=environment), "the MoM to start")
+        wait_until(lambda: "pbs_mom" in lab.daemon_pids(), "the MoM to be back")
 
-    lab.reset()
+    lab.reset("--strategy", strategy)
 
     assert os.listdir(folder) == []
     lab.assert_runs_a_job()

@@ -173,7 +173,7 @@ class Inventory:
                     running += len(group.ids) * (group.subjobs_running or group.on_a_host)
                     subjobs += len(group.ids) * group.subjobs_waiting
         # Ask the MoMs only once the server has no job left, since asking other hosts is slow.
-        held = {} if live else self._context.hosts.everywhere(jobs.held, self._user)
+        held = {} if live else self._context.hosts.everywhere(jobs.held, self._user, True)
         return Workload(
             jobs=live,
             running=running,

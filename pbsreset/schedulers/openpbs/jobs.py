@@ -106,7 +106,8 @@ class PbsJobs(ConfigurableScheduler):
         restore_settings(self.cluster, earlier)
 
     def cancel(self) -> None:
-        groups = self._inventory.groups()
+        if not (groups := self._inventory.groups()):
+            self._discard_half_received()
         # Delete waiting jobs first, or the end of a running one would release its dependents.
         for group in filter(lambda group: not group.on_a_host, groups):
             self._delete.singly(group.owner, group.ids, "deletehist")
@@ -152,6 +153,8 @@ class PbsJobs(ConfigurableScheduler):
                 stack.enter_context(datastore.unsynced_commits(self.cluster))
             if groups:
                 stack.enter_context(self._without_mail(groups))
+            else:
+                self._discard_half_received()
             # Delete dependent jobs first. With history on, forcing out a job that holds back a
             # runone group crashes the server.
             self._force_waiting([group for group in groups if group.awaits_another], in_lists)
@@ -182,6 +185,11 @@ class PbsJobs(ConfigurableScheduler):
         self._stop_moms(kill=lambda: None)
         with self.cluster.starting_empty_moms():
             return [f"restarted pbs_mom, which kept {kept}"]
+
+    def _discard_half_received(self) -> None:
+        request = self.context.request
+        if request.user is None and request.only != "reservations":
+            self.context.hosts.everywhere(jobs.discard_half_received)
 
     def _force_waiting(self, groups: list[Group], in_lists: bool) -> None:
         for group in groups:

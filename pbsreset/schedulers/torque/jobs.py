@@ -11,6 +11,7 @@ from contextlib import suppress
 from functools import cached_property
 
 from pbsreset.plugin import Job, JobOutput, Mark, ResetFailed, SchedulerError, Settings, Workload
+from pbsreset.schedulers.pbs_family.onhost import half_received
 from pbsreset.schedulers.pbs_family.server import OUTPUT_ATTRIBUTES, STATE_WORDS, job_outputs
 from pbsreset.schedulers.torque.daemons import TorqueCluster
 from pbsreset.schedulers.torque.onhost import jobs
@@ -121,7 +122,8 @@ class TorqueJobs(ConfigurableScheduler):
     def cancel(self) -> None:
         if self._only_reservations:
             return
-        states = self._states()
+        if not (states := self._states()):
+            self._discard_half_received()
         unfinished = {job: state for job, state in states.items() if state != _FINISHED}
         # Delete subjobs that outlive their array's deletion one by one: only that sends SIGKILL.
         outliving = [
@@ -165,6 +167,11 @@ class TorqueJobs(ConfigurableScheduler):
             self.cluster.each(daemon_control.kill_forks, dict.fromkeys(cleared, arguments))
         spooled = {host: (self._home, ids) for host, ids in cleared.items()}
         self.context.hosts.each(jobs.discard_output, spooled)
+        self._discard_half_received()
+
+    def _discard_half_received(self) -> None:
+        if self._user is None:
+            self.context.hosts.everywhere(half_received.discard, self._home)
 
     def _clear_from_moms(self) -> dict[str, list[str]]:
         """Have the MoMs drop the jobs whose processes have been recorded, and return those jobs.

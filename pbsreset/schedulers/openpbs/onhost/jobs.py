@@ -7,7 +7,7 @@ from contextlib import suppress
 from typing import Dict, List, Optional, Sequence
 
 from pbsreset.schedulers.openpbs.onhost import conf, further_moms
-from pbsreset.schedulers.pbs_family.onhost import strays
+from pbsreset.schedulers.pbs_family.onhost import half_received, strays
 from pbsreset.toolkit.onhost import cgroups, files, killing, processes
 from pbsreset.toolkit.onhost.marks import Mark
 from pbsreset.toolkit.onhost.processes import user_name
@@ -42,15 +42,25 @@ def number(job: str) -> str:
     return re.split(r"[.\[]", job)[0]
 
 
-def held(user: Optional[str]) -> List[str]:
-    """The jobs that the MoMs still hold.
-
-    A further MoM that is dead is left out, since it may never be started again.
-    """
+def held(user: Optional[str], with_half_received: bool = False) -> List[str]:
+    """The jobs that the MoMs still hold. Nothing says whose a half-received one is."""
     settings = conf.load()
+    homes = _homes_in_use(settings)
+    found = [job for home in homes for job in _held(settings, home, user)]
+    if with_half_received and user is None:
+        found += [job for home in homes for job in half_received.jobs(home)]
+    return found
+
+
+def discard_half_received() -> None:
+    for home in _homes_in_use(conf.load()):
+        half_received.discard(home)
+
+
+def _homes_in_use(settings: conf.Conf) -> List[str]:
+    """A further MoM that is dead is left out, since it may never be started again."""
     first, *others = further_moms.homes(settings, processes.scan())
-    homes = [first, *filter(further_moms.is_running, others)]
-    return [job for home in homes for job in _held(settings, home, user)]
+    return [first, *filter(further_moms.is_running, others)]
 
 
 def _held(settings: conf.Conf, home: str, user: Optional[str]) -> List[str]:

@@ -5,7 +5,6 @@ import signal
 from typing import Dict, Iterable, List, Optional
 
 from pbsreset.schedulers.openpbs.onhost import conf, further_moms, jobs
-from pbsreset.schedulers.pbs_family.onhost import strays
 from pbsreset.toolkit.onhost import daemon_control, files, processes, procfs, short_pauses
 from pbsreset.toolkit.onhost.census import vouches_for
 from pbsreset.toolkit.onhost.layout import Daemon, Home, Layout
@@ -137,8 +136,6 @@ class PbsLayout(Layout):
         options = ["-I", instance] if instance else ["-p"] if has_jobs else []
         # Remove the datastore's locks: their pids may have been reused, and would block the start.
         locks = ["postmaster.pid", "pbs_dblock"] if kind == "server" else []
-        stale = [f"{datastore}/{lock}" for lock in locks]
-        stale += strays.unrecorded_files(home) if has_jobs else []
         library = self.short_pauses if kind in ("server", "mom") else None
         preloading = short_pauses.prefix(library, self.startups.get(name))
         return Daemon(
@@ -148,7 +145,7 @@ class PbsLayout(Layout):
             one_time_options=_ONE_TIME[kind],
             log="" if instance else f"{home}/{kind}_logs",
             pid_file=f"{home}/{_LOCKS[kind]}{'_' if instance else ''}{instance}/{kind}.lock",
-            stale_files=stale,
+            stale_files=[f"{datastore}/{lock}" for lock in locks],
             changes_user=kind == "sched" and self._has_another_user_now(name),
         )
 

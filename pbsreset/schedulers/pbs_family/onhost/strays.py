@@ -184,15 +184,3 @@ def _names_job(cgroup: str, job: str) -> bool:
     """PBS's hook and Torque name a job's cgroup by its id or its number, or pbspro-ID.slice."""
     name = re.sub(r"^pbs\w*-|\.slice$", "", cgroup).replace("\\x2d", "-")
     return name in (job, job.partition(".")[0])
-
-
-def unrecorded_files(mom_home: str) -> List[str]:
-    """The scripts and task folders of jobs that have no job file.
-
-    A MoM makes them first as it receives a job. If it dies then, nothing ever removes them.
-    """
-    folder, names = f"{mom_home}/mom_priv/jobs", set()
-    with suppress(PermissionError):
-        names = set(files.names(folder))
-    parts = (name for name in names if name.endswith((".SC", ".TK")))
-    return [f"{folder}/{name}" for name in parts if name[:-3] + ".JB" not in names]

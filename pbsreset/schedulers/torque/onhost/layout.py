@@ -6,7 +6,6 @@ from contextlib import contextmanager, suppress
 from fnmatch import fnmatchcase
 from typing import Dict, Iterator, List, Optional, Set
 
-from pbsreset.schedulers.pbs_family.onhost import strays
 from pbsreset.schedulers.torque.onhost import jobs
 from pbsreset.toolkit.onhost import cgroups, file_records, files, home, logs, processes
 from pbsreset.toolkit.onhost.census import pid_in
@@ -165,7 +164,6 @@ class TorqueLayout(Layout):
             command,
             log=f"{self.home}/{_LOGS[name]}",
             pid_file=pid_file,
-            stale_files=strays.unrecorded_files(self.home) if name == "pbs_mom" else (),
             options=_OPTIONS[name],
             one_time_options=_ONE_TIME.get(name, ""),
         )
