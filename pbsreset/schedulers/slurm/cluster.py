@@ -39,6 +39,7 @@ from pbsreset.toolkit.cluster import Cluster
 from pbsreset.toolkit.onhost import processes, procfs
 from pbsreset.toolkit.onhost.census import Census, pid_in
 from pbsreset.toolkit.onhost.processes import user_name
+from pbsreset.transport.commands import merged_environment
 
 if TYPE_CHECKING:
     from pbsreset.schedulers.slurm.accounts.slurmdbd import Slurmdbd
@@ -144,12 +145,11 @@ class SlurmCluster(Cluster[SlurmLayout]):
         plugins = runtime.controller(self).get("PluginDir", "").split(":")
         places = [Path(folder, "libslurmfull.so") for folder in plugins]
         path = next(filter(Path.exists, places), self.commands.prefix / "lib/libslurm.so")
-        merged = {**os.environ, **self.commands.environment}
         worker = Worker(
             self.context,
             "pbsreset.schedulers.slurm.libslurm:Client",
             [str(path), self.site.version],
-            lambda: {name: value for name, value in merged.items() if value is not None},
+            lambda: merged_environment(self.commands.environment),
             self.server_problem,
         )
         worker.open()
@@ -220,7 +220,7 @@ class SlurmCluster(Cluster[SlurmLayout]):
         is_usual = self.conf.path in (*USUAL_FILES, f"{self.commands.prefix}/etc/slurm.conf")
         has_controller = host == self.context.hosts.here and self.site.server_is_here
         sbin, nodes = f"{self.commands.prefix}/sbin", self._nodes_by_host.get(host, [])
-        options = {name: one.options for name, one in self.unlisted.awake.items() if name in nodes}
+        options = self.unlisted.slurmd_options(nodes)
         return self.conf.path, is_usual, sbin, has_controller, nodes, options
 
     def revive(self) -> list[str]:

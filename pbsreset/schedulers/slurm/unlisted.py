@@ -53,6 +53,9 @@ class UnlistedNodes:
         self._cluster, self._context = cluster, context
         self._seen: dict[str, Awake] = {}
         self._found_on_hosts: dict[str, Awake] = {}
+        self._only_logged: dict[str, Awake] = {}
+        """The log does not tell a new dynamic node from one that was cut from slurm.conf. So such
+        a node is visited, but its slurmd is started only if a `slurmd -Z` was found there."""
         self._dormant: list[Node] = []
         self.listed: dict[str, runtime.Values] = {}
         """The last answer of slurmctld, with all its nodes. Empty if it did not answer."""
@@ -62,13 +65,21 @@ class UnlistedNodes:
     @property
     def awake(self) -> dict[str, Awake]:
         """Those that have a slurmd, or had one until a reset stopped it."""
-        return self._found_on_hosts | self._seen | self._stopped()
+        return self._only_logged | self._found_on_hosts | self._seen | self._stopped()
+
+    def slurmd_options(self, names: Collection[str]) -> dict[str, list[str] | None]:
+        """For those of these nodes that are awake. None if its slurmd is not to be started."""
+        return {
+            name: None if one is self._only_logged.get(name) else one.options
+            for name, one in self.awake.items()
+            if name in names
+        }
 
     def _stopped(self) -> dict[str, Awake]:
         return self._context.fact(_STOPPED_FACT, dict[str, Awake]) or {}
 
     def take_in_listed(self) -> None:
-        self.are_unknown = False
+        self.are_unknown, self._only_logged = False, {}
         self._take_in(self.listed)
 
     def _take_in(self, listed: Mapping[str, runtime.Values]) -> None:
@@ -76,11 +87,10 @@ class UnlistedNodes:
         self._seen, self._dormant = {}, conf.nodes(on_demand=True)
         for name in sorted(listed.keys() - {node.name for node in conf.nodes()}):
             about, flags = listed[name], runtime.flags(listed[name])
-            host = about.get("NodeHostName", name)
-            node = Node(name, host, about.get("NodeAddr", host))
+            node = _node(name, about)
             silent = flags & _WITHOUT_SLURMD
             # A dynamic node of this host cannot have left, so its slurmd has died.
-            has_died = _is_registered(about) and host == here and silent == {"NOT_RESPONDING"}
+            has_died = _is_registered(about) and node.host == here and silent == {"NOT_RESPONDING"}
             if (runtime.is_busy(about) or has_died or not silent) and "POWERING_UP" not in flags:
                 self._seen[name] = Awake(node, _options(about), _is_unfixed(about))
             else:
@@ -98,12 +108,18 @@ class UnlistedNodes:
         # It saves the nodes seconds after it has started a job, and minutes after one has come up.
         saved_at = 0.0 if saved is None else os.path.getmtime(f"{folder}/node_state")
         used = ages.nodes_used_since(conf["SlurmctldLogFile"], saved_at)
-        for name in used if conf["MaxNodeCount"] else used & on_demand.keys():
-            _, host, address = on_demand.get(name, Node(name, name, name))
-            kind = "CLOUD" if name in on_demand else "DYNAMIC_NORM"
-            place = nodes.get(name, {"NodeHostName": host, "NodeAddr": address})
-            nodes[name] = place | {"State": f"ALLOCATED+{kind}"}
         self.are_unknown = saved is None and not used
+        if not conf["MaxNodeCount"]:
+            used &= on_demand.keys()
+        for name in used - {node.name for node in conf.nodes()}:
+            if name in nodes or name in on_demand:
+                _, host, address = on_demand.get(name, Node(name, name, name))
+                kind = "CLOUD" if name in on_demand else "DYNAMIC_NORM"
+                place = nodes.get(name, {"NodeHostName": host, "NodeAddr": address})
+                nodes[name] = place | {"State": f"ALLOCATED+{kind}"}
+            else:
+                node = _node(name, (saved or {}).get(name, {}))
+                self._only_logged[name] = Awake(node, [], False)
         self._take_in(nodes)
         self._seen |= seen
 
@@ -117,6 +133,7 @@ class UnlistedNodes:
 
     def drop_those_cut_from_the_file(self) -> None:
         self._seen = {name: one for name, one in self._seen.items() if one.is_unfixed}
+        self._only_logged = {}
 
     def dormant(self) -> list[Node]:
         nodes = [node for node in self._dormant if node.name not in self.awake]
@@ -227,6 +244,11 @@ class UnlistedNodes:
         for name in sorted(now - was) if CREATED in wanted[runtime.CONTROLLER] else ():
             if f"node {name}" not in present:
                 self._cluster.scontrol("delete", f"nodename={name}")
+
+
+def _node(name: str, about: Mapping[str, str]) -> Node:
+    host = about.get("NodeHostName", name)
+    return Node(name, host, about.get("NodeAddr", host))
 
 
 def _names(hostlist: str) -> set[str]:

@@ -90,3 +90,30 @@ def test_without_saved_nodes_the_log_tells_and_without_that_a_wipe_is_refused(si
     site.reset("--strategy", "wipe")
 
     site.assert_empty_and_usable()
+
+
+@pytest.mark.parametrize("state", ["saved", "lost"])
+def test_a_node_that_was_cut_from_the_file_is_emptied_and_does_not_come_back(site, state):
+    node = site.database
+    for host in site.hosts.names:
+        site.sh(f"echo NodeName={node} Feature=cpu >>/etc/slurm/slurm.conf", host)
+    stop_controller(site)
+    site.start("slurmctld")
+    site.until("scontrol ping")
+    site.start("slurmd", node)
+    # The log then names a dynamic node too, which must come back.
+    for one in (node, *site.workers):
+        run_a_job_on(site, one)
+    stop_controller(site)
+    for host in site.hosts.names:
+        site.sh(f"sed -i /^NodeName={node}/d /etc/slurm/slurm.conf", host)
+    if state == "lost":
+        site.sh(f"rm -f {NODE_STATE}*")
+    else:
+        site.sh(f"touch -d '1 minute ago' {NODE_STATE}")
+
+    site.reset("--strategy", "wipe")
+
+    assert site.run("pgrep -x slurmd || pgrep -u alice -x sleep", node).stdout == ""
+    assert node not in site.sh("sinfo -Nho %N").split()
+    site.assert_empty_and_usable()

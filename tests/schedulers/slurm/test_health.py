@@ -49,8 +49,8 @@ def test_a_node_that_a_failed_epilog_drained_is_undrained_and_an_administrators_
 @pytest.mark.long
 def test_a_cluster_with_no_node_is_unhealthy(lab):
     lines = [line for line in lab.conf.read_text().splitlines() if not line.startswith("NodeName")]
-    # A node on which the log shows an earlier test's job would be taken for a dynamic one.
-    lab.log_files()[0].write_text("")
+    # The log then names the node that is cut, which must not come back as a dynamic one.
+    lab.assert_runs_a_job()
 
     wipe = restart_with(lab, "\n".join([*lines, "MaxNodeCount=4", ""]))
 

@@ -62,11 +62,12 @@ class SlurmLayout(Layout):
         sbin: str,
         has_controller: bool,
         nodes: List[str],
-        registrations: Optional[Dict[str, List[str]]] = None,
+        registrations: Optional[Dict[str, Optional[List[str]]]] = None,
     ) -> None:
         """`is_usual` says whether programs that are given no file read this one.
 
         `registrations` has, for each dynamic node, options with which a slurmd becomes that node.
+        With None, that node's slurmd need not run, and is not started.
         """
         self._registrations = registrations or {}
         conf = self.conf = Conf(path)
@@ -101,7 +102,8 @@ class SlurmLayout(Layout):
         self.environment = {**{name: os.environ[name] for name in kept}, "SLURM_CONF": path}
 
     def expected(self, everyone: Dict[int, Process]) -> List[str]:
-        return self._daemons
+        optional = {node for node, options in self._registrations.items() if options is None}
+        return [name for name in self._daemons if self._slurmds.get(name) not in optional]
 
     def daemon(self, name: str) -> Daemon:
         conf = self.conf
@@ -140,7 +142,7 @@ class SlurmLayout(Layout):
                 changes_user=True,
             )
         node = self._slurmds.get(name, "")
-        registration = self._registrations.get(node, [])
+        registration = self._registrations.get(node) or []
         # With -F, slurmctld gives the name.
         naming = [] if "-F" in registration else ["-N", node]
         return Daemon(
