@@ -126,9 +126,11 @@ class HTCondorLab(Lab):
         self.run("condor_userprio", "-delete", _SUBMITTER, check=False)
 
     def _daemons(self):
-        for process in sorted(self.pool.processes(), key=lambda process: -process.pid):
+        """Without their forks, such as those in which the schedd answers a query."""
+        for process in self.pool.processes():
             with suppress(psutil.Error):
-                if process.name().startswith("condor_"):
+                name, parent = process.name(), process.parent()
+                if name.startswith("condor_") and not (parent and parent.name() == name):
                     yield process.pid, os.path.basename(process.exe()).removeprefix("condor_")
 
     def daemon_pids(self):

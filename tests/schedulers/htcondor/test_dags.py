@@ -77,21 +77,24 @@ def test_a_final_node_does_not_keep_a_dag_alive(lab, strategy):
 @pytest.mark.parametrize("universe", ["vanilla", pytest.param("scheduler", marks=pytest.mark.long)])
 def test_a_kill_rate_spreads_the_deaths_and_nothing_starts_again(lab, universe):
     begun = start_nested_dag(lab, lab.dag_folder(), running=4, max_retries=5, universe=universe)
-    alive, deaths = set(lab.processes()), []
-    assert len(alive) == 8
+    last_whole, processes = time.monotonic(), set(lab.processes())
+    assert len(processes) == 8
 
     reset = lab.spawn(*lab.command("--kill-rate", "2"))
-    while alive:
-        assert reset.poll() in (None, 0)
-        gone = alive - set(lab.processes())
-        deaths += [time.monotonic()] * len(gone)
-        alive -= gone
+    while True:
+        looked, code = time.monotonic(), reset.poll()
+        if not (alive := processes & set(lab.processes())):
+            break
+        if alive == processes:
+            last_whole = looked
+        assert code is None
         time.sleep(0.02)
+    span = time.monotonic() - last_whole
 
     assert reset.wait(60) == 0
     lab.assert_empty()
-    # Eight deaths at two a second span 3.5 s. A busy machine can only be late to see the first.
-    assert deaths[-1] - deaths[0] > 2
+    # Eight deaths at two a second span 3.5 s. A busy machine can only make that seem longer.
+    assert span > 2
     assert begun.stat().st_size == 8
 
 
