@@ -56,3 +56,20 @@ def test_what_a_mom_had_received_of_a_job_when_it_died_goes(lab, is_restarted, s
 
     assert os.listdir(folder) == []
     lab.assert_runs_a_job()
+
+
+@pytest.mark.real("openpbs")
+def test_a_half_received_job_in_a_reservation_costs_no_other_job_its_life(lab):
+    spared, queue = lab.start(), lab.reserve(3600)
+    processes = lab.processes()
+    (job,) = lab.submit(flags=["-q", queue])
+    mom = lab.daemon_pids()["pbs_mom"]
+    os.kill(mom, signal.SIGKILL)
+    wait_until(lambda: not is_alive(mom), "the MoM to die")
+    (lab.home / f"mom_priv/jobs/{job}.SC").write_text("true\n")
+
+    lab.reset("--only", "reservations")
+
+    assert ([one.id for one in lab.jobs()], lab.processes()) == (spared, processes)
+    lab.reset()
+    lab.assert_empty()

@@ -173,7 +173,7 @@ class Inventory:
                     running += len(group.ids) * (group.subjobs_running or group.on_a_host)
                     subjobs += len(group.ids) * group.subjobs_waiting
         # Ask the MoMs only once the server has no job left, since asking other hosts is slow.
-        held = {} if live else self._context.hosts.everywhere(jobs.held, self._user, True)
+        held = {} if live else self._on_hosts()
         return Workload(
             jobs=live,
             running=running,
@@ -186,6 +186,11 @@ class Inventory:
                 for job in found
             ),
         )
+
+    def _on_hosts(self) -> dict[str, list[str]]:
+        if self._context.request.spares_jobs:
+            return self._context.hosts.everywhere(jobs.held, self._user)
+        return self._context.hosts.everywhere(jobs.held_or_half_received)
 
     def marks(self) -> dict[str, list[Mark]]:
         found = self._cluster.everywhere(scripts.marks, not self._context.request.spares_jobs)

@@ -187,8 +187,8 @@ class PbsJobs(ConfigurableScheduler):
             return [f"restarted pbs_mom, which kept {kept}"]
 
     def _discard_half_received(self) -> None:
-        request = self.context.request
-        if request.user is None and request.only != "reservations":
+        """Call it once the server has no job, since only then does `look` count these."""
+        if not self.context.request.spares_jobs:
             self.context.hosts.everywhere(jobs.discard_half_received)
 
     def _force_waiting(self, groups: list[Group], in_lists: bool) -> None:

@@ -82,12 +82,15 @@ class TorqueJobs(ConfigurableScheduler):
         if self._only_reservations:
             return Workload()
         states = list(self._states().values())
-        held = self.context.hosts.everywhere(jobs.held, self._home, self._user)
+        hosts = self.context.hosts
+        held = [*hosts.everywhere(jobs.held, self._home, self._user).values()]
+        if not (states or self._request.spares_jobs):
+            held += hosts.everywhere(half_received.jobs, self._home).values()
         return Workload(
             jobs=len(states) - states.count(_FINISHED),
             running=sum(state in _ON_A_HOST for state in states),
             history=states.count(_FINISHED),
-            on_hosts=sum(not self._request.spares(job) for found in held.values() for job in found),
+            on_hosts=sum(not self._request.spares(job) for found in held for job in found),
             obstacle=_MAY_NOT_PURGE if states and self._would_stay_listed() else None,
         )
 
@@ -122,8 +125,8 @@ class TorqueJobs(ConfigurableScheduler):
     def cancel(self) -> None:
         if self._only_reservations:
             return
-        if not (states := self._states()):
-            self._discard_half_received()
+        self._discard_half_received()
+        states = self._states()
         unfinished = {job: state for job, state in states.items() if state != _FINISHED}
         # Delete subjobs that outlive their array's deletion one by one: only that sends SIGKILL.
         outliving = [
@@ -170,7 +173,7 @@ class TorqueJobs(ConfigurableScheduler):
         self._discard_half_received()
 
     def _discard_half_received(self) -> None:
-        if self._user is None:
+        if not self._request.spares_jobs:
             self.context.hosts.everywhere(half_received.discard, self._home)
 
     def _clear_from_moms(self) -> dict[str, list[str]]:

@@ -42,14 +42,16 @@ def number(job: str) -> str:
     return re.split(r"[.\[]", job)[0]
 
 
-def held(user: Optional[str], with_half_received: bool = False) -> List[str]:
-    """The jobs that the MoMs still hold. Nothing says whose a half-received one is."""
+def held(user: Optional[str]) -> List[str]:
+    """The jobs that the MoMs still hold."""
+    settings = conf.load()
+    return [job for home in _homes_in_use(settings) for job in _held(settings, home, user)]
+
+
+def held_or_half_received() -> List[str]:
     settings = conf.load()
     homes = _homes_in_use(settings)
-    found = [job for home in homes for job in _held(settings, home, user)]
-    if with_half_received and user is None:
-        found += [job for home in homes for job in half_received.jobs(home)]
-    return found
+    return [job for home in homes for job in _held(settings, home, None) + half_received.jobs(home)]
 
 
 def discard_half_received() -> None:

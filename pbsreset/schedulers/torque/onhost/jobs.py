@@ -5,7 +5,7 @@ import re
 from contextlib import suppress
 from typing import Dict, List, Optional
 
-from pbsreset.schedulers.pbs_family.onhost import half_received, strays
+from pbsreset.schedulers.pbs_family.onhost import strays
 from pbsreset.toolkit.onhost import files, processes
 from pbsreset.toolkit.onhost.marks import Mark
 
@@ -25,9 +25,9 @@ def marks(home: str) -> List[Mark]:
 
 
 def held(home: str, user: Optional[str]) -> List[str]:
-    """The names of the job files that the MoM still has, and of half-received jobs."""
+    """The names of the job files that the MoM still has."""
     if user is None:
-        return _job_files(home) + half_received.jobs(home)
+        return _job_files(home)
     return [name for name, mark in recorded(home).items() if mark.user == user]
 
 
