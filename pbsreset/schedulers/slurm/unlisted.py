@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 from pbsreset.plugin import Configuration, ResetFailed, SchedulerContext, TimedOut
 from pbsreset.schedulers.slurm import runtime
-from pbsreset.schedulers.slurm.onhost import ages, registration
+from pbsreset.schedulers.slurm.onhost import ages, edits, registration
 from pbsreset.schedulers.slurm.onhost.conf import Node, expand
 from pbsreset.toolkit.configuration import name_of, of_kind
 
@@ -53,9 +53,9 @@ class UnlistedNodes:
         self._cluster, self._context = cluster, context
         self._seen: dict[str, Awake] = {}
         self._found_on_hosts: dict[str, Awake] = {}
-        self._only_logged: dict[str, Awake] = {}
-        """The log does not tell a new dynamic node from one that was cut from slurm.conf. So such
-        a node is visited, but its slurmd is started only if a `slurmd -Z` was found there."""
+        self._perhaps_cut: dict[str, Awake] = {}
+        """Nodes that only the log names, and that may have been cut from slurm.conf since. They are
+        emptied, but count as dynamic only if a `slurmd -Z` is found for them."""
         self._dormant: list[Node] = []
         self.listed: dict[str, runtime.Values] = {}
         """The last answer of slurmctld, with all its nodes. Empty if it did not answer."""
@@ -65,21 +65,19 @@ class UnlistedNodes:
     @property
     def awake(self) -> dict[str, Awake]:
         """Those that have a slurmd, or had one until a reset stopped it."""
-        return self._only_logged | self._found_on_hosts | self._seen | self._stopped()
+        return self._perhaps_cut | self._found_on_hosts | self._seen | self._stopped()
 
     def slurmd_options(self, names: Collection[str]) -> dict[str, list[str] | None]:
-        """For those of these nodes that are awake. None if its slurmd is not to be started."""
-        return {
-            name: None if one is self._only_logged.get(name) else one.options
-            for name, one in self.awake.items()
-            if name in names
-        }
+        """The options of each of these nodes' slurmds. None for one that is not to be started."""
+        known = self._found_on_hosts | self._seen | self._stopped()
+        options = dict.fromkeys(self._perhaps_cut) | {n: one.options for n, one in known.items()}
+        return {name: options[name] for name in names if name in options}
 
     def _stopped(self) -> dict[str, Awake]:
         return self._context.fact(_STOPPED_FACT, dict[str, Awake]) or {}
 
     def take_in_listed(self) -> None:
-        self.are_unknown, self._only_logged = False, {}
+        self.are_unknown, self._perhaps_cut = False, {}
         self._take_in(self.listed)
 
     def _take_in(self, listed: Mapping[str, runtime.Values]) -> None:
@@ -107,19 +105,22 @@ class UnlistedNodes:
         nodes = {n: one for n, one in (saved or {}).items() if n in on_demand or _is_unfixed(one)}
         # It saves the nodes seconds after it has started a job, and minutes after one has come up.
         saved_at = 0.0 if saved is None else os.path.getmtime(f"{folder}/node_state")
-        used = ages.nodes_used_since(conf["SlurmctldLogFile"], saved_at)
+        log, unedited_since = conf["SlurmctldLogFile"], edits.in_force_since(conf)
+        used = ages.nodes_used_since(log, saved_at)
+        # A node that slurmctld used while it ran with the present slurm.conf was not cut from it.
+        not_cut = ages.nodes_used_since(log, unedited_since) if unedited_since else set()
         self.are_unknown = saved is None and not used
         if not conf["MaxNodeCount"]:
             used &= on_demand.keys()
         for name in used - {node.name for node in conf.nodes()}:
-            if name in nodes or name in on_demand:
+            if name in nodes or name in on_demand or name in not_cut:
                 _, host, address = on_demand.get(name, Node(name, name, name))
                 kind = "CLOUD" if name in on_demand else "DYNAMIC_NORM"
                 place = nodes.get(name, {"NodeHostName": host, "NodeAddr": address})
                 nodes[name] = place | {"State": f"ALLOCATED+{kind}"}
             else:
                 node = _node(name, (saved or {}).get(name, {}))
-                self._only_logged[name] = Awake(node, [], False)
+                self._perhaps_cut[name] = Awake(node, options=[], is_unfixed=False)
         self._take_in(nodes)
         self._seen |= seen
 
@@ -133,7 +134,6 @@ class UnlistedNodes:
 
     def drop_those_cut_from_the_file(self) -> None:
         self._seen = {name: one for name, one in self._seen.items() if one.is_unfixed}
-        self._only_logged = {}
 
     def dormant(self) -> list[Node]:
         nodes = [node for node in self._dormant if node.name not in self.awake]

@@ -144,3 +144,19 @@ def test_of_the_created_nodes_only_the_baselines_stay(lab, baselines, state, str
 
     listed = re.findall(r"NodeName=(\S+)", lab.slurm("scontrol", "--future", "show", "node"))
     assert sorted(listed) == sorted([lab.node, "saved"])
+
+
+@LONG
+@pytest.mark.parametrize("strategy", ["auto", "wipe"])
+def test_a_dynamic_node_that_died_with_slurmctld_before_it_was_saved_comes_back(
+    lab, dynamic, strategy
+):
+    lab.start()
+    lab.kill("slurmctld", "slurmd")
+    for file in lab.home.glob("node_state*"):
+        file.unlink()
+
+    lab.reset("--strategy", strategy, "--timeout", "60")
+
+    lab.assert_empty()
+    lab.assert_runs_a_job()

@@ -1,12 +1,13 @@
-"""Finds the files that have changed since slurmctld read them, and that HASH_VAL leaves out."""
+"""Finds the files that have changed since slurmctld read them, without asking it."""
 
 import os
 import re
 import time
 from contextlib import suppress
 from datetime import datetime
-from typing import List
+from typing import List, Optional
 
+from pbsreset.schedulers.slurm.onhost.conf import Conf
 from pbsreset.schedulers.slurm.onhost.layout import SlurmLayout
 from pbsreset.toolkit.onhost import logs, paths
 
@@ -24,9 +25,9 @@ _LOG_BYTES = 1 << 20
 
 
 def unread(layout: SlurmLayout) -> List[str]:
+    """Of the files that HASH_VAL leaves out."""
     conf = layout.conf
-    # slurmctld writes this file as it starts, and since 23.11 whenever it is reconfigured.
-    started = _changed_at(f"{layout.state}/last_config_lite") if layout.state else 0
+    started = _started_at(layout.state) if layout.state else 0
     if not started:
         return []
     times = {path: _changed_at(path) for path in conf.all_files() if path not in conf.parts}
@@ -38,6 +39,17 @@ def unread(layout: SlurmLayout) -> List[str]:
         if plugin in conf[key] and not any(os.path.exists(layout.path_of(one)) for one in names):
             found.append(layout.path_of(names[0]))
     return found
+
+
+def in_force_since(conf: Conf) -> Optional[float]:
+    """When slurmctld started with slurm.conf and its includes as they are now, if it did."""
+    started = _started_at(conf["StateSaveLocation"])
+    return started if all(0 < _changed_at(path) <= started for path in conf.parts) else None
+
+
+def _started_at(state: str) -> float:
+    # slurmctld writes this file as it starts, and since 23.11 whenever it is reconfigured.
+    return _changed_at(f"{state}/last_config_lite")
 
 
 def _changed_at(path: str) -> float:
