@@ -70,7 +70,7 @@ def run(
         running = program(
             *words[1:],
             _in=stdin.encode(errors="surrogateescape") or iter(()),
-            _env=merged_environment(environment),
+            _env=_merged_environment(environment),
             _encoding=_FILE_NAMES.name,
             _cwd="/",
             _preexec_fn=processes.switch_to(user),
@@ -114,7 +114,7 @@ def query_all(
     if signal.getsignal(signal.SIGCHLD) == signal.SIG_IGN:
         raise Refused("this process ignores SIGCHLD; call pbsreset from its main thread")
     with ExitStack() as stack:
-        started, results, merged = [], [], merged_environment(environment)
+        started, results, merged = [], [], _merged_environment(environment)
         for words in queries:
             running = subprocess.Popen(
                 [_executable(words, deadline, None), *words[1:]],
@@ -156,8 +156,7 @@ def _abbreviated(words: list[str]) -> str:
     return shlex.join(words[:_WORDS_SHOWN]) + (" ..." if len(words) > _WORDS_SHOWN else "")
 
 
-def merged_environment(environment: Mapping[str, str | None]) -> dict[str, str]:
-    """This process's variables, with these changes. None removes one."""
+def _merged_environment(environment: Mapping[str, str | None]) -> dict[str, str]:
     merged = {**os.environ, **environment}
     return {name: value for name, value in merged.items() if value is not None}
 

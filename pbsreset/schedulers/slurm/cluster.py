@@ -39,7 +39,6 @@ from pbsreset.toolkit.cluster import Cluster
 from pbsreset.toolkit.onhost import processes, procfs
 from pbsreset.toolkit.onhost.census import Census, pid_in
 from pbsreset.toolkit.onhost.processes import user_name
-from pbsreset.transport.commands import merged_environment
 
 if TYPE_CHECKING:
     from pbsreset.schedulers.slurm.accounts.slurmdbd import Slurmdbd
@@ -145,11 +144,12 @@ class SlurmCluster(Cluster[SlurmLayout]):
         plugins = runtime.controller(self).get("PluginDir", "").split(":")
         places = [Path(folder, "libslurmfull.so") for folder in plugins]
         path = next(filter(Path.exists, places), self.commands.prefix / "lib/libslurm.so")
+        merged = {**os.environ, **self.commands.environment}
         worker = Worker(
             self.context,
             "pbsreset.schedulers.slurm.libslurm:Client",
             [str(path), self.site.version],
-            lambda: merged_environment(self.commands.environment),
+            lambda: {name: value for name, value in merged.items() if value is not None},
             self.server_problem,
         )
         worker.open()
