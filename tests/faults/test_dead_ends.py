@@ -41,10 +41,17 @@ def test_a_record_that_the_mom_would_keep_for_good_is_reported_and_dropped(scene
     wait_until(lambda: lab.leftovers() and not lab.jobs(), "only the record to be left")
     status = lab.pbsreset("status")
     assert status.code == 1 and "job record" in status.out
-    lab.reset("--timeout", "40")
+
+    outcome = lab.pbsreset("--timeout", "40")
+
+    if cause is node_deleted_behind_the_mom:
+        left = lab.leftovers()
+        lab.qmgr(f"create node {lab.node}")
+        # The record has gone, though no job could run without a node.
+        assert (left, outcome.code) == ([], 1) and "there is none" in outcome.err
+        outcome = lab.pbsreset()
+    assert outcome.code == 0, outcome
     scene.assert_reached()
-    lab.pbs("qmgr", "-c", f"create node {lab.node}", check=False)
-    lab.reset("wait")
     lab.assert_runs_a_job()
 
 
