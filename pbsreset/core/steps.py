@@ -225,8 +225,12 @@ class Route:
             self.archive.copy_in(self._scheduler.settings_files())
 
     def _site_files_to_archive(self) -> dict[str, dict[str, str]]:
-        """Empty under `auto`: a live route leaves them in place, so a cold one must do the same."""
-        if self._context.request.strategy == "auto":
+        """Empty unless the caller named this cold strategy.
+
+        A live route leaves them in place. So must a cold one that `auto` picked in its place, or
+        that finishes an interrupted reset first.
+        """
+        if self._context.request.strategy != self.strategy:
             return {}
         found = self._scheduler.site_files() if isinstance(self._scheduler, KeepSiteFiles) else {}
         return {host: files for host, files in found.items() if files}

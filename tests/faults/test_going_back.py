@@ -2,6 +2,7 @@
 
 import signal
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -134,7 +135,6 @@ def test_auto_leaves_the_sites_own_files_as_it_finds_them(scene, own_files, rout
     assert own_files() == ["after", False, "after"] and not old_homes(scene.lab)
 
 
-@LONG
 def test_so_does_a_run_that_finishes_autos_restore(scene, own_files):
     lab = scene.lab
     scene.kill("pbs_server")
@@ -165,6 +165,11 @@ def test_a_restore_keeps_the_sites_own_file_in_a_separate_mom_home(scene):
     lab.reset("--strategy", "wipe")
     (mom_home / "mom_priv/own.sh").write_text("ours")
     lab.reset("baseline", "save", "saved")
-    lab.reset(*ROUTES["restore"])
+    scene.kill("pbs_server")
+    assert lab.reset(*ROUTES["to-baseline"])["strategy"] == "restore"
     assert (mom_home / "mom_priv/own.sh").read_text() == "ours"
+
+    archive = Path(lab.reset(*ROUTES["restore"])["archive"])
+
+    assert [file.read_text() for file in archive.rglob("own.sh")] == ["ours"]
     lab.assert_runs_a_job()
