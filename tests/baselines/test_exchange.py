@@ -266,8 +266,10 @@ def test_a_baseline_without_its_copy_serves_the_live_route(site):
 
 
 @pytest.mark.long
+@pytest.mark.real("openpbs")
 @pytest.mark.parametrize("seed", range(1, 9))
 def test_a_random_configuration_comes_back_through_a_file(site, seed):
+    """The stand-in accepts configurations that PBS cannot have, and that an import refuses."""
     chance, file = Random(seed), site.lab.scratch / "random.baseline"
     changes.make(site, chance, 20)
     site.save("original")
@@ -277,4 +279,5 @@ def test_a_random_configuration_comes_back_through_a_file(site, seed):
     changes.make(site, chance, 10)
     pbsreset.import_baseline("saved", file, scheduler="openpbs")
     site.reset()
-    assert site.diff("original") == []
+    # A file does not hold the order of queues and nodes.
+    assert [line for line in site.diff("original") if ": listed after " not in line] == []

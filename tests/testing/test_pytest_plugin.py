@@ -224,7 +224,9 @@ def test_a_failure_carries_its_own_log_lines(suite):
 )
 def test_a_bad_setting_stops_only_the_tests_that_ask(suite, lab, setting, message):
     (job,) = lab.submit(state="held")
-    result = run(suite, "def test_asks(clean_pbs): pass\ndef test_plain(): pass", "-o", setting)
+    source = "def test_asks(clean_pbs): pass\ndef test_plain(): pass"
+    # With the server named, only the bad setting keeps the run from removing that job.
+    result = run(suite, source, f"-opbsreset_server={pbsreset.status().server}", "-o", setting)
     result.assert_outcomes(passed=1, errors=1)
     result.stdout.fnmatch_lines([f"pbsreset: {message}"])
     result.stdout.no_fnmatch_line("*Traceback*")
