@@ -5,13 +5,13 @@ from __future__ import annotations
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from typing import Any, Generic, TypeVar
 
 from pbsreset.baselines import differences, secrecy
 from pbsreset.baselines.differences import REWRITTEN, Difference
-from pbsreset.plugin import Configuration, Portability, ResetFailed
+from pbsreset.plugin import Configuration, Portability, ResetFailed, TimedOut
 from pbsreset.toolkit import configuration
 from pbsreset.toolkit.cluster import Cluster
 from pbsreset.toolkit.onhost import file_records
@@ -20,8 +20,9 @@ __all__ = ["REWRITTEN", "Configurator", "Difference"]
 
 C = TypeVar("C", bound=Cluster[Any])
 
-# How long a wipe waits for a server that may be broken to describe its configuration.
-_DESCRIBE_SECONDS = 2.0
+# How long a wipe waits for a server that may be broken to describe its configuration, and then to
+# answer at all. One that does answer is only slow, and gets this share of the time that is left.
+_DESCRIBE_SECONDS, _PING_SECONDS, _SLOW_SERVERS_SHARE = 2.0, 5.0, 0.25
 # A rollback stops and starts the daemons. It gets this long, even after the deadline.
 _GOING_BACK_SECONDS = 60.0
 
@@ -166,8 +167,7 @@ class Configurator(ABC, Generic[C]):
         """As text for people: as much as can still be read."""
         gaps = []
         try:
-            with self.context.deadline.limited(_DESCRIBE_SECONDS):
-                found = self.objects()
+            found = self._objects_unless_hung()
         except (ResetFailed, OSError) as error:
             gaps.append(f"# Incomplete: only files could be read ({error}).\n\n")
             found = self.objects_on_disk()
@@ -176,3 +176,16 @@ class Configurator(ABC, Generic[C]):
         except OSError as error:
             gaps.append(f"# Incomplete: the hosts' files could not be read ({error}).\n\n")
         return "".join(gaps) + configuration.dump(found)
+
+    def _objects_unless_hung(self) -> Configuration:
+        deadline = self.context.deadline
+        with suppress(TimedOut), deadline.limited(_DESCRIBE_SECONDS):
+            return self.objects()
+        try:
+            with deadline.limited(deadline.remaining() * _SLOW_SERVERS_SHARE):
+                with deadline.limited(_PING_SECONDS):
+                    self.cluster.ping()
+                return self.objects()
+        except ResetFailed as error:
+            self.context.warn(f"the archive lacks the server's settings: {error}")
+            raise

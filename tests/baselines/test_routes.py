@@ -208,3 +208,23 @@ def test_the_first_wipe_remembers_the_defaults(site):
     assert pbsreset.reset(preserve_state=False, scheduler="openpbs").archive is None
     site.assert_shows(wiped)
     assert pbsreset.list_baselines(scheduler="openpbs") == []
+
+
+@pytest.mark.real("openpbs")
+@pytest.mark.long
+def test_the_archive_has_the_settings_of_a_server_that_is_only_slow(site):
+    lab, begun = site.lab, site.lab.scratch / "begun"
+    site.save(copy=True)
+    site.qmgr("set server comment=precious")
+    lab.hook("slow", "queuejob", f"import time\nopen('{begun}', 'w').close()\ntime.sleep(3)\n")
+
+    def hold_the_server_up(step):
+        if step == "archive the configuration":
+            lab.spawn(lab.bin / "qsub", "-f", "-h", "--", "/bin/true", user=lab.user)
+            wait_until(begun.exists, "the hook to begin")
+
+    report = pbsreset.reset(
+        "restore", baseline="saved", scheduler="openpbs", progress=hold_the_server_up
+    )
+
+    assert begun.exists() and "precious" in Path(report.archive, "configuration.txt").read_text()
