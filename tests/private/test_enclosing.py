@@ -5,9 +5,14 @@ import sys
 
 import pytest
 
+from pbsreset.plugin.model import ISOLATION_MARKER
 from tests.private.test_runner import machine  # noqa: F401
 
 # ruff: noqa: F811
+
+on_a_real_machine = pytest.mark.skipif(
+    os.path.exists(ISOLATION_MARKER), reason="on an isolated host, every scheduler is private"
+)
 
 
 def test_only_the_variables_that_steer_its_clients_are_dropped(machine):
@@ -40,6 +45,7 @@ def test_a_reset_finds_it_without_the_environment(machine, losing):
     assert (done.code, done.json["jobs_removed"], machine.state()) == (0, 1, (3, "on"))
 
 
+@on_a_real_machine
 @pytest.mark.parametrize(("naming", "code", "jobs"), [([], 3, 3), (["--server=toyserver"], 0, 0)])
 def test_below_it_another_is_reset_only_if_named(machine, naming, code, jobs):
     astray = ["env", f"TOY_HOME={machine.home}", sys.executable, "-m", "pbsreset", *naming]
@@ -47,6 +53,7 @@ def test_below_it_another_is_reset_only_if_named(machine, naming, code, jobs):
     assert (done.code, machine.state()[0]) == (code, jobs), done
 
 
+@on_a_real_machine
 def test_what_outlives_it_does_not_reset_the_machines(machine):
     path = machine.private("--", "printenv", "PATH").out.strip()
     done = machine.run(environment={"PATH": path})
