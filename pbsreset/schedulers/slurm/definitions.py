@@ -176,7 +176,7 @@ def as_shown(section: str, typed: Values, from_file: Mapping[str, str]) -> Value
         return typed
     spelled = {key.lower(): key for key in _PARTITION_KEYS}
     values = {spelled.get(key.lower(), key): value for key, value in typed.items()}
-    # A partition that only scontrol creates starts with another MinNodes.
+    # MinNodes defaults to 1 in a partition that scontrol creates, but to 0 in one from slurm.conf.
     usual = dict(from_file or _PARTITION | {"MinNodes": "1"})
     values = values if from_file else usual | values
     for rivals in _RIVALS:

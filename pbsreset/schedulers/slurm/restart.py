@@ -16,7 +16,7 @@ from pbsreset.schedulers.slurm.reports import REPORT_SECONDS, Reports
 
 _SETTINGS, _NEXT_JOB = "settings before the restart", "next job"
 _RUNAWAYS = "slurmdbd has missed the end of jobs"
-# A cold route waits no longer for a slurmctld that runs but does not answer.
+# How long a cold route waits to read slurmctld's settings, since it may hang.
 _ASKING_SECONDS = 5.0
 
 

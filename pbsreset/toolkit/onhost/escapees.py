@@ -25,7 +25,7 @@ def find(layout: Layout, known: Sequence[Mark]) -> List[Mark]:
         is_named = process.name in own_names and processes.owner(process.pid) in (0, os.geteuid())
         return is_named or process in daemons
 
-    # Their descendants need no mark: they are tied through their parents.
+    # Mark only the top of each tagged process tree: the rest are tied through their parents.
     tops = [census.everyone[pid] for pid in tagged if census.everyone[pid].parent not in tagged]
     orphans = [process for process in tops if not is_the_schedulers(process)]
     tied_pids = {process.pid for process in Ties(known).scan()} if orphans else set()

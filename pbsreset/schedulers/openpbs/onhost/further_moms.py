@@ -45,7 +45,7 @@ def with_environment(ours: Conf, home: str, environment: Dict[str, str]) -> Opti
     if private_tags.tag_of(ours.home) and os.path.realpath(path) == os.path.realpath(
         _STANDARD_CONF
     ):
-        # It is the machine's MoM. Here that path may show the private server's file, which is
+        # Ignore the machine's MoM. It may look like the private server's, whose pbs.conf may be
         # mounted over the one that this MoM has read.
         return None
     return _load(ours, {**environment, "PBS_CONF_FILE": path, "PBS_MOM_HOME": home})

@@ -180,7 +180,8 @@ class PbsLayout(Layout):
                 f"{self.conf.library_dir}/init.d/limits.{program}",
                 path,
             ]
-        # Skip the server's script if its work is in the environment already.
+        # Run pbs_server.bin directly if the recorded environment already has the variables that its
+        # wrapper script sets.
         is_prepared = "PGSQL_BIN" in (before.environment or {}) and os.path.exists(f"{path}.bin")
         return [f"{path}.bin" if is_prepared else path]
 
@@ -261,7 +262,7 @@ class PbsLayout(Layout):
         for mom, home in self.moms(()).items() if name == "pbs_mom" else ():
             if vouches_for(f"{home}/mom_priv/mom.lock", process):
                 return mom
-        # Without a home, ours can only be running if its port is taken.
+        # If the home is missing, count the process as ours only if our server's port is in use.
         port = self.conf.values.get("PBS_BATCH_SERVICE_PORT", "15001")
         has_home = os.path.exists(f"{self.home}/server_priv")
         return name if has_home or (port.isdecimal() and procfs.is_listened_on(int(port))) else None

@@ -285,7 +285,8 @@ class SmallCopy:
             if not own.has_accounting:
                 self._leave_out(values, key)
             elif not self._has_accounts:
-                # Admit a job that names neither, as the user's defaults at the site would.
+                # Also allow the private cluster's default account and QOS, so that a job that names
+                # neither is admitted, as it would be at the site.
                 values[key] += f",{_OWN[key]}"
         return f"PartitionName={name} {_pairs(values, keys.KEPT_OF_A_PARTITION)}".rstrip()
 

@@ -84,8 +84,9 @@ _HOME = Home(
     ],
     settings=["torque.cfg", "server_priv/nodes", *_SETTINGS_FILES],
 )
-# Torque's names for logs in the private folders: a MoM can be told to keep its daily ones anywhere.
-# Then come a site's usual names, and any log or core file whose move to an archive was interrupted.
+# Matches logs in the private folders: Torque's own, a site's usual names, and any log or core file
+# whose move to an archive was interrupted. Daily logs match in any folder, since a MoM can be told
+# to keep them anywhere.
 _LOG = re.compile(
     r"\w+/accounting/.*|sched_priv/sched_out|.*/\d{8}(\.[^/]+)?"
     r"|.*[/._-]logs?([.-]\d+)?(\.gz)?(/.*)?|.*\.leaving-for-.*"
