@@ -20,6 +20,7 @@ from pbsreset.toolkit.configuration import (
     TEXT_KEYS,
     host_of,
     hosts_of,
+    in_order_of,
     kind_of,
     of_kind,
     on_hosts,
@@ -62,9 +63,10 @@ class Translation:
     def to_sections(self, configuration: Configuration) -> list[Section]:
         installed = self._portability.installed | self._portability.implied(configuration)
         sections, self._given_anyway = [], installed
+        ordered = [k for k in self._portability.ordered_kinds if len(of_kind(configuration, k)) > 1]
         for name, values in configuration.items():
             entries = dict(self._entries(name, self._local.without(name, values)))
-            if entries or name not in installed:
+            if entries or name not in installed or kind_of(name) in ordered:
                 sections.append(Section(self._placeholders.hide_in_name(name), entries))
         # Mark no file as absent on a host that was not inspected when the baseline was saved.
         recorded = on_hosts(installed, hosts_of(configuration))
@@ -134,10 +136,11 @@ class Translation:
         self._take({name: one for name, one in given.items() if name not in files}, wanted, unseen)
         try:
             wanted = on_hosts(wanted, self._hosts_described(wanted, given, hosts))
-            return self._portability.check(self._local.added_to(wanted))
+            wanted = self._portability.check(self._local.added_to(wanted))
         except Mistake as mistake:
             may_quote = is_public and mistake.section not in secrecy.closed_files(wanted)
             raise _bad_line(mistake, given.get(mistake.section, Section("")), may_quote) from None
+        return in_order_of(wanted, given, *self._portability.ordered_kinds)
 
     def as_typed(self, sections: list[Section]) -> dict[str, dict[str, str] | None]:
         """Only what the sections say, for whichever site they describe. Raises BadLine."""

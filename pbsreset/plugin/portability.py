@@ -50,6 +50,8 @@ class Portability:
     implied: Callable[[Configuration], Configuration] = lambda configuration: {}
     """The sections that follow from a configuration's files. A baseline file holds only what
     differs from them, so that an edit to a file's text takes effect."""
+    ordered_kinds: tuple[str, ...] = ()
+    """The kinds of section whose order a file sets, if it lists them all. An export does."""
 
 
 @runtime_checkable

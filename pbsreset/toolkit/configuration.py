@@ -6,7 +6,7 @@ names, so they may not change.
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from itertools import dropwhile
 
 from pbsreset.plugin import Configuration
@@ -39,11 +39,11 @@ def out_of_order(wanted: Configuration, present: Configuration, kind: str) -> li
     return [section for section in rest if section in present]
 
 
-def in_present_order(wanted: Configuration, present: Configuration, *kinds: str) -> Configuration:
-    """For an import, since a file holds no order. A kind with a new section keeps its own."""
+def in_order_of(wanted: Configuration, model: Collection[str], *kinds: str) -> Configuration:
+    """Sort each kind's sections as `model` lists them, unless it lacks one of them."""
     for kind in kinds:
-        if all(section in present for section in of_kind(wanted, kind)):
-            places = {section: place for place, section in enumerate(present)}
+        if all(section in model for section in of_kind(wanted, kind)):
+            places = {section: place for place, section in enumerate(model)}
             ordered = iter(sorted(of_kind(wanted, kind), key=places.__getitem__))
             names = [next(ordered) if kind_of(name) == kind else name for name in wanted]
             wanted = {name: wanted[name] for name in names}

@@ -95,6 +95,19 @@ def test_an_import_keeps_the_order_of_the_queues(site):
     assert site.diff() == []
 
 
+def test_an_export_holds_the_order_of_the_queues(site):
+    site.qmgr("create queue one queue_type=e", "create queue two queue_type=e")
+    site.save("original")
+    file = site.lab.scratch / "site.baseline"
+    site.lab.pbsreset("baseline", "export", "original", str(file))
+    site.qmgr("delete queue one", "create queue one queue_type=e")
+
+    run_import(site, file.read_text())
+    site.reset()
+
+    assert site.diff("original") == []
+
+
 def test_a_dash_is_not_taken_for_a_files_name(site):
     site.save("original")
     outcome = site.lab.pbsreset("baseline", "export", "original", "-")
@@ -279,5 +292,4 @@ def test_a_random_configuration_comes_back_through_a_file(site, seed):
     changes.make(site, chance, 10)
     pbsreset.import_baseline("saved", file, scheduler="openpbs")
     site.reset()
-    # A file does not hold the order of queues and nodes.
-    assert [line for line in site.diff("original") if ": listed after " not in line] == []
+    assert site.diff("original") == []

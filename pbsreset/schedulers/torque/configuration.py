@@ -25,7 +25,7 @@ from pbsreset.schedulers.torque.vocabulary import ATTRIBUTES, OF_QUEUE_TYPE, RES
 from pbsreset.toolkit import machine
 from pbsreset.toolkit.configuration import (
     hosts_of,
-    in_present_order,
+    in_order_of,
     kind_of,
     name_of,
     of_kind,
@@ -86,7 +86,7 @@ def portability(layout: TorqueLayout, here: str, present: Configuration) -> Port
     installed = {"server": with_access(_SERVER)}
 
     def check(typed: Configuration) -> Configuration:
-        wanted = in_present_order(_checked(typed, present), present, "node")
+        wanted = in_order_of(_checked(typed, present), present, "node")
         return wanted | {"server": with_access(wanted["server"])}
 
     for section in of_kind(present, "node"):

@@ -25,7 +25,7 @@ from pbsreset.schedulers.pbs_family.spelling import (
 from pbsreset.toolkit.configuration import (
     host_of,
     hosts_of,
-    in_present_order,
+    in_order_of,
     kind_of,
     name_of,
     of_kind,
@@ -175,7 +175,7 @@ class Checker:
         folders = reading.scheduler_folders(wanted).values()
         for section in of_kind(wanted, "file"):
             _check_file(section, wanted, [*folders])
-        wanted = in_present_order(wanted, self._present, "queue", "node")
+        wanted = in_order_of(wanted, self._present, "queue", "node")
         return attributes.without_agreeing_mirrors(wanted)
 
     def _check_name(self, section: str) -> None:

@@ -82,6 +82,7 @@ def portability(cluster: PbsCluster, present: Configuration) -> Portability:
         places={"exec": cluster.here.conf.exec_dir},
         kinds=(*attributes.OBJECTS, "daemons"),
         check=Checker(cluster, present, installed.mom_here).check,
+        ordered_kinds=("queue",),
     )
 
 
