@@ -249,7 +249,8 @@ def restore_copy(cluster: PbsCluster, file: Path) -> None:
     patterns = [glob.escape(name) for name in _in_copy(layout.home, kept)]
     cold_copy.unpack(context, file, layout.home, patterns)
     if context.request.strategy != "restore":
-        # Nor does a file that the site has deleted come back, since no live route would do that.
+        # Remove the copy's versions of files that the site has deleted, since no live route would
+        # bring them back. Only a caller who names `restore` gets them.
         files.remove(*set(home.site_entries(layout.homes[0])) - kept)
     habitat.furnish_mom_home(layout, context.deadline.remaining())
     # Build the other hosts' homes anew. The baseline has their files, which are written later.

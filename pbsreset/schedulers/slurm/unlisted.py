@@ -65,12 +65,15 @@ class UnlistedNodes:
     @property
     def awake(self) -> dict[str, Awake]:
         """Those that have a slurmd, or had one until a reset stopped it."""
-        return self._perhaps_cut | self._found_on_hosts | self._seen | self._stopped()
+        return self._perhaps_cut | self._confirmed()
+
+    def _confirmed(self) -> dict[str, Awake]:
+        return self._found_on_hosts | self._seen | self._stopped()
 
     def slurmd_options(self, names: Collection[str]) -> dict[str, list[str] | None]:
         """The options of each of these nodes' slurmds. None for one that is not to be started."""
-        known = self._found_on_hosts | self._seen | self._stopped()
-        options = dict.fromkeys(self._perhaps_cut) | {n: one.options for n, one in known.items()}
+        confirmed = {name: one.options for name, one in self._confirmed().items()}
+        options = dict.fromkeys(self._perhaps_cut) | confirmed
         return {name: options[name] for name in names if name in options}
 
     def _stopped(self) -> dict[str, Awake]:

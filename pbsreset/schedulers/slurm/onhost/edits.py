@@ -25,7 +25,7 @@ _LOG_BYTES = 1 << 20
 
 
 def unread(layout: SlurmLayout) -> List[str]:
-    """Of the files that HASH_VAL leaves out."""
+    """The changed files, but for slurm.conf and its includes, which HASH_VAL covers."""
     conf = layout.conf
     started = _started_at(layout.state) if layout.state else 0
     if not started:
